@@ -1,0 +1,101 @@
+"""The checkpoint format: writing a file, verifying it, and finding one in a run folder.
+
+Version 1 is a `torch.save` of plain containers and tensors, so it loads with `weights_only=True`:
+
+    format, version   "quintet", 1
+    step              optimiser steps done
+    best              the lowest validation score so far, or None
+    config            the resolved config
+    facts             what else a resume must find unchanged, such as a checksum of the data
+    state             a state dict for each named object: bare networks, optimisers, ...
+"""
+
+import pickle
+import re
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from common.errors import InputError, first_line, warn
+from common.files import atomic_write
+
+FORMAT, VERSION = "quintet", 1
+Checkpoint = dict[str, Any]
+
+
+class DamagedCheckpoint(InputError):
+    pass
+
+
+def write_checkpoint(path: Path, contents: Checkpoint) -> None:
+    with atomic_write(path) as file:
+        torch.save({"format": FORMAT, "version": VERSION, **contents}, file)
+
+
+def read_weights(path: Path) -> Any:
+    """`torch.load` of anyone's file: on the CPU, running no code from it, and checking the CRCs that torch skips."""
+    try:
+        with path.open("rb") as file:
+            is_zip = file.read(2) == b"PK"  # torch wrote bare pickles before 1.6
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    try:
+        if is_zip:
+            with zipfile.ZipFile(path) as archive:
+                # No CRC covers the attributes, and torch reads nothing from an entry that they mark as a folder.
+                if archive.testzip() or any(entry.external_attr & 0x10 for entry in archive.infolist()):
+                    raise zipfile.BadZipFile("a checksum is wrong")
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except MemoryError:
+        raise
+    except pickle.UnpicklingError:
+        raise DamagedCheckpoint(f"{path} is damaged, or holds more than tensors and plain values") from None
+    except Exception as error:  # what a damaged file raises depends on where the damage is
+        raise DamagedCheckpoint(f"{path} is damaged or not a checkpoint ({first_line(error)})") from None
+
+
+def is_checkpoint(contents: Any, path: Path) -> bool:
+    """Whether `contents` is in our format. Raises if it is, but in a version from the future."""
+    if not isinstance(contents, dict) or contents.get("format") != FORMAT:
+        return False
+    if contents["version"] > VERSION:
+        raise InputError(f"{path} has format version {contents['version']}, above {VERSION}: upgrade Quintet")
+    return True
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    contents = read_weights(path)
+    if not is_checkpoint(contents, path):
+        raise DamagedCheckpoint(f"{path} is not a Quintet checkpoint")
+    return contents
+
+
+def step_files(folder: Path) -> list[Path]:
+    """The numbered checkpoints in `folder`, newest first. Other files are none of our business."""
+    files = [path for path in folder.glob("step_*.pt") if re.fullmatch(r"step_[0-9]+", path.stem)]
+    return sorted(files, key=lambda path: int(path.stem[5:]), reverse=True)
+
+
+def read_first_intact(paths: list[Path]) -> tuple[Path, Checkpoint]:
+    problems = []
+    for path in paths:
+        try:
+            contents = read_checkpoint(path)
+        except DamagedCheckpoint as error:
+            problems.append(str(error))
+            continue
+        for problem in problems:
+            warn(f"{problem}; using {path.name} instead")
+        return path, contents
+    raise InputError(
+        f"no checkpoint in {paths[0].parent} can be read: {problems[0]}. Restore one from a backup, or move the folder"
+        " away to start again."
+    )
+
+
+def run_checkpoints(run_dir: Path) -> list[Path]:
+    """A run's checkpoints in the order that a model is taken from them: the best, then the newest."""
+    folder = run_dir / "checkpoints" if (run_dir / "checkpoints").is_dir() else run_dir
+    return [*folder.glob("best.pt"), *step_files(folder)]

@@ -1,0 +1,149 @@
+"""Resuming a run, and deciding when to save it."""
+
+import math
+import time
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from common import signals
+from common.checkpoint_file import Checkpoint, read_checkpoint, read_first_intact, step_files, write_checkpoint
+from common.config import RunConfig, convert, field_types, flag
+from common.errors import Failure, InputError, first_line
+from common.files import PARTIAL, lock
+from common.guard import StepGuard
+from common.signals import Stopped
+from common.world import World
+
+
+class Checkpoints:
+    """Saves and restores the named `objects`, each with `state_dict` and `load_state_dict`. Pass bare networks.
+
+    `facts` are plain values, stored beside the config, that a resume must find unchanged. All ranks take part.
+    """
+
+    def __init__(self, cfg: RunConfig, world: World, facts: dict[str, Any], **objects: Any) -> None:
+        self.cfg, self.world, self.facts, self.objects = cfg, world, facts, objects
+        self.folder = cfg.run_dir / "checkpoints"
+        self.best: float | None = None
+        self._next_save = time.monotonic() + 60 * cfg.save_minutes
+
+    def resume(self) -> int:
+        """Take the run folder, restore its newest intact checkpoint, and return the steps done: 0 in a new run."""
+        self._saved: Checkpoint | None = None
+        path = self.world.from_main(self._claim_folder)
+        done = 0
+        if path is not None:
+            saved, self._saved = self._saved or read_checkpoint(path), None
+            self._restore(saved, path)
+            done, self.best = saved["step"], saved["best"]
+            state = "is finished; more --steps extends it" if done >= self.cfg.steps else "resumes"
+            self.world.print(f"{self.cfg.run_dir} {state} (step {done} of {self.cfg.steps})")
+        signals.defer()  # there is now work to save before stopping
+        return done
+
+    def save_if_due(self, step: int, score: float | None = None) -> None:
+        """Call last in every step. The lowest `score` is kept as best.pt. A stop signal saves, then ends the run."""
+        # Signals and clocks differ between ranks, so they agree on both, in one message.
+        stop, overdue = self.world.max(signals.received(), time.monotonic() >= self._next_save)
+        regular = bool(stop or overdue or self.cfg.due(step, self.cfg.save_every))
+        best = score is not None and score < (math.inf if self.best is None else self.best)
+        if best:
+            self.best = score
+        if regular or best:
+            self._save(step, regular, best, final=bool(stop) or step == self.cfg.steps)
+        if stop and step < self.cfg.steps:
+            raise Stopped(stop, f"; step {step} of {self.cfg.steps} is saved, and the same command resumes")
+
+    def _save(self, step: int, regular: bool, best: bool, final: bool) -> None:
+        healthy = not any(item.skipped_in_a_row for item in self.objects.values() if isinstance(item, StepGuard))
+        if not (healthy or final or best):
+            self._next_save = -math.inf  # these weights may be diverging: wait for a step that succeeds
+            return
+        self._check_weights(step)
+        state = {name: item.state_dict() for name, item in self.objects.items()}
+        contents = {"step": step, "best": self.best, "config": self.cfg.to_dict(), "facts": self.facts, "state": state}
+
+        def write() -> None:
+            if best:
+                write_checkpoint(self.folder / "best.pt", contents)
+            if regular:
+                write_checkpoint(self.folder / f"step_{step:08d}.pt", contents)
+                for old in step_files(self.folder)[self.cfg.keep :] if healthy else []:
+                    old.unlink()
+
+        self.world.from_main(write)
+        if regular:
+            self._next_save = time.monotonic() + 60 * self.cfg.save_minutes
+
+    def _check_weights(self, step: int) -> None:
+        for name, net in self.objects.items():
+            if not isinstance(net, nn.Module):
+                continue
+            # Whole numbers add up alike in any order, so ranks with other thread counts agree on this checksum.
+            checksum = sum(int(p.detach().flatten().contiguous().view(torch.uint8).sum()) for p in net.parameters())
+            finite = all(bool(tensor.isfinite().all()) for tensor in net.state_dict().values())
+            checksums, all_finite = zip(*self.world.gather((checksum, finite)), strict=True)
+            if not all(all_finite):
+                raise Failure(
+                    f"{name} has non-finite weights at step {step}; not saved. Earlier checkpoints are intact."
+                )
+            if len(set(checksums)) > 1:
+                raise Failure(
+                    f"the ranks hold different weights for {name} at step {step}; not saved. Every training forward"
+                    " must go through the DDP wrapper, and every rank must use the same learning rate."
+                )
+
+    def _claim_folder(self) -> Path | None:
+        self._lock = lock(self.cfg.run_dir / ".lock", wait_seconds=2)  # a killed job may still be leaving
+        if self._lock is None:
+            raise InputError(f"another job is running in {self.cfg.run_dir}: wait for it, or choose another --run-dir")
+        for leftover in self.cfg.run_dir.rglob(f".*{PARTIAL}"):
+            leftover.unlink()
+        candidates = [*step_files(self.folder), *self.folder.glob("best.pt")]
+        if not candidates:
+            return None
+        path, self._saved = read_first_intact(candidates)
+        self._check_same_run(self._saved)
+        for damaged in candidates[: candidates.index(path)]:  # out of the count of files to keep, but not lost
+            damaged.replace(damaged.with_suffix(".damaged"))
+        return path
+
+    def _check_same_run(self, saved: Checkpoint) -> None:
+        changes = []
+        for spec in fields(self.cfg):
+            stored = saved["config"].get(spec.name, spec.default)  # a setting newer than the file had its default
+            was = convert(stored, field_types(type(self.cfg))[spec.name], spec.name)
+            now = getattr(self.cfg, spec.name)
+            if not spec.metadata.get("free") and was != (now.absolute() if isinstance(now, Path) else now):
+                changes.append(f"{flag(spec.name)} was {was}, is now {now}")
+        advice = f"Resume it with --config {self.cfg.run_dir / 'config.yaml'}"
+        if not changes:  # a changed setting usually changes facts too, and is the cause
+            advice = "Resume it with the data that it began with"
+            for name, now in self.facts.items():
+                if (was := saved["facts"].get(name, now)) != now:
+                    changes.append(f"{name} changed" if isinstance(now, dict) else f"{name} was {was}, is now {now}")
+        if changes:
+            problem = f"{self.cfg.run_dir} holds a different run: {'; '.join(changes)}"
+            raise InputError(f"{problem}. {advice}, or choose another --run-dir.")
+
+    def _restore(self, saved: Checkpoint, path: Path) -> None:
+        for name, item in self.objects.items():
+            try:
+                item.load_state_dict(saved["state"][name])
+            except (KeyError, RuntimeError, ValueError) as error:
+                problem = f"{path} does not fit this script's {name} ({first_line(error)})"
+                raise InputError(f"{problem}: choose another --run-dir") from None
+            if isinstance(item, torch.optim.Optimizer):
+                _match_layout(item)
+
+
+def _match_layout(optimizer: torch.optim.Optimizer) -> None:
+    """Fused kernels walk a parameter and its moments through memory in step, so both need the same strides."""
+    for parameter, state in optimizer.state.items():
+        for name, value in state.items():
+            if torch.is_tensor(value) and value.shape == parameter.shape and value.stride() != parameter.stride():
+                state[name] = torch.empty_like(parameter).copy_(value)

@@ -1,0 +1,152 @@
+"""Options as dataclass fields: one declaration gives the default, the flag, the help and the checks."""
+
+import math
+import types
+from collections.abc import Callable
+from dataclasses import Field, asdict, dataclass, field, fields, replace
+from decimal import Decimal, InvalidOperation
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal, Self, Union, get_args, get_origin, get_type_hints
+
+from common.errors import InputError
+
+BOOLEANS = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(["false", "no", "off", "0"], False)
+
+
+def option(
+    default: Any,
+    help: str,
+    *,
+    least: float | None = None,
+    most: float | None = None,
+    free: bool = False,
+    unsets: str | None = None,
+) -> Any:
+    """A config field between `least` and `most`. A resumed run may change only `free` fields.
+
+    `unsets` names a field that says the same thing in other units, so that a flag can overrule a preset.
+    """
+    return field(default=default, metadata={"help": help, "least": least, "most": most, "free": free, "unsets": unsets})
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """What every command takes."""
+
+    seed: int = option(0, "seed of every random draw")
+    device: str = option("auto", "auto, cpu, cuda, or GPU indices such as 0,1", free=True)
+    procs: int | None = option(None, "ranks to start (default: one per GPU, else one)", least=1, most=256, free=True)
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = option(
+        "auto", "of the networks; auto is bf16 on a GPU (fp16 on an old one) and fp32 on CPU", free=True
+    )
+    compile: bool = option(False, "torch.compile the networks", free=True)
+    deterministic: bool = option(False, "use only repeatable CUDA kernels, for a bit-exact resume on GPUs", free=True)
+    timeout: int = option(1800, "seconds that a rank waits for the others", least=1, most=10**7, free=True)
+    dry_run: bool = option(False, "check the config and the data, print the plan and stop", free=True)
+
+    def __post_init__(self) -> None:
+        for spec in fields(self):
+            value = convert(getattr(self, spec.name), field_types(type(self))[spec.name], flag(spec.name))
+            _check_range(spec, value)
+            object.__setattr__(self, spec.name, value)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values that YAML, JSON and a weights-only checkpoint can hold. Paths become absolute."""
+        return {name: _plain(value) for name, value in asdict(self).items()}
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunConfig(Options):
+    """What every `train` takes."""
+
+    run_dir: Path = option(Path("runs/run"), "the run's folder; the same command resumes", free=True)
+    steps: int = option(100_000, "optimiser steps; more extends a finished run", least=1, free=True, unsets="epochs")
+    epochs: float | None = option(None, "passes over the data, instead of --steps", least=1e-6, free=True)
+    global_batch: int = option(128, "samples per step over all ranks", least=1, most=2**20, unsets="batch_per_rank")
+    batch_per_rank: int | None = option(None, "samples per step and rank, instead of --global-batch", least=1)
+    micro_batch: int | None = option(None, "most samples in a forward pass; gradients accumulate", least=1, free=True)
+    workers: int | None = option(None, "loader processes per rank (default: 4 with a GPU, else 0)", least=0, free=True)
+    log_every: int = option(100, "steps between lines of metrics.jsonl", least=1, free=True)
+    eval_every: int = option(5000, "steps between validations and previews", least=1, free=True)
+    save_every: int = option(5000, "steps between checkpoints", least=1, free=True)
+    save_minutes: float = option(30.0, "also save when the last checkpoint is this old", least=0, free=True)
+    keep: int = option(3, "checkpoints to keep, besides best.pt", least=2, free=True)
+    wandb: bool = option(False, "log to Weights & Biases", free=True)
+    tensorboard: bool = option(False, "log to TensorBoard", free=True)
+
+    def resolved(self, items: int, ranks: int) -> Self:
+        """This config with its budget in steps and its batch global, for a training set of `items`."""
+        batch = self.batch_per_rank * ranks if self.batch_per_rank else self.global_batch
+        if batch < ranks:
+            raise InputError(f"--global-batch {batch} cannot be split over {ranks} ranks: raise it, or use fewer ranks")
+        steps = math.ceil(self.epochs * items / batch) if self.epochs else self.steps
+        return replace(self, steps=steps, epochs=None, global_batch=batch, batch_per_rank=None)
+
+    def due(self, step: int, every: int) -> bool:
+        """True every so many steps, and at the last."""
+        return step % every == 0 or step == self.steps
+
+
+field_types: Callable[[type], dict[str, Any]] = cache(get_type_hints)
+
+
+def without_none(kind: Any) -> Any:
+    """`int` for `int | None`; any other type as it is."""
+    return get_args(kind)[0] if get_origin(kind) in (Union, types.UnionType) else kind
+
+
+def convert(value: Any, kind: Any, name: str) -> Any:
+    """Read text or a plain value as the type `kind`. The type decides, so `1e-4` is a float and `007` a name."""
+    optional, kind = kind != without_none(kind), without_none(kind)
+    text = str(value).strip()
+    if optional and (value is None or (isinstance(value, str) and text.lower() in ("none", "null"))):
+        return None
+    if value is not None and get_origin(kind) is tuple:
+        items = value if isinstance(value, list | tuple) else text.strip("[]()").replace(",", " ").split()
+        return tuple(convert(item, get_args(kind)[0], name) for item in items)
+    if value is None or not text:
+        raise InputError(f"{name} has no value")
+    if isinstance(value, list | tuple):
+        raise InputError(f"{name} takes one value, not a list")
+    if kind is str:
+        return str(value)
+    if kind is Path:
+        return Path(value).expanduser() if text.startswith("~/") else Path(value)
+    if kind in (int, float):
+        return _number(text, kind, name)
+    choices = BOOLEANS if kind is bool else {choice: choice for choice in get_args(kind)}
+    if text.lower() not in choices:
+        expected = "true or false" if kind is bool else "one of " + ", ".join(choices)
+        raise InputError(f"{name} must be {expected}, not {text[:60]!r}")
+    return choices[text.lower()]
+
+
+def _number(text: str, kind: type, name: str) -> Any:
+    try:
+        number = Decimal(text)  # exact, so that 8e5 is an int and a long seed keeps its digits
+        if number.is_finite() and abs(number) < 2**64 and (kind is float or number == int(number)):
+            return kind(number)
+    except (InvalidOperation, ArithmeticError):
+        pass
+    expected = "a whole number" if kind is int else "a number such as 0.5 or 1e-4"
+    raise InputError(f"{name} must be {expected}, not {text[:60]!r}")
+
+
+def _check_range(spec: Field[Any], value: Any) -> None:
+    least, most = spec.metadata.get("least"), spec.metadata.get("most")
+    for item in value if isinstance(value, tuple) else [] if value is None else [value]:
+        if least is not None and item < least:
+            raise InputError(f"{flag(spec.name)} must be at least {least}, not {item}")
+        if most is not None and item > most:
+            raise InputError(f"{flag(spec.name)} must be at most {most}, not {item}")
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return [_plain(item) for item in value]
+    return str(value.absolute()) if isinstance(value, Path) else value

@@ -1,0 +1,82 @@
+"""Reading a YAML config as people save it. Values stay text here: the field's type converts them."""
+
+import codecs
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from common.errors import InputError, first_line
+
+MAX_BYTES = 256 * 1024
+MAX_DEPTH = 8
+MAX_KEYS = 2000  # after aliases are expanded, which a small file can make enormous
+
+
+def read_config_file(path: Path) -> dict[str, Any]:
+    """Settings by key, each a string, a list of strings or None. Nested keys are joined with dots."""
+    text = _decode(path)
+    try:
+        try:
+            root = _compose(text, path)
+        except yaml.YAMLError:
+            root = _compose(text.expandtabs(4), path)  # YAML forbids the tabs that editors insert
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise InputError(f"{path}, line {line}: not valid YAML ({error.problem}). Write 'key: value' lines.") from None
+    except yaml.YAMLError as error:
+        raise InputError(f"{path} is not a YAML text file ({first_line(error)})") from None
+    if not isinstance(root, yaml.MappingNode):
+        raise InputError(f"{path} holds no settings: write one 'key: value' a line, with a space after the colon")
+    settings: dict[str, Any] = {}
+    _flatten(root, (), settings, set(), path)
+    return settings
+
+
+def _decode(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    if len(raw) > MAX_BYTES:
+        raise InputError(f"{path} is over the limit of {MAX_BYTES // 1024} KiB for a config file")
+    try:
+        text = raw.decode("utf-16" if raw[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8.") from None
+    return text.replace("\N{NO-BREAK SPACE}", " ")  # from text pasted out of a web page
+
+
+def _compose(text: str, path: Path) -> yaml.Node | None:
+    depth = 0
+    for event in yaml.parse(text, yaml.BaseLoader):  # parsing does not recurse; composing does
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if depth > MAX_DEPTH:
+            raise InputError(f"{path} is nested deeper than the limit of {MAX_DEPTH} levels")
+    return yaml.compose(text, yaml.BaseLoader)
+
+
+def _flatten(
+    mapping: yaml.MappingNode, parents: tuple[str, ...], settings: dict[str, Any], seen: set[str], path: Path
+) -> None:
+    for key, node in mapping.value:
+        where = f"{path}, line {key.start_mark.line + 1}"
+        if not isinstance(key, yaml.ScalarNode):
+            raise InputError(f"{where}: a key must be a plain name")
+        keys = (*parents, key.value.replace("-", "_"))
+        name = ".".join(keys)
+        if name in seen:
+            raise InputError(f"{where}: {name} is given twice; keep one")
+        seen.add(name)
+        if len(seen) > MAX_KEYS or len(keys) > MAX_DEPTH:
+            raise InputError(f"{path} is over the limit of {MAX_KEYS} keys in {MAX_DEPTH} levels")
+        if isinstance(node, yaml.MappingNode) and node.value:
+            _flatten(node, keys, settings, seen, path)
+        elif isinstance(node, yaml.ScalarNode):
+            settings[name] = None if not node.style and node.value in ("", "~") else node.value
+        elif all(isinstance(item, yaml.ScalarNode) for item in node.value):
+            settings[name] = [item.value for item in node.value]
+        else:
+            raise InputError(f"{where}: {name} must be a value or a flat list")

@@ -1,0 +1,54 @@
+"""Choosing a rank's device and precision, and setting torch up for them."""
+
+import os
+import re
+
+import torch
+
+from common.config import Options
+from common.errors import InputError
+
+
+def requested_gpus(device: str) -> list[int]:
+    """The GPUs that --device asks for; none means the CPU. Does not initialise CUDA."""
+    device = device.strip().lower()
+    if device == "cpu":
+        return []
+    if device not in ("auto", "cuda") and not re.fullmatch(r"(cuda:)?[0-9]{1,4}( *, *[0-9]{1,4})*", device):
+        raise InputError(f"--device must be auto, cpu, cuda, or GPU indices such as 0,1, not {device!r}")
+    visible = torch.cuda.device_count()
+    gpus = [int(index) for index in re.findall(r"[0-9]+", device)] or list(range(visible))
+    if device != "auto" and (not gpus or max(gpus) >= visible):
+        raise InputError(f"--device {device}: torch sees {visible} GPUs here. Check nvidia-smi, or use --device cpu.")
+    return gpus
+
+
+def gpu_of_rank(gpus: list[int], local_rank: int) -> torch.device:
+    if not gpus:
+        return torch.device("cpu")
+    if local_rank >= len(gpus):
+        raise InputError(f"more ranks than GPUs on this machine, which has {len(gpus)} to use: start one rank per GPU")
+    return torch.device("cuda", gpus[local_rank])
+
+
+def resolve_precision(precision: str, device: torch.device) -> str:
+    if precision != "auto":
+        return precision
+    if device.type != "cuda":
+        return "fp32"
+    return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+
+
+def configure_torch(cfg: Options, device: torch.device, local_ranks: int) -> None:
+    if threads := os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip():
+        torch.set_num_threads(max(int(threads), 1) if threads.isdecimal() else 1)
+    elif local_ranks > 1:  # ranks that each take every core are about three times slower
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        torch.set_num_threads(max(cores // local_ranks, 1))
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.backends.cudnn.benchmark = not cfg.deterministic
+        torch.backends.cudnn.allow_tf32 = cfg.precision != "fp32"  # fp32 means fp32
+    if cfg.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)

@@ -1,0 +1,42 @@
+"""Errors that reach the user as one message, without a traceback."""
+
+import difflib
+import importlib
+import sys
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class Failure(Exception):
+    """The job cannot go on (a full disk, a diverged loss). The message names the cause and the remedy."""
+
+    status = 1
+
+
+class InputError(Failure):
+    """A flag, config key or file is wrong."""
+
+    status = 2
+
+
+def warn(message: str) -> None:
+    print(f"warning: {message}", file=sys.stderr, flush=True)
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough to quote inside one of ours."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)[:200]
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word, list(known), n=1)
+    return f" (did you mean {close[0]}?)" if close else ""
+
+
+def require(module: str, package: str | None = None) -> ModuleType:
+    """Import a library that only some commands need, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        package = package or module.partition(".")[0]
+        raise InputError(f"this needs {package} ({first_line(error)}): pip install {package}") from None

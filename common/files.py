@@ -1,0 +1,96 @@
+"""Writing files so that a crash or a full disk never damages what was there, and locking them."""
+
+import errno
+import fcntl
+import json
+import os
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
+
+from common.errors import Failure, InputError, warn
+
+PARTIAL = ".partial"  # the suffix of a file that is still being written
+
+
+def make_folder(folder: Path) -> None:
+    with write_errors(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+
+
+@contextmanager
+def write_errors(path: Path) -> Iterator[None]:
+    """Turn the system's refusal to write `path` into a message."""
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        # torch.save reports a full disk as "unexpected pos", with the real cause as its context.
+        cause = error if isinstance(error, OSError) else error.__context__
+        if not isinstance(cause, OSError):
+            raise
+        problem = f"cannot write {path}: {cause.strerror or cause}."
+        if cause.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO):
+            raise Failure(f"{problem} Earlier files are intact: free some space and rerun the command.") from None
+        raise InputError(f"{problem} Choose another place.") from None
+
+
+@contextmanager
+def atomic_write(path: Path, durable: bool = True) -> Iterator[IO[bytes]]:
+    """Open a file that takes the place of `path` only once it is complete. If `durable`, it survives a power cut."""
+    make_folder(path.parent)
+    partial = path.with_name(f".{path.name[:60]}.{uuid.uuid4().hex[:8]}{PARTIAL}")
+    try:
+        with write_errors(path):
+            with partial.open("wb") as file:
+                yield file
+                file.flush()
+                if durable:
+                    os.fsync(file.fileno())
+            partial.replace(path)
+        if durable:
+            _sync_folder(path.parent)
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def _sync_folder(folder: Path) -> None:
+    with suppress(OSError):  # some network file systems cannot
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic_write(path) as file:
+        file.write(text.encode())
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2) + "\n")
+
+
+def lock(path: Path, wait_seconds: float) -> IO[bytes] | None:
+    """Hold `path` until the returned file is closed or this process dies. None if another process keeps it."""
+    make_folder(path.parent)
+    with write_errors(path):
+        file = path.open("ab")
+    deadline = time.monotonic() + wait_seconds
+    while True:
+        try:
+            # Unlike flock, lockf is not inherited by forked loader workers, which may outlive a killed rank.
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return file
+        except (BlockingIOError, PermissionError):
+            if time.monotonic() > deadline:
+                file.close()
+                return None
+            time.sleep(0.1)
+        except OSError:
+            warn(f"the file system of {path.parent} has no locks: nothing keeps a second job out of it")
+            return file

@@ -1,0 +1,65 @@
+"""An optimiser step that a non-finite gradient cannot poison."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from common.config import RunConfig
+from common.errors import Failure
+from common.world import World
+
+PATIENCE = 20  # skipped steps in a row that end the run; fp16 needs a few to find its scale
+
+
+class StepGuard:
+    """Used like GradScaler, in any precision: scales an fp16 loss, clips, and skips a step with a non-finite gradient.
+
+    The gradient is already averaged, so all ranks skip together. With a fused optimiser the host never waits for it.
+    """
+
+    def __init__(self, optimizer: torch.optim.Optimizer, cfg: RunConfig, world: World) -> None:
+        self.optimizer, self.cfg = optimizer, cfg
+        self.parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        self.scaler = torch.amp.GradScaler(world.device.type, enabled=world.precision == "fp16")
+        self.skipped_in_a_row = torch.zeros((), device=world.device)
+
+    def scale(self, loss: Tensor) -> Tensor:
+        return self.scaler.scale(loss)
+
+    def step(self, step: int, max_norm: float = 0.0) -> Tensor:
+        """Step, clear the gradients and return their norm before clipping. A `max_norm` of 0 does not clip."""
+        self.scaler.unscale_(self.optimizer)
+        norm = torch.nn.utils.clip_grad_norm_(self.parameters, max_norm or math.inf)
+        bad = (~norm.isfinite()).float()
+        if self.scaler.is_enabled():
+            self.scaler.step(self.optimizer)
+            self.scaler.update()
+        elif self.optimizer.defaults.get("fused"):
+            self.optimizer.found_inf = bad  # type: ignore[attr-defined]  # how GradScaler tells the kernel to skip
+            self.optimizer.step()
+        elif not bad:
+            self.optimizer.step()
+        self.optimizer.zero_grad()
+        self.skipped_in_a_row = (self.skipped_in_a_row + 1) * bad
+        if self.cfg.due(step, self.cfg.log_every):  # the logger is about to wait for the device anyway
+            self._check(step)
+        return norm
+
+    def _check(self, step: int) -> None:
+        skipped = int(self.skipped_in_a_row)
+        if skipped >= (2 if step == self.cfg.steps else PATIENCE):
+            raise Failure(
+                f"training diverged: the loss or its gradient has been non-finite from step {step - skipped + 1} to"
+                f" {step}. Earlier checkpoints are intact. Start a new --run-dir with a lower learning rate"
+                f"{', or with --precision bf16 or fp32' if self.scaler.is_enabled() else ''}."
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"scaler": self.scaler.state_dict(), "skipped_in_a_row": int(self.skipped_in_a_row)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["scaler"]:  # empty if it was saved in another precision
+            self.scaler.load_state_dict(state["scaler"])
+        self.skipped_in_a_row.fill_(state["skipped_in_a_row"])

@@ -1,0 +1,179 @@
+"""Starting a command as one process, as `--procs` ranks, under torchrun or under srun, and ending it cleanly."""
+
+import os
+import socket
+import sys
+import traceback
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import partial
+from typing import NoReturn
+
+import torch
+import torch.distributed as dist
+
+from common import signals, slurm
+from common.cli import Command
+from common.config import Options
+from common.devices import configure_torch, gpu_of_rank, requested_gpus, resolve_precision
+from common.errors import Failure, InputError, first_line, warn
+from common.signals import Stopped
+from common.spawn import spawn
+from common.world import World
+
+JOIN_SECONDS = 300  # ranks that have not met by then never will
+
+
+@dataclass(frozen=True)
+class Placement:
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    url: str = ""  # where the ranks meet
+
+
+def launch(command: Command, cfg: Options) -> None:
+    """Run `command(cfg, world)` on every rank. Returns if it succeeds; otherwise says why and exits."""
+    try:
+        gpus = requested_gpus(cfg.device)
+        placement = external_placement()
+        if placement is not None:
+            _run_rank(command, cfg, gpus, placement)
+            return
+        procs = cfg.procs or max(len(gpus), 1)
+        gpu_of_rank(gpus, procs - 1)  # too many ranks: say so before starting any
+        if int(os.environ.get("SLURM_JOB_NUM_NODES", 1)) > 1 and "SLURM_STEP_ID" not in os.environ:
+            warn("this job has several nodes, but without srun only the first is used")
+        if procs == 1:
+            _run_rank(command, cfg, gpus, Placement())
+        else:
+            spawn(partial(_run_local_rank, command, cfg, gpus, procs), procs, fork=not gpus)
+    except Failure as error:
+        _exit(_report(error))
+
+
+def external_placement() -> Placement | None:
+    """The rank that torchrun or srun gave this process, if either did."""
+    env, tasks = os.environ, slurm.step_tasks()
+    try:
+        if "RANK" in env and "WORLD_SIZE" in env:
+            rank, size = int(env["RANK"]), int(env["WORLD_SIZE"])
+            stale = tasks > 1 and (rank, size) != (int(env["SLURM_PROCID"]), tasks)
+            if not 0 <= rank < size or (stale and "TORCHELASTIC_RUN_ID" not in env):
+                raise InputError(f"RANK={rank} and WORLD_SIZE={size} do not fit the tasks that are running: unset both")
+            local_rank = int(env.get("LOCAL_RANK", env.get("SLURM_LOCALID", 0)))
+            return Placement(rank, size, local_rank, int(env.get("LOCAL_WORLD_SIZE", 1)), "env://")
+        if tasks > 1:
+            host, port = slurm.meeting_point()
+            per_node = -(-tasks // int(env["SLURM_STEP_NUM_NODES"]))
+            return Placement(
+                int(env["SLURM_PROCID"]), tasks, int(env["SLURM_LOCALID"]), per_node, f"tcp://{host}:{port}"
+            )
+    except (KeyError, ValueError) as error:
+        raise InputError(f"the launcher's environment variables are incomplete or not numbers ({error})") from None
+    return None
+
+
+def _run_local_rank(command: Command, cfg: Options, gpus: list[int], procs: int, rank: int, url: str) -> None:
+    _run_rank(command, cfg, gpus, Placement(rank, procs, rank, procs, url))
+
+
+def _run_rank(command: Command, cfg: Options, gpus: list[int], placement: Placement) -> None:
+    store = None
+    try:
+        signals.install(second_interrupt_exits=not placement.url)
+        if "TORCHELASTIC_RUN_ID" in os.environ:
+            _exit_with_torchrun()
+        if placement.size > 1:
+            store = _meet(placement, cfg.timeout)
+        command(cfg, _join(cfg, gpus, placement, store))
+        signals.defer()  # the work is done, so a late signal has nothing to stop or requeue
+        if store is not None:
+            dist.all_reduce(torch.zeros(1))  # rank 0 may host the store, so it must not leave early
+            dist.destroy_process_group()
+    except (Exception, Stopped) as error:
+        signals.defer()
+        # No collective from here on: the other ranks may be anywhere.
+        _exit(_report(error) if store is None else _report_once(error, store, placement.rank))
+
+
+def _exit_with_torchrun() -> None:
+    signals.exit_with_parent(os.getppid())
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        # If torchrun was killed while this rank imported torch, that parent is another process. Its store tells.
+        try:
+            socket.create_connection((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])), 30).close()
+        except ConnectionRefusedError:
+            raise Failure("torchrun has ended, so this rank ends too") from None
+
+
+def _meet(placement: Placement, timeout: int) -> dist.Store:
+    wait = timedelta(seconds=min(timeout, JOIN_SECONDS))
+    try:
+        store, _, _ = next(dist.rendezvous(placement.url, placement.rank, placement.size, timeout=wait))
+    except (RuntimeError, ValueError) as error:
+        raise Failure(
+            f"rank {placement.rank} of {placement.size} could not meet the others ({first_line(error)}). Check that all"
+            " were started, and that they can reach MASTER_ADDR and MASTER_PORT."
+        ) from None
+    # torchrun keeps its store when it restarts the ranks.
+    return dist.PrefixStore(f"quintet{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+
+
+def _join(cfg: Options, gpus: list[int], placement: Placement, store: dist.Store | None) -> World:
+    # srun --gpus-per-task=1 shows each task only its own GPU, as number 0.
+    bound = len(gpus) == 1 and slurm.step_tasks() > 1 and "TORCHELASTIC_RUN_ID" not in os.environ
+    device = gpu_of_rank(gpus, 0 if bound else placement.local_rank)
+    configure_torch(cfg, device, placement.local_size)
+    world = World(placement.rank, placement.size, device, resolve_precision(cfg.precision, device))
+    if store is not None:
+        nccl = bool(gpus) and len(set(gpus)) == len(gpus)  # only gloo lets ranks share a card: --device 0,0
+        backend, wait = "cpu:gloo,cuda:nccl" if nccl else "gloo", timedelta(seconds=cfg.timeout)
+        dist.init_process_group(backend, store=store, rank=world.rank, world_size=world.size, timeout=wait)
+        if bound and len(set(world.gather(str(torch.cuda.get_device_properties(device).uuid)))) < world.size:
+            raise InputError("several tasks got the same GPU: ask SLURM for as many GPUs as tasks on each node")
+    return world
+
+
+def _report(error: BaseException) -> int:
+    """Tell the user, requeue the job if that is what the signal meant, and return the exit status."""
+    if isinstance(error, Stopped):
+        job = slurm.job_id() if error.number in signals.REQUEUE else None
+        print(error, file=sys.stderr, flush=True)  # first, because a requeue ends the job
+        if job:
+            print(slurm.requeue(job), file=sys.stderr)
+    elif isinstance(error, Failure):
+        print(f"error: {error}", file=sys.stderr)
+    else:
+        traceback.print_exception(error)
+    return getattr(error, "status", 1) if isinstance(error, Stopped | Failure) else 1
+
+
+def _report_once(error: BaseException, store: dist.Store, rank: int) -> int:
+    """The first rank to fail speaks for the job. What the others see is the same error, or a lost connection."""
+    try:
+        first = store.add("failures", 1) == 1
+        if not first:
+            store.wait(["status"], timedelta(seconds=90))  # a launcher ends every rank once one has exited
+            return int(store.get("status"))
+    except RuntimeError:  # the store has gone with rank 0
+        if isinstance(error, Stopped | Failure):
+            return error.status
+        print(f"rank {rank}: {first_line(error)}", file=sys.stderr)
+        return 1
+    if not isinstance(error, Stopped | Failure):
+        print(f"rank {rank} failed:", file=sys.stderr)
+    status = _report(error)
+    with suppress(RuntimeError):
+        store.set("status", str(status))
+    return status
+
+
+def _exit(status: int) -> NoReturn:
+    """Skip the interpreter's clean-up, which can wait for ever on a peer that is gone."""
+    with suppress(OSError):
+        sys.stdout.flush()
+        sys.stderr.flush()
+    os._exit(status)

@@ -1,0 +1,174 @@
+"""A run's record: config.yaml, run.json, metrics.jsonl and the progress bar."""
+
+import inspect
+import json
+import math
+import mmap
+import os
+import platform
+import subprocess
+import sys
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from torch import Tensor
+
+from common import slurm
+from common.config import RunConfig
+from common.files import write_errors, write_json, write_text
+from common.progress import Progress
+from common.trackers import Trackers
+from common.world import World
+
+
+class Logger:
+    """Call each method on all ranks; rank 0 writes. Checkpoint it, so a resumed run logs as an unbroken one does."""
+
+    def __init__(self, cfg: RunConfig, world: World) -> None:
+        self.cfg, self.world = cfg, world
+        self.path = cfg.run_dir / "metrics.jsonl"
+        self._on_device: dict[str, list[Tensor]] = {}  # values since the last line, not fetched yet
+        self._window: dict[str, list[float]] = {}  # the fetched ones, averaged over the ranks
+
+    @contextmanager
+    def recording(self, done: int) -> Iterator[None]:
+        """Record the steps after `done`, dropping the lines that a killed run wrote beyond it."""
+        if not self.world.is_main:
+            yield
+            return
+        write_text(self.cfg.run_dir / "config.yaml", yaml.safe_dump(self.cfg.to_dict(), sort_keys=False))
+        run_id = _record_start(self.cfg, self.world, done)
+        with write_errors(self.path):
+            trim_metrics(self.path, done)
+        self._trackers = Trackers(self.cfg, run_id, done)
+        self._bar = Progress(desc="train", unit="step", initial=done, total=self.cfg.steps)
+        self._last_line = done, time.monotonic()
+        try:
+            yield
+        finally:
+            self._bar.close()
+            self._trackers.close()
+
+    def add(self, step: int, **values: Tensor | float) -> None:
+        """Call once a step. Tensors are averaged over the ranks and the steps of a line; numbers are written as given.
+
+        Tensors stay on their device until a line is due, which is at every `log_every` and every `eval_every` steps.
+        """
+        for name, value in values.items():
+            if isinstance(value, Tensor):
+                self._on_device.setdefault(name, []).append(value.detach())
+        if self.cfg.due(step, self.cfg.log_every) or self.cfg.due(step, self.cfg.eval_every):
+            self._write_line(step, {name: value for name, value in values.items() if not isinstance(value, Tensor)})
+        if self.world.is_main:
+            self._bar.update()
+
+    def image(self, step: int, name: str, path: Path) -> None:
+        """Show a picture that rank 0 has written in wandb and TensorBoard."""
+        if self.world.is_main:
+            self._trackers.image(step, name, path)
+
+    def _fetch(self) -> None:
+        mine = {name: torch.stack(values).tolist() for name, values in self._on_device.items()}
+        ranks = self.world.gather(mine)
+        for name in mine:
+            steps = zip(*(theirs[name] for theirs in ranks), strict=True)
+            self._window.setdefault(name, []).extend(sum(values) / len(values) for values in steps)
+        self._on_device = {}
+
+    def _write_line(self, step: int, numbers: dict[str, float]) -> None:
+        self._fetch()
+        window, self._window = self._window, {}
+        if not self.world.is_main:
+            return
+        line: dict[str, float] = {"step": step}
+        for name, values in window.items():
+            finite = [value for value in values if math.isfinite(value)]
+            line[name] = sum(finite) / len(finite) if finite else math.nan
+            if len(finite) < len(values):
+                line["non_finite_steps"] = max(line.get("non_finite_steps", 0), len(values) - len(finite))
+        line |= numbers
+        with write_errors(self.path), self.path.open("a") as file:  # JSON has no NaN
+            file.write(json.dumps({name: v if math.isfinite(v) else None for name, v in line.items()}) + "\n")
+
+        shown: dict[str, float] = {name: line[name] for name in ("loss", "non_finite_steps") if name in line}
+        self._bar.set_postfix(shown, refresh=False)
+        (then_step, then), self._last_line = self._last_line, (step, time.monotonic())
+        # Not in the file, which stays the same however often the run was interrupted.
+        self._trackers.scalars(step, line | {"steps_per_second": (step - then_step) / (time.monotonic() - then)})
+
+    def state_dict(self) -> dict[str, Any]:
+        self._fetch()
+        if self.world.is_main:
+            with write_errors(self.path), self.path.open("a") as file:
+                os.fsync(file.fileno())  # a checkpoint must never be ahead of the log
+        return {"window": self._window}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._window = state["window"]
+
+
+def trim_metrics(path: Path, step: int) -> None:
+    """Cut the log after `step`, and any torn line with it. Reads from the end, so a long run resumes as fast."""
+    if not path.exists() or not path.stat().st_size:
+        return
+    with path.open("r+b") as file:
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
+            end = text.rfind(b"\n") + 1
+            while end:
+                start = text.rfind(b"\n", 0, end - 1) + 1
+                with suppress(ValueError, KeyError, TypeError):
+                    if json.loads(text[start:end])["step"] <= step:
+                        break
+                end = start
+        file.truncate(end)
+
+
+def read_metrics(run_dir: Path) -> list[dict[str, Any]]:
+    """The whole lines of a run's log; none if it has no log."""
+    lines = []
+    with suppress(OSError), (run_dir / "metrics.jsonl").open("rb") as file:
+        for line in file:
+            with suppress(ValueError):
+                lines.append(json.loads(line))
+    return lines
+
+
+def _record_start(cfg: RunConfig, world: World, done: int) -> str:
+    """Add this start to run.json, and return the id that the run keeps through all its starts."""
+    path = cfg.run_dir / "run.json"
+    record: dict[str, Any] = {"version": 1, "id": uuid.uuid4().hex[:12], "starts": []}
+    with suppress(OSError, ValueError, TypeError):
+        record |= json.loads(path.read_bytes())
+    on_gpu = world.device.type == "cuda"
+    start = {
+        "time": datetime.now(UTC).isoformat(timespec="seconds"),
+        "step": done,
+        "command": sys.argv,
+        "commit": _git_commit(),
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "host": platform.node(),
+        "device": torch.cuda.get_device_name(world.device) if on_gpu else world.device.type,
+        "precision": world.precision,
+        "world_size": world.size,
+        "threads": torch.get_num_threads(),
+        "slurm_job": slurm.job_id(),
+    }
+    write_json(path, record | {"starts": [*record["starts"], start]})
+    return record["id"]
+
+
+def _git_commit() -> str | None:
+    """Of the script that is running, which may be a copy in another repository."""
+    with suppress(OSError, TypeError, subprocess.SubprocessError):
+        folder = Path(inspect.getfile(sys.modules["__main__"])).parent
+        describe = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+        return subprocess.run(describe, cwd=folder, capture_output=True, text=True, timeout=10).stdout.strip() or None
+    return None

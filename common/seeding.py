@@ -1,0 +1,41 @@
+"""Randomness as a function of counters, so that a checkpoint needs no generator state, only the step."""
+
+import hashlib
+import operator
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Generator, Tensor
+
+
+def key(*counters: int | str) -> int:
+    """A seed from names and numbers. A real hash, because with `seed + rank` different runs share streams."""
+    text = repr([counter if isinstance(counter, str) else operator.index(counter) for counter in counters])
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
+
+
+def generator(*counters: int | str) -> Generator:
+    return Generator().manual_seed(key(*counters))
+
+
+def generators(items: Iterable[int], *counters: int | str) -> list[Generator]:
+    """A generator for each item, so that what it draws does not depend on its batch, its rank or the device."""
+    return [generator(*counters, item) for item in items]
+
+
+def randn(rngs: Sequence[Generator], *shape: int) -> Tensor:
+    """(len(rngs), *shape) standard normal, on the CPU; row i comes from generator i."""
+    return torch.stack([torch.randn(shape, generator=rng) for rng in rngs])
+
+
+def rand(rngs: Sequence[Generator], *shape: int) -> Tensor:
+    """Like `randn`, uniform in [0, 1)."""
+    return torch.stack([torch.rand(shape, generator=rng) for rng in rngs])
+
+
+def seed_torch(*counters: int | str) -> None:
+    """Seed the global generators, which initialisers and dropout use. Far cheaper than torch.manual_seed."""
+    seed = key(*counters)
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(seed)

@@ -1,0 +1,108 @@
+"""wandb and TensorBoard: opt-in copies of metrics.jsonl, whose failures never end a run."""
+
+import netrc
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import numpy as np
+from PIL import Image
+
+from common import signals
+from common.config import RunConfig
+from common.errors import first_line, require, warn
+
+WANDB_SECONDS = 15  # the longest that training waits for wandb to connect, or to finish uploading
+
+
+class Trackers:
+    def __init__(self, cfg: RunConfig, run_id: str, done: int) -> None:
+        self.wandb_run: Any = None
+        self.writer: Any = None
+        if cfg.tensorboard:
+            board = require("torch.utils.tensorboard", "tensorboard")
+            self.writer = board.SummaryWriter(cfg.run_dir / "tensorboard", purge_step=done + 1)
+        if cfg.wandb:
+            self.wandb = require("wandb")
+            with self._dropping("wandb_run"), signals.blocked():  # its helper process must survive the job's signals
+                self.wandb_run = _start_wandb(self.wandb, cfg, run_id)
+
+    def scalars(self, step: int, values: dict[str, float]) -> None:
+        if self.wandb_run is not None:
+            with self._dropping("wandb_run"):
+                self.wandb_run.log(values)  # with the step as a field: wandb drops a `step=` that it has seen
+        if self.writer is not None:
+            with self._dropping("writer"):
+                for name in values.keys() - {"step"}:
+                    self.writer.add_scalar(name, values[name], step)
+
+    def image(self, step: int, name: str, path: Path) -> None:
+        if self.wandb_run is not None:
+            with self._dropping("wandb_run"):
+                self.wandb_run.log({"step": step, name: self.wandb.Image(str(path))})
+        if self.writer is not None:
+            with self._dropping("writer"), Image.open(path) as image:
+                self.writer.add_image(name, np.array(image.convert("RGB")), step, dataformats="HWC")
+
+    def close(self) -> None:
+        if self.writer is not None:
+            with self._dropping("writer"):
+                self.writer.close()
+        if self.wandb_run is not None:
+            finishing = threading.Thread(target=self._finish_wandb, daemon=True)
+            finishing.start()
+            finishing.join(WANDB_SECONDS)
+
+    def _finish_wandb(self) -> None:
+        with self._dropping("wandb_run"):
+            self.wandb_run.finish()
+
+    @contextmanager
+    def _dropping(self, tracker: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            name = "TensorBoard" if tracker == "writer" else "wandb"
+            warn(f"{name} failed ({first_line(error)}); going on without it")
+            setattr(self, tracker, None)
+
+
+def _start_wandb(wandb: Any, cfg: RunConfig, run_id: str) -> Any:
+    def start(mode: str) -> Any:
+        run = wandb.init(
+            project=os.environ.get("WANDB_PROJECT", "quintet"),
+            name=os.environ.get("WANDB_NAME", "/".join(cfg.run_dir.absolute().parts[-2:])),
+            id=run_id,
+            resume="allow" if mode == "online" else None,
+            mode=mode,
+            dir=cfg.run_dir,
+            config=cfg.to_dict(),
+            settings=wandb.Settings(init_timeout=WANDB_SECONDS, console="off"),
+        )
+        run.define_metric("*", step_metric="step")
+        return run
+
+    mode = os.environ.get("WANDB_MODE") or "online"
+    if mode != "online":
+        return start(mode)
+    reason = "nobody is logged in"  # on a terminal wandb would ask for a key, and wait for ever
+    if _has_login():
+        try:
+            return start("online")
+        except Exception as error:
+            reason = first_line(error)
+    warn(f"wandb logs offline ({reason}); upload later with `wandb sync {cfg.run_dir}/wandb/offline-*`")
+    return start("offline")
+
+
+def _has_login() -> bool:
+    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
+        return True
+    host = urlsplit(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
+    with suppress(OSError, netrc.NetrcParseError):
+        return host in netrc.netrc(os.environ.get("NETRC", Path.home() / ".netrc")).hosts
+    return False

@@ -1,0 +1,174 @@
+"""Readers of files that hold many small images: .npy and .npz, MNIST's idx, and CIFAR-10's pickles.
+
+Each yields uint8 images (H, W, C) with their labels one at a time, so a header's claims allocate nothing.
+"""
+
+import gzip
+import io
+import math
+import pickle
+import struct
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO, Any, cast
+
+import numpy as np
+
+from common.errors import InputError, first_line
+from data.images import MAX_PIXELS
+
+Labelled = Iterator[tuple[np.ndarray, int | None]]
+
+MAX_CLASSES = 100_000
+MAX_WHOLE_BYTES = 2**31  # for what cannot be streamed: labels, a pickle, an array in Fortran order
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Blame `path` for whatever its parser raises."""
+    damage = (EOFError, ValueError, zlib.error, zipfile.BadZipFile, tarfile.TarError, struct.error, RuntimeError)
+    try:
+        yield
+    except (OSError, *damage) as error:
+        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or first_line(error)}") from None
+
+
+def _read(file: IO[bytes], size: int) -> bytes:
+    if not 0 <= size <= MAX_WHOLE_BYTES:
+        raise ValueError(f"it claims {size:,} bytes where the limit is {MAX_WHOLE_BYTES:,}")
+    parts = []
+    while size and (part := file.read(min(size, 2**24))):  # in pieces: read(n) allocates n bytes first
+        parts.append(part)
+        size -= len(part)
+    if size:
+        raise EOFError("it ends early; copy or download it again")
+    return b"".join(parts)
+
+
+def _image_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """(H, W, C) of a stack of images."""
+    image = (*shape[1:], 1) if len(shape) == 3 else shape[1:]
+    if len(image) != 3 or image[2] not in (1, 3) or min(shape) < 1:
+        raise ValueError(f"its images have shape {shape}, not N x H x W or N x H x W x 3")
+    if image[0] * image[1] > MAX_PIXELS:
+        raise ValueError(f"its images are over the limit of {MAX_PIXELS:,} pixels")
+    return image
+
+
+def _stream(file: IO[bytes], shape: tuple[int, ...], labels: np.ndarray | None) -> Labelled:
+    image = _image_shape(shape)
+    if labels is not None:
+        whole = labels.dtype.kind in "iuf" and bool(((labels >= 0) & (labels < MAX_CLASSES) & (labels % 1 == 0)).all())
+        if not whole or labels.size != shape[0]:
+            raise ValueError(
+                f"it needs one label for each of {shape[0]} images, a whole number in 0..{MAX_CLASSES - 1}"
+            )
+    for index in range(shape[0]):
+        pixels = np.frombuffer(_read(file, math.prod(image)), np.uint8).reshape(image)
+        yield pixels, None if labels is None else int(labels.flat[index])
+    file.read(1)  # reaching the end makes gzip and zip verify their checksums
+
+
+def _npy_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    version = np.lib.format.read_magic(file)
+    read = np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
+    try:
+        return read(file)
+    except Exception as error:  # the header is Python source, and its parser raises all sorts
+        raise ValueError(f"its header is damaged ({first_line(error)})") from None
+
+
+def npz_keys(path: Path) -> list[str]:
+    with reading(path), zipfile.ZipFile(path) as archive:
+        return [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
+
+
+def read_numpy(path: Path, images_key: str | None = None, labels_key: str | None = None) -> Labelled:
+    """A .npy file, or the named arrays of a .npz."""
+    with reading(path), ExitStack() as stack:
+        labels = None
+        if images_key is None:
+            file: IO[bytes] = stack.enter_context(path.open("rb"))
+        else:
+            archive = stack.enter_context(zipfile.ZipFile(path))
+            if labels_key is not None:
+                file = stack.enter_context(archive.open(f"{labels_key}.npy"))
+                shape, _, dtype = _npy_header(file)
+                labels = np.frombuffer(_read(file, math.prod(shape) * dtype.itemsize), dtype)
+            file = stack.enter_context(archive.open(f"{images_key}.npy"))
+        shape, fortran_order, dtype = _npy_header(file)
+        if dtype != np.uint8:
+            raise ValueError(f"its images are {dtype}: save them as uint8, 0 to 255")
+        if fortran_order:
+            file = io.BytesIO(np.frombuffer(_read(file, math.prod(shape)), dtype).reshape(shape, order="F").tobytes())
+        yield from _stream(file, shape, labels)
+
+
+def _open_idx(path: Path, magic: int, stack: ExitStack) -> tuple[IO[bytes], tuple[int, ...]]:
+    file: IO[bytes] = stack.enter_context(path.open("rb"))
+    zipped = file.read(2) == b"\x1f\x8b"  # browsers unzip a download and keep its name
+    file.seek(0)
+    file = cast(IO[bytes], stack.enter_context(gzip.GzipFile(fileobj=file))) if zipped else file
+    if struct.unpack(">I", _read(file, 4)) != (magic,):
+        raise ValueError(f"an idx file of this name must start with the number {magic}")
+    dimensions = magic & 0xFF
+    return file, struct.unpack(f">{dimensions}I", _read(file, 4 * dimensions))
+
+
+def read_idx(images: Path, labels: Path | None) -> Labelled:
+    with ExitStack() as stack:
+        values = None
+        if labels is not None:
+            with reading(labels):
+                file, (count,) = _open_idx(labels, 2049, stack)
+                values = np.frombuffer(_read(file, count), np.uint8)
+                file.read(1)
+        with reading(images):
+            yield from _stream(*_open_idx(images, 2051, stack), values)
+
+
+class _ArrayUnpickler(pickle.Unpickler):
+    """Builds plain values and numpy arrays. A pickle can otherwise call any function."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        allowed = {
+            ("numpy", "ndarray"): np.ndarray,
+            ("numpy", "dtype"): lambda *arguments: np.dtype("u1" if arguments[0] == "u1" else "i8").newbyteorder("="),
+            ("numpy.core.multiarray", "_reconstruct"): lambda *_: np.empty(0, np.uint8),
+            ("_codecs", "encode"): lambda text, _encoding: text.encode("latin1"),
+        }
+        try:
+            return allowed[module.replace("._core", ".core"), name]
+        except KeyError:
+            raise ValueError(f"it asks for {module}.{name}, which a CIFAR-10 batch never does") from None
+
+
+def _cifar_batch(file: IO[bytes]) -> Labelled:
+    try:
+        batch = _ArrayUnpickler(file, encoding="latin1").load()
+        batch = {key.decode() if isinstance(key, bytes) else key: value for key, value in batch.items()}
+        images = batch["data"].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)  # stored as planes
+        labels = np.array(batch["labels"])
+    except Exception as error:
+        raise ValueError(f"not a CIFAR-10 batch ({first_line(error)})") from None
+    if images.dtype != np.uint8:
+        raise ValueError("its images are not uint8")
+    return _stream(io.BytesIO(images.tobytes()), images.shape, labels)
+
+
+def read_cifar(batches: list[Path]) -> Labelled:
+    for path in batches:
+        with reading(path), path.open("rb") as file:
+            yield from _cifar_batch(file)
+
+
+def read_cifar_archive(path: Path, prefix: str) -> Labelled:
+    """The batches whose names start with `prefix`, in the order of their names. Nothing is extracted."""
+    with reading(path), tarfile.open(path) as archive:
+        members = [member for member in archive if member.isfile() and Path(member.name).name.startswith(prefix)]
+        for member in sorted(members, key=lambda member: member.name):
+            yield from _cifar_batch(cast(IO[bytes], archive.extractfile(member)))

@@ -1,0 +1,1 @@
+"""The files that only train_ddpm.py reads and writes."""

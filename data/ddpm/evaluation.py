@@ -1,0 +1,131 @@
+"""Scoring a source of images against real ones, beside two baselines: a fitted Gaussian, and other real images."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from common.errors import InputError
+from common.seeding import generator
+from common.world import World
+from data.ddpm.features import FeatureNet, fitting_subset, read_statistics, real_features
+from data.image_sets import ImageData, ImageSet
+from models.ddpm.scores import Statistics, fit_gaussian, frechet_distance, kernel_distance, nearest, statistics
+
+NOVELTY_IMAGES = 1000  # of each source, whose nearest training image is looked up
+SHOWN = 32  # of each source, in the report
+CONVENTIONS = {
+    "frechet": "Frechet distance between Gaussians fitted to the features; it is FID only with inception features",
+    "kid": "unbiased MMD^2 with the kernel (x.y/d + 1)^3, mean of 100 subsets of up to 1000",
+    "rarest_class": "share of the images that the classifier puts in the class that gets fewest",
+    "confidence": "the classifier's mean top probability",
+    "novelty": "median pixel distance to the nearest training image, over the same for held-out images; 0 is copying",
+    "model": "the samples, rounded to uint8",
+    "gaussian": "samples of a full-covariance Gaussian fitted to the training images' pixels, clipped and rounded",
+    "real": "real images that are not in the reference set: about the best that this many samples can score",
+}
+
+
+@dataclass(frozen=True)
+class Scored:
+    scores: dict[str, float]
+    items: dict[str, list[Any]]  # for each of the first images
+    images: Tensor  # the first few
+    neighbours: Tensor  # their nearest training images
+    statistics: Statistics
+
+
+class Scorer:
+    """Compares with `real`'s training or held-out split. `seen` is what the model was trained on. Use on all ranks."""
+
+    def __init__(
+        self,
+        net: FeatureNet,
+        real: ImageData,
+        seen: ImageSet,
+        against: str,
+        stats: Path | None,
+        cache: Path,
+        batch: int,
+        world: World,
+    ) -> None:
+        self.net, self.real, self.seen, self.batch, self.world = net, real, seen, batch, world
+        reference, self.others = (real.train, real.held_out) if against == "train" else (real.held_out, real.train)
+        self.features: Tensor | None = None
+        if stats is not None:
+            self.statistics = read_statistics(stats, net(real.train[[0]]).shape[1])
+            self.description = f"the statistics in {stats}"
+        else:
+            if len(reference) < 2:
+                raise InputError(f"{real.name} has {len(reference)} {against} images, too few: see --against")
+            self.features = real_features(net, reference, cache, batch, world)
+            self.statistics = statistics(self.features)
+            self.description = f"{len(reference):,} {against} images of {real.name}"
+        unseen = real.held_out.subset(NOVELTY_IMAGES)
+        self.typical_distance = float(self._nearest(unseen[range(len(unseen))])[0].median()) if len(unseen) else 0.0
+
+    def baselines(self, count: int) -> dict[str, Scored]:
+        """With as many images as the model gets, because a Frechet distance shrinks with the count."""
+        fit, others = fitting_subset(self.seen), self.others.subset(count)
+        scored = {"gaussian": self.score(fit_gaussian(fit[range(len(fit))]), count)}
+        if len(others) > 1:
+            order = torch.randperm(len(others), generator=generator("baseline"))  # not sorted by class
+            scored["real"] = self.score(lambda indices: others[order[list(indices)]], len(others))
+        return scored
+
+    def score(self, draw: Callable[[range], Tensor], count: int, label: str | None = None) -> Scored:
+        """Score the uint8 images that `draw` gives for the indices below `count`."""
+
+        def measure(indices: range) -> tuple[Tensor, Tensor]:
+            images = draw(indices)
+            return self.net(images), images[: max(NOVELTY_IMAGES - indices.start, 0)].clone()
+
+        features, images = map(torch.cat, zip(*self.world.map(measure, count, self.batch, label), strict=True))
+        distances, neighbours = self._nearest(images)
+        own = statistics(features)
+        scores = {"count": count} | self.world.from_main(lambda: self._distances(own, features))
+        items = {"nearest_training_image": self.seen.rows[neighbours.numpy()].tolist(), "distance": distances.tolist()}
+        if self.net.classify is not None:
+            confidence, predicted = self.net.classify(features).softmax(1).max(1)
+            scores["rarest_class"] = int(predicted.bincount(minlength=len(self.real.classes)).min()) / count
+            scores["confidence"] = float(confidence.mean())
+            items["class"] = [self.real.classes[label] for label in predicted[: len(images)]]
+        if self.typical_distance:
+            scores["novelty"] = float(distances.median()) / self.typical_distance
+        return Scored(scores, items, images[:SHOWN], self.seen[neighbours[:SHOWN]], own)
+
+    def summary(self, scored: dict[str, Scored]) -> dict[str, Any]:
+        """For eval.json."""
+        return {
+            "features": self.net.name,
+            "classifier_accuracy": self._accuracy(),
+            "count": scored["model"].scores["count"],
+            "reference": self.description,
+            "scores": {source: part.scores for source, part in scored.items()},
+            "conventions": CONVENTIONS,
+            "items": scored["model"].items,
+        }
+
+    def _accuracy(self) -> float | None:
+        """Of the classifier on held-out images: how far its classes can be believed."""
+        images = self.real.held_out.subset(2000)
+        if self.net.classify is None or not images.has_labels or not len(images):
+            return None
+        predicted = self.net.classify(torch.cat([self.net(chunk) for chunk in images.chunks(self.batch)])).argmax(1)
+        return float((predicted == images.labels(range(len(images)))).float().mean())
+
+    def _distances(self, own: Statistics, features: Tensor) -> dict[str, float]:
+        scores = {"frechet": frechet_distance(own, self.statistics)}
+        return scores if self.features is None else scores | {"kid": kernel_distance(features, self.features)}
+
+    def _nearest(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        chunk = max(2**24 // images[0].numel(), 1)  # bounds the memory at any image size
+
+        def search(indices: range) -> tuple[Tensor, Tensor]:
+            return nearest(images[list(indices)].to(self.world.device), self.seen.chunks(min(chunk, 4096)))
+
+        distances, indices = map(torch.cat, zip(*self.world.map(search, len(images), chunk), strict=True))
+        return distances, indices

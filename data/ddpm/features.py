@@ -1,0 +1,143 @@
+"""Choosing and loading the network whose features are compared, and keeping the real images' features."""
+
+import hashlib
+import importlib.util
+import io
+import zipfile
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from common.checkpoint_file import read_weights
+from common.errors import InputError, first_line, require
+from common.files import atomic_write
+from common.world import World
+from data.array_files import reading
+from data.image_sets import ImageData, ImageSet
+from models.ddpm.judges import Classifier, RandomConvNet
+from models.ddpm.scores import Statistics
+
+INCEPTION_FILE = "weights-inception-2015-12-05-6726825d.pth"  # as torch-fidelity downloads it
+FIT_VALUES = 2**27  # pixel values that the classifier and the Gaussian are fitted on, at most
+
+
+@dataclass(frozen=True)
+class FeatureNet:
+    name: str
+    extract: Callable[[Tensor], Tensor]
+    device: torch.device
+    identity: str  # tells these weights from any others
+    classify: Callable[[Tensor], Tensor] | None = None  # features to logits
+
+    @torch.no_grad()
+    def __call__(self, images: Tensor) -> Tensor:
+        """uint8 (B, C, H, W) to (B, D) on the CPU, always in fp32."""
+        return self.extract(images.to(self.device)).float().cpu()
+
+
+def fitting_subset(images: ImageSet) -> ImageSet:
+    return images.subset(min(10_000, max(FIT_VALUES // images[[0]].numel(), 2)))
+
+
+def load_feature_net(name: str, weights: Path | None, real: ImageData, world: World) -> FeatureNet:
+    """`name` is inception, mlp, random-cnn, a timm model, or auto: the first of the three that needs no download."""
+    inception = weights or Path(torch.hub.get_dir()) / "checkpoints" / INCEPTION_FILE
+    if name == "auto":
+        has_inception = weights or (inception.is_file() and importlib.util.find_spec("torch_fidelity"))
+        name = "inception" if has_inception else "mlp" if len(real.classes) > 1 else "random-cnn"
+    if name == "inception":
+        return _inception(inception, world.device)
+    if name == "random-cnn":
+        return FeatureNet(name, RandomConvNet(real.channels).to(world.device), world.device, name)
+    if name != "mlp":
+        return _timm(name, weights, world.device)
+    if len(real.classes) < 2:
+        raise InputError(f"--features mlp needs labels, and {real.name} has none: use random-cnn or a timm model")
+    fit = fitting_subset(real.train)
+    judge = world.from_main(lambda: Classifier(fit[range(len(fit))], fit.labels(range(len(fit))), len(real.classes)))
+    return FeatureNet(name, judge, torch.device("cpu"), _digest(judge), judge.head)
+
+
+def _digest(net: torch.nn.Module) -> str:
+    digest = hashlib.blake2b(digest_size=8)
+    for tensor in net.state_dict().values():
+        digest.update(tensor.cpu().numpy().tobytes())
+    return digest.hexdigest()
+
+
+def _inception(path: Path, device: torch.device) -> FeatureNet:
+    module = require("torch_fidelity.feature_extractor_inceptionv3", "torch-fidelity")
+    if not path.is_file():
+        raise InputError(f"FID needs {path}: download {module.URL_INCEPTION_V3} to there, or give --feature-weights")
+    checked = io.BytesIO()  # torch-fidelity would unpickle the file without restriction
+    torch.save(read_weights(path), checked)
+    checked.seek(0)
+    try:
+        net = module.FeatureExtractorInceptionV3("inception", ["2048"], feature_extractor_weights_path=checked)
+    except (RuntimeError, TypeError):
+        raise InputError(f"{path} is not {INCEPTION_FILE}; other Inception weights give other numbers") from None
+    net.to(device)
+    return FeatureNet("inception", lambda images: net(images.expand(-1, 3, -1, -1))[0], device, _digest(net))
+
+
+def _timm(name: str, weights: Path | None, device: torch.device) -> FeatureNet:
+    timm = require("timm")
+    if weights and weights.suffix != ".safetensors":
+        read_weights(weights)  # refuses a file that holds more than tensors
+    try:
+        local = {"pretrained_cfg_overlay": {"file": str(weights)}} if weights else {}
+        net = timm.create_model(name, pretrained=True, num_classes=0, **local).to(device).eval()
+    except Exception as error:  # an unknown name, or whatever the hub's client raises
+        raise InputError(
+            f"--features {name} is not inception, mlp or random-cnn, and timm cannot load it: {first_line(error)}"
+        ) from None
+    config = timm.data.resolve_model_data_config(net)
+    mean, std = (torch.tensor(config[key], device=device).view(-1, 1, 1) for key in ("mean", "std"))
+
+    def extract(images: Tensor) -> Tensor:
+        resized = F.interpolate(images / 255, config["input_size"][1:], mode="bilinear", antialias=True)
+        return net((resized - mean) / std)
+
+    return FeatureNet(name, extract, device, _digest(net))
+
+
+def real_features(net: FeatureNet, images: ImageSet, cache: Path, batch: int, world: World) -> Tensor:
+    """Features (N, D) of real images, which are the same for every model that is scored, so they are cached."""
+    key = hashlib.blake2b(f"{net.identity} {images.cached.checksum}".encode() + images.rows.tobytes(), digest_size=12)
+    path = cache / f"{key.hexdigest()}.features.npz"
+
+    def read() -> Tensor | None:
+        with suppress(OSError, ValueError, EOFError, zipfile.BadZipFile), np.load(path) as file:
+            return torch.from_numpy(file["features"])
+        return None
+
+    features = world.from_main(read)
+    if features is None:
+        features = torch.cat(world.map(lambda indices: net(images[indices]), len(images), batch))
+        if world.is_main:
+            with atomic_write(path) as file:
+                np.savez(file, features=features.numpy())
+    return features
+
+
+def read_statistics(path: Path, dimensions: int) -> Statistics:
+    """pytorch-fid's format: a .npz with `mu` and `sigma`."""
+    with reading(path), zipfile.ZipFile(path) as archive:
+        if not {"mu.npy", "sigma.npy"} <= set(archive.namelist()):
+            raise ValueError("it needs the arrays mu and sigma")
+        with np.load(path) as file:
+            mean, covariance = (torch.from_numpy(file[key].astype(np.float64)) for key in ("mu", "sigma"))
+    if mean.shape != (dimensions,) or covariance.shape != (dimensions, dimensions):
+        raise InputError(f"{path} describes {mean.numel()} features and the network gives {dimensions}: see --features")
+    return mean, covariance
+
+
+def write_statistics(path: Path, statistics: Statistics) -> None:
+    with atomic_write(path) as file:
+        np.savez(file, mu=statistics[0].numpy(), sigma=statistics[1].numpy())

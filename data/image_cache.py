@@ -1,0 +1,147 @@
+"""Decoding and resizing a split once, into a uint8 file that is memory-mapped when it is large.
+
+An entry is KEY.u8, the raw N x size x size x C pixels, and KEY.json, which is written last and so marks it complete.
+The key covers the sources' paths, sizes and times and all that shapes the pixels. Entries may be deleted at any time.
+"""
+
+import hashlib
+import json
+import math
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+
+from common.errors import InputError, warn
+from common.files import PARTIAL, atomic_write, lock, write_json
+from common.progress import Progress
+from data.array_files import Labelled
+from data.images import open_rgb
+from data.layouts import Source
+
+VERSION = 1  # part of the key: raise it when the same source would give other pixels
+MAP_ABOVE_BYTES = 64 * 2**20
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """How any image becomes size x size x channels."""
+
+    size: int
+    channels: int
+    crop: str = "center"  # or ddim: the face crop behind the DDIM paper's CelebA figures
+    area_filter: bool = False  # instead of antialiased bilinear
+    pad: bool = False  # 28 px digits keep their pixels at 32 px
+
+    def __call__(self, image: Image.Image) -> np.ndarray:
+        image = image.convert("L" if self.channels == 1 else "RGB")
+        if self.crop == "ddim":
+            if image.size != (178, 218):
+                raise InputError(f"--crop ddim is for CelebA's 178 x 218 images, not {image.width} x {image.height}")
+            image = image.crop((25, 57, 153, 185))
+        if self.pad and image.size == (28, 28) and self.size == 32:
+            image = ImageOps.expand(image, 2)
+        side = min(image.size)
+        left, top = (image.width - side) // 2, (image.height - side) // 2
+        resample = Image.Resampling.BOX if self.area_filter and side > self.size else Image.Resampling.BILINEAR
+        square = image.crop((left, top, left + side, top + side)).resize((self.size, self.size), resample)
+        return np.array(square).reshape(self.size, self.size, self.channels)
+
+    def read(self, path: Path) -> np.ndarray:
+        return self(open_rgb(path, least_side=4 * self.size if self.crop == "center" else None))
+
+
+@dataclass(frozen=True)
+class Cached:
+    pixels: np.ndarray  # (N, size, size, channels) uint8
+    labels: np.ndarray | None  # (N,)
+    checksum: str  # of both, so it survives a move of the data or of the cache
+
+
+def cache_folder(chosen: Path | None = None) -> Path:
+    return chosen or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "quintet"
+
+
+def load_cached(name: str, source: Source, prepare: Preparation, folder: Path, skip_unreadable: bool) -> Cached:
+    """The split's images, built if need be. Of several processes, one builds while the others wait."""
+    key = hashlib.blake2b(repr((VERSION, name, prepare, skip_unreadable, source.labels)).encode(), digest_size=12)
+    for file in source.files:
+        key.update(os.fsencode(file.absolute()))
+        with suppress(OSError):  # a broken link is reported with the other unreadable files
+            status = file.stat()
+            key.update(f" {status.st_size} {status.st_mtime_ns} ".encode())
+    entry = folder / f"{key.hexdigest()}.u8"
+    if cached := _open(entry, prepare):
+        return cached
+    with lock(entry.with_suffix(".lock"), wait_seconds=math.inf):  # type: ignore[union-attr]
+        if not (cached := _open(entry, prepare)):
+            _build(entry, name, source, prepare, skip_unreadable)
+    return cached or load_cached(name, source, prepare, folder, skip_unreadable)
+
+
+def _open(entry: Path, prepare: Preparation) -> Cached | None:
+    """None if the entry is missing or incomplete."""
+    try:
+        index = json.loads(entry.with_suffix(".json").read_bytes())
+        shape = (index["count"], prepare.size, prepare.size, prepare.channels)
+        pixels = np.memmap(entry, np.uint8, "r", shape=shape)
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return None
+    except OSError as error:
+        raise InputError(f"cannot read {entry}: {error.strerror}. Choose another --cache-dir.") from None
+    labels = None if index["labels"] is None else np.array(index["labels"], np.int64)
+    return Cached(pixels if pixels.nbytes > MAP_ABOVE_BYTES else np.array(pixels), labels, index["checksum"])
+
+
+def _build(entry: Path, name: str, source: Source, prepare: Preparation, skip_unreadable: bool) -> None:
+    for leftover in entry.parent.glob(f".{entry.stem}*{PARTIAL}"):
+        leftover.unlink(missing_ok=True)
+    if source.read is None:
+        images = _decode_files(source, prepare, skip_unreadable)
+    else:
+        images = ((prepare(Image.fromarray(pixels.squeeze(2) if pixels.shape[2] == 1 else pixels)), label)
+                  for pixels, label in source.read())  # fmt: skip
+    checksum = hashlib.blake2b(digest_size=8)
+    labels: list[Any] = []
+    total = None if source.read else len(source.files)
+    with atomic_write(entry) as file:
+        for pixels, label in Progress(images, desc=f"caching {name}", total=total, unit="image", delay=2):
+            file.write(pixels.tobytes())
+            checksum.update(pixels.tobytes() + str(label).encode())
+            labels.append(label)
+        if not labels:
+            raise InputError(f"no image could be read from {source.files[0]}")
+    index = {"count": len(labels), "checksum": checksum.hexdigest(), "labels": None if None in labels else labels}
+    write_json(entry.with_suffix(".json"), index)
+
+
+def _decode_files(source: Source, prepare: Preparation, skip_unreadable: bool) -> Labelled:
+    def read(path: Path) -> np.ndarray | InputError:
+        try:
+            return prepare.read(path)
+        except InputError as error:
+            return error
+
+    def results() -> Iterator[np.ndarray | InputError]:
+        with ThreadPoolExecutor(max(torch.get_num_threads(), 2)) as pool:  # Pillow decodes outside the GIL
+            for start in range(0, len(source.files), 64):  # in rounds, or the pool would queue every file
+                yield from pool.map(read, source.files[start : start + 64])
+
+    problems = []
+    for index, result in enumerate(results()):
+        if isinstance(result, InputError):
+            problems.append(str(result))
+            if skip_unreadable:
+                warn(f"skipped: {result}")
+        else:
+            yield result, None if source.labels is None else source.labels[index]
+    if problems and not skip_unreadable:
+        listed = "".join(f"\n  {problem}" for problem in problems[:10]) + "\n  ..." * (len(problems) > 10)
+        raise InputError(f"{len(problems)} of the images cannot be used; mend them, or pass --skip-unreadable:{listed}")

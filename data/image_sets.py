@@ -1,0 +1,124 @@
+"""A data set of small square images, ready to train on: detected, cached, and split."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from common.errors import InputError
+from common.seeding import generator
+from data.builtin import builtin_layout
+from data.image_cache import Cached, Preparation, cache_folder, load_cached
+from data.layouts import Layout, detect_layout
+
+Indices = Tensor | range | list[int]
+
+
+@dataclass(frozen=True)
+class ImageSet:
+    """Some rows of a cached split."""
+
+    cached: Cached
+    rows: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, indices: Indices) -> Tensor:
+        """(B, C, H, W) uint8."""
+        return torch.from_numpy(np.asarray(self.cached.pixels[self._rows(indices)])).permute(0, 3, 1, 2)
+
+    @property
+    def has_labels(self) -> bool:
+        return self.cached.labels is not None
+
+    def labels(self, indices: Indices) -> Tensor:
+        """(B,), or -1s if there are none."""
+        if self.cached.labels is None:
+            return torch.full((len(indices),), -1)
+        return torch.from_numpy(self.cached.labels[self._rows(indices)])
+
+    def subset(self, count: int) -> "ImageSet":
+        """At most `count` images, the same every time. Not the first ones: files often come sorted by class."""
+        return replace(self, rows=np.sort(self.rows[_shuffled(len(self), "subset")[:count]]))
+
+    def chunks(self, size: int) -> Iterator[Tensor]:
+        return (self[range(start, min(start + size, len(self)))] for start in range(0, len(self), size))
+
+    def _rows(self, indices: Indices) -> np.ndarray:
+        return self.rows[indices.numpy() if isinstance(indices, Tensor) else list(indices)]
+
+
+@dataclass(frozen=True)
+class ImageData:
+    name: str
+    train: ImageSet
+    held_out: ImageSet  # the validation split, else the test split, else a seeded part of the training split
+    test: ImageSet  # the test split, else `held_out`
+    classes: tuple[str, ...]
+    channels: int
+
+    def __str__(self) -> str:
+        size = self.train.cached.pixels.shape[1]
+        counts = f"{len(self.train):,} to train on and {len(self.held_out):,} held out"
+        return f"{self.name}: {counts}, {size} x {size} x {self.channels}, {len(self.classes) or 'no'} classes"
+
+    @property
+    def facts(self) -> dict[str, int | str]:
+        """What tells this data from any other, wherever it lies."""
+        return {
+            "the number of training images": len(self.train),
+            "the checksum of the training images": self.train.cached.checksum,
+            "the checksum of the held-out images": self.held_out.cached.checksum,
+        }
+
+
+@dataclass(frozen=True)
+class DataSpec:
+    """All that decides which pixels a run sees. The names are those of the script's flags."""
+
+    data_dir: Path | None = None
+    builtin_data: str | None = None
+    crop: str = "center"
+    val_images: int = 1000
+    skip_unreadable: bool = False
+    cache_dir: Path | None = None
+
+    def load(self, size: int, channels: int | None = None) -> ImageData:
+        """`channels` defaults to those of an array, and to 3 for image files."""
+        if self.data_dir is None and self.builtin_data is None:
+            raise InputError("there is no data: give --data-dir (or try --config demo)")
+        layout = detect_layout(self.data_dir) if self.data_dir else builtin_layout(str(self.builtin_data))
+        channels = channels or _own_channels(layout)
+        digits = layout.kind in ("idx", "digits")
+        prepare = Preparation(size, channels, self.crop, area_filter=layout.kind == "celeba", pad=digits)
+        sets = {}
+        for split, source in layout.splits.items():
+            name = f"{layout.kind} {split}"
+            cached = load_cached(name, source, prepare, cache_folder(self.cache_dir), self.skip_unreadable)
+            sets[split] = ImageSet(cached, np.arange(len(cached.pixels)))
+
+        train, held_out = sets["train"], sets.get("val") or sets.get("test")
+        if held_out is None:  # the same for every --seed, so that runs can be compared
+            order, count = _shuffled(len(train), "hold-out"), min(self.val_images, len(train) // 5)
+            train, held_out = replace(train, rows=np.sort(order[count:])), replace(train, rows=np.sort(order[:count]))
+        labels = [split.cached.labels for split in sets.values() if split.cached.labels is not None]
+        numbers = range(max(int(part.max()) for part in labels) + 1) if train.has_labels else ()
+        classes = layout.classes or tuple(map(str, numbers))
+        return ImageData(
+            str(self.data_dir or layout.kind), train, held_out, sets.get("test", held_out), classes, channels
+        )
+
+
+def _shuffled(count: int, purpose: str) -> np.ndarray:
+    return torch.randperm(count, generator=generator(purpose)).numpy()
+
+
+def _own_channels(layout: Layout) -> int:
+    read = layout.splits["train"].read
+    if read is None or layout.kind == "cifar10":
+        return 3
+    return 1 if layout.kind in ("idx", "digits") else next(read())[0].shape[2]

@@ -1,0 +1,140 @@
+"""Reading and writing photographs, and finding them in folders."""
+
+import os
+import unicodedata
+import warnings
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps, UnidentifiedImageError
+from torch import Tensor
+
+from common.errors import InputError, first_line, warn
+from common.files import atomic_write
+
+MAX_PIXELS = 100_000_000
+FORMATS = {  # Pillow's name: suffixes. No other decoder is tried, whatever a file claims to be.
+    "JPEG": (".jpg", ".jpeg", ".jpe", ".jfif", ".mpo"),
+    "PNG": (".png",),
+    "TIFF": (".tif", ".tiff"),
+    "WEBP": (".webp",),
+    "AVIF": (".avif",),
+    "BMP": (".bmp",),
+    "GIF": (".gif",),
+    "PPM": (".ppm", ".pgm", ".pbm", ".pnm"),
+}
+SUFFIXES = {suffix for suffixes in FORMATS.values() for suffix in suffixes}
+UNSUPPORTED = {".heic", ".heif", ".jxl", ".jp2", ".tga", ".exr", ".psd", ".dng", ".cr2", ".cr3", ".nef", ".arw"}
+TIFF_BITS_PER_SAMPLE = 258
+
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is the limit here
+
+
+def read_image(path: str | os.PathLike[str]) -> Tensor:
+    """A photograph as float RGB (3, H, W) in [0, 1]: its first frame, upright, with transparency over white.
+
+    Gamma chunks and colour profiles are ignored. Label and depth maps need their raw values, so not this reader.
+    """
+    decoded = _decode(Path(path))
+    pixels = decoded if isinstance(decoded, np.ndarray) else _over_white(decoded)
+    return torch.from_numpy(pixels).permute(2, 0, 1).contiguous()
+
+
+def open_rgb(path: Path, least_side: int | None = None) -> Image.Image:
+    """`read_image` rounded to 8 bits. A JPEG may come at a half, quarter or eighth size, down to `least_side`."""
+    decoded = _decode(path, least_side)
+    if isinstance(decoded, Image.Image) and decoded.mode == "RGB":
+        return decoded
+    pixels = decoded if isinstance(decoded, np.ndarray) else _over_white(decoded)
+    return Image.fromarray((pixels * 255).round().astype(np.uint8))
+
+
+def _decode(path: Path, least_side: int | None = None) -> Image.Image | np.ndarray:
+    """An RGB or RGBA image; or, for grey of more than 8 bits, which `convert` would clip to white, float (H, W, 3)."""
+    Image.init()
+    try:
+        with Image.open(path, formats=[name for name in FORMATS if name in Image.OPEN]) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            if least_side:
+                image.draft(None, (least_side, least_side))
+            bits = getattr(image, "tag_v2", {}).get(TIFF_BITS_PER_SAMPLE, (16,))[0]
+            upright = ImageOps.exif_transpose(image)
+            if upright.mode.startswith(("I", "F")):
+                return _deep_grey(upright, bits)
+            return upright.convert("RGBA" if upright.has_transparency_data else "RGB")
+    except Image.DecompressionBombError:
+        raise InputError(f"{path} is over the limit of {MAX_PIXELS:,} pixels: shrink it") from None
+    except UnidentifiedImageError:
+        raise InputError(f"{path} is not an image that can be read: convert it to PNG (8 or 16 bits) or JPEG") from None
+    except MemoryError:
+        raise
+    except Exception as error:  # decoders raise all sorts on a damaged file
+        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or first_line(error)}") from None
+
+
+def _deep_grey(image: Image.Image, bits: int) -> np.ndarray:
+    raw = np.asarray(image)
+    grey = raw.astype(np.float32) / (1 if image.mode == "F" else 2**bits - 1)
+    if not ((grey >= 0) & (grey <= 1)).all():
+        raise ValueError("its values lie outside black to white; rescale it to 8 or 16 bits")
+    if "transparency" in image.info:
+        grey[raw == image.info["transparency"]] = 1
+    return np.repeat(grey[..., None], 3, axis=2)
+
+
+def _over_white(image: Image.Image) -> np.ndarray:
+    pixels = np.asarray(image, dtype=np.float32) / 255
+    if image.mode == "RGB":
+        return pixels
+    colour, alpha = pixels[..., :3], pixels[..., 3:]
+    return np.minimum(colour * alpha + (1 - alpha), 1)
+
+
+def write_image(path: Path, image: Tensor) -> None:
+    """Write (1 or 3, H, W), uint8 or float in [0, 1], in the format that the suffix names."""
+    if image.is_floating_point():
+        image = (image.detach().clamp(0, 1) * 255).round().byte()
+    picture = Image.fromarray(image.cpu().permute(1, 2, 0).squeeze(2).numpy())
+    with atomic_write(path, durable=False) as file:
+        picture.save(file, format=format_of(path), quality=95)
+
+
+def format_of(path: Path) -> str:
+    for name, suffixes in FORMATS.items():
+        if path.suffix.lower() in suffixes:
+            return name
+    raise InputError(f"{path} does not name an image format: end it in .png or .jpg")
+
+
+def list_images(folder: Path) -> list[Path]:
+    """The images in and below `folder`, in an order that is the same on every system.
+
+    Hidden files and folders are left out, and with them macOS's `._photo.jpg`, which is no image. Links are followed.
+    """
+    found: list[Path] = []
+    skipped: list[str] = []
+
+    def visit(directory: Path, above: frozenset[Path]) -> None:
+        if (real := directory.resolve()) in above:  # a link back up
+            return
+        try:
+            entries = sorted(os.scandir(directory), key=lambda entry: unicodedata.normalize("NFC", entry.name))
+        except OSError as error:
+            raise InputError(f"cannot read {directory}: {error.strerror}") from None
+        for entry in entries:
+            if entry.name.startswith(".") or entry.name in ("__MACOSX", "@eaDir"):
+                continue
+            path = directory / entry.name
+            if entry.is_dir():
+                visit(path, above | {real})
+            elif path.suffix.lower() in SUFFIXES:
+                found.append(path)
+            elif path.suffix.lower() in UNSUPPORTED:
+                skipped.append(entry.name)
+
+    visit(folder, frozenset())
+    if skipped:
+        warn(f"left out {len(skipped)} images in {folder}, such as {skipped[0]}: convert them to PNG or JPEG")
+    return found

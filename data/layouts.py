@@ -1,0 +1,191 @@
+"""Recognising a data set from its files: image folders, CelebA, CIFAR-10, idx and numpy arrays."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from common.errors import InputError, warn
+from data.array_files import Labelled, npz_keys, read_cifar, read_cifar_archive, read_idx, read_numpy, reading
+from data.images import list_images
+
+CIFAR_CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
+SPLIT_NAMES = {"train": "train", "training": "train", "val": "val", "valid": "val", "validation": "val"}
+SPLIT_NAMES |= {"test": "test", "testing": "test", "t10k": "test"}
+CELEBA_SPLITS = {"0": "train", "1": "val", "2": "test"}
+
+
+@dataclass(frozen=True)
+class Source:
+    """One split, not decoded yet: image files with their labels, or whatever `read` finds in `files`."""
+
+    files: list[Path]
+    labels: list[int] | None = None
+    read: Callable[[], Labelled] | None = None
+
+
+@dataclass(frozen=True)
+class Layout:
+    kind: str
+    splits: dict[str, Source] = field(default_factory=dict)  # "train", and perhaps "val" and "test"
+    classes: tuple[str, ...] = ()  # empty if labels are bare numbers, or absent
+
+
+def detect_layout(path: Path) -> Layout:
+    if not path.exists():
+        raise InputError(f"--data-dir {path} does not exist")
+    with reading(path):
+        found = _detect_file(path) if path.is_file() else _detect_folder(path)
+    if found is None or not found.splits:
+        archives = [file.name for pattern in ("*.zip", "*.tar*") for file in path.glob(pattern)]
+        advice = f"unpack {archives[0]}" if archives else "give a folder of images, CelebA, CIFAR-10, idx, .npz or .npy"
+        raise InputError(f"no images found in {path}: {advice}")
+    if "train" not in found.splits:  # a lone test file, say: it is all there is to train on
+        splits = dict(found.splits)
+        splits["train"] = splits.pop(min(splits))
+        return Layout(found.kind, splits, found.classes)
+    return found
+
+
+def _detect_file(path: Path) -> Layout | None:
+    name = path.name.lower()
+    if name.endswith((".npz", ".npy")):
+        return Layout("numpy", _numpy_splits(path, "train"))
+    if name.endswith((".tar.gz", ".tgz", ".tar")):
+        return _cifar_archive(path)
+    return Layout("idx", {"train": _idx_source(path)}) if "idx3" in name else None
+
+
+def _detect_folder(path: Path) -> Layout | None:
+    for detect in (_celeba, _cifar, _idx):
+        if found := detect(path):
+            return found
+    arrays = [file for file in _visible(path, "*") if file.suffix.lower() in (".npz", ".npy")]
+    named = [file for file in arrays if file.stem.lower() in SPLIT_NAMES]
+    if not named and (found := _image_folder(path)):  # an array of another name among pictures is a stray file
+        return found
+    if len(arrays) > 1 and not named:
+        raise InputError(f"{path} holds several arrays: name one of them, or call them train.npz and val.npz")
+    splits: dict[str, Source] = {}
+    for file in named or arrays:
+        splits |= _numpy_splits(file, SPLIT_NAMES.get(file.stem.lower(), "train"))
+    return Layout("numpy", splits)
+
+
+def _visible(folder: Path, pattern: str) -> list[Path]:
+    return sorted(path for path in folder.glob(pattern) if not path.name.startswith("."))
+
+
+def _numpy_splits(path: Path, split: str) -> dict[str, Source]:
+    if path.suffix.lower() == ".npy":
+        return {split: Source([path], read=partial(read_numpy, path))}
+    keys = npz_keys(path)
+
+    def source(images: str, *label_keys: str) -> Source:
+        labels = next((key for key in label_keys if key in keys), None)
+        return Source([path], read=partial(read_numpy, path, images, labels))
+
+    if "x_train" in keys:  # as Keras saves them
+        return {name: source(f"x_{name}", f"y_{name}") for name in ("train", "val", "test") if f"x_{name}" in keys}
+    images = next((key for key in ("images", "x", "data", "arr_0") if key in keys), keys[0] if len(keys) == 1 else None)
+    if images is None:
+        raise InputError(f"{path} holds {', '.join(keys) or 'no array'}: call the array of images 'images'")
+    return {split: source(images, "labels", "y", "arr_1")}
+
+
+def _idx_source(images: Path) -> Source:
+    pattern = re.sub(r"images.idx3.*", "labels?idx1*", images.name)
+    labels = next((file for file in _visible(images.parent, pattern) if file != images and file.is_file()), None)
+    return Source([images, *filter(None, [labels])], read=partial(read_idx, images, labels))
+
+
+def _idx(path: Path) -> Layout | None:
+    for folder in (path, path / "raw", *_visible(path, "*/raw")):
+        splits: dict[str, Source] = {}
+        for file in _visible(folder, "*images?idx3-ubyte*"):
+            if file.is_file():  # the unzipped twin sorts first
+                splits.setdefault("train" if "train" in file.name else "test", _idx_source(file))
+        if splits:
+            return Layout("idx", splits)
+    return None
+
+
+def _cifar_archive(path: Path) -> Layout:
+    prefixes = {"train": "data_batch_", "test": "test_batch"}
+    splits = {name: Source([path], read=partial(read_cifar_archive, path, start)) for name, start in prefixes.items()}
+    return Layout("cifar10", splits, CIFAR_CLASSES)
+
+
+def _cifar(path: Path) -> Layout | None:
+    for folder in (path, path / "cifar-10-batches-py"):
+        batches = {"train": _visible(folder, "data_batch_[1-5]"), "test": _visible(folder, "test_batch")}
+        splits = {name: Source(files, read=partial(read_cifar, files)) for name, files in batches.items() if files}
+        if splits:
+            if len(batches["train"]) < 5:
+                warn(f"{folder} has {len(batches['train'])} of CIFAR-10's 5 training batches")
+            return Layout("cifar10", splits, CIFAR_CLASSES)
+    archive = path / "cifar-10-python.tar.gz"
+    return _cifar_archive(archive) if archive.is_file() else None
+
+
+def _celeba(path: Path) -> Layout | None:
+    path = path.absolute()
+    candidates = (path / "celeba" / "img_align_celeba", path / "img_align_celeba", path)
+    folder = next((folder for folder in candidates if folder.name == "img_align_celeba" and folder.is_dir()), None)
+    if folder is None:
+        return None
+    files = {file.name: file for file in list_images(folder)}
+    lists = [file for parent in folder.parents[:2] for file in _visible(parent, "list_eval_partition.[tc][xs][tv]")]
+    if not lists:
+        warn(f"list_eval_partition.txt is not beside {folder}, so a seeded part of the images is held out instead")
+        return Layout("celeba", {"train": Source(list(files.values()))} if files else {})
+    partition = _read_partition(lists[0])
+    if partition.keys() != files.keys():
+        missing, unlisted = len(partition.keys() - files.keys()), len(files.keys() - partition.keys())
+        warn(f"{missing} images of {lists[0].name} are missing from {folder}; {unlisted} are not listed, so left out")
+    splits: dict[str, Source] = {}
+    for name, file in files.items():
+        if name in partition:
+            splits.setdefault(partition[name], Source([])).files.append(file)
+    return Layout("celeba", splits)
+
+
+def _read_partition(path: Path) -> dict[str, str]:
+    """Lines of "name split", or Kaggle's CSV of the same with a header."""
+    with reading(path):
+        raw = path.read_bytes()
+        lines = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").splitlines()
+    partition: dict[str, str] = {}
+    for number, line in enumerate(lines, 1):
+        words = re.findall(r'[^\s,;"]+', line)
+        if len(words) == 2 and words[1] in CELEBA_SPLITS:
+            partition[words[0]] = CELEBA_SPLITS[words[1]]
+        elif words and (
+            partition or words[0].lower().endswith((".jpg", ".png"))
+        ):  # anything above the first is a title
+            raise InputError(f"{path}, line {number}: expected a file name and 0, 1 or 2, not {line[:60]!r}")
+    return partition
+
+
+def _image_folder(path: Path) -> Layout | None:
+    """Any tree of images. Top folders named train, val and test are splits; the folders below a split are classes."""
+    found = [(file, file.relative_to(path).parts[:-1]) for file in list_images(path)]
+    tops = {SPLIT_NAMES.get(folders[0].lower()) if folders else None for _, folders in found}
+    members: dict[str, list[tuple[Path, str]]] = {}
+    for file, folders in found:
+        if "train" not in tops:
+            members.setdefault("train", []).append((file, "".join(folders[:1])))
+        elif folders and folders[0].lower() in SPLIT_NAMES:
+            members.setdefault(SPLIT_NAMES[folders[0].lower()], []).append((file, "".join(folders[1:2])))
+    if not members:
+        return None
+    if outside := len(found) - sum(map(len, members.values())):
+        warn(f"left out {outside} images in {path} that are outside its train, val and test folders")
+    names = list(dict.fromkeys(name for _, name in members["train"]))
+    classes = {name: label for label, name in enumerate(names)} if len(names) > 1 and "" not in names else {}
+    splits = {}
+    for split, pairs in members.items():
+        labelled = all(name in classes for _, name in pairs)
+        splits[split] = Source([file for file, _ in pairs], [classes[name] for _, name in pairs] if labelled else None)
+    return Layout("folder", splits, tuple(classes))

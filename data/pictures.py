@@ -1,0 +1,30 @@
+"""Grids and animations of uint8 images."""
+
+import math
+from pathlib import Path
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from common.errors import require
+from common.files import atomic_write
+
+
+def grid(images: Tensor, columns: int | None = None) -> Tensor:
+    """(N, C, H, W) as one picture with 1 px white borders, in floor(sqrt N) columns unless told."""
+    count, channels, height, width = images.shape
+    columns = columns or math.isqrt(count)
+    rows = math.ceil(count / columns)
+    cells = F.pad(images, (1, 0, 1, 0, 0, 0, 0, rows * columns - count), value=255)
+    sheet = cells.reshape(rows, columns, channels, height + 1, width + 1).permute(2, 0, 3, 1, 4)
+    return F.pad(sheet.reshape(channels, rows * (height + 1), -1), (0, 1, 0, 1), value=255)
+
+
+def write_gif(path: Path, frames: Tensor, seconds: float = 5.0) -> None:
+    """Play frames (F, C, H, W) over about `seconds`, then rest on the last."""
+    imageio = require("imageio.v3")
+    milliseconds = [max(round(100 * seconds / len(frames)), 2) * 10] * (len(frames) - 1) + [2000]
+    pixels = frames.expand(-1, 3, -1, -1).permute(0, 2, 3, 1).numpy()
+    duration = milliseconds if len(frames) > 1 else milliseconds[0]
+    with atomic_write(path) as file:
+        imageio.imwrite(file, pixels, extension=".gif", duration=duration, loop=0, is_batch=True)

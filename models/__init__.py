@@ -1,0 +1,1 @@
+"""Networks and maths, a sub-package per method. No file I/O."""

@@ -1,0 +1,151 @@
+"""Ancestral, DDIM and DPM-Solver++ sampling: one loop over a descending list of steps."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from common.errors import InputError
+from models.ddpm.diffusion import Process
+
+Network = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # (x_t, t, labels) -> noise or v
+Noise = Callable[[], Tensor]  # each call: fresh standard normal noise, shaped like x
+
+LOWEST_LOG_SNR = -5.06  # where the linear schedule ends; the cosine one dives to -9.9, and steps spent there are wasted
+
+
+@dataclass(frozen=True)
+class Sampler:
+    net: Network
+    process: Process
+    method: str = "dpm++"  # or ddim, ancestral
+    steps: int | None = None  # default: 20 for dpm++, 50 for ddim, all for ancestral
+    spacing: str | None = None  # logsnr (the default for dpm++) or trailing
+    eta: float = 0.0  # DDIM's share of fresh noise
+    variance: str = "small"  # ancestral: the posterior's, or "large", beta
+    guidance: float = 1.0  # 1 is the plain conditional model
+    clip: bool = True
+
+    def __post_init__(self) -> None:
+        total = self.process.timesteps
+        if self.steps is not None and not 1 <= self.steps <= total:
+            raise InputError(f"this model has {total} diffusion steps, so it cannot sample in {self.steps}")
+        if self.variance == "large" and (self.method != "ancestral" or len(self.step_list()) < total):
+            raise InputError(f"--variance large leaves noisy images unless --sampler ancestral takes all {total} steps")
+        if self.eta and self.method != "ddim":
+            raise InputError("--eta belongs to --sampler ddim")
+
+    def __str__(self) -> str:
+        detail = {"ddim": f", eta {self.eta}", "ancestral": f", {self.variance} variance"}.get(self.method, "")
+        return f"{self.method}, {len(self.step_list())} steps{detail}"
+
+    @cached_property
+    def alpha_bar(self) -> list[float]:
+        return self.process.alpha_bar().tolist()  # host scalars: float64, and no device to wait for
+
+    def levels(self, t: int) -> tuple[float, float]:
+        """The signal and noise levels at step t."""
+        return math.sqrt(self.alpha_bar[t]), math.sqrt(1 - self.alpha_bar[t])
+
+    def log_snr(self, t: int) -> float:
+        signal, noise = self.levels(t)
+        return math.log(signal / noise)
+
+    def step_list(self, start: int | None = None) -> list[int]:
+        """The steps to visit, from `start` (default: the noisiest) down."""
+        span = self.process.timesteps if start is None else start + 1
+        count = min(self.steps or {"dpm++": 20, "ddim": 50}.get(self.method, span), span)
+        if (self.spacing or ("logsnr" if self.method == "dpm++" else "trailing")) == "trailing":
+            return [round(span - i * span / count) - 1 for i in range(count)]
+        table = torch.tensor([self.log_snr(t) for t in range(span)], dtype=torch.float64)
+        wanted = torch.linspace(max(table[-1].item(), LOWEST_LOG_SNR), table[0].item(), count, dtype=torch.float64)
+        nearest = (table[None] - wanted[:, None]).abs().argmin(1).tolist()
+        if start is not None:
+            nearest[0] = start  # an image that was noised to `start` is at that level, not near it
+        return sorted(set(nearest), reverse=True)
+
+    def estimate(self, x: Tensor, t: int, labels: Tensor | None) -> Tensor:
+        """The clean image that the network sees in x_t (eq. 15)."""
+        times = torch.full((len(x),), t, device=x.device)
+        output = self.net(x, times, labels).to(x.dtype)
+        if labels is not None and self.guidance != 1:  # classifier-free guidance (arXiv 2207.12598)
+            output = self.net(x, times, None).to(x.dtype).lerp(output, self.guidance)
+        signal, noise = self.levels(t)
+        x0 = (x - noise * output) / signal if self.process.prediction == "noise" else signal * x - noise * output
+        return x0.clamp(-1, 1) if self.clip else x0
+
+    @torch.no_grad()
+    def trajectory(
+        self,
+        x: Tensor,
+        noise: Noise,
+        labels: Tensor | None = None,
+        start: int | None = None,
+        constrain: Callable[[Tensor], Tensor] | None = None,
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """Denoise x, which is at step `start`. After each network call, yield the new x and the estimate of the image.
+
+        `constrain` may correct each estimate, which is all that inpainting needs.
+        """
+        steps = self.step_list(start)
+        previous: tuple[Tensor, float] | None = None  # DPM-Solver++'s last estimate and step size
+        for t, p in zip(steps, [*steps[1:], None], strict=True):  # from t to the next listed step, not to t - 1
+            x0 = self.estimate(x, t, labels)
+            x0 = constrain(x0) if constrain else x0
+            if p is None:
+                x = x0
+            elif self.method == "dpm++":  # the multistep second-order solver (arXiv 2211.01095, algorithm 2)
+                h = self.log_snr(p) - self.log_snr(t)
+                slope = x0 if previous is None else x0 + h / (2 * previous[1]) * (x0 - previous[0])
+                (_, noise_t), (signal_p, noise_p) = self.levels(t), self.levels(p)
+                x, previous = noise_p / noise_t * x - signal_p * math.expm1(-h) * slope, (x0, h)
+            else:
+                x = self._first_order_step(x, x0, t, p, noise)
+            yield x, x0
+
+    def _first_order_step(self, x: Tensor, x0: Tensor, t: int, p: int, noise: Noise) -> Tensor:
+        (signal_t, noise_t), (signal_p, noise_p) = self.levels(t), self.levels(p)
+        beta = 1 - self.alpha_bar[t] / self.alpha_bar[p]
+        posterior_variance = beta * noise_p**2 / noise_t**2  # eq. 7
+        if self.method == "ancestral":
+            mean = (signal_p * beta * x0 + math.sqrt(1 - beta) * noise_p**2 * x) / noise_t**2  # eq. 7
+            variance = beta if self.variance == "large" else posterior_variance
+        else:  # DDIM (arXiv 2010.02502, eq. 12), with the noise that agrees with the clipped estimate
+            variance = self.eta**2 * posterior_variance
+            mean = signal_p * x0 + math.sqrt(max(noise_p**2 - variance, 0)) * (x - signal_t * x0) / noise_t
+        return mean + math.sqrt(variance) * noise() if variance else mean
+
+    def denoise(
+        self,
+        x: Tensor,
+        noise: Noise,
+        labels: Tensor | None = None,
+        start: int | None = None,
+        constrain: Callable[[Tensor], Tensor] | None = None,
+    ) -> Tensor:
+        """The end of `trajectory`."""
+        return deque(self.trajectory(x, noise, labels, start, constrain), maxlen=1)[0][0]
+
+    def inpaint(self, image: Tensor, hole: Tensor, noise: Noise, labels: Tensor | None = None) -> Tensor:
+        """Fill `image` where `hole` is true. Each estimate gets the known pixels back (DDNM, arXiv 2212.00490)."""
+        return self.denoise(noise(), noise, labels, constrain=lambda x0: torch.where(hole, x0, image))
+
+    def interpolate(
+        self, pair: Tensor, points: int, t: int, noise: Noise, labels: Tensor | None = None, shared: bool = True
+    ) -> Tensor:
+        """Noise two images (2, C, H, W) to step t, mix them at `points` weights and denoise (the paper's section 4.4).
+
+        At t = -1 this is the pixel blend. `noise` gives one image's worth, which every point uses, so that they differ
+        only by their weight. Without `shared` each image gets its own first draw, as in the paper; but half of each of
+        two draws is only 0.71 of the noise that the network expects.
+        """
+        weights = torch.linspace(0, 1, points, device=pair.device).view(-1, 1, 1, 1)
+        if t < 0:
+            return pair[0].lerp(pair[1], weights)
+        signal, level = self.levels(t)
+        noised = signal * pair + level * (noise() if shared else torch.cat([noise(), noise()]))
+        return self.denoise(noised[0].lerp(noised[1], weights), noise, labels, start=t)

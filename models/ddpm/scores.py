@@ -1,0 +1,61 @@
+"""Distances between two sets of images or features, and the baseline that a generator has to beat."""
+
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor
+
+from common.seeding import generator, generators, randn
+
+Statistics = tuple[Tensor, Tensor]  # mean (D,), covariance (D, D)
+
+
+def statistics(features: Tensor) -> Statistics:
+    """Of features (N, D), in float64."""
+    features = features.double()
+    return features.mean(0), torch.atleast_2d(features.T.cov())
+
+
+def frechet_distance(a: Statistics, b: Statistics) -> float:
+    """|m1 - m2|^2 + tr(C1 + C2 - 2 (C1^.5 C2 C1^.5)^.5). Symmetric matrices only, so no complex square root."""
+    (mean_a, cov_a), (mean_b, cov_b) = a, b
+    values, vectors = torch.linalg.eigh(cov_a)
+    root_a = vectors * values.clamp(min=0).sqrt() @ vectors.T
+    cross = torch.linalg.eigvalsh(root_a @ cov_b @ root_a).clamp(min=0).sqrt().sum()
+    return float((mean_a - mean_b).square().sum() + cov_a.trace() + cov_b.trace() - 2 * cross)
+
+
+def kernel_distance(a: Tensor, b: Tensor, subsets: int = 100, size: int = 1000) -> float:
+    """KID (arXiv 1801.01401): unbiased MMD^2 with the kernel (x.y / D + 1)^3, averaged over random subsets."""
+    size, rng = min(size, len(a), len(b)), generator("kid")
+    subsets = 1 if size == len(a) == len(b) else subsets  # they would all be the same
+    total = 0.0
+    for _ in range(subsets):
+        x, y = (side[torch.randperm(len(side), generator=rng)[:size]].double() for side in (a, b))
+        xx, yy, xy = ((p @ q.T / p.shape[1] + 1) ** 3 for p, q in ((x, x), (y, y), (x, y)))
+        total += float((xx.sum() - xx.trace() + yy.sum() - yy.trace()) / (size * (size - 1)) - 2 * xy.mean())
+    return total / subsets
+
+
+def nearest(queries: Tensor, candidates: Iterable[Tensor]) -> tuple[Tensor, Tensor]:
+    """For each uint8 query image, the RMS distance in grey levels to its nearest candidate, and that one's index."""
+    flat = queries.flatten(1).double()  # exact for whole numbers, so a copy is at distance 0
+    best, index, seen = flat.new_full((len(flat),), torch.inf), flat.new_zeros(len(flat), dtype=torch.long), 0
+    for chunk in candidates:
+        distance, where = torch.cdist(flat, chunk.to(flat.device).flatten(1).double()).min(1)
+        index, best, seen = torch.where(distance < best, where + seen, index), best.minimum(distance), seen + len(chunk)
+    return best.cpu() / flat.shape[1] ** 0.5, index.cpu()
+
+
+def fit_gaussian(images: Tensor) -> Callable[[range], Tensor]:
+    """Fit a full-covariance Gaussian to uint8 images, and return a function that draws the given samples from it."""
+    flat = images.flatten(1).float()
+    mean = flat.mean(0)
+    # A random mix of the centred images has exactly their covariance, so no D x D matrix is needed.
+    basis = flat.sub_(mean).div_(max(len(flat) - 1, 1) ** 0.5)  # (N, D)
+
+    def draw(indices: range) -> Tensor:
+        drawn = mean + randn(generators(indices, "gaussian"), len(basis)) @ basis
+        return drawn.round().clamp(0, 255).byte().view(-1, *images.shape[1:])
+
+    return draw

@@ -1,0 +1,11 @@
+"""An exponential moving average of a network's weights."""
+
+import torch
+from torch import nn
+
+
+@torch.no_grad()
+def update_ema(ema: nn.Module, net: nn.Module, step: int, decay: float) -> None:
+    """Move `ema` towards `net` after optimiser step `step`."""
+    decay = min(decay, (1 + step) / (10 + step))  # a fixed 0.9999 keeps 37% of the initial weights after 10,000 steps
+    torch._foreach_lerp_(list(ema.parameters()), list(net.parameters()), 1 - decay)

@@ -12,7 +12,7 @@ The manual is docs/ddpm.md.
 import copy
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -95,8 +95,8 @@ PRESETS: dict[str, Mapping[str, Any]] = {
     "demo": {
         "builtin_data": "digits", "image_size": 16, "widths": (16, 32, 32), "blocks": 1, "groups": 4, "dropout": 0,
         "attention_at": (), "schedule": "cosine", "prediction": "v", "val_images": 2000,
-        "steps": 3000, "global_batch": 32, "lr": 4e-3, "warmup_steps": 30, "beta2": 0.99, "weight_decay": 0,
-        "log_every": 25, "eval_every": 500, "save_every": 500,
+        "steps": 1600, "global_batch": 64, "lr": 6e-3, "warmup_steps": 30, "beta2": 0.99, "weight_decay": 0,
+        "log_every": 20, "eval_every": 400, "save_every": 400,
     },
     "cifar10": PAPER | {"image_size": 32, "steps": 800_000},
     "celeba": {"image_size": 64, "epochs": 50, "lr": 3e-4},  # KimRass/DDPM's example, on 8 GPUs
@@ -215,7 +215,7 @@ def prepare_training(cfg: Config, world: World) -> tuple[Config, ImageData, UNet
         if world.is_main and (missing := set(cfg.attention_at) - set(arch.attention_at)):
             warn(f"--attention-at {min(missing)}: no level has that side at {size} px")
 
-    data = data_spec(cfg.to_dict()).load(arch.image_size, arch.channels if base else cfg.channels)
+    data = DataSpec.of(cfg.to_dict()).load(arch.image_size, arch.channels if base else cfg.channels)
     if cfg.conditional and not data.classes:
         raise InputError(f"--conditional needs labels, and {data.name} has none: put each class in a folder of its own")
     arch = replace(arch, channels=data.channels, dropout=cfg.dropout, classes=data.classes if cfg.conditional else ())
@@ -228,10 +228,6 @@ def prepare_training(cfg: Config, world: World) -> tuple[Config, ImageData, UNet
     settled |= {name: getattr(process, name) for name in ("timesteps", "schedule", "prediction")}
     settled |= {"attention_at": arch.attention_at, "flip": data.channels == 3 if cfg.flip is None else cfg.flip}
     return replace(cfg, **settled).resolved(len(data.train), world.size), data, net, process
-
-
-def data_spec(settings: Mapping[str, Any]) -> DataSpec:
-    return DataSpec(**{spec.name: settings[spec.name] for spec in fields(DataSpec) if spec.name in settings})
 
 
 @torch.no_grad()
@@ -347,7 +343,7 @@ def build_sampler(cfg: SamplerOptions, model: Model, world: World, default: str 
 def real_data(cfg: SamplerOptions, model: Model, data_dir: Path | None) -> ImageData:
     """`data_dir`, or else the model's training data, prepared as in training."""
     given = {name: value for name, value in {"data_dir": data_dir, "cache_dir": cfg.cache_dir}.items() if value}
-    return data_spec(model.training | given).load(model.arch.image_size, model.arch.channels)
+    return DataSpec.of(model.training | given).load(model.arch.image_size, model.arch.channels)
 
 
 def seeded_inputs(
@@ -487,7 +483,7 @@ def evaluate(cfg: EvaluateConfig, world: World) -> None:
         return
 
     make_folder(output)
-    cache = cache_folder(cfg.cache_dir or data_spec(model.training).cache_dir)
+    cache = cache_folder(cfg.cache_dir or DataSpec.of(model.training).cache_dir)
     scorer = Scorer(net, real, seen.train, against, cfg.stats, cache, cfg.batch_size, world)
     draw = partial(draw_samples, sampler, model.arch, cfg.seed, world, label=cfg.label)
     scored = {"model": scorer.score(draw, count, "sampling"), **scorer.baselines(count)}

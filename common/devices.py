@@ -1,6 +1,8 @@
 """Choosing a rank's device and precision, and setting torch up for them."""
 
+import ctypes
 import os
+import platform
 import re
 
 import torch
@@ -49,6 +51,17 @@ def configure_torch(cfg: Options, device: torch.device, local_ranks: int) -> Non
         torch.cuda.set_device(device)
         torch.backends.cudnn.benchmark = not cfg.deterministic
         torch.backends.cudnn.allow_tf32 = cfg.precision != "fp32"  # fp32 means fp32
+    else:
+        keep_freed_memory()
     if cfg.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
+
+
+def keep_freed_memory() -> None:
+    """glibc gives freed activations back to the kernel, and the next step pays a page fault for every page of them."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+        libc = ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, 2**30)
+        libc.mallopt(mmap_threshold, 2**25)  # the most that it accepts

@@ -64,7 +64,7 @@ def external_placement() -> Placement | None:
             if not 0 <= rank < size or (stale and "TORCHELASTIC_RUN_ID" not in env):
                 raise InputError(f"RANK={rank} and WORLD_SIZE={size} do not fit the tasks that are running: unset both")
             local_rank = int(env.get("LOCAL_RANK", env.get("SLURM_LOCALID", 0)))
-            return Placement(rank, size, local_rank, int(env.get("LOCAL_WORLD_SIZE", 1)), "env://")
+            return Placement(rank, size, local_rank, int(env.get("LOCAL_WORLD_SIZE", size)), "env://")
         if tasks > 1:
             host, port = slurm.meeting_point()
             per_node = -(-tasks // int(env["SLURM_STEP_NUM_NODES"]))
@@ -100,7 +100,8 @@ def _run_rank(command: Command, cfg: Options, gpus: list[int], placement: Placem
 
 
 def _exit_with_torchrun() -> None:
-    signals.exit_with_parent(os.getppid())
+    # Unless told to handle them, torchrun dies of SIGUSR1 and SIGUSR2 without passing them on.
+    signals.exit_with_parent(os.getppid(), seconds_to_save=30)
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
         # If torchrun was killed while this rank imported torch, that parent is another process. Its store tells.
         try:
@@ -129,6 +130,8 @@ def _join(cfg: Options, gpus: list[int], placement: Placement, store: dist.Store
     configure_torch(cfg, device, placement.local_size)
     world = World(placement.rank, placement.size, device, resolve_precision(cfg.precision, device))
     if store is not None:
+        if world.is_main and placement.local_size < len(gpus):
+            warn(f"{len(gpus)} GPUs are visible on this node, but only {placement.local_size} of them get a rank")
         nccl = bool(gpus) and len(set(gpus)) == len(gpus)  # only gloo lets ranks share a card: --device 0,0
         backend, wait = "cpu:gloo,cuda:nccl" if nccl else "gloo", timedelta(seconds=cfg.timeout)
         dist.init_process_group(backend, store=store, rank=world.rank, world_size=world.size, timeout=wait)
@@ -158,7 +161,9 @@ def _report_once(error: BaseException, store: dist.Store, rank: int) -> int:
         if not first:
             store.wait(["status"], timedelta(seconds=90))  # a launcher ends every rank once one has exited
             return int(store.get("status"))
-    except RuntimeError:  # the store has gone with rank 0
+    except RuntimeError:  # the store has gone with rank 0, or with torchrun
+        if rank == 0:
+            return _report(error)
         if isinstance(error, Stopped | Failure):
             return error.status
         print(f"rank {rank}: {first_line(error)}", file=sys.stderr)

@@ -63,12 +63,15 @@ def blocked() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def exit_with_parent(parent: int) -> None:
+def exit_with_parent(parent: int, seconds_to_save: float = 0) -> None:
     """Leave no orphan: a parent that gets SIGKILL cannot end its children, so they watch it."""
 
     def watch() -> None:
         while os.getppid() == parent:
             time.sleep(0.1)
+        if seconds_to_save:
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(seconds_to_save)
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()

@@ -139,6 +139,9 @@ class _ArrayUnpickler(pickle.Unpickler):
             ("numpy", "ndarray"): np.ndarray,
             ("numpy", "dtype"): lambda *arguments: np.dtype("u1" if arguments[0] == "u1" else "i8").newbyteorder("="),
             ("numpy.core.multiarray", "_reconstruct"): lambda *_: np.empty(0, np.uint8),
+            ("numpy.core.numeric", "_frombuffer"): lambda data, dtype, shape, order: np.ndarray(
+                shape, dtype, data, order=order
+            ),
             ("_codecs", "encode"): lambda text, _encoding: text.encode("latin1"),
         }
         try:

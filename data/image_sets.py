@@ -1,8 +1,9 @@
 """A data set of small square images, ready to train on: detected, cached, and split."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -86,6 +87,12 @@ class DataSpec:
     val_images: int = 1000
     skip_unreadable: bool = False
     cache_dir: Path | None = None
+
+    @classmethod
+    def of(cls, config: Mapping[str, Any]) -> Self:
+        """From the plain values of a config, as a checkpoint holds them."""
+        given = {spec.name: config[spec.name] for spec in fields(cls) if config.get(spec.name) is not None}
+        return cls(**given | {name: Path(given[name]) for name in ("data_dir", "cache_dir") if name in given})
 
     def load(self, size: int, channels: int | None = None) -> ImageData:
         """`channels` defaults to those of an array, and to 3 for image files."""

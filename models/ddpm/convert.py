@@ -204,6 +204,9 @@ def from_diffusers(config: Json, tensors: Weights, classes: tuple[str, ...] = ()
         norm_eps=config.get("norm_eps", 1e-5),
         head_width=config.get("attention_head_dim", 8),
     )
+    _require(config, "out_channels", [arch.channels], 3)
+    if arch.head_width and any(arch.widths[level] % arch.head_width for level in (*arch.attention_levels, -1)):
+        raise InputError(f"attention_head_dim {arch.head_width} does not divide the widths that have attention")
     old_names = re.compile(rf"(?<=\.)({'|'.join(OLD_DIFFUSERS_NAMES)})(?=\.)")
     renamed = {old_names.sub(lambda old: OLD_DIFFUSERS_NAMES[old[0]], key): value for key, value in tensors.items()}
     weights = _import(renamed, arch, DIFFUSERS)

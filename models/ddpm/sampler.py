@@ -143,7 +143,7 @@ class Sampler:
         only by their weight. Without `shared` each image gets its own first draw, as in the paper; but half of each of
         two draws is only 0.71 of the noise that the network expects.
         """
-        weights = torch.linspace(0, 1, points, device=pair.device).view(-1, 1, 1, 1)
+        weights = torch.linspace(0, 1, points, dtype=pair.dtype, device=pair.device).view(-1, 1, 1, 1)
         if t < 0:
             return pair[0].lerp(pair[1], weights)
         signal, level = self.levels(t)

@@ -1,0 +1,77 @@
+import shutil
+import socket
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+from tests.conformance.scripts import SCRIPTS
+from tests.jobs import TORCHRUN, Jobs, loopback_only, wait_until
+
+INJECT = Path(__file__).with_name("inject.py")
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+class Smoke:
+    """Runs a script's smoke preset for 20 steps, in the folder `run`."""
+
+    def __init__(self, script, jobs):
+        self.script, self.jobs, self.run = script, jobs, jobs.folder / "run"
+
+    def command(self, *flags, fault=None):
+        injected = [INJECT, fault] if fault else []
+        return [*injected, self.script.path, "--config", "smoke", "--steps", 20, "--run-dir", self.run, *flags]
+
+    def start(self, *flags, ranks=1, torchrun=False, fault=None, env=None):
+        command = self.command(*flags, fault=fault)
+        if torchrun:
+            launcher = [*loopback_only(), *TORCHRUN, f"--master-port={free_port()}", f"--nproc-per-node={ranks}"]
+            return self.jobs.start(*launcher, *command, env=env)
+        return self.jobs.start(*command, "--procs", ranks, env=env)
+
+    def paused(self, ranks, explain=None):
+        """Wait for a pause fault, and return the ranks' pids."""
+        files = [self.jobs.folder / f"paused.{rank}" for rank in range(ranks)]
+        wait_until(lambda: all(map(Path.exists, files)), explain=explain or (lambda: self.jobs.started[-1].output))
+        return [int(file.read_text()) for file in files]
+
+    def go(self):
+        (self.jobs.folder / "go").touch()
+
+
+@pytest.fixture(scope="session", params=SCRIPTS, ids=lambda script: Path(script.file).stem)
+def script(request):
+    return request.param
+
+
+@pytest.fixture
+def smoke(script, jobs):
+    return Smoke(script, jobs)
+
+
+@pytest.fixture(scope="session")
+def unbroken(script, tmp_path_factory):
+    """The folder of a run on so many ranks that nothing disturbed."""
+
+    @cache
+    def run(ranks, *flags):
+        with Jobs(tmp_path_factory.mktemp("unbroken")) as jobs:
+            smoke = Smoke(script, jobs)
+            smoke.start(*flags, ranks=ranks).succeeds()
+        return smoke.run
+
+    return run
+
+
+@pytest.fixture
+def interrupted(smoke, unbroken):
+    """`smoke`, whose folder holds one rank's run as if killed after its last step but before its last save."""
+    shutil.copytree(unbroken(1), smoke.run)
+    for name in ("step_00000020.pt", "best.pt"):
+        (smoke.run / "checkpoints" / name).unlink(missing_ok=True)
+    return smoke

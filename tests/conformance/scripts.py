@@ -1,0 +1,27 @@
+"""The scripts that the conformance suite checks. A script joins with one line here.
+
+Its `smoke` preset must run at least 20 steps of a global batch of at least 12, log every step, save every 5 and use no
+dropout.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tests.jobs import ROOT
+from tests.samples import write_photos
+
+
+@dataclass(frozen=True)
+class Script:
+    file: str
+    two_validation_items: str  # flags
+    write_data: Callable = write_photos  # (folder, seed=) fills a --data-dir
+
+    @property
+    def path(self):
+        return ROOT / self.file
+
+
+SCRIPTS = [
+    Script("train_ddpm.py", two_validation_items="--val-images 2"),
+]

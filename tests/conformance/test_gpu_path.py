@@ -1,0 +1,118 @@
+"""What a CPU can show about the GPU path. Each check runs the script's own `train`, not a copy of its step."""
+
+import runpy
+import sys
+from contextlib import suppress
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from common import signals
+from common.guard import StepGuard
+from common.logger import Logger
+from common.world import World
+from tests.jobs import load_last, metrics, starts
+
+
+@pytest.fixture
+def train(script, tmp_path, monkeypatch):
+    """Run the script in this process, in the world given."""
+
+    def run(world, *flags):
+        folder = tmp_path / f"run{len(list(tmp_path.iterdir()))}"
+        monkeypatch.setattr("common.launch.launch", lambda command, cfg: command(cfg, world))
+        monkeypatch.setattr(signals, "_deferred", False)
+        monkeypatch.setattr(sys, "argv", [script.file, "--config", "smoke", "--run-dir", *map(str, (folder, *flags))])
+        runpy.run_path(str(script.path), run_name="__main__")
+        return folder
+
+    return run
+
+
+class Operations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        self.seen.append((function.overloadpacket.__name__, getattr(result, "dtype", None)))
+        return result
+
+
+class FirstStepDone(Exception):
+    pass
+
+
+def test_a_step_runs_on_the_meta_device(train, monkeypatch):
+    """Meta tensors raise when they meet a CPU tensor, and on anything that needs their values."""
+    gradients, logged = [], {}
+
+    def step(self, *_, **__):  # the fused kernels have no meta version
+        gradients.extend(parameter.grad for parameter in self.parameters)
+        return torch.zeros((), device="meta")
+
+    def add(self, step, **values):
+        logged.update(values)
+        raise FirstStepDone
+
+    monkeypatch.setattr(StepGuard, "step", step)
+    monkeypatch.setattr(Logger, "add", add)
+    with suppress(FirstStepDone):
+        train(World(device=torch.device("meta")), "--micro-batch", 5)
+    assert logged["loss"].is_meta
+    assert gradients and all(gradient is not None and gradient.is_meta for gradient in gradients)
+
+
+def test_a_whole_step_never_reads_a_value_back(train, monkeypatch):
+    """Covers what the meta device cannot: the optimiser, clipping, the average, logging and the stop flag."""
+    marks, add = {}, Logger.add
+
+    def marking_add(self, step, **values):
+        add(self, step, **values)
+        marks[step] = len(operations.seen)
+
+    monkeypatch.setattr(Logger, "add", marking_add)
+    with Operations() as operations:
+        train(World(), "--steps", 4, "--log-every", 100)
+    names = [name for name, _ in operations.seen]
+    assert len(names[marks[2] : marks[3]]) > 50
+    assert not {"_local_scalar_dense", "nonzero", "equal"} & set(names[marks[2] : marks[3]])
+    assert "_local_scalar_dense" in names[marks[3] :]  # the last step does log, so the probe works
+
+
+def test_bf16_runs_the_networks_in_bf16_and_follows_fp32(train, unbroken):
+    with Operations() as operations:
+        run = train(World(precision="bf16"))
+    assert {dtype for name, dtype in operations.seen if name == "convolution"} == {torch.bfloat16}
+    losses = [[line["loss"] for line in metrics(folder)] for folder in (run, unbroken(1))]
+    assert losses[0] != losses[1] and losses[0] == pytest.approx(losses[1], rel=0.02)
+    tensors = [
+        value for state in load_last(run)["state"].values() for value in state.values() if torch.is_tensor(value)
+    ]
+    assert torch.bfloat16 not in {tensor.dtype for tensor in tensors}
+
+
+def test_compile_makes_one_graph_per_network_and_uses_it(train, unbroken, monkeypatch):
+    graphs, calls, networks, compile = [], [], [], torch.compile
+
+    def eager(graph, _inputs):
+        graphs.append(graph)
+        return lambda *inputs: calls.append(graph) or graph(*inputs)
+
+    torch._dynamo.reset()
+    torch._dynamo.utils.counters.clear()
+    monkeypatch.setattr(torch, "compile", lambda net: networks.append(net) or compile(net, backend=eager))
+    run = train(World(), "--compile")
+    assert not torch._dynamo.utils.counters["graph_break"]
+    assert len(graphs) == len(networks) > 0 and len(calls) >= 20
+    assert metrics(run) == metrics(unbroken(1))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("devices", [("cuda", "cpu"), ("cpu", "cuda")], ids="-to-".join)
+def test_a_run_moves_between_gpu_and_cpu(smoke, devices):
+    for device, steps in zip(devices, (10, 20), strict=True):
+        smoke.start("--device", device, "--steps", steps, env={"CUDA_VISIBLE_DEVICES": "0"}).succeeds()
+    assert [start["step"] for start in starts(smoke.run)] == [0, 10]

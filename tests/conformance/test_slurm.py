@@ -1,0 +1,249 @@
+"""The wrappers in slurm/ on a real, private SLURM of two nodes. Its GPUs only set CUDA_VISIBLE_DEVICES."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.jobs import ROOT, assert_identical, loopback_only, saved_steps, starts, wait_until
+
+pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("slurm")]
+
+
+class Cluster:
+    def __init__(self, enter, env):
+        self.enter, self.env = enter, env
+
+    def __call__(self, *command, folder=ROOT):
+        command = [*self.enter, *map(str, command)]
+        result = subprocess.run(command, env=self.env, cwd=folder, capture_output=True, text=True, timeout=120)
+        assert result.returncode == 0, result.stderr
+        return result.stdout.strip()
+
+    def submit(self, folder, options, *command):
+        return self("sbatch", "--parsable", "--output=slurm.log", *options.split(), *command, folder=folder)
+
+    def field(self, job, name):
+        return re.findall(rf"\b{name}=(\S+)", self("scontrol", "show", "job", job))
+
+    def wait(self, job, folder):
+        """Until the job has ended for good. Returns its log."""
+
+        def ended():
+            time.sleep(0.3)
+            return not self("squeue", "--noheader", "--job", job)
+
+        wait_until(ended, 300, lambda: read_log(folder))
+        return read_log(folder)
+
+
+def read_log(folder):
+    return "".join(path.read_text() for path in folder.glob("slurm.log"))
+
+
+@pytest.fixture(scope="session")
+def _cluster():
+    if not shutil.which("slurmctld", path=os.environ["PATH"] + ":/usr/sbin"):
+        assert not os.environ.get("CI"), "CI must install SLURM"
+        pytest.skip("needs SLURM: apt-get install slurm-wlm munge iproute2")
+    # `cat` keeps the network namespace open for the daemons and for each client.
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([*loopback_only(), "sh", "-c", "echo; exec cat"], **pipes) as holder:
+        holder.stdout.readline()
+        user = ["--user", "--preserve-credentials"] if os.geteuid() else []
+        enter = ["nsenter", f"--target={holder.pid}", "--net", *user] if loopback_only() else []
+        with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # short, because it holds sockets
+            path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+            env = {"SLURM_CONF": f"{folder}/slurm.conf", "PATH": path, "PYTHONPATH": str(ROOT)}
+            env |= {"GLOO_SOCKET_IFNAME": "lo", "LOCAL_SLURM_KILLWAIT": "60"}
+            cluster = Cluster(enter, os.environ | env)
+            cluster(ROOT / "tests/local_slurm.sh", "up", folder)
+            yield cluster
+            cluster(ROOT / "tests/local_slurm.sh", "down", folder)
+
+
+@pytest.fixture
+def cluster(_cluster):
+    yield _cluster
+    _cluster("scancel", "--partition=local", "--signal=KILL")
+
+
+@pytest.fixture
+def submit(cluster, smoke):
+    def start(wrapper, options, *flags, fault=None):
+        command = smoke.command("--device", "cpu", *flags, fault=fault)
+        return cluster.submit(smoke.jobs.folder, options, ROOT / "slurm" / wrapper, *command)
+
+    return start
+
+
+def signal_when_paused(cluster, smoke, ranks, *command):
+    smoke.paused(ranks, lambda: read_log(smoke.jobs.folder))
+    cluster(*command)
+    time.sleep(2)  # SLURM delivers it in the background
+    smoke.go()
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "options", "ranks", "scancel"),
+    [
+        ("train.sbatch", "--nodes=2 --gpus-per-node=2 --cpus-per-gpu=1", 4, "--signal=USR1"),
+        ("train.sbatch", "--nodes=2 --ntasks=3", 3, "--signal=USR2 --batch"),
+        ("torchrun.sbatch", "--nodes=2 --gpus-per-node=1", 2, "--signal=USR1"),
+    ],
+)
+def test_a_warned_job_requeues_itself_and_ends_identical(
+    cluster, submit, smoke, unbroken, wrapper, options, ranks, scancel
+):
+    job = submit(wrapper, options, "--workers", 1, fault="pause:7")
+    signal_when_paused(cluster, smoke, ranks, "scancel", *scancel.split(), job)
+    log = cluster.wait(job, smoke.jobs.folder)
+    assert cluster.field(job, "JobState") + cluster.field(job, "Restarts") == ["COMPLETED", "1"], log
+    assert cluster.field(job, "NumNodes") == ["2"]
+    assert "step 7 of 20 is saved" in log  # the requeue did not erase the log
+    assert [(start["step"], start["world_size"]) for start in starts(smoke.run)] == [(0, ranks), (7, ranks)]
+    assert_identical(smoke.run, unbroken(ranks))
+    smoke.jobs.assert_none_left()
+
+
+def test_a_job_that_a_more_urgent_one_displaces_ends_identical(cluster, submit, smoke, unbroken):
+    job = submit("train.sbatch", "--nodes=2", "--workers", 1, fault="pause:7")
+    urgent = ["sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=true"]
+    smoke.paused(2, lambda: read_log(smoke.jobs.folder))
+    cluster(*urgent)
+    wait_until(lambda: "PREEMPTION" in read_log(smoke.jobs.folder))
+    time.sleep(2)
+    smoke.go()
+    log = cluster.wait(job, smoke.jobs.folder)
+    assert cluster.field(job, "JobState") + cluster.field(job, "Restarts") == ["COMPLETED", "1"], log
+    assert [start["step"] for start in starts(smoke.run)] == [0, 7]
+    assert_identical(smoke.run, unbroken(2))
+
+
+@pytest.mark.parametrize("scancel", ["", "--signal=INT"], ids=["TERM", "INT"])
+def test_a_cancelled_job_saves_and_stays_cancelled(cluster, submit, smoke, scancel):
+    job = submit("train.sbatch", "--nodes=2", "--workers", 1, fault="pause:7")
+    signal_when_paused(cluster, smoke, 2, "scancel", *scancel.split(), job)
+    log = cluster.wait(job, smoke.jobs.folder)
+    assert cluster.field(job, "Restarts") == ["0"] and cluster.field(job, "JobState") != ["COMPLETED"]
+    smoke.jobs.assert_none_left()
+    assert saved_steps(smoke.run)[-1] == 7, log
+
+
+def test_a_refused_requeue_says_how_to_go_on(cluster, submit, smoke):
+    job = submit("train.sbatch", "--no-requeue", fault="pause:7")
+    signal_when_paused(cluster, smoke, 1, "scancel", "--signal=USR1", job)
+    assert "Submit the same command again" in cluster.wait(job, smoke.jobs.folder)
+    assert saved_steps(smoke.run)[-1] == 7
+
+
+def test_a_warning_during_start_up_requeues_too(cluster, submit, smoke):
+    job = submit("train.sbatch", "", fault="pause:7")
+
+    def importing():
+        commands = [Path(f"/proc/{pid}/cmdline") for pid in smoke.jobs.processes()]
+        return any(path.read_bytes().split(b"\0")[1:2] == [bytes(smoke.command(fault="x")[0])] for path in commands)
+
+    wait_until(lambda: _quietly(importing))
+    cluster("scancel", "--signal=USR1", job)
+    wait_until(lambda: "stopped by SIGUSR1" in read_log(smoke.jobs.folder))
+    smoke.go()
+    log = cluster.wait(job, smoke.jobs.folder)
+    assert cluster.field(job, "JobState") + cluster.field(job, "Restarts") == ["COMPLETED", "1"], log
+
+
+def _quietly(look):
+    try:
+        return look()
+    except OSError:  # the process has just ended
+        return False
+
+
+def test_a_rank_that_raises_fails_the_job(cluster, submit, smoke):
+    job = submit("train.sbatch", "--nodes=2", fault="raise:7")
+    log = cluster.wait(job, smoke.jobs.folder)
+    assert cluster.field(job, "JobState") == ["FAILED"]
+    assert log.count("Traceback") == 1 and "the injected fault" in log, log
+
+
+def test_requeueing_the_last_array_task_leaves_the_other_alone(cluster, submit, smoke, unbroken):
+    """The last task's SLURM_JOB_ID is the array's own."""
+    folder = smoke.jobs.folder
+    (folder / "sweep.txt").write_bytes("\ufeff# ranks\r\n--procs 1\r\n\r\n--procs 2\r\n".encode())
+    command = smoke.command("--device", "cpu", "--run-dir", "run{task}", fault="pause:7")
+    job = cluster.submit(folder, "--array=0-1", ROOT / "slurm/array.sbatch", "--sweep", "sweep.txt", *command)
+    logs = [folder / f"run{task}/metrics.jsonl" for task in (0, 1)]
+    wait_until(
+        lambda: all(log.exists() and log.read_text().count("\n") == 7 for log in logs), 180, lambda: read_log(folder)
+    )
+    signal_when_paused(cluster, smoke, 2, "scancel", "--signal=USR1", f"{job}_1")
+    log = cluster.wait(job, folder)
+    assert cluster.field(job, "JobState") == ["COMPLETED"] * 2, log
+    assert [[start["step"] for start in starts(folder / f"run{task}")] for task in (0, 1)] == [[0], [0, 7]]
+    assert_identical(folder / "run1", unbroken(2))
+
+
+def test_a_batch_shell_without_srun_runs_one_rank(cluster, smoke, unbroken):
+    command = " ".join(map(str, [sys.executable, *smoke.command("--device", "cpu")]))
+    job = cluster.submit(smoke.jobs.folder, "--nodes=2 --ntasks=4", f"--wrap={command}")
+    assert "without srun only the first is used" in cluster.wait(job, smoke.jobs.folder)
+    assert_identical(smoke.run, unbroken(1))
+
+
+# The real launcher under the real srun. Only CUDA is pretend: it counts the GPUs that SLURM made visible.
+GPU_PROBE = """
+import os, types, torch, torch.distributed as dist
+from common.config import Options
+from common.launch import launch
+
+visible = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
+identity = lambda device: f"node {os.environ['SLURM_NODEID']} gpu {visible[device.index]}"
+torch.cuda.device_count = lambda: len(visible)
+torch.cuda.set_device = identity
+torch.cuda.get_device_properties = lambda device: types.SimpleNamespace(uuid=identity(device))
+start = dist.init_process_group
+dist.init_process_group = lambda backend, **rest: start("gloo", **rest)
+launch(lambda cfg, world: world.print(world.gather(identity(world.device))), Options(precision="fp32"))
+"""
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ("--gpus-per-node=2", "['node 0 gpu 0', 'node 0 gpu 1']"),
+        ("--ntasks=2 --gpus-per-task=1", "['node 0 gpu 0', 'node 0 gpu 1']"),
+        ("--ntasks=2 --gpus-per-node=1", "error: several tasks got the same GPU"),
+        ("--ntasks=3 --gpus-per-node=2", "error: more ranks than GPUs"),
+    ],
+)
+def test_each_rank_gets_its_own_gpu_or_a_message(cluster, tmp_path, options, expected):
+    (tmp_path / "probe.py").write_text(GPU_PROBE)
+    log = cluster.wait(
+        cluster.submit(tmp_path, f"--nodes=1 {options}", ROOT / "slurm/train.sbatch", "probe.py"), tmp_path
+    )
+    assert log.count(expected) == 1 and "Traceback" not in log, log
+
+
+@pytest.mark.parametrize("has_venv", [False, True])
+def test_array_flags_stay_text_and_the_projects_python_is_used(cluster, tmp_path, has_venv):
+    project = tmp_path / "my project"
+    (project / ".venv/bin").mkdir(parents=True)
+    if has_venv:
+        (project / ".venv/bin/python").symlink_to(sys.executable)
+    (project / "echo.py").write_text(
+        "import json, sys; json.dump([sys.executable, *sys.argv[1:]], open(sys.argv[1], 'w'))"
+    )
+    (tmp_path / "sweep.txt").write_text("--a 'two words' $(touch hacked) *\n--b={task}\n")
+    command = [ROOT / "slurm/array.sbatch", "--sweep", "sweep.txt", project / "echo.py", "{task}-of-{tasks}"]
+    log = cluster.wait(cluster.submit(tmp_path, "--array=0-1", *command), tmp_path)
+    assert (tmp_path / "1-of-2").exists(), log
+    first, second = (json.loads((tmp_path / f"{task}-of-2").read_text()) for task in (0, 1))
+    assert Path(first[0]).parent == (project / ".venv/bin" if has_venv else Path(sys.executable).parent)
+    assert (first[2:], second[2:]) == (["--a", "two words", "$(touch", "hacked)", "*"], ["--b=1"])

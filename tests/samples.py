@@ -1,0 +1,15 @@
+"""Small data sets, written as users have them."""
+
+import numpy as np
+from PIL import Image
+
+
+def noise_images(count, *shape, seed=0):
+    return np.random.default_rng(seed).integers(0, 256, (count, *shape), dtype=np.uint8)
+
+
+def write_photos(folder, count=30, seed=0):
+    folder.mkdir(parents=True, exist_ok=True)
+    for index, pixels in enumerate(noise_images(count, 12, 10, 3, seed=seed)):
+        Image.fromarray(pixels).save(folder / f"{index:03d}.png")
+    return folder

@@ -1,0 +1,102 @@
+"""Small parts of common/, and the layout's rules."""
+
+import ast
+import tomllib
+
+import pytest
+import torch
+import torch.nn.functional as F
+from skimage.metrics import peak_signal_noise_ratio
+
+from common import trackers
+from common.config import RunConfig
+from common.devices import gpu_of_rank, requested_gpus
+from common.errors import InputError, require
+from common.pixels import grid_coordinates, psnr
+from common.world import World
+from tests.jobs import ROOT
+from tests.samples import noise_images
+
+
+def test_psnr_matches_scikit_image():
+    a, b = noise_images(2, 4, 3, 8, 8)
+    expected = [peak_signal_noise_ratio(*pair) for pair in zip(a, b, strict=True)]
+    a, b = torch.from_numpy(a), torch.from_numpy(b)
+    assert psnr(a, b, peak=255).tolist() == pytest.approx(expected)
+    assert psnr(a / 255, b / 255).tolist() == pytest.approx(expected)
+    assert psnr(a[0], a[0]) == torch.inf
+    with pytest.raises(ValueError, match="shapes"):
+        psnr(a, b[:, :1])
+
+
+def test_grid_coordinates_are_pixel_centres():
+    expected = F.affine_grid(torch.eye(2, 3)[None], [1, 1, 3, 5], align_corners=False)[0]
+    torch.testing.assert_close(grid_coordinates(3, 5).flip(-1), expected)
+    assert grid_coordinates(1, 1, 2).tolist() == [[[[0, 0, -0.5], [0, 0, 0.5]]]]
+
+
+def test_devices(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    expected = {"auto": [0, 1, 2, 3], "cuda": [0, 1, 2, 3], "cpu": [], "3,1": [3, 1], "cuda:2": [2]}
+    assert {device: requested_gpus(device) for device in expected} == expected
+    assert gpu_of_rank([3, 1], 1) == torch.device("cuda:1")
+    for device in ("4", "gpu", "-1"):
+        with pytest.raises(InputError, match="--device"):
+            requested_gpus(device)
+    with pytest.raises(InputError, match="more ranks than GPUs"):
+        gpu_of_rank([3, 1], 2)
+
+
+@pytest.mark.parametrize(("count", "size"), [(0, 2), (2, 3), (24, 7)])
+def test_shares_are_even_and_cover_everything_once(count, size):
+    shares = [World(rank, size).share(count) for rank in range(size)]
+    assert [item for share in shares for item in share] == list(range(count))
+    assert max(map(len, shares)) - min(map(len, shares)) <= 1
+
+
+def test_a_missing_library_gives_the_pip_command():
+    with pytest.raises(InputError, match="pip install not-there"):
+        require("not_there.module", "not-there")
+
+
+def test_an_unreachable_wandb_server_means_offline(tmp_path, monkeypatch, capsys):
+    """The real wandb, offline; only its attempt to connect is replaced, by the error that a time-out raises."""
+    import wandb
+
+    init = wandb.init
+
+    def init_without_network(mode, **settings):
+        if mode == "online":
+            assert settings["settings"].init_timeout == trackers.WANDB_SECONDS
+            raise wandb.errors.CommError("Run initialization has timed out")
+        return init(mode=mode, **settings)
+
+    monkeypatch.setattr(wandb, "init", init_without_network)
+    monkeypatch.setattr(trackers, "_has_login", lambda: True)
+    monkeypatch.delenv("WANDB_MODE")
+    trackers.Trackers(RunConfig(run_dir=tmp_path, wandb=True), "abc", 0).close()
+    wandb.teardown()
+    assert "logs offline (Run initialization has timed out)" in capsys.readouterr().err
+    assert list(tmp_path.glob("wandb/offline-*/run-abc.wandb"))
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            names = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
+            yield from (name.partition(".")[0] for name in names)
+
+
+def test_imports_go_one_way():
+    scripts = {path.stem for path in ROOT.glob("*.py")}
+    forbidden = {"common/**/*.py": {"data", "models"}, "models/**/*.py": {"data"}, "data/**/*.py": set(), "*.py": set()}
+    for pattern, names in forbidden.items():
+        for path in ROOT.glob(pattern):
+            assert not (names | scripts | {"tests", "diffusers"}) & set(imports(path)), path
+
+
+def test_the_package_lists_every_module():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]
+    folders = [path.parent for name in ("common", "data", "models") for path in (ROOT / name).rglob("__init__.py")]
+    assert set(listed["packages"]) == {".".join(folder.relative_to(ROOT).parts) for folder in folders}
+    assert set(listed["py-modules"]) == {path.stem for path in ROOT.glob("*.py")}

@@ -92,7 +92,8 @@ class DataSpec:
     def of(cls, config: Mapping[str, Any]) -> Self:
         """From the plain values of a config, as a checkpoint holds them."""
         given = {spec.name: config[spec.name] for spec in fields(cls) if config.get(spec.name) is not None}
-        return cls(**given | {name: Path(given[name]) for name in ("data_dir", "cache_dir") if name in given})
+        given.update((name, Path(given[name])) for name in ("data_dir", "cache_dir") if config.get(name))
+        return cls(**given)
 
     def load(self, size: int, channels: int | None = None) -> ImageData:
         """`channels` defaults to those of an array, and to 3 for image files."""

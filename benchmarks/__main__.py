@@ -1,0 +1,32 @@
+"""`./run bench [NAME ...]`: run benchmarks and print one table."""
+
+import argparse
+import importlib
+
+import torch
+
+from benchmarks.measure import machine
+from common.config import Options
+from common.devices import configure_torch
+
+NAMES = ("ddpm", "runtime", "soak")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="./run bench", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(NAMES)} (default: all)")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.device_count() else "cpu")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(NAMES):
+        parser.error(f"no benchmark {min(unknown)!r}; choose from {', '.join(NAMES)}")
+    device = torch.device("cuda:0" if arguments.device == "cuda" else "cpu")
+    configure_torch(Options(), device, local_ranks=1)  # as the scripts do, and for the baselines too
+
+    print(f"{machine(device)}\n\n| Benchmark | Measured | Baseline | Ratio |\n|---|---|---|---|", flush=True)
+    for name in arguments.names or NAMES:
+        for row in importlib.import_module(f"benchmarks.{name}").run(device):
+            print(f"| {' | '.join(row)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,70 @@
+"""Timing functions against each other, and measuring a whole script."""
+
+import json
+import os
+import platform
+import re
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from statistics import median
+from typing import Any, NamedTuple
+
+import torch
+
+from tests.jobs import ROOT, Jobs
+
+
+class Row(NamedTuple):
+    name: str
+    measured: str
+    baseline: str
+    ratio: str
+
+
+def machine(device: torch.device) -> str:
+    name = platform.machine()
+    with suppress(OSError, IndexError):
+        name = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else name
+    return f"{name}, {torch.get_num_threads()} threads, torch {torch.__version__}, Python {platform.python_version()}"
+
+
+def clock(device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
+
+
+def interleaved(variants: Mapping[str, Callable[[], Any]], rounds: int, device: torch.device) -> dict[str, list[float]]:
+    """Seconds of each call, after a warm-up. The variants take turns, so a slow spell of the machine hits all alike."""
+    seconds: dict[str, list[float]] = {name: [] for name in variants}
+    for turn in range(1 + rounds):
+        for name in list(variants)[:: 1 if turn % 2 else -1]:
+            start = clock(device)
+            variants[name]()
+            seconds[name].append(clock(device) - start)
+    return {name: times[1:] for name, times in seconds.items()}
+
+
+def duration(seconds: Sequence[float]) -> str:
+    middle = median(seconds)
+    return f"{middle:.3g} s" if middle >= 0.9995 else f"{1000 * middle:.3g} ms"
+
+
+def ratio(above: Sequence[float], below: Sequence[float]) -> float:
+    """The median over the rounds."""
+    return median(a / b for a, b in zip(above, below, strict=True))
+
+
+def speed_up(name: str, seconds: Mapping[str, Sequence[float]], ours: str, baseline: str) -> Row:
+    times = f"{ratio(seconds[baseline], seconds[ours]):.2f}x as fast"
+    return Row(name, duration(seconds[ours]), f"{duration(seconds[baseline])}, {baseline}", times)
+
+
+def probe(jobs: Jobs, script: str, *flags: Any) -> dict[str, float]:
+    """Run a script in a process of its own, and return what probe.py saw."""
+    gpus = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0")}
+    jobs.start(Path(__file__).with_name("probe.py"), ROOT / script, *flags, env=gpus).succeeds(3600)
+    return json.loads((jobs.folder / "probe.json").read_text())

@@ -1,0 +1,116 @@
+"""What `common/` costs: in a step, at a resume, and in memory as a run or its data grows. Always on the CPU."""
+
+import copy
+import io
+import json
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import redirect_stderr, redirect_stdout
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+
+import train_ddpm
+from benchmarks.measure import Row, duration, probe, ratio
+from common.checkpoint_file import read_checkpoint, write_checkpoint
+from common.loader import batches
+from common.world import World
+from models.ddpm.diffusion import Diffusion
+from models.ema import update_ema
+from tests.jobs import Jobs
+
+SMOKE = ("train_ddpm.py", "--config", "smoke", "--device", "cpu")
+
+
+def bare_step(cfg: train_ddpm.Config) -> Callable[[], None]:
+    """The script's network, loss and optimiser, with no seeding, sampler, guard, log or stop flag."""
+    cfg, data, net, process = train_ddpm.prepare_training(cfg, World())
+    net.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    ema, diffusion, images = copy.deepcopy(net), Diffusion(process), data.train[range(len(data.train))]
+    optimizer = torch.optim.AdamW(net.parameters(), 1e-3, fused=True)
+
+    def step() -> None:
+        pixels = images[torch.randint(len(images), (cfg.global_batch,))]
+        t = torch.randint(cfg.timesteps, (cfg.global_batch,))
+        train_ddpm.denoising_loss(net, diffusion, (pixels, t, torch.randn(pixels.shape), t), World()).mean().backward()
+        torch.nn.utils.clip_grad_norm_(net.parameters(), cfg.clip)
+        optimizer.step()
+        optimizer.zero_grad()
+        update_ema(ema, net, 1, cfg.ema)
+
+    return step
+
+
+def step_overhead(folder: Path) -> Row:
+    """The demo's own `train`, with a bare step run after each of its steps."""
+    cfg = train_ddpm.Config(**{**train_ddpm.PRESETS["demo"], "run_dir": folder / "demo", "steps": 400})
+    bare, ours, theirs = bare_step(cfg), [], []
+
+    def taking_turns(*arguments: Any) -> Iterator[Any]:
+        start = time.perf_counter()
+        for item in batches(*arguments):
+            yield item
+            middle = time.perf_counter()
+            bare()
+            ours.append(middle - start)
+            start = time.perf_counter()
+            theirs.append(start - middle)
+
+    with patch("train_ddpm.batches", taking_turns), redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+        train_ddpm.train(cfg, World())
+    # Blocks that each hold one log line. The first warms up, and the last validates and saves.
+    ours, theirs = (np.reshape(times, (-1, cfg.log_every)).mean(1)[1:-1].tolist() for times in (ours, theirs))
+    added = f"{ratio(ours, theirs) - 1:+.1%}"
+    return Row("DDPM demo step with all of `common/`", duration(ours), f"{duration(theirs)}, a bare loop", added)
+
+
+def late_resume(jobs: Jobs) -> Row:
+    """The late run is the early one's checkpoint, renumbered, with a log of a million lines."""
+    probe(jobs, *SMOKE, "--run-dir", "early", "--steps", 10)
+    saved = read_checkpoint(jobs.folder / "early/checkpoints/step_00000010.pt")
+    for done in (10, 10**6):
+        write_checkpoint(jobs.folder / f"{done}/checkpoints/step_{done:08d}.pt", saved | {"step": done})
+        with (jobs.folder / f"{done}/metrics.jsonl").open("w") as log:
+            log.writelines(json.dumps({"step": step, "loss": 1 / step}) + "\n" for step in range(1, done + 1))
+    seconds: dict[int, list[float]] = {10: [], 10**6: []}
+    for done in [*seconds] * 9:
+        copy_of_run = shutil.copytree(jobs.folder / str(done), jobs.folder / "resumed")
+        seconds[done].append(probe(jobs, *SMOKE, "--run-dir", "resumed", "--steps", done + 1)["seconds"])
+        shutil.rmtree(copy_of_run)
+    early, late = seconds.values()
+    name = "Resume at step 1,000,000, take a step and save (torch imported)"
+    return Row(name, duration(late), f"{duration(early)}, at step 10", f"{ratio(late, early):.2f}x the time")
+
+
+def memory(name: str, baseline: str, small: dict[str, float], large: dict[str, float]) -> Row:
+    growth = f"{large['mib'] / small['mib']:.2f}x the memory"
+    return Row(f"Peak memory, {name}", f"{large['mib']:.0f} MiB", f"{small['mib']:.0f} MiB, {baseline}", growth)
+
+
+def more_steps(jobs: Jobs) -> Row:
+    often = ("--eval-every", 100, "--save-every", 100)
+    runs = [probe(jobs, *SMOKE, *often, "--run-dir", f"steps{steps}", "--steps", steps) for steps in (500, 5000)]
+    return memory("5,000 steps", "500 steps", *runs)
+
+
+def more_images(jobs: Jobs) -> Row:
+    """Each run builds its cache, then trains."""
+    runs = []
+    for count in (30_000, 300_000):
+        np.save(jobs.folder / "images.npy", np.random.default_rng(0).integers(0, 256, (count, 32, 32, 3), np.uint8))
+        data = ("--data-dir", "images.npy", "--cache-dir", "cache", "--image-size", 32, "--attention-at", 16)
+        runs.append(probe(jobs, *SMOKE, *data, "--run-dir", f"images{count}", "--steps", 100))
+    return memory("300,000 images of 32 x 32 (879 MiB)", "30,000 images", *runs)
+
+
+def run(_device: torch.device) -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as folder, Jobs(Path(folder)) as jobs:
+        yield step_overhead(jobs.folder)
+        yield late_resume(jobs)
+        yield more_steps(jobs)
+        yield more_images(jobs)

@@ -30,7 +30,7 @@ SMOKE = ("train_ddpm.py", "--config", "smoke", "--device", "cpu")
 def bare_step(cfg: train_ddpm.Config) -> Callable[[], None]:
     """The script's network, loss and optimiser, with no seeding, sampler, guard, log or stop flag."""
     cfg, data, net, process = train_ddpm.prepare_training(cfg, World())
-    net.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    net.to(memory_format=torch.channels_last)
     ema, diffusion, images = copy.deepcopy(net), Diffusion(process), data.train[range(len(data.train))]
     optimizer = torch.optim.AdamW(net.parameters(), 1e-3, fused=True)
 

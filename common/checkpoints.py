@@ -60,9 +60,10 @@ class Checkpoints:
 
     def _save(self, step: int, regular: bool, best: bool, final: bool) -> None:
         healthy = not any(item.skipped_in_a_row for item in self.objects.values() if isinstance(item, StepGuard))
-        if not (healthy or final or best):
-            self._next_save = -math.inf  # these weights may be diverging: wait for a step that succeeds
-            return
+        if regular and not (healthy or final):
+            regular, self._next_save = False, -math.inf  # these weights may be diverging: wait for a step that succeeds
+            if not best:
+                return
         self._check_weights(step)
         state = {name: item.state_dict() for name, item in self.objects.items()}
         contents = {"step": step, "best": self.best, "config": self.cfg.to_dict(), "facts": self.facts, "state": state}

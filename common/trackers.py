@@ -81,12 +81,12 @@ def _start_wandb(wandb: Any, cfg: RunConfig, run_id: str) -> Any:
             mode=mode,
             dir=cfg.run_dir,
             config=cfg.to_dict(),
-            settings=wandb.Settings(init_timeout=WANDB_SECONDS, console="off"),
+            settings=wandb.Settings(init_timeout=WANDB_SECONDS, console="off", quiet=True),
         )
         run.define_metric("*", step_metric="step")
         return run
 
-    mode = os.environ.get("WANDB_MODE") or "online"
+    mode = os.environ.pop("WANDB_MODE", "") or "online"  # wandb would reject an empty one
     if mode != "online":
         return start(mode)
     reason = "nobody is logged in"  # on a terminal wandb would ask for a key, and wait for ever

@@ -32,8 +32,8 @@ def run(tmp_path_factory):
         (folder / "data" / name).mkdir(parents=True)
         for index, pixels in enumerate(np.random.default_rng(level).integers(-20, 20, (20, 8, 8, 3))):
             Image.fromarray((level + pixels).astype(np.uint8)).save(folder / "data" / name / f"{index}.png")
-    flags = "--config smoke --data-dir data --run-dir run --conditional --steps 150 --lr 1e-2 --dropout 0.1"
-    flags += " --timesteps 100 --schedule cosine --prediction v --eval-every 150 --save-every 150"
+    flags = "--config smoke --data-dir data --run-dir run --conditional --steps 500 --lr 1e-2 --dropout 0.1"
+    flags += " --timesteps 100 --schedule cosine --prediction v --eval-every 500 --save-every 500"
     with Jobs(folder) as jobs:
         jobs.start(SCRIPT, *flags.split()).succeeds()
     return folder / "run"
@@ -58,7 +58,7 @@ def cells(path, rows, columns):
 
 def test_the_rate_is_logged_and_the_average_moves_but_lags(run):
     cfg = Config(**yaml.safe_load((run / "config.yaml").read_text()))
-    assert [line["lr"] for line in metrics(run)] == [learning_rate(cfg, done) for done in range(150)]
+    assert [line["lr"] for line in metrics(run)] == [learning_rate(cfg, done) for done in range(500)]
     state = load_last(run)["state"]
     assert state["optimizer"]["param_groups"][0]["lr"] == metrics(run)[-1]["lr"]
     raw, ema = (state[name]["head.2.weight"] for name in ("net", "ema"))

@@ -22,8 +22,8 @@ class Cluster:
         self.enter, self.env = enter, env
 
     def __call__(self, *command, folder=ROOT):
-        command = [*self.enter, *map(str, command)]
-        result = subprocess.run(command, env=self.env, cwd=folder, capture_output=True, text=True, timeout=120)
+        command = [*self.enter, "env", f"--chdir={folder}", *map(str, command)]
+        result = subprocess.run(command, env=self.env, capture_output=True, text=True, timeout=120)
         assert result.returncode == 0, result.stderr
         return result.stdout.strip()
 
@@ -53,12 +53,17 @@ def _cluster():
     if not shutil.which("slurmctld", path=os.environ["PATH"] + ":/usr/sbin"):
         assert not os.environ.get("CI"), "CI must install SLURM"
         pytest.skip("needs SLURM: apt-get install slurm-wlm munge iproute2")
-    # `cat` keeps the network namespace open for the daemons and for each client.
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([*loopback_only(), "sh", "-c", "echo; exec cat"], **pipes) as holder:
-        holder.stdout.readline()
-        user = ["--user", "--preserve-credentials"] if os.geteuid() else []
-        enter = ["nsenter", f"--target={holder.pid}", "--net", *user] if loopback_only() else []
+    if not loopback_only():
+        assert not os.environ.get("CI"), "CI must allow namespaces"
+        pytest.skip("needs Linux namespaces: see `man unshare`")
+    # SLURM picks the processes to kill by walking /proc, so it gets a process namespace and can see only its own.
+    # bash reaps that namespace's orphans. When the pipe to `cat` closes, everything inside ends.
+    private = ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child", "bash", "-c", "echo; cat; exit"]
+    with subprocess.Popen([*loopback_only(), *private], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        assert holder.stdout.readline(), "the namespaces could not be made"
+        pids = f"--pid=/proc/{holder.pid}/ns/pid_for_children"
+        enter = ["nsenter", f"--target={holder.pid}", "--net", "--mount", pids]
+        enter += ["--user", "--preserve-credentials"] if os.geteuid() else []
         with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # short, because it holds sockets
             path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
             env = {"SLURM_CONF": f"{folder}/slurm.conf", "PATH": path, "PYTHONPATH": str(ROOT)}

@@ -157,8 +157,8 @@ def assert_identical(run, twin):
     if (twin / "checkpoints/best.pt").exists():
         pairs.append([torch.load(folder / "checkpoints/best.pt", weights_only=True) for folder in (run, twin)])
     for ours, theirs in pairs:
-        assert (ours["step"], ours["best"]) == (theirs["step"], theirs["best"])
         torch.testing.assert_close(ours["state"], theirs["state"], rtol=0, atol=0)
-    assert metrics(run) == metrics(twin)
+        assert (ours["step"], ours["best"]) == (theirs["step"], theirs["best"]), "another step or best score"
+    assert metrics(run) == metrics(twin), "the logs differ"
     previews = [{path.name: path.read_bytes() for path in folder.glob("samples/*")} for folder in (run, twin)]
-    assert previews[0] == previews[1]
+    assert previews[0] == previews[1], "the previews differ"

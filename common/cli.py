@@ -3,18 +3,21 @@
 import argparse
 import inspect
 import os
+import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin, get_type_hints
 
-from common.config import Options, convert, field_types, flag, without_none
+from common.config import BOOLEANS, Options, RunConfig, convert, field_types, flag, without_none
 from common.config_file import read_config_file
 from common.errors import InputError, did_you_mean, warn
 
 Command = Callable[[Any, Any], None]  # (config, world)
 Settings = Mapping[str, Any]
+NUMBERS = r"[-+.,0-9eE\[\]() ]+"
+Translate = Callable[[Settings, Settings], Settings]  # (one source's settings, the values from those before it)
 
 
 def parse(
@@ -22,14 +25,16 @@ def parse(
     presets: Mapping[str, Settings],
     old_flags: Mapping[str, Mapping[str, str | None]] | None = None,
     argv: Sequence[str] | None = None,
+    translate: Translate = lambda layer, _: layer,
 ) -> tuple[Command, Any]:
     """Pick the command (the first, if none is named) and build the config that its first parameter is annotated with.
 
     Defaults are overruled by --config, that by flags, and those by --set. `old_flags` gives, for each command, other
-    spellings of its fields; one that maps to None is accepted and ignored. Bad input exits with status 2.
+    spellings of its fields; one that maps to None is accepted and ignored. `translate` first rewrites those that need
+    more than another name. Bad input exits with status 2.
     """
     try:
-        return _parse(commands, presets, old_flags or {}, list(sys.argv[1:] if argv is None else argv))
+        return _parse(commands, presets, old_flags or {}, list(sys.argv[1:] if argv is None else argv), translate)
     except InputError as error:
         # Under torchrun and srun every rank is here. All speak: the launcher may end the others before they do.
         print(f"error: {error}", file=sys.stderr)
@@ -41,6 +46,7 @@ def _parse(
     presets: Mapping[str, Settings],
     old_flags: Mapping[str, Mapping[str, str | None]],
     argv: list[str],
+    translate: Translate,
 ) -> tuple[Command, Options]:
     argv = [_with_dashes(word) for word in argv]
     argv = [word for word in argv if not word.startswith("--local-rank=")]  # torch.distributed.launch puts it first
@@ -53,26 +59,65 @@ def _parse(
 
     parser = _build_parser(by_name[name], by_name, presets, aliases)
     parsed, unknown = parser.parse_known_args(argv)
-    if unknown:
-        raise InputError(_explain_unknown(unknown[0].partition("=")[0], name, by_name))
     given = vars(parsed)
     source, assignments = given.pop("config", None), given.pop("set", [])
     given.pop("local_rank", None)
+    if positional := _positional(config):
+        bare = _release_inputs(given, config) + [word for word in unknown if not word.startswith("-")]
+        unknown = [word for word in unknown if word.startswith("-") and word != "--"]
+        given |= {positional: bare} if bare else {}
+    if unknown:
+        raise InputError(_explain_unknown(unknown[0].partition("=")[0], name, by_name))
+    for key, value in given.items():  # "1,2" "3" is three numbers
+        if isinstance(value, list) and field_types(config).get(aliases.get(key) or key) != tuple[Path, ...]:
+            given[key] = " ".join(value)
 
-    from_config = _read_source(source, presets)
-    training = field_types(_config_class(commands[0]))
-    trains = by_name[name] is commands[0]
-    if trains or any(key in training and key not in field_types(config) for key in from_config):
-        if "run_dir" in training:
+    from_config = dict(translate(_read_source(source, presets), {}))
+    training, old_keys = _config_class(commands[0]), old_flags.get(commands[0].__name__, {})
+    only_training = field_types(training).keys() - field_types(config).keys()
+    if config is training or any(old_keys.get(key, key) in only_training for key in from_config):
+        if "run_dir" in field_types(training):
             from_config.setdefault("run_dir", _default_run_dir(commands[0], source))
-        if not trains:  # a preset or a run's config.yaml: it only says which run to use
-            from_config = {key: value for key, value in from_config.items() if key == "run_dir" and key in aliases}
+        if config is not training:
+            from_config = _inherited(from_config, training, old_keys, config, aliases)
 
     values: dict[str, Any] = {}
     _apply(values, from_config, config, aliases, lambda key: f"{key} in {source}")
-    _apply(values, {k: " ".join(v) if isinstance(v, list) else v for k, v in given.items()}, config, aliases, flag)
-    _apply(values, dict(map(_split_assignment, assignments)), config, aliases, lambda key: f"--set {key}")
+    _apply(values, translate(given, values), config, aliases, flag)
+    assigned = dict(map(_split_assignment, assignments))
+    _apply(values, translate(assigned, values), config, aliases, lambda key: f"--set {key}")
     return by_name[name], config(**values)
+
+
+def _positional(config: type[Options]) -> str | None:
+    return next((spec.name for spec in fields(config) if spec.metadata.get("positional")), None)
+
+
+def _release_inputs(given: dict[str, Any], config: type[Options]) -> list[str]:
+    """Take back the files that a switch or a list of numbers swallowed, as in `--size 64 64 photo.png`."""
+    released = []
+    for key, value in given.items():
+        kind = without_none(field_types(config).get(key))
+        if kind is bool and value.lower() not in BOOLEANS:
+            released.append(value)
+            given[key] = "true"
+        while kind in (tuple[int, ...], tuple[float, ...]) and value[1:] and not re.fullmatch(NUMBERS, value[-1]):
+            released.append(value.pop())
+    return released
+
+
+def _inherited(
+    settings: Settings,
+    training: type[Options],
+    old_keys: Mapping[str, str | None],
+    config: type[Options],
+    aliases: Mapping[str, str | None],
+) -> dict[str, Any]:
+    """What another command takes from a training config: which run it is, and a base class that the two share."""
+    shared = [base for base in config.__mro__ if issubclass(training, base) and not issubclass(Options, base)]
+    names = {name for base in shared for name in inspect.get_annotations(base)}
+    names |= {"run_dir"} & {*aliases, *field_types(config)}
+    return {name: value for key, value in settings.items() if (name := old_keys.get(key, key)) in names}
 
 
 def _config_class(command: Command) -> type[Options]:
@@ -124,7 +169,9 @@ def _apply(
             warn(f"{describe(key)} is ignored: it is not needed here")
             continue
         if name not in kinds:
-            raise InputError(f"unknown setting {describe(key)}{did_you_mean(key, kinds)}; --help lists them")
+            raise InputError(
+                f"unknown setting {describe(key)}{did_you_mean(key, [*kinds, *aliases])}; --help lists them"
+            )
         if name in keys:
             raise InputError(f"{describe(keys[name])} and {describe(key)} are the same setting; keep one")
         keys[name] = key
@@ -150,8 +197,10 @@ def _build_parser(
 ) -> argparse.ArgumentParser:
     is_default = command is next(iter(commands.values()))
     summaries = [f"  {name:10}{(inspect.getdoc(other) or ' ').splitlines()[0]}" for name, other in commands.items()]
+    config = _config_class(command)
+    words = ["[command]" if is_default else command.__name__, *["INPUT..."] * bool(_positional(config)), "[flags]"]
     parser = _Parser(
-        usage=f"%(prog)s {'[command]' if is_default else command.__name__} [flags]",
+        usage=f"%(prog)s {' '.join(words)}",
         description=command.__globals__["__doc__"] if is_default else inspect.getdoc(command),
         epilog="commands, each with its own --help:\n" + "\n".join(summaries),
         formatter_class=argparse.RawDescriptionHelpFormatter,
@@ -162,28 +211,34 @@ def _build_parser(
     parser.add_argument("--set", metavar="KEY=VALUE", action="append", help="overrule any setting; may be repeated")
     parser.add_argument("--local-rank", help=argparse.SUPPRESS)
 
-    config = _config_class(command)
-    own = inspect.get_annotations(config)
+    own = field_types(config).keys() - field_types(RunConfig).keys()
     groups = {True: parser.add_argument_group("settings"), False: parser.add_argument_group("shared settings")}
     kinds = {name: without_none(kind) for name, kind in field_types(config).items()}
     for spec in fields(config):
         text, default = spec.metadata.get("help", ""), spec.default
-        if default is not None and spec.name != "run_dir":
+        if spec.metadata.get("positional"):
+            parser.description = f"{parser.description}\n\nINPUT: {text}"
+            continue
+        if default not in (None, ()) and spec.name != "run_dir":
             text += f" (default: {','.join(map(str, default)) if isinstance(default, tuple) else default})"
         groups[spec.name in own].add_argument(flag(spec.name), help=text.replace("%", "%%"), **_arity(kinds[spec.name]))
         if kinds[spec.name] is bool:
             negated = flag(f"no_{spec.name}")
             parser.add_argument(negated, dest=spec.name, action="store_const", const="false", help=argparse.SUPPRESS)
     for old, name in aliases.items():
-        parser.add_argument(flag(old), dest=old, help=argparse.SUPPRESS, **_arity(kinds[name] if name else bool))
+        if "." not in old:  # a dotted one is a key of a config file
+            arity = _arity(kinds.get(name, str) if name else bool)
+            parser.add_argument(flag(old), dest=old, help=argparse.SUPPRESS, **arity)
     return parser
 
 
 def _arity(kind: Any) -> dict[str, Any]:
     if kind is bool:
         return {"nargs": "?", "const": "true", "metavar": "BOOL"}
+    if kind == tuple[Path, ...]:  # repeated, or it would swallow the inputs
+        return {"action": "append", "metavar": "PATH"}
     if get_origin(kind) is tuple:
-        return {"nargs": "+", "metavar": "N"}
+        return _arity(get_args(kind)[0]) | {"nargs": "+"}
     if get_origin(kind) is Literal:
         return {"metavar": "|".join(get_args(kind))}
     return {"metavar": {int: "N", float: "X", Path: "PATH"}.get(kind, "TEXT")}

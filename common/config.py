@@ -1,6 +1,7 @@
 """Options as dataclass fields: one declaration gives the default, the flag, the help and the checks."""
 
 import math
+import os
 import types
 from collections.abc import Callable
 from dataclasses import Field, asdict, dataclass, field, fields, replace
@@ -28,6 +29,11 @@ def option(
     `unsets` names a field that says the same thing in other units, so that a flag can overrule a preset.
     """
     return field(default=default, metadata={"help": help, "least": least, "most": most, "free": free, "unsets": unsets})
+
+
+def inputs(help: str) -> Any:
+    """A field of type tuple[Path, ...] that takes the command line's bare words."""
+    return field(default=(), metadata={"help": help, "positional": True})
 
 
 def flag(name: str) -> str:
@@ -107,7 +113,8 @@ def convert(value: Any, kind: Any, name: str) -> Any:
     if optional and (value is None or (isinstance(value, str) and text.lower() in ("none", "null"))):
         return None
     if value is not None and get_origin(kind) is tuple:
-        items = value if isinstance(value, list | tuple) else text.strip("[]()").replace(",", " ").split()
+        words = [value] if get_args(kind)[0] is Path else text.strip("[]()").replace(",", " ").split()
+        items = value if isinstance(value, list | tuple) else words
         return tuple(convert(item, get_args(kind)[0], name) for item in items)
     if value is None or not text:
         raise InputError(f"{name} has no value")
@@ -116,6 +123,8 @@ def convert(value: Any, kind: Any, name: str) -> Any:
     if kind is str:
         return str(value)
     if kind is Path:
+        if not _is_path(text):
+            raise InputError(f"{name} has characters that a path cannot have here; set PYTHONUTF8=1, or rename it")
         return Path(value).expanduser() if text.startswith("~/") else Path(value)
     if kind in (int, float):
         return _number(text, kind, name)
@@ -124,6 +133,13 @@ def convert(value: Any, kind: Any, name: str) -> Any:
         expected = "true or false" if kind is bool else "one of " + ", ".join(choices)
         raise InputError(f"{name} must be {expected}, not {text[:60]!r}")
     return choices[text.lower()]
+
+
+def _is_path(text: str) -> bool:
+    try:
+        return b"\0" not in os.fsencode(text)
+    except UnicodeEncodeError:
+        return False
 
 
 def _number(text: str, kind: type, name: str) -> Any:

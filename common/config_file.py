@@ -15,7 +15,7 @@ MAX_KEYS = 2000  # after aliases are expanded, which a small file can make enorm
 
 def read_config_file(path: Path) -> dict[str, Any]:
     """Settings by key, each a string, a list of strings or None. Nested keys are joined with dots."""
-    text = _decode(path)
+    text = read_text(path, "config file")
     try:
         try:
             root = _compose(text, path)
@@ -33,14 +33,15 @@ def read_config_file(path: Path) -> dict[str, Any]:
     return settings
 
 
-def _decode(path: Path) -> str:
+def read_text(path: Path, kind: str, most_bytes: int = MAX_BYTES) -> str:
+    """A text file from any editor. `kind` says what it should be, for the message."""
     try:
         with path.open("rb") as file:
-            raw = file.read(MAX_BYTES + 1)
+            raw = file.read(most_bytes + 1)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
-    if len(raw) > MAX_BYTES:
-        raise InputError(f"{path} is over the limit of {MAX_BYTES // 1024} KiB for a config file")
+    if len(raw) > most_bytes:
+        raise InputError(f"{path} is over the limit of {most_bytes // 1024} KiB for a {kind}")
     try:
         text = raw.decode("utf-16" if raw[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
     except UnicodeDecodeError as error:

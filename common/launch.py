@@ -1,5 +1,6 @@
 """Starting a command as one process, as `--procs` ranks, under torchrun or under srun, and ending it cleanly."""
 
+import io
 import os
 import socket
 import sys
@@ -82,6 +83,8 @@ def _run_local_rank(command: Command, cfg: Options, gpus: list[int], procs: int,
 
 def _run_rank(command: Command, cfg: Options, gpus: list[int], placement: Placement) -> None:
     store = None
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a file's name need not fit the terminal's encoding
     try:
         signals.install(second_interrupt_exits=not placement.url)
         if "TORCHELASTIC_RUN_ID" in os.environ:

@@ -1,6 +1,6 @@
 """Decoding and resizing a split once, into a uint8 file that is memory-mapped when it is large.
 
-An entry is KEY.u8, the raw N x size x size x C pixels, and KEY.json, which is written last and so marks it complete.
+An entry is KEY.u8, the raw N x H x W x C pixels, and KEY.json, which is written last and so marks it complete.
 The key covers the sources' paths, sizes and times and all that shapes the pixels. Entries may be deleted at any time.
 """
 
@@ -11,9 +11,9 @@ import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -30,6 +30,17 @@ VERSION = 1  # part of the key: raise it when the same source would give other p
 MAP_ABOVE_BYTES = 64 * 2**20
 
 
+class Prepare(Protocol):
+    """Makes any image uint8 pixels of one shape. Its repr is part of the key."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def __call__(self, image: Image.Image) -> np.ndarray: ...
+
+    def read(self, path: Path) -> np.ndarray: ...
+
+
 @dataclass(frozen=True)
 class Preparation:
     """How any image becomes size x size x channels."""
@@ -39,6 +50,10 @@ class Preparation:
     crop: str = "center"  # or ddim: the face crop behind the DDIM paper's CelebA figures
     area_filter: bool = False  # instead of antialiased bilinear
     pad: bool = False  # 28 px digits keep their pixels at 32 px
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.size, self.size, self.channels
 
     def __call__(self, image: Image.Image) -> np.ndarray:
         image = image.convert("L" if self.channels == 1 else "RGB")
@@ -52,7 +67,7 @@ class Preparation:
         left, top = (image.width - side) // 2, (image.height - side) // 2
         resample = Image.Resampling.BOX if self.area_filter and side > self.size else Image.Resampling.BILINEAR
         square = image.crop((left, top, left + side, top + side)).resize((self.size, self.size), resample)
-        return np.array(square).reshape(self.size, self.size, self.channels)
+        return np.array(square).reshape(self.shape)
 
     def read(self, path: Path) -> np.ndarray:
         return self(open_rgb(path, least_side=4 * self.size if self.crop == "center" else None))
@@ -60,7 +75,7 @@ class Preparation:
 
 @dataclass(frozen=True)
 class Cached:
-    pixels: np.ndarray  # (N, size, size, channels) uint8
+    pixels: np.ndarray  # (N, H, W, C) uint8
     labels: np.ndarray | None  # (N,)
     checksum: str  # of both, so it survives a move of the data or of the cache
 
@@ -69,7 +84,9 @@ def cache_folder(chosen: Path | None = None) -> Path:
     return chosen or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "quintet"
 
 
-def load_cached(name: str, source: Source, prepare: Preparation, folder: Path, skip_unreadable: bool) -> Cached:
+def load_cached(
+    name: str, source: Source, prepare: Prepare, folder: Path, skip_unreadable: bool, in_memory: bool | None = None
+) -> Cached:
     """The split's images, built if need be. Of several processes, one builds while the others wait."""
     key = hashlib.blake2b(repr((VERSION, name, prepare, skip_unreadable, source.labels)).encode(), digest_size=12)
     for file in source.files:
@@ -78,29 +95,29 @@ def load_cached(name: str, source: Source, prepare: Preparation, folder: Path, s
             status = file.stat()
             key.update(f" {status.st_size} {status.st_mtime_ns} ".encode())
     entry = folder / f"{key.hexdigest()}.u8"
-    if cached := _open(entry, prepare):
-        return cached
-    with lock(entry.with_suffix(".lock"), wait_seconds=math.inf):  # type: ignore[union-attr]
-        if not (cached := _open(entry, prepare)):
-            _build(entry, name, source, prepare, skip_unreadable)
-    return cached or load_cached(name, source, prepare, folder, skip_unreadable)
+    while not (cached := _open(entry, prepare)):
+        with lock(entry.with_suffix(".lock"), wait_seconds=math.inf):  # type: ignore[union-attr]
+            if not _open(entry, prepare):
+                _build(entry, name, source, prepare, skip_unreadable)
+    if in_memory or (in_memory is None and cached.pixels.nbytes <= MAP_ABOVE_BYTES):
+        return replace(cached, pixels=np.array(cached.pixels))
+    return cached
 
 
-def _open(entry: Path, prepare: Preparation) -> Cached | None:
+def _open(entry: Path, prepare: Prepare) -> Cached | None:
     """None if the entry is missing or incomplete."""
     try:
         index = json.loads(entry.with_suffix(".json").read_bytes())
-        shape = (index["count"], prepare.size, prepare.size, prepare.channels)
-        pixels = np.memmap(entry, np.uint8, "r", shape=shape)
+        pixels = np.memmap(entry, np.uint8, "r", shape=(index["count"], *prepare.shape))
     except (FileNotFoundError, NotADirectoryError, ValueError):
         return None
     except OSError as error:
         raise InputError(f"cannot read {entry}: {error.strerror}. Choose another --cache-dir.") from None
     labels = None if index["labels"] is None else np.array(index["labels"], np.int64)
-    return Cached(pixels if pixels.nbytes > MAP_ABOVE_BYTES else np.array(pixels), labels, index["checksum"])
+    return Cached(pixels, labels, index["checksum"])
 
 
-def _build(entry: Path, name: str, source: Source, prepare: Preparation, skip_unreadable: bool) -> None:
+def _build(entry: Path, name: str, source: Source, prepare: Prepare, skip_unreadable: bool) -> None:
     for leftover in entry.parent.glob(f".{entry.stem}*{PARTIAL}"):
         leftover.unlink(missing_ok=True)
     if source.read is None:
@@ -122,7 +139,7 @@ def _build(entry: Path, name: str, source: Source, prepare: Preparation, skip_un
     write_json(entry.with_suffix(".json"), index)
 
 
-def _decode_files(source: Source, prepare: Preparation, skip_unreadable: bool) -> Labelled:
+def _decode_files(source: Source, prepare: Prepare, skip_unreadable: bool) -> Labelled:
     def read(path: Path) -> np.ndarray | InputError:
         try:
             return prepare.read(path)

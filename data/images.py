@@ -3,6 +3,7 @@
 import os
 import unicodedata
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from common.errors import InputError, first_line, warn
 from common.files import atomic_write
+from common.world import World
 
 MAX_PIXELS = 100_000_000
 FORMATS = {  # Pillow's name: suffixes. No other decoder is tried, whatever a file claims to be.
@@ -25,7 +27,7 @@ FORMATS = {  # Pillow's name: suffixes. No other decoder is tried, whatever a fi
     "PPM": (".ppm", ".pgm", ".pbm", ".pnm"),
 }
 SUFFIXES = {suffix for suffixes in FORMATS.values() for suffix in suffixes}
-UNSUPPORTED = {".heic", ".heif", ".jxl", ".jp2", ".tga", ".exr", ".psd", ".dng", ".cr2", ".cr3", ".nef", ".arw"}
+UNSUPPORTED = {".heic", ".heif", ".jxl", ".jp2", ".tga", ".exr", ".psd", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".pfm"}
 TIFF_BITS_PER_SAMPLE = 258
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is the limit here
@@ -48,6 +50,11 @@ def open_rgb(path: Path, least_side: int | None = None) -> Image.Image:
         return decoded
     pixels = decoded if isinstance(decoded, np.ndarray) else _over_white(decoded)
     return Image.fromarray((pixels * 255).round().astype(np.uint8))
+
+
+def check_images(files: Sequence[Path], world: World) -> None:
+    """Raise for a file that cannot be read, before long work on the others starts."""
+    world.map(lambda indices: open_rgb(files[indices.start], least_side=1).close(), len(files), 1)
 
 
 def _decode(path: Path, least_side: int | None = None) -> Image.Image | np.ndarray:

@@ -3,10 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from common.errors import require
-from common.files import atomic_write
 from data.ddpm.evaluation import Scored
 from data.pictures import grid
+from data.report import new_figure, show_image, show_losses, show_text, write_figure
 
 COLUMNS = {"frechet": ".4g", "kid": ".4g", "rarest_class": ".1%", "confidence": ".2f", "novelty": ".2f"}
 
@@ -32,27 +31,10 @@ def write_report(path: Path, result: dict[str, Any], scored: dict[str, Scored], 
     """Strips of images, each under its title, then the training curves beside the scores."""
     panels = {"samples": scored["model"].images, "the nearest training image to each": scored["model"].neighbours}
     panels |= {f"baseline: {source}": part.images for source, part in scored.items() if source != "model"}
-    figure = require("matplotlib.figure").Figure(figsize=(12, 1.75 * len(panels) + 3), layout="constrained")
+    figure = new_figure(12, 1.75 * len(panels) + 3)
     cells = figure.add_gridspec(len(panels) + 1, 3, height_ratios=[1] * len(panels) + [1.5])
     for row, (title, images) in enumerate(panels.items()):
-        axes = figure.add_subplot(cells[row, :], title=title)
-        axes.imshow(grid(images, 16).expand(3, -1, -1).permute(1, 2, 0).numpy(), interpolation="nearest")
-        axes.set_axis_off()
-
-    curves = figure.add_subplot(cells[-1, 0], xlabel="step", yscale="log")
-    for name, style in (("loss", "-"), ("val_loss", ".-")):
-        if points := [(line["step"], line[name]) for line in metrics if line.get(name)]:
-            curves.plot(*zip(*points, strict=True), style, label=name)
-    if curves.lines:
-        curves.legend()
-    curves.set_visible(bool(curves.lines))
-
-    table = figure.add_subplot(cells[-1, 1:])
-    table.set_axis_off()
-    text = "\n".join(
-        line if len(line) <= 88 else f"{line[:35]} ... {line[-48:]}" for line in score_table(result).split("\n")
-    )
-    # parse_math: a path with dollar signs is text, not TeX.
-    table.text(0, 0.95, text, family="monospace", size=9.5, va="top", linespacing=1.8, parse_math=False)
-    with atomic_write(path) as file:
-        figure.savefig(file, format="png", dpi=100)
+        show_image(figure.add_subplot(cells[row, :], title=title), grid(images, 16))
+    show_losses(figure.add_subplot(cells[-1, 0]), metrics)
+    show_text(figure.add_subplot(cells[-1, 1:]), score_table(result))
+    write_figure(path, figure)

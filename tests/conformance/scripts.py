@@ -24,4 +24,5 @@ class Script:
 
 SCRIPTS = [
     Script("train_ddpm.py", two_validation_items="--val-images 2"),
+    Script("train_holo.py", two_validation_items="--val-images 2"),
 ]

@@ -1,0 +1,166 @@
+"""Phase maps as the 8-bit PNGs that an SLM shows, and the record that says how to read them.
+
+Format version 1. Each PNG holds its record as JSON in a text chunk named "quintet". optics.json, in the same folder,
+holds the same records by file name, for other programs and for files that an editor has stripped.
+"""
+
+import json
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from PIL.PngImagePlugin import PngInfo
+from torch import Tensor
+
+from common.config_file import read_text
+from common.errors import InputError, first_line
+from common.files import atomic_write, lock, write_json
+from data.images import list_images, open_rgb
+from data.inputs import find_inputs, unique_stems
+from models.holo.optics import Optics, centred
+from models.holo.propagator import unit_field
+
+VERSION = 1
+CONVENTION = (
+    "q = ((phase + offset + pi) mod 2 pi) / (2 pi); level = round(255 (1 - q)) if inverted, else round(255 q);"
+    " grey = lut[level]. The field is exp(i phase), and light gains phase as it travels. Pairs are (rows, columns)."
+    " Wavelength in nm, pitch in micrometres, distance in cm. The SLM is centred in the file, and any border is"
+    " taken as dark."
+)
+OUR_NAME = re.compile(r"(.*)_phase_([rgb])", re.DOTALL)
+COLOURS = {"red": "r", "green": "g", "blue": "b"}
+
+
+@dataclass(frozen=True)
+class Encoding:
+    inverted: bool = True  # as in Neural Holography and FlexMU
+    lut: tuple[int, ...] | None = None  # the panel's grey for each of the 256 ideal levels
+    panel: tuple[int, ...] | None = None  # the file's size, if it is not the SLM's
+
+    def encode(self, phase: Tensor) -> Tensor:
+        """Radians (H, W) to uint8, on the CPU."""
+        turns = (phase.cpu().double() / (2 * math.pi) + 0.5) % 1
+        levels = (255 * (1 - turns if self.inverted else turns)).round()
+        grey = (torch.tensor(self.lut)[levels.long()] if self.lut else levels).byte()
+        return centred(grey, self.panel) if self.panel else grey
+
+    def decode(self, grey: Tensor, slm: tuple[int, ...]) -> Tensor:
+        """The field that leaves the SLM: complex (*slm), dark where the file has no pixel."""
+        turns = torch.arange(256, dtype=torch.float64) / 255
+        fields = unit_field(2 * math.pi * ((1 - turns if self.inverted else turns) - 0.5))
+        if self.lut:  # each grey stands for the mean of the levels whose entry is nearest to it
+            distance = (torch.arange(256)[:, None] - torch.tensor(self.lut)).abs()
+            fields = ((distance == distance.amin(1, keepdim=True)) * fields).sum(1).sgn()
+        return centred(fields.to(torch.complex64)[grey.int()], slm)
+
+
+def read_lut(path: Path) -> tuple[int, ...]:
+    """256 greys, for the levels 0 to 255: as a list, or as lines of "level grey". Titles and comments are skipped."""
+    rows = []
+    for number, line in enumerate(read_text(path, "look-up table").splitlines(), 1):
+        words = re.findall(r"""[^\s,;"'\[\]]+""", line.partition("#")[0])
+        if all(re.fullmatch(r"[0-9]{1,9}(\.0*)?", word) for word in words):
+            rows += [[int(float(word)) for word in words]] if words else []
+        elif rows or re.fullmatch(r"[-+.0-9eE]+", "".join(words)):
+            raise InputError(f"{path}, line {number}: expected whole numbers from 0 to 255, not {line[:60]!r}")
+    paired = all(len(row) == 2 for row in rows) and sorted(row[0] for row in rows) == list(range(256))
+    greys = [row[1] for row in sorted(rows)] if paired else [grey for row in rows for grey in row]
+    if len(greys) != 256 or max(greys) > 255 or len(set(greys)) < 2:
+        found = f"{len(greys)} numbers from {min(greys, default=0)} to {max(greys, default=0)}"
+        raise InputError(f"{path} has {found}; a look-up table gives a grey from 0 to 255 for each of 256 levels")
+    return tuple(greys)
+
+
+@dataclass(frozen=True)
+class Hologram:
+    """One colour's file."""
+
+    grey: Tensor  # uint8 (rows, columns)
+    optics: Optics
+    encoding: Encoding
+    scale: float = 0.0  # s*, which gives the reconstruction the photo's exposure; 0 if it is not known
+
+    def field(self) -> Tensor:
+        return self.encoding.decode(self.grey, self.optics.slm)
+
+    def write(self, path: Path, **notes: Any) -> dict[str, Any]:
+        """Returns the file's record."""
+        record = {"optics": asdict(self.optics), "encoding": asdict(self.encoding), "scale": self.scale, **notes}
+        text = PngInfo()
+        text.add_text("quintet", json.dumps({"version": VERSION, **record}))
+        with atomic_write(path, durable=False) as file:
+            Image.fromarray(self.grey.numpy()).save(file, format="PNG", pnginfo=text, compress_level=1)
+        return record
+
+
+def read_hologram(path: Path, channel: str) -> tuple[Tensor, Hologram | None]:
+    """The greys of a file, and the hologram that its record describes, if it has one."""
+    image = open_rgb(path)
+    grey = torch.from_numpy(np.array(image.getchannel(channel.upper())))
+    try:
+        embedded = image.info.get("quintet")
+        record = _versioned(embedded, path) if embedded else read_records(path.parent).get(path.name)
+        if record is None:
+            return grey, None
+        lut, panel = (record["encoding"][key] and tuple(map(int, record["encoding"][key])) for key in ("lut", "panel"))
+        if lut and len(lut) != 256:
+            raise ValueError("a look-up table has 256 entries")
+        encoding = Encoding(bool(record["encoding"]["inverted"]), lut, panel)
+        return grey, Hologram(grey, Optics(**record["optics"]), encoding, float(record["scale"]))
+    except (LookupError, TypeError, ValueError, OverflowError) as error:
+        raise InputError(f"the record of {path} is damaged ({type(error).__name__}: {first_line(error)})") from None
+
+
+def read_records(folder: Path) -> dict[str, Any]:
+    path = folder / "optics.json"
+    try:
+        return dict(_versioned(path.read_bytes(), path)["holograms"]) if path.exists() else {}
+    except (OSError, LookupError, TypeError, ValueError) as error:
+        raise InputError(f"{path} is damaged or not Quintet's ({first_line(error)}): move it away") from None
+
+
+def add_records(folder: Path, records: dict[str, Any]) -> None:
+    """Keeps the records of the holograms that are in the folder already."""
+    with lock(folder / ".lock", wait_seconds=math.inf):  # type: ignore[union-attr]
+        merged = dict(sorted((read_records(folder) | records).items()))
+        write_json(folder / "optics.json", {"version": VERSION, "convention": CONVENTION, "holograms": merged})
+
+
+def _versioned(text: str | bytes, path: Path) -> dict[str, Any]:
+    try:
+        record = json.loads(text)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+    if record["version"] > VERSION:
+        raise InputError(f"{path} has format version {record['version']}, above {VERSION}: upgrade Quintet")
+    return record
+
+
+def find_holograms(paths: Sequence[Path], channels: str) -> list[tuple[str, dict[str, Path]]]:
+    """Pictures, each a name and a file by channel: `x_phase_r.png` and so on, or `red/x.png` and so on.
+
+    Any other file is a picture of its own, in `channels`.
+    """
+
+    def search(folder: Path) -> list[Path]:
+        files = list_images(folder)
+        return [file for file in files if OUR_NAME.fullmatch(file.stem)] or files  # not their reconstructions
+
+    groups: dict[tuple[Path, str], dict[str, Path]] = {}
+    for file in find_inputs(paths, search, "phase maps"):
+        if named := OUR_NAME.fullmatch(file.stem):
+            key, theirs = (file.parent, named[1]), named[2]
+        elif colour := COLOURS.get(file.absolute().parent.name.lower()):
+            key, theirs = (file.absolute().parent.parent, file.stem), colour
+        else:
+            key, theirs = (file, file.stem), channels
+        if theirs[0] in groups.get(key, {}):  # the same name with another suffix
+            key = (file, key[1])
+        groups.setdefault(key, {}).update(dict.fromkeys(theirs, file))
+    return list(zip(unique_stems(name for _, name in groups), groups.values(), strict=True))

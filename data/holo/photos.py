@@ -1,0 +1,168 @@
+"""Finding a run's photos, and fitting a photo to the region that shows it."""
+
+import importlib.util
+import math
+import os
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from common.errors import InputError, warn
+from common.seeding import generator
+from data.holo.original import read_data_file
+from data.image_cache import Cached, cache_folder, load_cached
+from data.images import MAX_PIXELS, list_images, open_rgb
+from data.layouts import SPLIT_NAMES, Source
+from models.holo.optics import centred
+from models.holo.scores import to_amplitude
+
+BUILTIN = {  # inside scikit-image's wheel
+    "train": "rocket.jpg motorcycle_left.png ihc.png hubble_deep_field.jpg retina.jpg brick.png grass.png gravel.png"
+    " coins.png moon.png",
+    "val": "astronaut.png camera.png chelsea.png coffee.png",
+}
+DIV2K = {"div2k_train_hr": "train", "div2k_valid_hr": "val"}
+
+
+@dataclass(frozen=True)
+class Fit:
+    """How any photo becomes rows x columns x channels, in 8 bits."""
+
+    size: tuple[int, ...]
+    mode: str = "cover"  # resize and crop; contain: resize and add black; crop: keep the pixels, if there are enough
+    channels: str = "rgb"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.size, len(self.channels))
+
+    def __call__(self, image: Image.Image) -> np.ndarray:
+        (rows, columns), lanczos = self.size, Image.Resampling.LANCZOS
+        if self.mode == "contain":
+            shrink = min(columns / image.width, rows / image.height)
+            image = image.resize([max(round(side * shrink), 1) for side in image.size], lanczos)
+        elif self.mode == "cover" or image.width < columns or image.height < rows:
+            image = ImageOps.fit(image, (columns, rows), lanczos)
+        left, top = int((image.width - columns) / 2), int((image.height - rows) / 2)
+        pixels = np.asarray(image.crop((left, top, left + columns, top + rows)))  # black beyond the edges
+        return pixels[..., ["rgb".index(channel) for channel in self.channels]]
+
+    def read(self, path: Path) -> np.ndarray:
+        return self(open_rgb(path))
+
+    def pixels(self, path: Path) -> Tensor:
+        """uint8 (channels, rows, columns)."""
+        return torch.from_numpy(self.read(path)).permute(2, 0, 1)
+
+
+def amplitude_of(pixels: Tensor) -> Tensor:
+    """uint8 sRGB to the target amplitude, on the pixels' device."""
+    return _amplitudes(pixels.device)[pixels.int()]
+
+
+@cache
+def _amplitudes(device: torch.device) -> Tensor:
+    return to_amplitude(torch.arange(256, dtype=torch.float64) / 255).float().to(device)
+
+
+def find_photos(path: Path | None) -> dict[str, list[Path]]:
+    """The files of "train" and, where the data has such a split, "val". None means the built-in photos."""
+    if path is None:
+        package = importlib.util.find_spec("skimage")  # only its files are needed
+        if package is None or package.origin is None:
+            raise InputError("the demo's photos come with scikit-image: pip install scikit-image, or give --data-dir")
+        folder = Path(package.origin).parent / "data"
+        return {split: [folder / name for name in names.split()] for split, names in BUILTIN.items()}
+    if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on an over-long name)
+        raise InputError(f"--data-dir {path} does not exist")
+    if path.is_file():
+        return read_data_file(path) if path.suffix.lower() in (".yaml", ".yml") else {"train": [path]}
+    names = SPLIT_NAMES | DIV2K
+    folders = {names[name]: entry for entry in path.glob("*/") if (name := entry.name.lower()) in names}
+    if "train" not in folders:
+        folders = {"train": path}
+    elif "test" in folders:
+        folders.setdefault("val", folders.pop("test"))
+    splits = {split: list_images(folder) for split, folder in folders.items()}
+    for split, files in splits.items():
+        if not files:
+            raise InputError(f"no images found in {folders[split]}: give a folder of photos, or a data YAML")
+    return splits
+
+
+def split_photos(path: Path | None, val_images: int) -> tuple[list[Path], list[Path]]:
+    """Files to train on, and at most `val_images` to validate on. The same for every seed, so runs can be compared."""
+    splits = find_photos(path)
+    train, val = splits["train"], splits.get("val")
+    if val is not None:
+        return train, _some(val, val_images)
+    if len(train) == 1:
+        warn(f"{path} has one photo, so validation sees the training photo")
+        return train, train
+    held_out = set(val := _some(train, min(val_images, max(len(train) // 5, 1))))
+    return [file for file in train if file not in held_out], val
+
+
+def _some(files: list[Path], count: int) -> list[Path]:
+    return [files[index] for index in sorted(torch.randperm(len(files), generator=generator("hold-out"))[:count])]
+
+
+@dataclass(frozen=True)
+class Photos:
+    """A run's photos, decoded. Each photo at each zoom is one training item."""
+
+    name: str
+    train: list[Cached]  # for each zoom: (photos, rows, columns, channels)
+    val: Cached
+    picture: tuple[int, ...]
+    roi: tuple[int, ...]
+
+    def __len__(self) -> int:
+        return len(self.train) * len(self.train[0].pixels)
+
+    def __str__(self) -> str:
+        zooms = f" at {len(self.train)} sizes" * (len(self.train) > 1)
+        return f"{self.name}: {len(self.train[0].pixels):,} to train on{zooms}, and {len(self.val.pixels):,} held out"
+
+    @property
+    def facts(self) -> dict[str, str]:
+        """What tells this data from any other, wherever it lies."""
+        return {
+            "the checksum of the training photos": self.train[0].checksum,
+            "the checksum of the held-out photos": self.val.checksum,
+        }
+
+    def crop(self, item: int, *places: float) -> Tensor:
+        """uint8 (*picture), at the top, left and channel that three numbers in [0, 1) choose."""
+        photo = self.train[item % len(self.train)].pixels[item // len(self.train)]
+        slack = [side - wanted + 1 for side, wanted in zip(photo.shape, (*self.picture, 1), strict=True)]
+        top, left, channel = (int(place * choices) for place, choices in zip(places, slack, strict=True))
+        return torch.from_numpy(np.array(photo[top : top + self.picture[0], left : left + self.picture[1], channel]))
+
+    def held_out(self, index: int) -> Tensor:
+        """uint8 (1, *roi)."""
+        return centred(torch.from_numpy(np.array(self.val.pixels[index, None, ..., 0])), self.roi)
+
+
+def load_photos(cfg: Any, channel: str, roi: tuple[int, ...]) -> Photos:
+    """`cfg` has the data flags of train_holo.py. Only crops of the channel in use are cached."""
+    if not cfg.zooms:
+        raise InputError("--zooms needs at least one number")
+    picture = tuple(map(min, cfg.pair("picture") or roi, roi))
+    train, val = split_photos(cfg.data_dir, cfg.val_images)
+    folder, in_memory = cache_folder(cfg.cache_dir), cfg.cache and cfg.cache == "ram"
+
+    def cached(files: list[Path], zoom: float, channels: str) -> Cached:
+        fit = Fit(tuple(round(side * zoom) for side in picture), cfg.fit, channels)
+        if math.prod(fit.size) > MAX_PIXELS:
+            raise InputError(f"--zooms {zoom:g} is over the limit of {MAX_PIXELS:,} pixels a photo")
+        return load_cached("photos", Source(files), fit, folder, cfg.skip_unreadable, in_memory)
+
+    zooms = [cached(train, zoom, "rgb" if cfg.any_channel else channel) for zoom in cfg.zooms]
+    return Photos(str(cfg.data_dir or "scikit-image's photos"), zooms, cached(val, 1, channel), picture, roi)

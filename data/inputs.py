@@ -1,0 +1,47 @@
+"""The files and folders that a command is given, and a name for each one's output."""
+
+import os
+import unicodedata
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+from common.errors import InputError
+
+MAX_STEM_BYTES = 200  # leaves room for what outputs add, within a file name's 255
+
+
+def find_inputs(paths: Sequence[Path], search: Callable[[Path], list[Path]], kind: str) -> list[Path]:
+    """Each file once, in the order given. `search` lists a folder's; `kind` names them in messages."""
+    if not paths:
+        raise InputError(f"no {kind} given: name files or folders after the command")
+    files: dict[Path, Path] = {}
+    for path in paths:
+        if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on an over-long name)
+            raise InputError(f"{path} does not exist")
+        if (path / "checkpoints").is_dir():
+            raise InputError(f"{path} is a run's folder, not {kind}: put --checkpoint before each run")
+        found = search(path) if path.is_dir() else [path]
+        if not found:
+            raise InputError(f"no {kind} found in {path}")
+        for file in found:
+            files.setdefault(file.absolute(), file)
+    return list(files.values())
+
+
+def unique_stems(stems: Iterable[str]) -> list[str]:
+    """a, a, A become a, a-2, A-3: distinct even where the file system ignores case and the form of accents."""
+    wanted = [os.fsdecode(os.fsencode(stem)[:MAX_STEM_BYTES]) for stem in stems]
+    reserved, taken, names = set(map(_folded, wanted)), set(), []
+    numbers: dict[str, int] = {}
+    for stem in wanted:
+        name = stem
+        while _folded(name) in taken or (name != stem and _folded(name) in reserved):
+            numbers[_folded(stem)] = numbers.get(_folded(stem), 1) + 1
+            name = f"{stem}-{numbers[_folded(stem)]}"
+        taken.add(_folded(name))
+        names.append(name)
+    return names
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()

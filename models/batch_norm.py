@@ -1,0 +1,42 @@
+"""Batch norm over the batches of all ranks, on any device. torch's SyncBatchNorm refuses the CPU."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+
+class SyncedBatchNorm(nn.BatchNorm2d):
+    """In training each forward is a collective, so all ranks must make equally many."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not (self.training and dist.is_initialized()):
+            return super().forward(x)
+        assert self.running_mean is not None and self.running_var is not None and self.momentum is not None
+        variance, mean = (part.double() for part in torch.var_mean(x.float(), (0, 2, 3), correction=0))
+        # Sums in float64, because E[x^2] - E[x]^2 cancels. Ranks may hold different counts.
+        sums = torch.stack([torch.ones_like(mean), mean, variance + mean**2]) * (x.numel() // x.shape[1])
+        count, total, squares = _SumOverRanks.apply(sums)
+        mean = total / count
+        variance = squares / count - mean**2
+        with torch.no_grad():
+            self.running_mean.lerp_(mean.float(), self.momentum)
+            self.running_var.lerp_((variance * count / (count - 1)).float(), self.momentum)
+            self.get_buffer("num_batches_tracked").add_(1)
+        gain = self.weight * (variance + self.eps).rsqrt().float()
+        shift = self.bias - mean.float() * gain
+        return torch.addcmul(shift[:, None, None], x, gain[:, None, None]).to(x.dtype)
+
+
+class _SumOverRanks(torch.autograd.Function):
+    """Every rank's loss depends on the sum, so the gradients are summed too."""
+
+    @staticmethod
+    def forward(_ctx: Any, part: Tensor) -> Tensor:
+        dist.all_reduce(total := part.clone(memory_format=torch.contiguous_format))
+        return total
+
+    @staticmethod
+    def backward(_ctx: Any, gradient: Tensor) -> Tensor:
+        return _SumOverRanks.apply(gradient)

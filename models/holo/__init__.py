@@ -1,0 +1,1 @@
+"""Holograms: optics, classical methods, networks and scores."""

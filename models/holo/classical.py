@@ -1,0 +1,80 @@
+"""Holograms without a network. Each maps a target amplitude (..., *roi) to a phase (..., *slm), image by image."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from models.holo.propagator import Propagator, unit_field
+from models.holo.scores import fitted_scale
+
+TINY = 1e-12
+
+
+def checkerboard(field: Tensor) -> Tensor:
+    """-1 where row + column is even, else 1."""
+    rows, columns = (torch.arange(side, device=field.device) for side in field.shape[-2:])
+    return (rows[:, None] + columns) % 2 * 2.0 - 1
+
+
+def wrap(phase: Tensor) -> Tensor:
+    return (phase + math.pi) % (2 * math.pi) - math.pi
+
+
+def double_phase(target: Tensor, propagator: Propagator, quantile: float = 0.99) -> Tensor:
+    """Neighbours take the phases angle(u) -+ acos|u|, whose mean is u. Clipping the brightest 1% gains brightness."""
+    field = propagator.back(target)
+    amplitude = field.abs()
+    values = amplitude.flatten(-2)
+    peak = values.kthvalue(math.ceil(quantile * values.shape[-1])).values[..., None, None]
+    phase = field.angle() + checkerboard(field) * (amplitude / peak.clamp(min=TINY)).clamp(max=1).acos()
+    return wrap(phase - phase.mean((-2, -1), keepdim=True))
+
+
+def gerchberg_saxton(target: Tensor, propagator: Propagator, phase: Tensor, steps: int, tuned: bool = True) -> Tensor:
+    """Impose the target's amplitude on the ROI and unit amplitude on the SLM, in turn.
+
+    Tuned, light outside the ROI is left alone and the ROI keeps its energy. Otherwise the outside is made dark.
+    """
+    field = unit_field(phase)
+    for _ in range(steps):
+        arrived = propagator(field)
+        wanted = target * arrived.sgn()
+        if tuned:
+            wanted *= _norm(arrived) / _norm(target).clamp(min=TINY)
+        field = (field + propagator.back(wanted - arrived) if tuned else propagator.back(wanted)).sgn()
+    return field.angle()
+
+
+def _norm(images: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(images, dim=(-2, -1), keepdim=True)
+
+
+def phase_gradient(
+    phase: Tensor, target: Tensor, propagator: Propagator, scale: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """The derivatives of each image's mean (s |P(exp(i phase))| - target)^2 by the phase and by s (default: fitted)."""
+    cos, sin = phase.cos(), phase.sin()
+    arrived = propagator(torch.complex(cos, sin))
+    amplitude = (arrived.real.square() + arrived.imag.square()).sqrt_()  # abs() is not vectorised
+    scale = fitted_scale(amplitude, target) if scale is None else scale
+    error = (scale * amplitude).sub_(target).mul_(2 / math.prod(propagator.roi))
+    by_scale = (error * amplitude).sum((-2, -1), keepdim=True)
+    torch.view_as_real(arrived).mul_(error.mul_(scale).div_(amplitude.clamp_(min=TINY))[..., None])
+    back = propagator.back(arrived)
+    return cos.mul_(back.imag).sub_(sin.mul_(back.real)), by_scale  # Im(back exp(-i phase))
+
+
+def sgd(target: Tensor, propagator: Propagator, phase: Tensor, steps: int, tuned: bool = True) -> Tensor:
+    """Adam on the phase. Tuned, it takes large steps and refits the scale in each. Otherwise it has the rates of Peng
+    et al. 2020 and learns the scale."""
+    phase = phase.detach().clone(memory_format=torch.contiguous_format)
+    scale = target.mean((-2, -1), keepdim=True)
+    if tuned:  # a pixel's gradient is about 1 / pixels, so the usual eps would drown it
+        optimizer = torch.optim.Adam([phase], lr=0.1, eps=TINY, fused=True)
+    else:
+        optimizer = torch.optim.Adam([{"params": [phase], "lr": 8e-3}, {"params": [scale], "lr": 2e-3}], fused=True)
+    for _ in range(steps):
+        phase.grad, scale.grad = phase_gradient(phase, target, propagator, None if tuned else scale)
+        optimizer.step()
+    return wrap(phase)

@@ -1,0 +1,71 @@
+"""Between pixel values and the amplitude of light, and scoring a reconstruction against its target."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from common.pixels import psnr
+
+MOST_DB = 100.0  # in place of infinity, which JSON lacks
+
+
+def to_amplitude(srgb: Tensor) -> Tensor:
+    """sRGB in [0, 1] to the square root of linear intensity."""
+    return torch.where(srgb <= 0.04045, srgb / 12.92, ((srgb + 0.055) / 1.055) ** 2.4).sqrt()
+
+
+def to_srgb(amplitude: Tensor) -> Tensor:
+    """What a camera would record, clipped to [0, 1]."""
+    linear = amplitude.square().clamp(max=1)
+    return torch.where(linear <= 0.0031308, 12.92 * linear, 1.055 * linear ** (1 / 2.4) - 0.055)
+
+
+def fitted_scale(amplitude: Tensor, target: Tensor) -> Tensor:
+    """s*, which brings s * amplitude nearest to the target: (..., 1, 1). The picture's intensity goes as 1 / s*^2.
+
+    A black target gets 1, because 0 would call any hologram perfect.
+    """
+    overlap, energy = ((amplitude * other).sum((-2, -1), keepdim=True) for other in (target, amplitude))
+    return torch.where(overlap > 0, overlap / energy.clamp(min=1e-20), 1)
+
+
+def ssim(image: Tensor, target: Tensor) -> Tensor:
+    """Wang et al. 2004 with a 7 x 7 uniform window, as in scikit-image: (B, C, H, W) in [0, 1] to (B,)."""
+    x, y = image.double(), target.double()
+    mean_x, mean_y, xx, yy, xy = (F.avg_pool2d(part, 7, stride=1) for part in (x, y, x * x, y * y, x * y))
+    unbiased, squares = 49 / 48, mean_x**2 + mean_y**2
+    luminance = (2 * mean_x * mean_y + 0.01**2) / (squares + 0.01**2)
+    structure = (2 * unbiased * (xy - mean_x * mean_y) + 0.03**2) / (unbiased * (xx + yy - squares) + 0.03**2)
+    return (luminance * structure).mean((1, 2, 3))
+
+
+def score(amplitude: Tensor, target: Tensor) -> dict[str, float]:
+    """Of one picture (C, *roi). Each channel gets its own scale, and their errors are pooled."""
+    scale = fitted_scale(amplitude, target)
+    scaled = scale * amplitude
+    spaces = {"amp": (scaled, target), "lin": (scaled**2, target**2), "srgb": (to_srgb(scaled), to_srgb(target))}
+    return {
+        **{f"psnr_{name}": min(float(psnr(*pair)), MOST_DB) for name, pair in spaces.items()},
+        "ssim": float(ssim(*(image[None] for image in spaces["srgb"]))),
+        "scale": float(scale.mean()),
+        "brightness": float(scale.double().pow(-2).mean()),
+    }
+
+
+def jump_shares(phase: Tensor) -> Tensor:
+    """For each offset 2 pi k / 256, the share of neighbouring pixels that straddle the wrap from 2 pi to 0: (256,).
+
+    A real panel cannot make that jump sharply, and scatters light there.
+    """
+    bins = ((phase.cpu().double() / (2 * math.pi) + 0.5) % 1 * 256).long() % 256
+    changes, pairs = torch.zeros(512, dtype=torch.long), 0
+    for a, b in ((bins[1:], bins[:-1]), (bins[:, 1:], bins[:, :-1])):
+        # A pair is parted by the offsets that carry the top of its shorter arc over the wrap, but not the bottom.
+        gap = (b - a) % 256
+        top, length = torch.where(gap < 128, b, a), torch.minimum(gap, 256 - gap)
+        first = (-top % 256).flatten()
+        changes += first.bincount(minlength=512) - (first + length.flatten()).bincount(minlength=512)
+        pairs += a.numel()
+    return changes.cumsum(0).view(2, 256).sum(0) / pairs

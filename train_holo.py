@@ -75,10 +75,10 @@ class Config(Display, RunConfig):
     cache_dir: Path | None = option(None, "for the crops (default: ~/.cache/quintet)", free=True)
     # Model
     checkpoint: Path | None = option(None, "start from this model; its network replaces the one set here")
-    model: Literal["holonet", "dprc", "nhvc", "unet", "ccnn", "residual"] = option("holonet", "the generator")
+    model: Literal["holonet", "dprc", "nhvc", "unet", "ccnn", "residual", "carrier"] = option("holonet", "the network")
     width: int | None = option(None, "channels of the first level (default: the model's)", least=1, most=256)
     depth: int | None = option(None, "levels (default: the model's)", least=1, most=12)
-    act_init: Squash | None = option(None, "on the first network (default: identity for ccnn and residual, else tanh)")
+    act_init: Squash | None = option(None, "on the first network (default: tanh for the first four models)")
     act_init_alpha: float = option(0.1, "flexmu's curvature; at least 0.1 is used", least=0, most=0.9999)
     act_init_beta: float = option(0.318, "flexmu's gain")
     act_last: Squash | None = option(None, "on the SLM's phase")
@@ -103,13 +103,13 @@ FULL_HD = {"epochs": 500, "nominal_batch": 4, "fit": "crop", "save_every": 1000}
 PRESETS: dict[str, Mapping[str, Any]] = {
     "smoke": {
         "builtin_data": True, "slm": (24, 32), "roi": (18, 26), "distance": 0.4, "zooms": (1, 1.5, 2, 3),
-        "model": "ccnn", "width": 2, "depth": 2, "steps": 20, "global_batch": 12, "lr": 2e-3, "patience": 0,
+        "model": "carrier", "width": 4, "depth": 2, "steps": 20, "global_batch": 12, "lr": 2e-3, "patience": 0,
         "log_every": 1, "eval_every": 10, "save_every": 5,
     },
     "demo": {
-        "builtin_data": True, "slm": (128, 128), "distance": 2, "zooms": (1.1, 1.5, 2.5), "any_channel": True,
-        "model": "ccnn", "steps": 6000, "global_batch": 1, "lr": 5e-3, "lr_decay": "linear", "beta2": 0.99, "clip": 1,
-        "log_every": 100, "eval_every": 1000, "save_every": 1000,
+        "builtin_data": True, "slm": (128, 128), "distance": 2, "zooms": (1, 1.2, 1.5, 2, 2.5, 4),
+        "any_channel": True, "model": "carrier", "steps": 8000, "global_batch": 1, "lr": 3e-3, "lr_decay": "linear",
+        "beta2": 0.99, "clip": 0.01, "procs": 1, "log_every": 100, "eval_every": 1000, "save_every": 1000,
     },
     **{f"1080p-{colour}": FULL_HD | {"channel": colour[0]} for colour in ("red", "green", "blue")},
 }

@@ -70,8 +70,10 @@ def sgd(target: Tensor, propagator: Propagator, phase: Tensor, steps: int, tuned
     et al. 2020 and learns the scale."""
     phase = phase.detach().clone(memory_format=torch.contiguous_format)
     scale = target.mean((-2, -1), keepdim=True)
-    if tuned:  # a pixel's gradient is about 1 / pixels, so the usual eps would drown it
-        optimizer = torch.optim.Adam([phase], lr=0.1, eps=TINY, fused=True)
+    if tuned:
+        momentum = 0.7 if steps < 50 else 0.9  # a short run would end while it still overshoots
+        # A pixel's gradient is about 1 / pixels, so the usual eps would drown it.
+        optimizer = torch.optim.Adam([phase], lr=0.1, betas=(momentum, 0.999), eps=TINY, fused=True)
     else:
         optimizer = torch.optim.Adam([{"params": [phase], "lr": 8e-3}, {"params": [scale], "lr": 2e-3}], fused=True)
     for _ in range(steps):

@@ -1,4 +1,4 @@
-"""The six networks that turn a target amplitude into an SLM's phase, and their output activations."""
+"""The networks that turn a target amplitude into an SLM's phase, and their output activations."""
 
 import math
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common.errors import InputError
+from models.holo.carrier import CARRIER, PlainUNet
 from models.holo.ccnn import ComplexUNet
 from models.holo.classical import checkerboard
 from models.holo.dprc import DPRC
@@ -20,7 +21,7 @@ from models.holo.unet import UNet
 # fmt: off
 DEFAULTS = {  # width, depth, activation
     "holonet": (16, 4, "tanh"), "dprc": (16, 4, "tanh"), "nhvc": (16, 4, "tanh"), "unet": (32, 10, "tanh"),
-    "ccnn": (4, 4, "identity"), "residual": (8, 2, "identity"),
+    "ccnn": (4, 4, "identity"), "residual": (8, 2, "identity"), "carrier": (16, 3, "identity"),
 }
 # fmt: on
 
@@ -77,6 +78,8 @@ class Generator(nn.Module):
             self.second = UNet(1, width, depth, widest=1024)
         elif model == "ccnn":
             self.first, self.second = ComplexUNet(width, depth, start_flat=True), ComplexUNet(width, max(depth - 1, 1))
+        elif model == "carrier":
+            self.first, self.second = PlainUNet(1, 1, width, depth), PlainUNet(4, 2, width, depth)
         elif model == "residual":
             self.first, self.second = (UNet(inputs, width, depth, reflect=False) for inputs in (1, 4))
             for net in (self.first, self.second):  # so training starts from double phase
@@ -94,14 +97,18 @@ class Generator(nn.Module):
         if self.first is None:
             return arch.act_last(_run(self.second, centred(target, propagator.slm)))
         planes = [target, torch.zeros_like(target)] if arch.model == "ccnn" else [target]
+        planes = [2 * target - 1] if arch.model == "carrier" else planes
         field = propagator.back(target * unit_field(arch.act_init(_run(self.first, *planes))))  # (B, 1, *slm)
         if arch.model == "ccnn":
             return arch.act_last(_run(self.second, field.real, field.imag))
-        if arch.model != "residual":
+        if arch.model not in ("residual", "carrier"):
             return arch.act_last(_run(self.second, field.abs(), field.angle()))
         signs = checkerboard(field).expand(field.shape)
         split = signs * (field.abs() / 1.1).clamp(max=0.999).acos()  # acos is infinitely steep at 1
-        return arch.act_last(field.angle() + split + _run(self.second, field.real, field.imag, split, signs))
+        correction = _run(self.second, field.real, field.imag, split, signs)
+        if arch.model == "residual":
+            return arch.act_last(field.angle() + split + correction)
+        return arch.act_last((field + torch.complex(correction[:, :1], correction[:, 1:] + CARRIER * signs)).angle())
 
 
 def _run(net: nn.Module, *planes: Tensor) -> Tensor:

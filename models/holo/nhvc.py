@@ -46,9 +46,10 @@ class Deformable(nn.Module):
             nn.init.zeros_(parameter)
 
     def forward(self, x: Tensor) -> Tensor:
-        offset, mask = self.steer(x).split([18, 9], dim=1)
+        offset, mask = self.steer(x).float().split([18, 9], dim=1)
         reach = max(x.shape[-2:]) / 4
-        h = self.deform(x, offset.clamp(-reach, reach), 2 * mask.sigmoid())
+        offset = offset.nan_to_num().clamp(-reach, reach)  # torchvision's kernel crashes on NaN
+        h = self.deform(x.float(), offset, 2 * mask.sigmoid())  # it has no bf16 kernel
         return x + F.leaky_relu(self.second(F.leaky_relu(h)))
 
 

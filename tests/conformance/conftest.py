@@ -44,7 +44,13 @@ class Smoke:
         (self.jobs.folder / "go").touch()
 
 
-@pytest.fixture(scope="session", params=SCRIPTS, ids=lambda script: Path(script.file).stem)
+def pytest_generate_tests(metafunc):
+    if "script" in metafunc.fixturenames:
+        scripts = SCRIPTS[:1] if metafunc.definition.get_closest_marker("any_script") else SCRIPTS
+        metafunc.parametrize("script", scripts, indirect=True, scope="session", ids=lambda one: Path(one.file).stem)
+
+
+@pytest.fixture(scope="session")
 def script(request):
     return request.param
 

@@ -120,16 +120,19 @@ def test_dry_run_writes_no_run(smoke):
     ],
     ids=["batch shell", "srun --pty", "stray WORLD_SIZE"],
 )
+@pytest.mark.any_script
 def test_a_task_count_without_peers_does_not_hang(smoke, env):
     smoke.start("--steps", 2, env=env).succeeds()
     assert starts(smoke.run)[0]["world_size"] == 1
 
 
+@pytest.mark.any_script
 def test_task_counts_that_disagree_are_refused(smoke):
     env = {"RANK": "0", "WORLD_SIZE": "8", "SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": "0"}
     smoke.start(env=env).fails(2, "WORLD_SIZE=8")
 
 
+@pytest.mark.any_script
 def test_a_peer_that_never_comes_is_reported(smoke):
     env = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     job = smoke.jobs.start(*loopback_only(), sys.executable, *smoke.command("--timeout", 2), env=env)

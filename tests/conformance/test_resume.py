@@ -69,6 +69,7 @@ def test_sigkill_of_the_launcher(smoke, unbroken, ranks):
 
 
 @pytest.mark.slow
+@pytest.mark.any_script
 def test_sigkill_of_torchrun(smoke, unbroken):
     job = smoke.start("--workers", 1, ranks=2, torchrun=True, fault="pause:13")
     smoke.paused(2)
@@ -79,6 +80,7 @@ def test_sigkill_of_torchrun(smoke, unbroken):
 
 
 @pytest.mark.slow
+@pytest.mark.any_script
 def test_sigkill_of_torchrun_while_its_ranks_start(smoke):
     job = smoke.start(ranks=2, torchrun=True)
     wait_until(
@@ -105,6 +107,7 @@ def test_a_signal_loses_no_step(smoke, unbroken, number, ranks, send):
 
 @pytest.mark.slow
 @SIGNALS
+@pytest.mark.any_script
 def test_a_signal_to_torchrun_loses_no_step(smoke, unbroken, number):
     job = smoke.start("--workers", 1, ranks=2, torchrun=True, fault="pause:7")
     smoke.paused(2)
@@ -132,6 +135,7 @@ def test_a_signal_in_the_last_step_is_no_failure(smoke):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.any_script
 def test_a_second_interrupt_exits_at_once(smoke, ranks):
     job = smoke.start("--workers", 1, ranks=ranks, fault="pause:7")
     smoke.paused(ranks)

@@ -100,13 +100,19 @@ def signal_when_paused(cluster, smoke, ranks, *command):
     ("wrapper", "options", "ranks", "scancel"),
     [
         ("train.sbatch", "--nodes=2 --gpus-per-node=2 --cpus-per-gpu=1", 4, "--signal=USR1"),
-        ("train.sbatch", "--nodes=2 --ntasks=3", 3, "--signal=USR2 --batch"),
         ("torchrun.sbatch", "--nodes=2 --gpus-per-node=1", 2, "--signal=USR1"),
     ],
 )
-def test_a_warned_job_requeues_itself_and_ends_identical(
-    cluster, submit, smoke, unbroken, wrapper, options, ranks, scancel
-):
+@pytest.mark.any_script
+def test_each_wrapper_requeues(cluster, submit, smoke, unbroken, wrapper, options, ranks, scancel):
+    warn_and_compare(cluster, submit, smoke, unbroken, wrapper, options, ranks, scancel)
+
+
+def test_a_warned_job_requeues_itself_and_ends_identical(cluster, submit, smoke, unbroken):
+    warn_and_compare(cluster, submit, smoke, unbroken, "train.sbatch", "--nodes=2 --ntasks=3", 3, "-s USR2 --batch")
+
+
+def warn_and_compare(cluster, submit, smoke, unbroken, wrapper, options, ranks, scancel):
     job = submit(wrapper, options, "--workers", 1, fault="pause:7")
     signal_when_paused(cluster, smoke, ranks, "scancel", *scancel.split(), job)
     log = cluster.wait(job, smoke.jobs.folder)
@@ -118,6 +124,7 @@ def test_a_warned_job_requeues_itself_and_ends_identical(
     smoke.jobs.assert_none_left()
 
 
+@pytest.mark.any_script
 def test_a_job_that_a_more_urgent_one_displaces_ends_identical(cluster, submit, smoke, unbroken):
     job = submit("train.sbatch", "--nodes=2", "--workers", 1, fault="pause:7")
     urgent = ["sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=true"]
@@ -133,6 +140,7 @@ def test_a_job_that_a_more_urgent_one_displaces_ends_identical(cluster, submit, 
 
 
 @pytest.mark.parametrize("scancel", ["", "--signal=INT"], ids=["TERM", "INT"])
+@pytest.mark.any_script
 def test_a_cancelled_job_saves_and_stays_cancelled(cluster, submit, smoke, scancel):
     job = submit("train.sbatch", "--nodes=2", "--workers", 1, fault="pause:7")
     signal_when_paused(cluster, smoke, 2, "scancel", *scancel.split(), job)
@@ -142,6 +150,7 @@ def test_a_cancelled_job_saves_and_stays_cancelled(cluster, submit, smoke, scanc
     assert saved_steps(smoke.run)[-1] == 7, log
 
 
+@pytest.mark.any_script
 def test_a_refused_requeue_says_how_to_go_on(cluster, submit, smoke):
     job = submit("train.sbatch", "--no-requeue", fault="pause:7")
     signal_when_paused(cluster, smoke, 1, "scancel", "--signal=USR1", job)
@@ -149,6 +158,7 @@ def test_a_refused_requeue_says_how_to_go_on(cluster, submit, smoke):
     assert saved_steps(smoke.run)[-1] == 7
 
 
+@pytest.mark.any_script
 def test_a_warning_during_start_up_requeues_too(cluster, submit, smoke):
     job = submit("train.sbatch", "", fault="pause:7")
 
@@ -171,6 +181,7 @@ def _quietly(look):
         return False
 
 
+@pytest.mark.any_script
 def test_a_rank_that_raises_fails_the_job(cluster, submit, smoke):
     job = submit("train.sbatch", "--nodes=2", fault="raise:7")
     log = cluster.wait(job, smoke.jobs.folder)
@@ -178,6 +189,7 @@ def test_a_rank_that_raises_fails_the_job(cluster, submit, smoke):
     assert log.count("Traceback") == 1 and "the injected fault" in log, log
 
 
+@pytest.mark.any_script
 def test_requeueing_the_last_array_task_leaves_the_other_alone(cluster, submit, smoke, unbroken):
     """The last task's SLURM_JOB_ID is the array's own."""
     folder = smoke.jobs.folder
@@ -195,6 +207,7 @@ def test_requeueing_the_last_array_task_leaves_the_other_alone(cluster, submit, 
     assert_identical(folder / "run1", unbroken(2))
 
 
+@pytest.mark.any_script
 def test_a_batch_shell_without_srun_runs_one_rank(cluster, smoke, unbroken):
     command = " ".join(map(str, [sys.executable, *smoke.command("--device", "cpu")]))
     job = cluster.submit(smoke.jobs.folder, "--nodes=2 --ntasks=4", f"--wrap={command}")

@@ -40,6 +40,7 @@ def start_isolated(smoke):
     return start
 
 
+@pytest.mark.any_script
 def test_wandb_without_a_login_goes_offline_and_a_resume_continues_the_run(smoke, start_isolated, unbroken):
     job = start_isolated("--wandb", "--procs", 2, fault="pause:7", WANDB_MODE="")
     smoke.paused(2)
@@ -57,6 +58,7 @@ def test_wandb_without_a_login_goes_offline_and_a_resume_continues_the_run(smoke
     assert_identical(smoke.run, unbroken(2))
 
 
+@pytest.mark.any_script
 def test_a_broken_wandb_does_not_end_the_run(smoke, start_isolated, unbroken):
     assert "wandb failed" in start_isolated("--wandb", WANDB_MODE="no-such-mode").succeeds().output
     assert_identical(smoke.run, unbroken(1))

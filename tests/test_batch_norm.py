@@ -1,6 +1,5 @@
 import torch
 
-
 PROGRAM = """
 import torch
 from common.config import Options

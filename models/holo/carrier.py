@@ -1,8 +1,8 @@
 """The networks of the `carrier` model, which is Quintet's own and from no paper.
 
 Double phase adds to the field u a checkerboard of i exp(i angle(u)) sqrt(1 - |u|^2), which is wild wherever u is dark.
-This model starts from a constant checkerboard instead, so all that it has to learn is smooth. It is also told where each
-pixel is, because how much light a pixel can send to the ROI depends on that.
+This model starts from a constant checkerboard instead, so all that it has to learn is smooth. It is also told where
+each pixel is, because how much light a pixel can send to the ROI depends on that.
 """
 
 from itertools import pairwise

@@ -60,7 +60,7 @@ def resumes(runs: Runs, *then: str) -> str:
     whole, name = runs.train("--deterministic"), "".join(["resumed", *then])
     run = shutil.copytree(whole, runs.jobs.folder / name)
     for file in ("step_00000004.pt", "best.pt"):
-        (run / "checkpoints" / file).unlink()
+        (run / "checkpoints" / file).unlink(missing_ok=True)
     runs.train("--deterministic", *then, name=name)
     assert [start["step"] for start in starts(run)] == [0, 2]
     if then:

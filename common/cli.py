@@ -131,7 +131,7 @@ def _with_dashes(word: str) -> str:
 
 def _default_run_dir(command: Command, source: str | None) -> str:
     """runs/demo/ddpm for `train_ddpm.py --config demo`. No time stamp: the same command must find the same folder."""
-    script = Path(inspect.getfile(command)).stem.removeprefix("train_").removeprefix("run_")
+    script = Path(inspect.getfile(command)).stem.removeprefix("train_").removeprefix("run_").removesuffix("_compress")
     return f"runs/{Path(source).stem if source else 'default'}/{script}"
 
 

@@ -20,7 +20,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 @dataclass(frozen=True)
 class World:
-    """`World()` is one process on the CPU. The collectives here use CPU tensors, so they never stall a GPU."""
+    """`World()` is one process on the CPU. No collective here makes the host wait for a GPU."""
 
     rank: int = 0
     size: int = 1
@@ -60,6 +60,12 @@ class World:
         packed = torch.tensor(values)
         dist.all_reduce(packed, dist.ReduceOp.MAX)
         return packed.tolist()
+
+    def sum(self, part: Tensor) -> Tensor:
+        """Over the ranks, in place and on the tensor's own device."""
+        if self.size > 1:
+            dist.all_reduce(part)
+        return part
 
     def share(self, count: int) -> range:
         """This rank's part of range(count). Nothing is padded, so parts may differ by one, or be empty."""

@@ -1,6 +1,5 @@
 """Finding a run's photos, and fitting a photo to the region that shows it."""
 
-import importlib.util
 import math
 import os
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from torch import Tensor
 
 from common.errors import InputError, warn
 from common.seeding import generator
+from data.builtin import scikit_image_files
 from data.holo.original import read_data_file
 from data.image_cache import Cached, cache_folder, load_cached
 from data.images import MAX_PIXELS, list_images, open_rgb
@@ -74,11 +74,7 @@ def _amplitudes(device: torch.device) -> Tensor:
 def find_photos(path: Path | None) -> dict[str, list[Path]]:
     """The files of "train" and, where the data has such a split, "val". None means the built-in photos."""
     if path is None:
-        package = importlib.util.find_spec("skimage")  # only its files are needed
-        if package is None or package.origin is None:
-            raise InputError("the demo's photos come with scikit-image: pip install scikit-image, or give --data-dir")
-        folder = Path(package.origin).parent / "data"
-        return {split: [folder / name for name in names.split()] for split, names in BUILTIN.items()}
+        return {split: scikit_image_files(names) for split, names in BUILTIN.items()}
     if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on an over-long name)
         raise InputError(f"--data-dir {path} does not exist")
     if path.is_file():

@@ -56,9 +56,9 @@ def test_a_full_disk_keeps_the_old_checkpoints(interrupted, unbroken, ranks):
     run.mkdir()
     before = {path.name: path.read_bytes() for path in (folder / "before/checkpoints").iterdir()}
     spare = len(before["step_00000015.pt"]) // 2
-    size = sum(path.stat().st_size + 4096 for path in (folder / "before").rglob("*")) + spare
+    shrink = f"mount -o remount,size=$(($(df --output=used -B1 run | tail -1) + {spare})) run"
     train = shlex.join(map(str, [sys.executable, *interrupted.command("--procs", ranks)]))
-    steps = f"mount -t tmpfs -o size={size} none run && cp -r before/. run && {train}; s=$?; cp -r run after; exit $s"
+    steps = f"mount -t tmpfs none run && cp -r before/. run && {shrink} && {train}; s=$?; cp -r run after; exit $s"
     interrupted.jobs.start(*unshare, steps).fails(1, "No space left", "checkpoints")
     assert {path.name: path.read_bytes() for path in (folder / "after/checkpoints").iterdir()} == before
 

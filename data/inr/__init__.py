@@ -1,0 +1,1 @@
+"""The files of run_inr_compress.py: bitstreams, priors, pictures, other codecs and reports."""

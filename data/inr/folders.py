@@ -1,0 +1,150 @@
+"""Encoding images into a folder of .inr files, so that a stopped job goes on where it was; and decoding one.
+
+Beside NAME.inr lies NAME.inr.json, which says what it was made from. Decoding does not need it.
+"""
+
+import hashlib
+import json
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from common.errors import InputError
+from common.files import atomic_write, write_json
+from common.pixels import psnr
+from data.inr.bitstream import MAX_BYTES, Stream, overhead, pack, read_stream, unpack
+from data.inr.pictures import Picture
+from models.inr.blocks import GROUP
+from models.inr.decoder import decode
+from models.inr.prior import Prior
+
+MOST_DB = 100.0  # in place of infinity, which JSON lacks
+
+
+@dataclass(frozen=True)
+class Task:
+    picture: Picture
+    payload: int
+    path: Path
+
+
+def payload_of(prior: Prior, picture: Picture, file_bytes: int | None, bpp: float | None) -> int:
+    """For a file of exactly so many bytes, or the most that fit in so many bits per pixel; else at the prior's rate."""
+    extra, pixels = overhead(picture.size), math.prod(picture.size)
+    least, usual, most = prior.payloads(picture.size)
+    most = min(most, MAX_BYTES - extra)
+    if file_bytes is None and bpp is None:
+        return min(usual, most)
+    wanted = file_bytes if file_bytes is not None else math.floor((bpp or 0) * pixels / 8 + 1e-6)
+    if not least <= wanted - extra <= most:
+        lowest, highest = (
+            math.ceil(8000 * (least + extra) / pixels) / 1000,
+            math.floor(8000 * (most + extra) / pixels) / 1000,
+        )
+        raise InputError(
+            f"this prior cannot code {picture.source} in {wanted} bytes: it serves {least + extra} to"
+            f" {most + extra} bytes ({lowest:g} to {highest:g} bpp) at that size. For another rate, train a prior"
+            " with --bpp or --bytes."
+        )
+    return wanted - extra
+
+
+def in_batches(tasks: Sequence[Task], prior: Prior, most_images: int) -> Iterator[list[Task]]:
+    """Small images go together. A batch is what a stop can lose."""
+    batch: list[Task] = []
+    for task in tasks:
+        pixels = sum(math.prod(one.picture.size) for one in (*batch, task))
+        if batch and (len(batch) == most_images or pixels > GROUP * (1024 if prior.whole else math.prod(prior.tile))):
+            yield batch
+            batch = []
+        batch.append(task)
+    if batch:
+        yield batch
+
+
+def score(decoded: np.ndarray, image: np.ndarray) -> float:
+    """PSNR over RGB, in bands so that a large photo is never held in float64."""
+    bands = [(decoded[:, top : top + 256], image[:, top : top + 256]) for top in range(0, image.shape[1], 256)]
+    error = (
+        sum(a.size * 10 ** (-float(psnr(torch.tensor(a), torch.tensor(b), 255)) / 10) for a, b in bands) / image.size
+    )
+    return min(-10 * math.log10(error), MOST_DB) if error else MOST_DB
+
+
+def encode_batch(
+    tasks: Sequence[Task],
+    prior: Prior,
+    settings: str,
+    encode: Callable[[list[np.ndarray], list[int]], list[np.ndarray]],
+) -> list[dict[str, Any]]:
+    """Write the files that are not there yet, and return each one's record. Its PSNR is that of decoding the file."""
+    images = [task.picture.read() for task in tasks]
+    keys = [
+        hashlib.sha256(
+            f"{settings} {task.payload} {image.shape}".encode() + prior.fingerprint + image.tobytes()
+        ).hexdigest()
+        for task, image in zip(tasks, images, strict=True)
+    ]
+    records = [_finished(task.path, key) for task, key in zip(tasks, keys, strict=True)]
+    missing, start = [number for number, record in enumerate(records) if not record], time.perf_counter()
+    coded = encode([images[number] for number in missing], [tasks[number].payload for number in missing])
+    seconds = (time.perf_counter() - start) / max(len(missing), 1)
+    for number, indices in zip(missing, coded, strict=True):
+        task, size = tasks[number], tasks[number].picture.size
+        contents = Stream(size, pack(indices, prior.plan(size, task.payload).bits)).to_bytes(prior.fingerprint)
+        with atomic_write(task.path) as file:
+            file.write(contents)
+        records[number] = {
+            "source": task.picture.source,
+            "size": size,
+            "bytes": len(contents),
+            "bpp": 8 * len(contents) / math.prod(size),
+            "psnr": score(decode_file(task.path, [prior]), images[number]),
+            "encode_seconds": seconds,
+            "key": keys[number],
+            "sha256": hashlib.sha256(contents).hexdigest(),
+        }
+        write_json(_record_path(task.path), records[number])
+    return records
+
+
+def _record_path(path: Path) -> Path:
+    return path.with_name(f"{path.name}.json")
+
+
+def _finished(path: Path, key: str) -> dict[str, Any]:
+    """The record of a file that was made from the same pixels, prior and settings and is intact; else nothing."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        record = json.loads(_record_path(path).read_bytes())
+        if (record["key"], record["sha256"]) == (key, hashlib.sha256(path.read_bytes()).hexdigest()):
+            return record
+    return {}
+
+
+def match_prior(path: Path, priors: Sequence[Prior]) -> tuple[Prior, Stream]:
+    """Check a file, without decoding it, and find which prior it was coded with."""
+    contents, stream = read_stream(path)
+    prior = next((prior for prior in priors if stream.to_bytes(prior.fingerprint) == contents), None)
+    if prior is None:
+        tried = ", ".join(dict.fromkeys(prior.fingerprint.hex()[:12] for prior in priors))
+        raise InputError(f"{path} is damaged or cut short, or was coded with another prior than {tried}")
+    least, _, most = prior.payloads(stream.size)
+    if not least <= len(stream.payload) <= most:
+        raise InputError(
+            f"{path} claims {stream.size[0]} x {stream.size[1]} pixels, which no file of its size can hold"
+        )
+    return prior, stream
+
+
+def decode_file(path: Path, priors: Sequence[Prior]) -> np.ndarray:
+    """uint8 (3, H, W)."""
+    prior, stream = match_prior(path, priors)
+    indices = unpack(stream.payload, prior.plan(stream.size, len(stream.payload)).bits)
+    return decode(prior, stream.size, len(stream.payload), indices)

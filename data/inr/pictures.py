@@ -1,0 +1,146 @@
+"""The images that the codec trains on, encodes and is scored on."""
+
+import hashlib
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from common.errors import InputError, warn
+from common.seeding import generator
+from data.builtin import scikit_image_files
+from data.images import SUFFIXES, open_rgb
+from data.inputs import unique_stems
+from data.layouts import Source, detect_layout
+
+BUILTIN = {
+    "train": "astronaut.png motorcycle_left.png ihc.png rocket.jpg camera.png coins.png",
+    "val": "chelsea.png coffee.png",
+}
+
+
+@dataclass(frozen=True)
+class Picture:
+    stem: str
+    source: str
+    size: tuple[int, ...]
+    read: Callable[[], np.ndarray]  # uint8 (3, H, W)
+
+
+def natural_order(files: Sequence[Path]) -> list[Path]:
+    """img2 before img10."""
+    return sorted(files, key=lambda path: re.sub(r"[0-9]+", lambda number: number[0].zfill(30), str(path)))
+
+
+def _read(path: Path) -> np.ndarray:
+    return np.array(open_rgb(path)).transpose(2, 0, 1)
+
+
+def pictures_of(named: Sequence[tuple[Path, str]], speak: bool) -> list[Picture]:
+    """Of files and their stems. Each is read once here, so that a bad one is found before the long work."""
+    files = [file for file, _ in named]
+    sizes, converted = [open_rgb(file).size[::-1] for file in files], {}
+    for file in files:
+        with Image.open(file) as image:
+            kind = "16-bit RGB" if image.mode == "RGB" and ";16" in str(image.tile) else image.mode
+            if kind != "RGB" or image.has_transparency_data:
+                converted[file] = kind
+    if converted and speak:
+        some = ", ".join(f"{file.name} ({kind})" for file, kind in islice(converted.items(), 5))
+        warn(f"{len(converted)} of the images are coded as 8-bit RGB, with transparency over white: {some}")
+    return [
+        Picture(stem, str(file), size, partial(_read, file)) for (file, stem), size in zip(named, sizes, strict=True)
+    ]
+
+
+def _splits(path: Path | None) -> dict[str, Source]:
+    if path is None:
+        return {split: Source(scikit_image_files(names)) for split, names in BUILTIN.items()}
+    return {"train": Source([path])} if path.suffix.lower() in SUFFIXES else detect_layout(path).splits
+
+
+def pictures_to_score(path: Path | None, count: int | None, speak: bool, held_out: int | None = None) -> list[Picture]:
+    """The first `count` of the test split, else the validation split, else all or those that training held out."""
+    splits = _splits(path)
+    source = splits.get("test") or splits.get("val") or splits["train"]
+    unseen = _hold_out(source, held_out)[1] if held_out and len(splits) == 1 else None
+    if source.read is None:
+        files = natural_order(source.files if unseen is None else [source.files[number] for number in unseen])[:count]
+        return pictures_of(list(zip(files, unique_stems(file.stem for file in files), strict=True)), speak)
+    wanted = ((i, x) for i, (x, _) in enumerate(source.read()) if unseen is None or i in unseen)
+    arrays = {i: np.broadcast_to(x, (*x.shape[:2], 3)).transpose(2, 0, 1) for i, x in islice(wanted, count)}
+    return [Picture(f"{i:06d}", f"{source.files[0]}, image {i}", x.shape[1:], x.copy) for i, x in arrays.items()]
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """uint8 (N, 3, *tile)."""
+
+    name: str
+    train: Tensor
+    val: Tensor
+    images: int  # that the training tiles were cut from
+
+    def __str__(self) -> str:
+        size = " x ".join(map(str, self.train.shape[2:]))
+        return f"{self.name}: {len(self.train):,} tiles of {size} from {self.images:,} images; {len(self.val)} held out"
+
+    @property
+    def facts(self) -> dict[str, str]:
+        return {"the checksum of the training tiles": hashlib.blake2b(self.train.numpy(), digest_size=8).hexdigest()}
+
+
+def load_tiles(path: Path | None, tile: tuple[int, ...], count: int, val_count: int) -> Tiles:
+    """Tiles for validation come from the validation or test split, else from a fifth of the images at most."""
+    splits = _splits(path)
+    source, held_out = splits["train"], splits.get("val") or splits.get("test")
+    train, val = (_shuffled(source), _shuffled(held_out)) if held_out else _hold_out(source, val_count)
+    tiles = _cut(source, train, tile, count), _cut(held_out or source, val, tile, val_count)
+    return Tiles(str(path or "scikit-image's photos"), *tiles, min(len(train), count))
+
+
+def _hold_out(source: Source, most: int) -> tuple[list[int], list[int]]:
+    numbers = _shuffled(source)
+    kept = max(min(most, len(numbers) // 5), 1)
+    return numbers[kept:] or numbers, numbers[:kept]
+
+
+def _shuffled(source: Source) -> list[int]:
+    count = len(source.files) if source.read is None else sum(1 for _ in source.read())
+    if not count:
+        raise InputError(f"{source.files[0]} holds no images")
+    return torch.randperm(count, generator=generator("hold-out")).tolist()
+
+
+def _cut(source: Source, numbers: list[int], tile: tuple[int, ...], count: int) -> Tensor:
+    """Tile i is a random crop of image numbers[i mod n]. An image's later tiles are also mirrored at random."""
+    tiles, places = (
+        np.empty((count, 3, *tile), np.uint8),
+        {number: place for place, number in enumerate(numbers[:count])},
+    )
+    if source.read is None:
+        images = ((number, open_rgb(source.files[number])) for number in places)
+    else:
+        wanted = ((number, x) for number, (x, _) in enumerate(source.read()) if number in places)
+        images = ((number, Image.fromarray(np.broadcast_to(x, (*x.shape[:2], 3)))) for number, x in wanted)
+    for number, image in images:
+        if (image.height - image.width) * (tile[0] - tile[1]) < 0:
+            image = image.transpose(Image.Transpose.TRANSPOSE)
+        if image.height < tile[0] or image.width < tile[1]:
+            image = ImageOps.fit(image, (tile[1], tile[0]), Image.Resampling.LANCZOS)
+        pixels = np.asarray(image).transpose(2, 0, 1)
+        for item in range(places[number], count, len(numbers)):
+            *corner, mirror = torch.rand(3, generator=generator("tile", item)).tolist()
+            top, left = (
+                int(at * (side - own + 1)) for at, side, own in zip(corner, pixels.shape[1:], tile, strict=True)
+            )
+            crop = pixels[:, top : top + tile[0], left : left + tile[1]]
+            tiles[item] = crop[..., ::-1] if item >= len(numbers) and mirror < 0.5 else crop
+    return torch.from_numpy(tiles)

@@ -1,0 +1,124 @@
+"""What `evaluate` shows: our files beside the baselines at equal size, as eval.json, a table and report.png."""
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+
+from data.inr.folders import score
+from data.inr.other_codecs import SETTINGS, at_size, available, sweep
+from data.report import new_figure, show_image, show_losses, show_text, write_figure
+from models.inr.linear import LinearModel
+
+SHOWN, SHOWN_SIDE = 3, 192  # images in the report, and the most pixels of each side
+CURVE_QUALITIES = (0, 5, 10, 20, 35, 50, 70)
+OURS, CODECS = "COMBINER", ("linear", *SETTINGS)
+CONVENTIONS = {
+    "bpp": "8 x the file's bytes on disk, header included, over the pixels. The prior is not counted",
+    "psnr": "over RGB, of the decoded 8-bit PNG, for each image and then averaged; at most 100",
+    "linear": "a Gaussian model of DCT coefficients, fitted to the prior's training tiles, through the same coder",
+    "JPEG, WebP, AVIF": f"Pillow with {SETTINGS}, interpolated in log size between the two nearest qualities. null: no"
+    " file of that codec is so small. A mean is over the images that have a figure, and `images` counts them",
+    "curves": "mean bpp and PSNR at fixed qualities",
+    "seconds": "a batch's time to encode over its images; the time from the file to its pixels",
+}
+
+
+class Comparison:
+    """One image under the baselines."""
+
+    def __init__(self, image: np.ndarray, linear: LinearModel) -> None:
+        self.image, self.linear = image, linear
+        self.sweeps = {codec: sweep(codec, image) for codec in SETTINGS if available(codec, image)}
+
+    def at(
+        self, decoded: np.ndarray, file_bytes: int, payload: int
+    ) -> tuple[dict[str, float | None], dict[str, np.ndarray]]:
+        """Each codec's PSNR at our file's size, and the middle of its picture under a title."""
+        linear = self.linear.transmit(self.image, payload)
+        scores: dict[str, float | None] = {OURS: score(decoded, self.image), "linear": score(linear, self.image)}
+        panels = {"original": self.image}
+        panels |= {
+            f"{name}, {file_bytes} B, {scores[name]:.1f} dB": x for name, x in ((OURS, decoded), ("linear", linear))
+        }
+        for codec, at in self.sweeps.items():
+            scores[codec], point = at_size(at, file_bytes)
+            panels[f"{codec}, {point.size} B, {point.psnr:.1f} dB"] = point.decoded
+        top, left = (max(side - SHOWN_SIDE, 0) // 2 for side in self.image.shape[1:])
+        return scores, {
+            title: x[:, top : top + SHOWN_SIDE, left : left + SHOWN_SIDE].copy() for title, x in panels.items()
+        }
+
+    def curves(self) -> dict[str, list[tuple[float, float]]]:
+        pixels = math.prod(self.image.shape[1:])
+        return {
+            name: [(8 * at(q).size / pixels, at(q).psnr) for q in CURVE_QUALITIES] for name, at in self.sweeps.items()
+        }
+
+
+def summary(items: Sequence[Mapping[str, Any]], curves: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """`items` has a row for each rate and image."""
+    scores, seconds = {}, {}
+    for rate in dict.fromkeys(item["rate"] for item in items):
+        rows = [item for item in items if item["rate"] == rate]
+        found = {name: [x for row in rows if (x := row["psnr"].get(name)) is not None] for name in (OURS, *CODECS)}
+        scores[rate] = {
+            **{name: fmean(row[name] for row in rows) for name in ("bytes", "bpp")},
+            "psnr": {name: fmean(values) for name, values in found.items() if values},
+            "images": {name: len(values) for name, values in found.items()},
+        }
+        seconds[rate] = {part: fmean(row[f"{part}_seconds"] for row in rows) for part in ("encode", "decode")}
+    means = {
+        name: np.mean(own, 0).tolist()
+        for name in SETTINGS
+        if len(own := [c[name] for c in curves if name in c]) == len(curves)
+    }
+    return {"scores": scores, "seconds": seconds, "curves": means, "conventions": CONVENTIONS, "items": items}
+
+
+def score_table(result: Mapping[str, Any]) -> str:
+    titles = ("bytes", "bpp", OURS, *CODECS, "encode s", "decode ms")
+    lines, notes = ["".join(f"{title:>{max(len(title) + 1, 8)}}" for title in titles)], []
+    for rate, row in result["scores"].items():
+        cells, total = [f"{row['bytes']:.0f}", f"{row['bpp']:.3f}"], row["images"][OURS]
+        for name in (OURS, *CODECS):
+            cells.append(
+                f"{row['psnr'][name]:.2f}" + "*" * (row["images"][name] < total) if name in row["psnr"] else "-"
+            )
+            if 0 < row["images"][name] < total:
+                notes.append(f"* {name} at {rate}: only {row['images'][name]} of the {total} images get so small")
+        cells += [f"{result['seconds'][rate]['encode']:.2f}", f"{1000 * result['seconds'][rate]['decode']:.1f}"]
+        lines.append("".join(f"{cell:>{max(len(title) + 1, 8)}}" for cell, title in zip(cells, titles, strict=True)))
+    heading = f"Mean PSNR in dB of {total} images at equal file size; the prior has {result['prior']['bytes']:,} bytes"
+    return "\n".join([heading, *lines, *notes])
+
+
+def write_report(
+    path: Path, result: Mapping[str, Any], panels: Sequence[Mapping[str, np.ndarray]], metrics: list[dict[str, Any]]
+) -> None:
+    figure = new_figure(14, 2.5 * len(panels) + 4)
+    above, below = figure.subfigures(2, 1, height_ratios=[2.5 * len(panels), 4])
+    for row, pictures in zip(above.subplots(len(panels), 2 + len(CODECS), squeeze=False), panels, strict=True):
+        for axes in row:
+            axes.set_axis_off()
+        for axes, (title, image) in zip(row, pictures.items(), strict=False):
+            show_image(axes, torch.from_numpy(image))
+            axes.set_title(title, size=10)
+    plot, losses, table = below.subplots(1, 3, width_ratios=[3, 2, 4])
+    rows = sorted(result["scores"].values(), key=lambda row: row["bpp"])
+    for name in (OURS, "linear"):
+        plot.plot([row["bpp"] for row in rows], [row["psnr"][name] for row in rows], "o-", label=name)
+    for name, points in result["curves"].items():
+        plot.plot(*zip(*points, strict=True), ".--", label=name)
+    plot.set(xlabel="bits per pixel", ylabel="PSNR, dB", xscale="log")
+    plot.xaxis.set_major_formatter("{x:g}")
+    plot.xaxis.set_minor_formatter(lambda x, _: f"{x:g}" if f"{x:e}"[0] in "235" else "")
+    plot.grid(alpha=0.3, which="both")
+    plot.legend()
+    show_losses(losses, metrics)
+    show_text(table, score_table(result))
+    write_figure(path, figure)

@@ -1,0 +1,1 @@
+"""COMBINER: its network, posteriors, relative entropy coding, encoder and decoder."""

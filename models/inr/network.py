@@ -1,0 +1,96 @@
+"""COMBINER's network, from a pixel's position to its colour, for a whole batch of images with their own weights."""
+
+import math
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from common.pixels import grid_coordinates
+
+MOST_PIXELS = 2**19  # of one network in one step, which bounds the time and memory of a step on a huge image
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """Fourier features, then `layers` affine layers with sines between. SIREN's factor w0 is inside the weights."""
+
+    frequencies: tuple[float, ...]
+    hidden: int
+    layers: int
+
+    @property
+    def shapes(self) -> list[tuple[int, int]]:
+        """Of the pieces of a weight vector: layer 1's matrices for the row and the column, and its bias; and so on."""
+        by_axis = (self.hidden, 2 * len(self.frequencies))
+        later = pairwise([self.hidden] * (self.layers - 1) + [3])
+        return [by_axis, by_axis, (self.hidden, 1), *(shape for i, o in later for shape in ((o, i), (o, 1)))]
+
+    @property
+    def weights(self) -> int:
+        return sum(map(math.prod, self.shapes))
+
+    def features(self, side: int, device: torch.device | None = None) -> Tensor:
+        """(2 F, side): cos(pi f x) for each frequency, then the sines, at the pixel centres x of one axis."""
+        angles = math.pi * torch.tensor(self.frequencies, dtype=torch.float64)[:, None] * grid_coordinates(side).T
+        return torch.cat([angles.cos(), angles.sin()]).float().to(device)
+
+
+def geometric(lowest: float, highest: float, count: int) -> tuple[float, ...]:
+    """Rounded, so that they are the same numbers on every machine."""
+    return tuple(float(f"{lowest * (highest / lowest) ** (i / max(count - 1, 1)):.6g}") for i in range(count))
+
+
+def render(arch: Architecture, weights: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    """Weights (B, n) and the features of h rows and w columns to colours (B, 3, h, w).
+
+    Layer 1 is a(row) + c(column), so it costs h + w products, not h w.
+    """
+    pieces = weights.split([math.prod(shape) for shape in arch.shapes], dim=1)
+    by_row, by_column, bias, *later = (
+        piece.unflatten(1, shape) for piece, shape in zip(pieces, arch.shapes, strict=True)
+    )
+    with torch.autocast("cuda" if weights.is_cuda else "cpu", enabled=False):  # phases need float32
+        a = (by_row.flatten(0, 1) @ rows).unflatten(0, bias.shape[:2]) + bias  # (B, hidden, h)
+        c = (by_column.flatten(0, 1) @ columns).unflatten(0, bias.shape[:2])  # (B, hidden, w)
+    if arch.layers == 2:  # sin(a + c) = sin a cos c + cos a sin c, so no sine is taken per pixel either
+        left = torch.cat([a.sin(), a.cos()], dim=1)[:, :, None] * later[0].mT.repeat(1, 2, 1)[..., None]
+        x = torch.bmm(left.flatten(2).mT, torch.cat([c.cos(), c.sin()], dim=1)).view(len(a), 3, -1) + later[1]
+    else:
+        x = (a[..., None] + c[:, :, None]).flatten(2)  # (B, hidden, h w)
+        for matrix, bias in zip(later[::2], later[1::2], strict=True):
+            x = torch.baddbmm(bias, matrix, x.sin())
+    return x.float().unflatten(2, (a.shape[2], c.shape[2]))
+
+
+def sample_grid(size: tuple[int, ...], share: float, rng: torch.Generator) -> tuple[Tensor, ...] | None:
+    """Random rows and columns that cross in about `share` of the pixels; None for all of them."""
+    kept = math.sqrt(min(share, MOST_PIXELS / math.prod(size)))
+    return None if kept == 1 else tuple(torch.randperm(side, generator=rng)[: math.ceil(side * kept)] for side in size)
+
+
+def on_grid(grid: tuple[Tensor, ...] | None, pixels: Tensor, rows: Tensor, columns: Tensor) -> tuple[Tensor, ...]:
+    """The pixels (..., H, W), and the features of the rows and of the columns, that a `sample_grid` keeps."""
+    if grid is None:
+        return pixels, rows, columns
+    some_rows, some_columns = (numbers.to(pixels.device, non_blocking=True) for numbers in grid)
+    return pixels[..., some_rows[:, None], some_columns], rows[:, some_rows], columns[:, some_columns]
+
+
+class PriorNet(nn.Module):
+    """The prior N(centre, scale^2), as a map from whitened weights u ~ N(0, I) to the picture that they draw."""
+
+    def __init__(self, arch: Architecture, w0: float, c: float, spread: float) -> None:
+        super().__init__()
+        self.arch = arch
+        # SIREN's ranges (arXiv 2006.09661), times w0 wherever a sine follows.
+        ranges = [w0 / (4 * len(arch.frequencies))] * 3 + [math.sqrt(c / arch.hidden)] * 2 * (arch.layers - 1)
+        ranges[-2:] = [ranges[-1] / w0] * 2
+        reach = torch.cat([torch.full((math.prod(shape),), r) for shape, r in zip(arch.shapes, ranges, strict=True)])
+        self.centre = nn.Parameter(reach * (2 * torch.rand(arch.weights) - 1))
+        self.log_scale = nn.Parameter((reach * spread).log())
+        self.centre.data[-3:] = 0.47  # mid-grey
+
+    def forward(self, u: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+        return render(self.arch, torch.addcmul(self.centre, self.log_scale.exp(), u), rows, columns)

@@ -1,0 +1,66 @@
+"""All that an encoder and a decoder share."""
+
+import hashlib
+import json
+import math
+from dataclasses import asdict, dataclass
+from functools import cached_property
+
+import numpy as np
+
+from models.inr.blocks import Patching, Plan, Scheme
+from models.inr.network import Architecture
+
+RATE_RANGE = 2  # a prior serves from its own rate over this to its own rate times this
+MOST_WEIGHT, MOST_WIDTH = 512, 2048  # within these the decoder's sums are exact
+
+
+@dataclass(frozen=True, eq=False)
+class Prior:
+    arch: Architecture
+    centre: np.ndarray  # (n,) float32
+    scale: np.ndarray
+    scheme: Scheme
+    tile: tuple[int, ...]  # the size that it was trained on
+    whole: bool  # one network draws a whole image of any size, instead of one tile
+    payload: int  # bytes for a tile at its own rate
+    # Only the encoder needs these.
+    log_std: np.ndarray  # where posteriors start
+    beta: float
+    lr: float
+    pixel_share: float
+
+    def __post_init__(self) -> None:
+        if {len(part) for part in (self.centre, self.scale, self.log_std, self.scheme.loads)} != {self.arch.weights}:
+            raise ValueError("its arrays do not fit its network")
+        if not (np.abs(self.centre) + 4 * np.abs(self.scale) < MOST_WEIGHT).all():
+            raise ValueError(f"its weights are not all within {MOST_WEIGHT}: the training diverged")
+        if not (
+            max(self.arch.hidden, 4 * len(self.arch.frequencies)) <= MOST_WIDTH and 1 <= self.scheme.block_bits <= 20
+        ):
+            raise ValueError("its network or its blocks are too wide")
+
+    @cached_property
+    def fingerprint(self) -> bytes:
+        """SHA-256 of all that decides the pixels."""
+        settings = [*asdict(self.arch).values(), *asdict(self.scheme).values(), self.tile, self.whole, self.payload]
+        arrays = (array.astype("<f4").tobytes() for array in (self.centre, self.scale))
+        return hashlib.sha256(json.dumps(settings).encode() + b"".join(arrays)).digest()
+
+    def turns(self, size: tuple[int, ...]) -> bool:
+        """Whether an image is coded transposed, to lie as the training images did."""
+        return self.whole and (size[0] - size[1]) * (self.tile[0] - self.tile[1]) < 0
+
+    def patching(self, size: tuple[int, ...]) -> Patching:
+        size = size[::-1] if self.turns(size) else size
+        return Patching(size, size if self.whole else self.tile)
+
+    def plan(self, size: tuple[int, ...], payload: int) -> Plan:
+        return Plan(self.scheme, len(self.patching(size)), payload)
+
+    def payloads(self, size: tuple[int, ...]) -> tuple[int, int, int]:
+        """The least, the usual and the most bytes for an image. Patches that are mostly outside it need fewer."""
+        patches, area = len(self.patching(size)), math.prod(self.tile)
+        filled = min(math.prod(size), patches * area)
+        usual = max(self.payload * filled // area, min(self.payload, 8), patches)
+        return max(usual // RATE_RANGE, patches), usual, self.payload * patches * RATE_RANGE

@@ -1,0 +1,476 @@
+"""COMBINER (Guo et al., arXiv 2305.19185): compress an image as a sample of a small network's weights.
+
+    python run_inr_compress.py --config demo                     # learn a prior; the same command resumes
+    python run_inr_compress.py --config kodak --data-dir CLIC    # a rank per GPU; also under torchrun and srun
+    python run_inr_compress.py encode photos --checkpoint runs/demo/inr --bpp 0.5 --output coded
+    python run_inr_compress.py decode coded --checkpoint runs/demo/inr --output decoded
+    python run_inr_compress.py evaluate --checkpoint runs/demo/inr --bpp 0.3 0.5 0.8
+
+The manual is docs/inr_compress.md.
+"""
+
+import math
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, fields, replace
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+from typing import Any, Literal
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from common.checkpoints import Checkpoints
+from common.cli import parse
+from common.config import Options, RunConfig, inputs, option
+from common.errors import InputError
+from common.files import make_folder, write_json
+from common.guard import StepGuard
+from common.launch import launch
+from common.logger import Logger, read_metrics
+from common.progress import Progress
+from common.seeding import generator, seed_torch
+from common.world import World, data_parallel, micro_batches
+from data.images import list_images, open_rgb, write_image
+from data.inputs import find_inputs, unique_stems
+from data.inr import original
+from data.inr.bitstream import overhead
+from data.inr.folders import Task, decode_file, encode_batch, in_batches, match_prior, payload_of
+from data.inr.pictures import Tiles, load_tiles, natural_order, pictures_of, pictures_to_score
+from data.inr.priors import NAME, PriorFile, load_prior, prior_of, priors_in, read_prior, training_config
+from data.inr.report import SHOWN, Comparison, score_table, summary, write_report
+from data.pictures import grid
+from models.inr import decoder, encoder
+from models.inr.encoder import Effort, Fitting, jobs_of
+from models.inr.linear import LinearModel
+from models.inr.network import Architecture, PriorNet, geometric, on_grid, render, sample_grid
+from models.inr.posteriors import Posteriors
+from models.inr.prior import MOST_WIDTH, Prior
+
+# ----------------------------------------------------------------------------------------------------------------------
+# Learning a prior
+
+
+@dataclass(frozen=True, kw_only=True)
+class Blocks(Options):
+    """They are part of a prior, but not of its training: `encode` can change them, which makes another prior."""
+
+    block_bits: int | None = option(None, "most bits of a block, kappa (default: 16)", least=4, most=20, free=True)
+    block_size: int | None = option(None, "most weights in a block (default: 128)", least=1, most=512, free=True)
+    candidate_seed: int | None = option(None, "of the shared draws (default: 22)", least=0, free=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(Blocks, RunConfig):
+    # Data and rate
+    data_dir: Path | None = option(None, "a folder of images, CIFAR-10, or a .npz", free=True)
+    builtin_data: bool = option(False, "without --data-dir, use scikit-image's photos", free=True)
+    tile: tuple[int, ...] = option((32, 32), "rows and columns that one network draws", least=2, most=4096)
+    whole: bool = option(False, "code an image of any size with one network, instead of tile by tile")
+    global_batch: int = option(
+        1024, "training tiles; every step sees all", least=1, most=2**17, unsets="batch_per_rank"
+    )
+    bytes: int | None = option(None, "size of a file of one tile, header included", least=10, unsets="bpp")
+    bpp: float | None = option(None, "or the rate in bits per pixel; with neither, --beta decides", unsets="bytes")
+    val_images: int = option(8, "tiles to validate on", least=1, most=4096)
+    val_steps: int = option(300, "of fitting in a validation", least=1, free=True)
+    # Model
+    model: Literal["combiner"] = option("combiner", "the kind of codec")
+    features: int = option(48, "Fourier features, a multiple of 4", least=4, most=MOST_WIDTH)
+    frequencies: tuple[float, ...] = option((0.5, 12.0), "lowest and highest, in cycles a tile", least=1e-3, most=2**16)
+    hidden: int = option(32, "units of each hidden layer", least=1, most=MOST_WIDTH)
+    layers: int = option(2, "affine layers", least=2, most=32)
+    w0: float = option(7.0, "SIREN's frequency factor, which sets the first weights' range", least=1e-3, most=1000)
+    c: float = option(1.5, "SIREN's constant for the later weights' range", least=1e-6, most=100)
+    spread: float = option(0.3, "the prior's first deviation, as a share of those ranges", least=1e-6, most=10)
+    # Optimiser
+    beta: float = option(
+        2e-6, "weight of the KL beside the mean squared error; with a rate, only its start", least=1e-12
+    )
+    lr: float = option(0.25, "of the posteriors", least=0)
+    centre_lr: float = option(0.02, "of the prior's mean", least=0)
+    scale_lr: float = option(0.06, "of its log deviation", least=0)
+    update_every: int = option(5, "steps between closed-form updates of the prior", least=1)
+    pixel_share: float = option(1.0, "share of a tile's pixels that a step sees", least=1e-4, most=1)
+    micro_batch: int | None = option(128, "most tiles in a forward pass", least=1, free=True)
+
+
+# fmt: off
+DEEP = {"w0": 30, "c": 6, "spread": 0.5, "lr": 0.05, "centre_lr": 1e-3, "scale_lr": 3e-3, "precision": "fp32"}
+CPU = {"steps": 1200, "log_every": 20, "eval_every": 400, "save_every": 400}
+PRESETS: dict[str, Mapping[str, Any]] = {
+    "smoke": {
+        "builtin_data": True, "tile": (16, 16), "features": 16, "frequencies": (0.5, 3), "hidden": 16, "bytes": 30,
+        "block_bits": 8, "global_batch": 12, "lr": 0.02, "centre_lr": 0.005, "scale_lr": 0.005, "val_steps": 10,
+        "steps": 20, "log_every": 1, "eval_every": 10, "save_every": 5,
+    },
+    "demo": CPU | {"builtin_data": True, "bpp": 0.5},
+    "cifar10-cpu": CPU | {"bytes": 128},
+    "cifar10": {"bytes": 128, "global_batch": 2048, "steps": 20_000, "micro_batch": 2048, "precision": "fp32"},
+    "kodak": DEEP | {  # the original's network and schedule
+        "tile": (512, 768), "whole": True, "features": 64, "frequencies": (1, 1024), "hidden": 48, "layers": 6,
+        "beta": 5e-7, "global_batch": 128, "micro_batch": 4, "steps": 19_400, "update_every": 200, "pixel_share": 0.25,
+        "block_size": 25, "val_images": 2, "val_steps": 2000, "eval_every": 1600, "save_every": 1600,
+    },
+}
+EFFORTS = {"fast": Effort(300, 4), "normal": Effort(1000, 15), "high": Effort(4000, 60), "paper": Effort(25_000, 12)}
+
+# cambridge-mlg/combiner's spellings; its config files go through `original.translate`. None: ignored with a warning.
+ANY = {"dataset": "dataset", "port_offset": None}
+OLD_FLAGS: dict[str, Mapping[str, str | None]] = {
+    "train": ANY | {"model_resume": None, "epoch_start": None},
+    "encode": ANY, "decode": ANY, "evaluate": ANY,
+}
+# fmt: on
+
+
+class Shard:
+    """This rank's posteriors, and beta. They are saved by tile, so a run resumes on any number of ranks."""
+
+    def __init__(self, cfg: Config, weights: int, world: World) -> None:
+        self.world, self.tiles = world, world.share(cfg.global_batch)
+        self.q = Posteriors.start(len(self.tiles), torch.full((weights,), -2.0, device=world.device))
+        self.beta = torch.tensor(cfg.beta, device=world.device)
+
+    def state_dict(self) -> dict[str, Any]:
+        names = ("parameters", "momentum", "variance")
+        state = {name: torch.cat(self.world.gather(getattr(self.q, name).cpu()), dim=1) for name in names}
+        return state | {"steps": self.q.steps, "beta": self.beta.cpu()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name in ("parameters", "momentum", "variance"):
+            getattr(self.q, name).copy_(state[name][:, self.tiles.start : self.tiles.stop])
+        self.q.steps = state["steps"]
+        self.beta.copy_(state["beta"])
+
+
+@torch.no_grad()
+def update_prior(net: PriorNet, q: Posteriors, tiles: int, world: World) -> None:
+    """The Gaussian nearest to all ranks' posteriors, in closed form. They are whitened again, and so do not move."""
+    moments = torch.stack([q.mean, q.mean**2 + (2 * q.log_std).exp()]).sum(1, dtype=torch.float64)
+    mean, square = world.sum(moments) / tiles
+    mean, deviation = mean.float(), (square - mean**2).sqrt().float()
+    net.centre += net.log_scale.exp() * mean
+    net.log_scale += deviation.log()
+    q.mean.sub_(mean).div_(deviation)
+    q.log_std.sub_(deviation.log())
+
+
+def train(cfg: Config, world: World) -> None:
+    """Learn a prior over the network's weights for one rate, or go on learning it."""
+    cfg, tiles, arch, payload = prepare_training(cfg, world)
+    rate = f"{payload} bytes a tile" if payload else f"beta {cfg.beta:g}"
+    world.print(f"{tiles}\n{arch.weights:,} weights at {rate}, {cfg.steps:,} steps, {world}: {cfg.run_dir}")
+    if cfg.dry_run:
+        return
+
+    seed_torch(cfg.seed, "weights")
+    net, shard = PriorNet(arch, cfg.w0, cfg.c, cfg.spread).to(world.device), Shard(cfg, arch.weights, world)
+    linear = LinearModel(min(32, *cfg.tile)).fit(tiles.train)
+    optimizer = torch.optim.Adam([{"params": [p]} for p in net.parameters()], betas=(0.9, 0.99), eps=1e-15, fused=True)
+    guard, log = StepGuard(optimizer, cfg, world), Logger(cfg, world)
+    facts = tiles.facts | {"architecture": asdict(arch), "payload": payload}
+    parts: dict[str, Any] = {"net": net, "posteriors": shard, "linear": linear}
+    checkpoints = Checkpoints(cfg, world, facts, **parts, optimizer=optimizer, guard=guard, log=log)
+
+    def current() -> PriorFile:
+        return prior_of(cfg.to_dict(), facts, {name: part.state_dict() for name, part in parts.items()})
+
+    if (done := checkpoints.resume()) < cfg.steps:
+        q, count, mine = shard.q, cfg.global_batch, slice(shard.tiles.start, shard.tiles.stop)
+        pixels, features = tiles.train[mine].to(world.device), [arch.features(side, world.device) for side in cfg.tile]
+        model: Any = data_parallel(net, world, example=(q.mean[:1], *(part[:, :2] for part in features)))
+        model = torch.compile(model) if cfg.compile else model
+        with log.recording(done):
+            for step in range(done + 1, cfg.steps + 1):
+                rng, progress = generator(cfg.seed, "step", step), step / cfg.steps
+                decay = min(1, 0.05 + 1.9 * (1 - progress))
+                for group, lr in zip(optimizer.param_groups, (cfg.centre_lr, cfg.scale_lr), strict=True):
+                    group["lr"] = lr * decay
+                # Tile i takes window i of one draw: every weight's noise is independent over the tiles, on any ranks.
+                pool = torch.randn(count + arch.weights, generator=rng).to(world.device, non_blocking=True)
+                noise = pool.unfold(0, arch.weights, 1)[mine]
+                targets, rows, columns = on_grid(sample_grid(cfg.tile, cfg.pixel_share, rng), pixels, *features)
+
+                error, by_sample = torch.zeros((), device=world.device), []
+                for u, target in micro_batches(model, (q.sample(noise), targets), cfg.micro_batch):
+                    with world.autocast():  # through the wrapper, which averages the prior's gradient over the ranks
+                        drawn = model(u := u.detach().requires_grad_(), rows, columns)
+                    share = F.mse_loss(drawn, target / 255, reduction="sum") * (world.size / count / target[0].numel())
+                    guard.scale(share).backward()
+                    error += share.detach()
+                    by_sample.append(u.grad)
+                unit = guard.scale(error.new_full((), world.size / count))  # back to each tile's own error
+                grad_norm = guard.step(step)
+                healthy = guard.skipped_in_a_row == 0
+                gradients = q.gradients(torch.cat(by_sample).div_(unit), noise, shard.beta)
+                q.step(gradients.masked_fill_(~healthy, 0), healthy * cfg.lr * decay, 16)
+
+                nats = q.kl().sum() * world.size / count  # the logger takes the mean over the ranks
+                values = {"loss": error + shard.beta * nats, "mse": error, "kl_bytes": nats / math.log(256)}
+                if step % cfg.update_every == 0:
+                    update_prior(net, q, count, world)
+                    if payload:  # steer beta towards the rate, which is approached from twice as high
+                        cost = world.sum(q.kl().sum(dtype=torch.float64)) / count / math.log(256)
+                        shard.beta *= (cost / payload / max(2 - progress / 0.6, 1)).sqrt().clamp(1 / 1.1, 1.1)
+
+                scores = {}
+                if cfg.due(step, cfg.eval_every):
+                    preview = cfg.run_dir / "samples" / f"step_{step:08d}.png"
+                    scores = validate(current().prior, tiles.val.numpy(), cfg, preview, world)
+                    log.image(step, "samples", preview)
+                log.add(step, **values, beta=shard.beta.clone(), grad_norm=grad_norm, **scores)
+                checkpoints.save_if_due(step)
+    finished = current()  # also in a run that was killed between its last checkpoint and here
+    world.from_main(lambda: finished.write(cfg.run_dir / NAME))
+    world.print(f"{cfg.run_dir / NAME}: fingerprint {finished.prior.fingerprint.hex()[:12]}")
+
+
+def prepare_training(cfg: Config, world: World) -> tuple[Config, Tiles, Architecture, int | None]:
+    """The settled config, the data, the network's shape, and the bytes that a tile should cost."""
+    if cfg.data_dir is None and not cfg.builtin_data:
+        raise InputError("there is no data: give --data-dir (or try --config demo)")
+    if cfg.features % 4 or len(cfg.frequencies) != 2 or len(cfg.tile) not in (1, 2):
+        raise InputError("--features must be a multiple of 4, --frequencies two numbers, and --tile one or two")
+    cfg = replace(
+        cfg, tile=(cfg.tile * 2)[:2], steps=math.ceil(cfg.epochs or cfg.steps), epochs=None
+    )  # a step is a pass
+    cfg = cfg.resolved(cfg.global_batch, world.size)
+    arch = Architecture(geometric(*cfg.frequencies, count=cfg.features // 4), cfg.hidden, cfg.layers)
+    payload = cfg.bytes - overhead(cfg.tile) if cfg.bytes else None
+    payload = round(cfg.bpp * math.prod(cfg.tile) / 8) if cfg.bpp is not None else payload
+    if payload is not None and not 2 <= payload <= arch.weights:
+        raise InputError(
+            f"this network can carry 2 to {arch.weights} bytes a tile, not {payload}: see --bpp and --hidden"
+        )
+    return cfg, load_tiles(cfg.data_dir, cfg.tile, cfg.global_batch, cfg.val_images), arch, payload
+
+
+def validate(prior: Prior, tiles: np.ndarray, cfg: Config, preview: Path, world: World) -> dict[str, float]:
+    """Fit held-out tiles briefly. The figures are estimates, from the posteriors; the preview is really coded."""
+
+    def measure(indices: range) -> tuple[Tensor, Tensor]:
+        jobs = [job for index in indices for job in jobs_of(prior, tiles[index], prior.payload)]
+        fitting = Fitting(prior, jobs, Effort(cfg.val_steps, 0, cfg.lr), world.device, world.autocast)
+        fitting.fit()
+        estimates = torch.stack([-10 * fitting.errors.log10(), fitting.q.kl().sum(1) / math.log(256)], dim=1).cpu()
+        decoded = [decoder.decode(prior, cfg.tile, prior.payload, row[None]) for row in fitting.code()]
+        return estimates, torch.from_numpy(np.stack(decoded))
+
+    estimates, decoded = map(
+        torch.cat, zip(*world.map(measure, len(tiles), cfg.micro_batch or len(tiles)), strict=True)
+    )
+    if world.is_main:
+        write_image(preview, grid(torch.cat([torch.from_numpy(tiles[:8]), decoded[:8]]), columns=len(decoded[:8])))
+    return dict(zip(("val_psnr_estimate", "val_kl_bytes"), estimates.double().mean(0).tolist(), strict=True))
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# Using a prior
+
+
+@dataclass(frozen=True, kw_only=True)
+class PriorOptions(Options):
+    checkpoint: Path | None = option(None, "a prior, a run folder or a checkpoint")
+    run_dir: Path | None = option(None, "stands in for --checkpoint")
+    output: Path | None = option(None, "folder to write to (default: inside the run's folder)")
+    image_id: int | None = option(None, "only this one of the images, counted from 1", least=1)
+
+    @property
+    def source(self) -> Path:
+        if (path := self.checkpoint or self.run_dir) is None:
+            raise InputError("which prior? Give --checkpoint, for example a run's folder")
+        return path
+
+    def folder(self, name: str) -> Path:
+        return self.output or (self.source if self.source.is_dir() else Path()) / name
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderOptions(Blocks, PriorOptions):
+    effort: Literal["fast", "normal", "high", "paper"] = option("normal", "each takes about 4 times the one before")
+    fit_steps: int | None = option(None, "overrule the effort's steps of fitting", least=1)
+    refine_steps: int | None = option(None, "and its steps after each block", least=0)
+    lr: float | None = option(None, "of the posteriors (default: as in training)", least=0)
+    adjust_every: int | None = option(None, "steps between changes of the blocks' betas (default: 5)", least=1)
+    adjust_most: float | None = option(None, "the largest factor of such a change (default: 1.05)", least=1)
+    slack: float | None = option(None, "bits by which a block may miss its budget unadjusted (default: 0)", least=0)
+    a_star: bool = option(False, "A* coding, as in the paper: a true sample, instead of the likeliest candidate")
+    count: int | None = option(None, "only the first so many images", least=1)
+    batch_size: int = option(64, "most small images that a rank fits at a time", least=1)
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = option("fp32", "of the fitting; decoding is always exact")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncodeConfig(EncoderOptions):
+    inputs: tuple[Path, ...] = inputs("images, or folders of them")
+    bytes: int | None = option(None, "of each file, exactly (default: the prior's rate)", unsets="bpp")
+    bpp: float | None = option(None, "or bits per pixel, header included", unsets="bytes")
+    shard: str = option("0/1", "I/N: only every Nth image, from the Ith; in a job array, {task}/{tasks}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecodeConfig(PriorOptions):
+    inputs: tuple[Path, ...] = inputs(
+        ".inr files, or folders of them. Without --checkpoint, priors beside them are tried"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluateConfig(EncoderOptions):
+    data_dir: Path | None = option(None, "images to score: their test split, else all (default: the run's data)")
+    bytes: tuple[int, ...] | None = option(None, "file sizes to score at (default: the prior's rate)", unsets="bpp")
+    bpp: tuple[float, ...] | None = option(None, "or rates", unsets="bytes")
+
+
+def open_prior(cfg: EncoderOptions) -> PriorFile:
+    file = load_prior(cfg.source)
+    given = {"block_bits": cfg.block_bits, "block_size": cfg.block_size, "seed": cfg.candidate_seed}
+    scheme = replace(file.prior.scheme, **{name: value for name, value in given.items() if value is not None})  # type: ignore[arg-type]
+    return replace(file, prior=replace(file.prior, scheme=scheme))
+
+
+def chosen(cfg: PriorOptions, items: Sequence[Any]) -> Sequence[Any]:
+    if cfg.image_id and cfg.image_id > len(items):
+        raise InputError(f"--image-id {cfg.image_id}: there are only {len(items)} images")
+    return items[cfg.image_id - 1 : cfg.image_id] if cfg.image_id else items
+
+
+def encode_tasks(tasks: Sequence[Task], prior: Prior, cfg: EncoderOptions, world: World) -> list[dict[str, Any]]:
+    """Each rank encodes its own batches, with no communication. Returns every file's record."""
+    given = {spec.name: value for spec in fields(Effort) if (value := getattr(cfg, spec.name)) is not None}
+    effort = replace(EFFORTS[cfg.effort], **{"lr": prior.lr} | given)
+    batches = list(in_batches(tasks, prior, cfg.batch_size))
+    patches = [sum(len(prior.patching(task.picture.size)) for task in batch) for batch in batches]
+    how = {"autocast": world.autocast, "draw": torch.compile(render) if cfg.compile else render}
+    total, line = sum(patches[index] for index in world.share(len(batches))), "{l_bar}{bar}| [{elapsed}<{remaining}]"
+    with Progress(total=total, desc="encoding", bar_format=line, disable=not world.is_main) as bar:
+
+        def work(indices: range) -> list[dict[str, Any]]:
+            end, advance = bar.n + patches[indices.start], lambda share: bar.update(min(share, total - bar.n))
+            run = partial(encoder.encode, prior, effort=effort, device=world.device, tick=advance, **how)
+            records = encode_batch(batches[indices.start], prior, repr(effort), run)
+            advance(end - bar.n)  # past the files that were there already
+            return records
+
+        return [record for records in world.map(work, len(batches), 1) for record in records]
+
+
+def encode(cfg: EncodeConfig, world: World) -> None:
+    """Compress images to .inr files of an exact size. The same command goes on where it stopped."""
+    file, output = open_prior(cfg), cfg.folder("encoded")
+    index, _, shards = cfg.shard.partition("/")
+    if not (index.isdecimal() and shards.isdecimal() and int(index) < int(shards)):
+        raise InputError(f"--shard must be like 0/4 to 3/4, not {cfg.shard!r}")
+    files = find_inputs(cfg.inputs, lambda folder: natural_order(list_images(folder)), "images")[: cfg.count]
+    named = chosen(cfg, list(zip(files, unique_stems(path.stem for path in files), strict=True)))[
+        int(index) :: int(shards)
+    ]
+    pictures = pictures_of(named, speak=world.is_main)
+    tasks = [Task(p, payload_of(file.prior, p, cfg.bytes, cfg.bpp), output / f"{p.stem}.inr") for p in pictures]
+    world.print(f"{len(tasks)} images, {world}: {output}")
+    if cfg.dry_run or not tasks:
+        return
+
+    world.from_main(lambda: file.write(output / file.name))  # so that the folder is all that a decoder needs
+    records = encode_tasks(tasks, file.prior, cfg, world)
+    means = [fmean(record[name] for record in records) for name in ("bytes", "bpp", "psnr")]
+    world.print("Means: {:.0f} bytes, {:.3f} bpp, {:.2f} dB. Decoding needs {}.".format(*means, output / file.name))
+
+
+def decode(cfg: DecodeConfig, world: World) -> None:
+    """Turn .inr files into PNGs. That takes the prior and nothing else, and gives the same pixels everywhere."""
+    files = chosen(
+        cfg, find_inputs(cfg.inputs, lambda folder: natural_order(list(folder.rglob("[!.]*.inr"))), ".inr files")
+    )
+    source = cfg.checkpoint or cfg.run_dir
+    folders = [*filter(None, [source]), *(path.parent for path in files if not cfg.checkpoint)]
+    priors = [load_prior(source).prior] if source else []
+    priors += [read_prior(path).prior for path in priors_in(folders)]  # a run keeps those that it has replaced
+    if not priors:
+        raise InputError(f"which prior? There is none beside {files[0]}: give --checkpoint")
+    for path in files:
+        match_prior(path, priors)
+    output = cfg.output or (source if source and source.is_dir() else Path()) / "decoded"
+    world.print(f"{len(files)} files, {world}: {output}")
+    targets = [output / f"{stem}.png" for stem in unique_stems(path.stem for path in files)]
+
+    def work(indices: range) -> None:
+        write_image(targets[indices.start], torch.from_numpy(decode_file(files[indices.start], priors)))
+
+    world.map(work, 0 if cfg.dry_run else len(files), 1, "decoding")
+
+
+def evaluate(cfg: EvaluateConfig, world: World) -> None:
+    """Encode images, decode the files, and score them beside JPEG, WebP, AVIF and a linear model at equal size."""
+    file, output = open_prior(cfg), cfg.folder(".")
+    if cfg.data_dir:
+        pictures = pictures_to_score(cfg.data_dir, cfg.count, world.is_main)
+    else:
+        trained = training_config(cfg.source)
+        data_dir = trained["data_dir"] and Path(trained["data_dir"])
+        pictures = pictures_to_score(data_dir, cfg.count, world.is_main, held_out=trained["val_images"])
+    pictures = list(chosen(cfg, pictures))
+    rates: dict[str, tuple[int | None, float | None]] = {f"{size} bytes": (size, None) for size in cfg.bytes or ()}
+    rates = rates or {f"{bpp:g} bpp": (None, bpp) for bpp in cfg.bpp or ()} or {"own rate": (None, None)}
+    tasks = {
+        rate: [
+            Task(p, payload_of(file.prior, p, *size), output / "files" / rate.replace(" ", "_") / f"{p.stem}.inr")
+            for p in pictures
+        ]
+        for rate, size in rates.items()
+    }
+    world.print(f"{len(pictures)} images at {', '.join(rates)}, {world}: {output / 'report.png'}")
+    if cfg.dry_run:
+        return
+
+    make_folder(output)
+    records = {rate: encode_tasks(tasks[rate], file.prior, cfg, world) for rate in rates}
+
+    def work(indices: range) -> tuple[list[dict[str, Any]], dict[str, Any], dict[str, np.ndarray]]:
+        index, items, panels = indices.start, [], []
+        comparison = Comparison(pictures[index].read(), file.linear)
+        for rate in rates:
+            task, start = tasks[rate][index], time.perf_counter()
+            decoded = torch.from_numpy(decode_file(task.path, [file.prior]))
+            seconds = time.perf_counter() - start
+            write_image(png := task.path.with_suffix(".png"), decoded)
+            scores, shown = comparison.at(
+                np.array(open_rgb(png)).transpose(2, 0, 1), task.path.stat().st_size, task.payload
+            )
+            record = {name: records[rate][index][name] for name in ("source", "size", "bytes", "bpp", "encode_seconds")}
+            items.append({"rate": rate, **record, "decode_seconds": seconds, "psnr": scores})
+            panels.append(shown)
+        return items, comparison.curves(), panels[len(panels) // 2] if index < SHOWN else {}
+
+    items, curves, panels = zip(*world.map(work, len(pictures), 1, "baselines"), strict=True)
+    if not world.is_main:
+        return
+    result = {
+        "version": 1,
+        "prior": {
+            "source": str(cfg.source),
+            "fingerprint": file.prior.fingerprint.hex(),
+            "bytes": len(file.to_bytes()),
+        },
+        "encoder": {"effort": cfg.effort, "a_star": cfg.a_star, "on": str(world)},
+        **summary([item for own in items for item in own], curves),
+    }
+    write_json(output / "eval.json", result)
+    write_report(output / "report.png", result, panels[:SHOWN], read_metrics(cfg.source))
+    print(score_table(result))
+
+
+def main() -> None:
+    argv = original.long_flags(sys.argv[1:])
+    command = next((word for word in argv[:1] if word in OLD_FLAGS), "train")
+    translate = partial(original.translate, command, PRESETS["kodak"])
+    launch(*parse([train, encode, decode, evaluate], PRESETS, OLD_FLAGS, argv, translate))
+
+
+if __name__ == "__main__":
+    main()

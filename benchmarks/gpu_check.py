@@ -24,6 +24,7 @@ from tests.jobs import Jobs, assert_identical, metrics, saved_steps, starts
 PAPER_SIZE = {
     "train_ddpm.py": ("--config cifar10 --builtin-data shapes --dropout 0 --warmup-steps 0 --val-images 4", 128),
     "train_holo.py": ("--config 1080p-green --builtin-data --fit cover --nominal-batch 1 --val-images 1", 4),
+    "run_inr_compress.py": ("--config kodak --builtin-data --val-images 1 --val-steps 2", 16),
 }
 
 

@@ -178,7 +178,7 @@ def _apply(
         values[name] = convert(value, kinds[name], describe(key))
     for spec in fields(config):
         other = spec.metadata.get("unsets")
-        if other and spec.name in keys:
+        if other and spec.name in keys and values[spec.name] is not None:
             if other in keys and values[other] is not None:
                 raise InputError(f"give {describe(keys[spec.name])} or {describe(keys[other])}, not both")
             values[other] = None

@@ -7,8 +7,6 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from common.pixels import grid_coordinates
-
 MOST_PIXELS = 2**19  # of one network in one step, which bounds the time and memory of a step on a huge image
 
 
@@ -33,7 +31,8 @@ class Architecture:
 
     def features(self, side: int, device: torch.device | None = None) -> Tensor:
         """(2 F, side): cos(pi f x) for each frequency, then the sines, at the pixel centres x of one axis."""
-        angles = math.pi * torch.tensor(self.frequencies, dtype=torch.float64)[:, None] * grid_coordinates(side).T
+        centres = (2 * torch.arange(side, dtype=torch.float64) + 1) / side - 1  # float32 would blur f = 1024
+        angles = math.pi * torch.tensor(self.frequencies, dtype=torch.float64)[:, None] * centres
         return torch.cat([angles.cos(), angles.sin()]).float().to(device)
 
 

@@ -82,10 +82,10 @@ def test_a_whole_step_never_reads_a_value_back(train, monkeypatch):
     assert "_local_scalar_dense" in names[marks[3] :]  # the last step does log, so the probe works
 
 
-def test_bf16_runs_the_networks_in_bf16_and_follows_fp32(train, unbroken):
+def test_bf16_runs_the_networks_in_bf16_and_follows_fp32(script, train, unbroken):
     with Operations() as operations:
         run = train(World(precision="bf16"))
-    assert {dtype for name, dtype in operations.seen if name == "convolution"} == {torch.bfloat16}
+    assert {dtype for name, dtype in operations.seen if name == script.heavy_operation} == {torch.bfloat16}
     losses = [[line["loss"] for line in metrics(folder)] for folder in (run, unbroken(1))]
     assert losses[0] != losses[1] and losses[0] == pytest.approx(losses[1], rel=0.02)
     tensors = [

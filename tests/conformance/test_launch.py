@@ -80,9 +80,8 @@ def test_evaluation_counts_each_item_once(script, jobs, unbroken):
     results = []
     for ranks in (1, 3):
         output = jobs.folder / f"on{ranks}"
-        jobs.start(
-            script.path, "evaluate", "--checkpoint", unbroken(1), "--output", output, "--procs", ranks
-        ).succeeds()
+        flags = ("--checkpoint", unbroken(1), "--output", output, "--procs", ranks, *script.scoring.split())
+        jobs.start(script.path, "evaluate", *flags).succeeds()
         assert (output / "report.png").read_bytes().startswith(b"\x89PNG")
         results.append(json.loads((output / "eval.json").read_text())["scores"])
     assert results[0]

@@ -1,0 +1,94 @@
+"""Fitting and block coding against a plain COMBINER; decoding; and memory as a photo grows."""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from torch.distributions import Normal
+
+from benchmarks.measure import Row, interleaved, probe, speed_up
+from benchmarks.plain_combiner import PlainFit, a_star
+from benchmarks.runtime import memory
+from data.builtin import scikit_image_files
+from data.images import open_rgb
+from data.inr.bitstream import Stream
+from data.inr.folders import decode_file
+from data.inr.priors import PriorFile
+from models.inr.blocks import Scheme
+from models.inr.candidates import candidate_table, choose
+from models.inr.encoder import Effort, Fitting, jobs_of
+from models.inr.linear import LinearModel
+from models.inr.network import Architecture, PriorNet, geometric
+from models.inr.prior import Prior
+from tests.jobs import Jobs
+
+SHALLOW = Architecture(geometric(0.5, 12, 12), 32, 2)
+SMALL, KODAK = Architecture(geometric(0.5, 12, 8), 16, 4), Architecture(geometric(1, 1024, 16), 48, 6)
+STEPS = 5  # with one adjustment of the betas, which only ours pays for
+
+
+def untrained(arch: Architecture, tile: tuple[int, int], payload: int, share: float = 1) -> Prior:
+    """Speed and memory do not depend on the values."""
+    net, start = PriorNet(arch, 30, 6, 0.5).requires_grad_(False), np.full(arch.weights, -2, np.float32)
+    arrays = net.centre.numpy(), net.log_scale.exp().numpy()
+    return Prior(arch, *arrays, Scheme((1,) * arch.weights), tile, False, payload, start, 1e-6, 0.05, share)
+
+
+def repeated(step: Callable[[], object], then: Callable[[], object] = lambda: None) -> Callable[[], object]:
+    return lambda: ([step() for _ in range(STEPS)], then())
+
+
+def fitting(name: str, prior: Prior, batch: int, rounds: int, device: torch.device) -> Row:
+    image = torch.randint(256, (3, *prior.tile), dtype=torch.uint8)
+    ours = Fitting(prior, list(jobs_of(prior, image.numpy(), prior.payload)) * batch, Effort(), device)
+    plain = PlainFit(prior.arch, image.to(device), prior.pixel_share)
+    variants = {
+        "ours": repeated(lambda: ours.step(0.05, prior.pixel_share), ours.adjust),
+        "plain": repeated(plain.step),
+    }
+    seconds = interleaved(variants, rounds, device)
+    seconds = {key: [time / STEPS / (batch if key == "ours" else 1) for time in seconds[key]] for key in seconds}
+    return speed_up(f"Fitting, an image-step, {name}, batch {batch}", seconds, "ours", "plain")
+
+
+def coding(batch: int, device: torch.device) -> Row:
+    """A* in both. Our table of candidates is built once for all blocks and images, so it is not timed."""
+    mean, log_std = torch.randn(batch, 18, device=device) / 2, -torch.rand(batch, 18, device=device)
+    table, bits, rng = candidate_table(22, 16, 18, device), torch.full((batch,), 16, device=device), torch.Generator()
+    q, p = Normal(mean[0], log_std[0].exp()), Normal(0 * mean[0], 1)
+    variants = {"ours": lambda: choose(mean, log_std, bits, table, rng), "plain": lambda: a_star(q, p, 16, 22)}
+    seconds = interleaved(variants, 31, device)
+    seconds["ours"] = [time / batch for time in seconds["ours"]]
+    return speed_up(f"Coding a block of 18 weights in 16 bits, batch {batch}", seconds, "ours", "plain")
+
+
+def decoding(folder: Path) -> Row:
+    prior = untrained(SHALLOW, (32, 32), 122)
+    (folder / "a.inr").write_bytes(Stream((32, 32), np.random.default_rng(0).bytes(122)).to_bytes(prior.fingerprint))
+    open_rgb(scikit_image_files("coffee.png")[0]).resize((32, 32)).save(folder / "a.webp", quality=5)
+    variants = {"ours": lambda: decode_file(folder / "a.inr", [prior]), "WebP": lambda: open_rgb(folder / "a.webp")}
+    return speed_up("Decoding a 32 x 32 file", interleaved(variants, 31, torch.device("cpu")), "ours", "WebP")
+
+
+def growth(jobs: Jobs) -> Row:
+    """The whole `encode` command, which also decodes what it wrote. Few steps: their number costs no memory."""
+    PriorFile(untrained(SHALLOW, (32, 32), 32), LinearModel(32)).write(jobs.folder / "prior.safetensors")
+    runs = []
+    for size in ((1264, 948), (4000, 3000)):
+        open_rgb(scikit_image_files("coffee.png")[0]).resize(size, Image.Resampling.BICUBIC).save(jobs.folder / "a.bmp")
+        flags = ("--checkpoint", "prior.safetensors", "--fit-steps", 5, "--refine-steps", 0, "--device", "cpu")
+        runs.append(probe(jobs, "run_inr_compress.py", "encode", "a.bmp", *flags))
+    return memory("encoding 12 megapixels", "1.2 megapixels", *runs)
+
+
+def run(device: torch.device) -> Iterator[Row]:
+    yield fitting("32 x 32, the presets' 1,667 weights in 2 layers", untrained(SHALLOW, (32, 32), 122), 64, 15, device)
+    yield fitting("32 x 32, 1,123 weights in 4 layers", untrained(SMALL, (32, 32), 122), 64, 15, device)
+    yield fitting("the Kodak network on 98,304 pixels", untrained(KODAK, (512, 768), 1800, 0.25), 1, 3, device)
+    yield from (coding(batch, device) for batch in (64, 1))
+    with tempfile.TemporaryDirectory() as folder, Jobs(Path(folder)) as jobs:
+        yield decoding(jobs.folder)
+        yield growth(jobs)

@@ -85,7 +85,7 @@ class Config(Blocks, RunConfig):
     hidden: int = option(32, "units of each hidden layer", least=1, most=MOST_WIDTH)
     layers: int = option(2, "affine layers", least=2, most=32)
     w0: float = option(7.0, "SIREN's frequency factor, which sets the first weights' range", least=1e-3, most=1000)
-    c: float = option(1.5, "SIREN's constant for the later weights' range", least=1e-6, most=100)
+    c: float = option(0.5, "SIREN's constant for the later weights' range", least=1e-6, most=100)
     spread: float = option(0.3, "the prior's first deviation, as a share of those ranges", least=1e-6, most=10)
     # Optimiser
     beta: float = option(
@@ -101,7 +101,7 @@ class Config(Blocks, RunConfig):
 
 # fmt: off
 DEEP = {"w0": 30, "c": 6, "spread": 0.5, "lr": 0.05, "centre_lr": 1e-3, "scale_lr": 3e-3, "precision": "fp32"}
-CPU = {"steps": 1200, "log_every": 20, "eval_every": 400, "save_every": 400}
+CPU = {"steps": 1200, "update_every": 2, "log_every": 20, "eval_every": 400, "save_every": 400}
 PRESETS: dict[str, Mapping[str, Any]] = {
     "smoke": {
         "builtin_data": True, "tile": (16, 16), "features": 16, "frequencies": (0.5, 3), "hidden": 16, "bytes": 30,
@@ -109,8 +109,11 @@ PRESETS: dict[str, Mapping[str, Any]] = {
         "steps": 20, "log_every": 1, "eval_every": 10, "save_every": 5,
     },
     "demo": CPU | {"builtin_data": True, "bpp": 0.5},
-    "cifar10-cpu": CPU | {"bytes": 128},
-    "cifar10": {"bytes": 128, "global_batch": 2048, "steps": 20_000, "micro_batch": 2048, "precision": "fp32"},
+    "cifar10-cpu": CPU | {"bytes": 128, "frequencies": (0.5, 8)},
+    "cifar10": {
+        "bytes": 128, "frequencies": (0.5, 8), "hidden": 64, "global_batch": 8192, "steps": 20_000,
+        "micro_batch": 8192, "precision": "fp32",
+    },
     "kodak": DEEP | {  # the original's network and schedule
         "tile": (512, 768), "whole": True, "features": 64, "frequencies": (1, 1024), "hidden": 48, "layers": 6,
         "beta": 5e-7, "global_batch": 128, "micro_batch": 4, "steps": 19_400, "update_every": 200, "pixel_share": 0.25,
@@ -154,8 +157,8 @@ def update_prior(net: PriorNet, q: Posteriors, tiles: int, world: World) -> None
     moments = torch.stack([q.mean, q.mean**2 + (2 * q.log_std).exp()]).sum(1, dtype=torch.float64)
     mean, square = world.sum(moments) / tiles
     mean, deviation = mean.float(), (square - mean**2).sqrt().float()
-    net.centre += net.log_scale.exp() * mean
-    net.log_scale += deviation.log()
+    net.centre.addcmul_(net.log_scale.exp(), mean)
+    net.log_scale.add_(deviation.log())
     q.mean.sub_(mean).div_(deviation)
     q.log_std.sub_(deviation.log())
 
@@ -196,7 +199,8 @@ def train(cfg: Config, world: World) -> None:
                 noise = pool.unfold(0, arch.weights, 1)[mine]
                 targets, rows, columns = on_grid(sample_grid(cfg.tile, cfg.pixel_share, rng), pixels, *features)
 
-                error, by_sample = torch.zeros((), device=world.device), []
+                error = torch.zeros((), device=world.device)
+                by_sample: list[Any] = []
                 for u, target in micro_batches(model, (q.sample(noise), targets), cfg.micro_batch):
                     with world.autocast():  # through the wrapper, which averages the prior's gradient over the ranks
                         drawn = model(u := u.detach().requires_grad_(), rows, columns)
@@ -240,7 +244,9 @@ def prepare_training(cfg: Config, world: World) -> tuple[Config, Tiles, Architec
         cfg, tile=(cfg.tile * 2)[:2], steps=math.ceil(cfg.epochs or cfg.steps), epochs=None
     )  # a step is a pass
     cfg = cfg.resolved(cfg.global_batch, world.size)
-    arch = Architecture(geometric(*cfg.frequencies, count=cfg.features // 4), cfg.hidden, cfg.layers)
+    arch = Architecture(
+        geometric(min(cfg.frequencies), max(cfg.frequencies), cfg.features // 4), cfg.hidden, cfg.layers
+    )
     payload = cfg.bytes - overhead(cfg.tile) if cfg.bytes else None
     payload = round(cfg.bpp * math.prod(cfg.tile) / 8) if cfg.bpp is not None else payload
     if payload is not None and not 2 <= payload <= arch.weights:
@@ -343,10 +349,10 @@ def chosen(cfg: PriorOptions, items: Sequence[Any]) -> Sequence[Any]:
 def encode_tasks(tasks: Sequence[Task], prior: Prior, cfg: EncoderOptions, world: World) -> list[dict[str, Any]]:
     """Each rank encodes its own batches, with no communication. Returns every file's record."""
     given = {spec.name: value for spec in fields(Effort) if (value := getattr(cfg, spec.name)) is not None}
-    effort = replace(EFFORTS[cfg.effort], **{"lr": prior.lr} | given)
+    effort = replace(replace(EFFORTS[cfg.effort], lr=prior.lr), **given)
     batches = list(in_batches(tasks, prior, cfg.batch_size))
     patches = [sum(len(prior.patching(task.picture.size)) for task in batch) for batch in batches]
-    how = {"autocast": world.autocast, "draw": torch.compile(render) if cfg.compile else render}
+    how: dict[str, Any] = {"autocast": world.autocast, "draw": torch.compile(render) if cfg.compile else render}
     total, line = sum(patches[index] for index in world.share(len(batches))), "{l_bar}{bar}| [{elapsed}<{remaining}]"
     with Progress(total=total, desc="encoding", bar_format=line, disable=not world.is_main) as bar:
 
@@ -378,8 +384,8 @@ def encode(cfg: EncodeConfig, world: World) -> None:
 
     world.from_main(lambda: file.write(output / file.name))  # so that the folder is all that a decoder needs
     records = encode_tasks(tasks, file.prior, cfg, world)
-    means = [fmean(record[name] for record in records) for name in ("bytes", "bpp", "psnr")]
-    world.print("Means: {:.0f} bytes, {:.3f} bpp, {:.2f} dB. Decoding needs {}.".format(*means, output / file.name))
+    size, bpp, psnr = (fmean(record[name] for record in records) for name in ("bytes", "bpp", "psnr"))
+    world.print(f"Means: {size:.0f} bytes, {bpp:.3f} bpp, {psnr:.2f} dB. Decoding needs {output / file.name}.")
 
 
 def decode(cfg: DecodeConfig, world: World) -> None:

@@ -77,7 +77,8 @@ def speeds(optics: Optics, device: torch.device) -> Iterator[Row]:
     field = torch.exp(1j * phase).requires_grad_()
     gradient, target = ours(field).detach(), amplitude_of(Fit(optics.roi, channels="g").pixels(PHOTO).to(device))[0]
 
-    passes = {name: there_and_back(move, field, gradient) for name, move in {"ours": ours, **others}.items()}
+    moves: dict[str, Move] = {"ours": ours, **others}
+    passes = {name: there_and_back(move, field, gradient) for name, move in moves.items()}
     seconds = interleaved(passes, rounds, device)
     yield from (speed_up(f"Propagation, forward and backward, {size}", seconds, "ours", name) for name in others)
     steps = {name: autograd_sgd(move, phase, target) for name, move in others.items()}

@@ -94,7 +94,9 @@ class Tiles:
 
     @property
     def facts(self) -> dict[str, str]:
-        return {"the checksum of the training tiles": hashlib.blake2b(self.train.numpy(), digest_size=8).hexdigest()}
+        return {
+            "the checksum of the training tiles": hashlib.blake2b(self.train.numpy().data, digest_size=8).hexdigest()
+        }
 
 
 def load_tiles(path: Path | None, tile: tuple[int, ...], count: int, val_count: int) -> Tiles:

@@ -37,9 +37,8 @@ class Posteriors:
 
     def __getitem__(self, part: tuple[slice, slice]) -> "Posteriors":
         """A view of some images and weights."""
-        return Posteriors(
-            *(x[:, part[0], part[1]] for x in (self.parameters, self.momentum, self.variance)), self.steps
-        )
+        index = (slice(None), *part)
+        return Posteriors(self.parameters[index], self.momentum[index], self.variance[index], self.steps)
 
     def kl(self) -> Tensor:
         return kl_nats(self.mean, self.log_std)

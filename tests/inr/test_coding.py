@@ -85,7 +85,8 @@ def test_a_plan_spends_the_payload_exactly_and_codes_each_value_once(loads, patc
     size = len(plan.groups[0])
     assert (np.sort(plan.sources(size), axis=0) == np.arange(size)[:, None]).all()
     indices = np.random.default_rng(0).integers(0, 2**plan.bits)
-    assert len(packed := pack(indices, plan.bits)) == payload
+    packed = pack(indices, plan.bits)
+    assert len(packed) == payload
     np.testing.assert_array_equal(unpack(packed, plan.bits), indices)
 
 

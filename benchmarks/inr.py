@@ -18,7 +18,7 @@ from data.inr.bitstream import Stream
 from data.inr.folders import decode_file
 from data.inr.priors import PriorFile
 from models.inr.blocks import Scheme
-from models.inr.candidates import candidate_table, choose
+from models.inr.candidates import candidate_table, choose, log_arrival_times
 from models.inr.encoder import Effort, Fitting, jobs_of
 from models.inr.linear import LinearModel
 from models.inr.network import Architecture, PriorNet, geometric
@@ -55,11 +55,12 @@ def fitting(name: str, prior: Prior, batch: int, rounds: int, device: torch.devi
 
 
 def coding(batch: int, device: torch.device) -> Row:
-    """A* in both. Our table of candidates is built once for all blocks and images, so it is not timed."""
+    """A* in both. Our candidates and arrival times are drawn once for all blocks and images, so that is not timed."""
     mean, log_std = torch.randn(batch, 18, device=device) / 2, -torch.rand(batch, 18, device=device)
-    table, bits, rng = candidate_table(22, 16, 18, device), torch.full((batch,), 16, device=device), torch.Generator()
+    table, times = candidate_table(22, 16, 18, device), log_arrival_times(16, torch.Generator()).to(device)
+    bits = torch.full((batch,), 16, device=device)
     q, p = Normal(mean[0], log_std[0].exp()), Normal(0 * mean[0], 1)
-    variants = {"ours": lambda: choose(mean, log_std, bits, table, rng), "plain": lambda: a_star(q, p, 16, 22)}
+    variants = {"ours": lambda: choose(mean, log_std, bits, table, times), "plain": lambda: a_star(q, p, 16, 22)}
     seconds = interleaved(variants, 31, device)
     seconds["ours"] = [time / batch for time in seconds["ours"]]
     return speed_up(f"Coding a block of 18 weights in 16 bits, batch {batch}", seconds, "ours", "plain")
@@ -87,6 +88,7 @@ def growth(jobs: Jobs) -> Row:
 def run(device: torch.device) -> Iterator[Row]:
     yield fitting("32 x 32, the presets' 1,667 weights in 2 layers", untrained(SHALLOW, (32, 32), 122), 64, 15, device)
     yield fitting("32 x 32, 1,123 weights in 4 layers", untrained(SMALL, (32, 32), 122), 64, 15, device)
+    yield fitting("the same on 256 of the pixels", untrained(SMALL, (32, 32), 122, 0.25), 64, 15, device)
     yield fitting("the Kodak network on 98,304 pixels", untrained(KODAK, (512, 768), 1800, 0.25), 1, 3, device)
     yield from (coding(batch, device) for batch in (64, 1))
     with tempfile.TemporaryDirectory() as folder, Jobs(Path(folder)) as jobs:

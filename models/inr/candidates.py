@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-SCORED_VALUES = 2**22  # scores at a time, which bounds the memory
+CPU_SCORES, GPU_SCORES = 2**18, 2**25  # at a time: what fits a CPU's cache, or a GPU's memory
 
 
 def split_mix(seed: int, counters: np.ndarray) -> np.ndarray:
@@ -50,32 +50,36 @@ def kl_bits(mean: Tensor, log_std: Tensor) -> Tensor:
     return kl_nats(mean, log_std) / math.log(2)
 
 
-def log_ratios(mean: Tensor, log_std: Tensor, table: Tensor) -> Tensor:
-    """log q(z) / p(z) up to a constant, for blocks (R, d) and every candidate: (R, 2^bits), as one matrix product."""
+def log_ratio_terms(mean: Tensor, log_std: Tensor) -> Tensor:
+    """Up to a constant, log q(z) / p(z) is these (R, 2 d) times z and z^2: all candidates are one matrix product."""
     precision = (-2 * log_std).exp()
-    return torch.stack([mean * precision, (1 - precision) / 2], dim=2).flatten(1) @ table[: mean.shape[1]].flatten(0, 1)
+    return torch.stack([mean * precision, (1 - precision) / 2], dim=2).flatten(1)
 
 
-def choose(mean: Tensor, log_std: Tensor, bits: Tensor, table: Tensor, rng: torch.Generator | None = None) -> Tensor:
-    """The index (R,) to send for each block, below 2^bits[r]: the likeliest under q / p, or with `rng` A* coding's.
+def log_arrival_times(bits: int, rng: torch.Generator) -> Tensor:
+    """Of a Poisson process: (2^bits,). Subtracting them makes the best candidate a sample of q, which is A* coding."""
+    return torch.empty(2**bits, dtype=torch.float64).exponential_(generator=rng).cumsum(0).log().float()
 
-    A* (Flamich et al., arXiv 2201.12857) subtracts the log arrival times of a Poisson process, to draw a sample of q.
-    """
-    penalty = None
-    if rng is not None:
-        penalty = (
-            torch.empty(table.shape[-1], dtype=torch.float64).exponential_(generator=rng).cumsum(0).log().to(table)
-        )
+
+def choose(mean: Tensor, log_std: Tensor, bits: Tensor, table: Tensor, penalty: Tensor | None = None) -> Tensor:
+    """The index (R,) to send for each block, below 2^bits[r]: the highest log q / p, less the `penalty` if any."""
     indices = torch.empty_like(bits)
     for width in bits.unique().tolist():
-        for rows in (bits == width).nonzero()[:, 0].split(max(SCORED_VALUES >> width, 1)):
-            scores = log_ratios(mean[rows], log_std[rows], table[..., : 2**width])
-            indices[rows] = _argmax(scores if penalty is None else scores.sub_(penalty[: 2**width]))
+        rows = (bits == width).nonzero()[:, 0]
+        terms, candidates = log_ratio_terms(mean[rows], log_std[rows]), table[: mean.shape[1]].flatten(0, 1)
+        at_once = min(2 ** ((GPU_SCORES if mean.is_cuda else CPU_SCORES) // len(rows)).bit_length(), 2**width)
+        winners = []
+        for start in range(0, 2**width, at_once):
+            scores = terms @ candidates[:, start : start + at_once]
+            winners.append(_row_maxima(scores if penalty is None else scores.sub_(penalty[start : start + at_once])))
+        values, places = (torch.stack(parts, dim=1) for parts in zip(*winners, strict=True))
+        part = values.argmax(1, keepdim=True)
+        indices[rows] = (part * at_once + places.gather(1, part))[:, 0]
     return indices
 
 
-def _argmax(scores: Tensor) -> Tensor:
-    """In two levels: on a CPU amax is vectorised and argmax is not, so argmax would cost more than the product."""
-    parts = scores.view(len(scores), -1, min(scores.shape[1], 256))
-    best = parts.amax(2).argmax(1)
-    return best * parts.shape[2] + parts[torch.arange(len(scores), device=scores.device), best].argmax(1)
+def _row_maxima(scores: Tensor) -> tuple[Tensor, Tensor]:
+    """`scores.max(1)` in two levels. On a CPU only amax is vectorised, and max would cost more than the product."""
+    runs = scores.view(len(scores), -1, min(scores.shape[1], 128))
+    values, run = runs.amax(2).max(1)
+    return values, run * runs.shape[2] + runs[torch.arange(len(runs), device=runs.device), run].argmax(1)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from common.seeding import generator
 from models.inr.blocks import GROUP, Plan
+from models.inr.candidates import log_arrival_times
 from models.inr.network import on_grid, render, sample_grid
 from models.inr.posteriors import Posteriors
 from models.inr.prior import Prior
@@ -99,12 +100,11 @@ class Fitting:
 
     def code(self, tick: Callable[[], Any] = lambda: None) -> np.ndarray:
         """Progressive refinement: each coded block is frozen, and the open ones make up for its error."""
-        indices, rng = (
-            torch.zeros_like(self.rows.bits),
-            generator(self.effort.seed, "a*") if self.effort.a_star else None,
-        )
+        indices, penalty = torch.zeros_like(self.rows.bits), None
+        if self.effort.a_star:
+            penalty = log_arrival_times(self.prior.scheme.block_bits, generator(self.effort.seed, "a*")).to(self.scale)
         for block, values in enumerate(self.rows.plan.blocks):
-            indices[:, block], chosen = self.rows.code(block, self.q.mean, self.q.log_std, rng)
+            indices[:, block], chosen = self.rows.code(block, self.q.mean, self.q.log_std, penalty)
             done, left = slice(len(values)), slice(len(values), None)
             self.weights[:, self.open[done]] = torch.addcmul(self.centre[done], self.scale[done], chosen)
             self.open, self.centre, self.scale = self.open[left], self.centre[left], self.scale[left]

@@ -44,7 +44,7 @@ class LinearModel(nn.Module):
     def synthesise(self, coefficients: Tensor) -> Tensor:
         return torch.einsum("kc,nkhw->nchw", self.axes, self.dct.T @ coefficients @ self.dct) + self.colour
 
-    def transmit(self, image: np.ndarray, payload: int, rng: torch.Generator | None = None) -> np.ndarray:
+    def transmit(self, image: np.ndarray, payload: int, penalty: Tensor | None = None) -> np.ndarray:
         """What a decoder would make of an image (3, H, W) that was coded in `payload` bytes."""
         patching, variances = Patching(image.shape[1:], (self.side,) * 2), self.variances.flatten()
         # Reverse water-filling: a coefficient costs log2(variance / level) / 2 bits, or nothing.
@@ -59,7 +59,7 @@ class LinearModel(nn.Module):
         decoded, gain = np.empty_like(image), gains[plan.coded]
         for group in plan.groups:
             x = self.analyse(torch.from_numpy(patching.cut(image, group)[0]) / 255).flatten(1)[:, plan.coded]
-            indices = _code(Rows([(plan, group)], gain.device), x, gain, rng)
+            indices = _code(Rows([(plan, group)], gain.device), x, gain, penalty)
             coefficients = (torch.from_numpy(plan.values(indices.numpy())).float() * gains).view(
                 -1, *self.variances.shape
             )
@@ -67,7 +67,7 @@ class LinearModel(nn.Module):
         return decoded
 
 
-def _code(rows: Rows, x: Tensor, gain: Tensor, rng: torch.Generator | None) -> Tensor:
+def _code(rows: Rows, x: Tensor, gain: Tensor, penalty: Tensor | None) -> Tensor:
     """Indices for x = gain u + noise, with each block's noise chosen so that its posterior costs its bits."""
 
     def posterior(by_block: Tensor) -> tuple[Tensor, Tensor]:
@@ -79,7 +79,7 @@ def _code(rows: Rows, x: Tensor, gain: Tensor, rng: torch.Generator | None) -> T
     indices, start = torch.zeros_like(rows.bits), 0
     for block, values in enumerate(rows.plan.blocks):
         if len(values):
-            indices[:, block] = rows.code(block, mean[:, start:], log_std[:, start:], rng)[0]
+            indices[:, block] = rows.code(block, mean[:, start:], log_std[:, start:], penalty)[0]
             start += len(values)
     return indices
 

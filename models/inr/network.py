@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -54,13 +55,28 @@ def render(arch: Architecture, weights: Tensor, rows: Tensor, columns: Tensor) -
         a = (by_row.flatten(0, 1) @ rows).unflatten(0, bias.shape[:2]) + bias  # (B, hidden, h)
         c = (by_column.flatten(0, 1) @ columns).unflatten(0, bias.shape[:2])  # (B, hidden, w)
     if arch.layers == 2:  # sin(a + c) = sin a cos c + cos a sin c, so no sine is taken per pixel either
-        left = torch.cat([a.sin(), a.cos()], dim=1)[:, :, None] * later[0].mT.repeat(1, 2, 1)[..., None]
-        x = torch.bmm(left.flatten(2).mT, torch.cat([c.cos(), c.sin()], dim=1)).view(len(a), 3, -1) + later[1]
+        left = _SinCos.apply(a.mT.contiguous())[:, None] * later[0].repeat(1, 1, 2)[:, :, None]  # (B, 3, h, 2 hidden)
+        right = _SinCos.apply((math.pi / 2 - c).mT.contiguous())  # (B, w, 2 hidden): cos c, sin c
+        x = torch.bmm(left.flatten(1, 2), right.mT).view(len(a), 3, -1) + later[1]
     else:
         x = (a[..., None] + c[:, :, None]).flatten(2)  # (B, hidden, h w)
         for matrix, bias in zip(later[::2], later[1::2], strict=True):
             x = torch.baddbmm(bias, matrix, x.sin())
     return x.float().unflatten(2, (a.shape[2], c.shape[2]))
+
+
+class _SinCos(torch.autograd.Function):
+    """[sin x, cos x] along the last axis. Each is the other's derivative, so the backward takes no more of them."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(both := torch.cat([x.sin(), x.cos()], dim=-1))
+        return both
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        (sin, cos), (by_sin, by_cos) = ctx.saved_tensors[0].chunk(2, -1), gradient.chunk(2, -1)
+        return torch.addcmul(by_sin * cos, by_cos, sin, value=-1)
 
 
 def sample_grid(size: tuple[int, ...], share: float, rng: torch.Generator) -> tuple[Tensor, ...] | None:

@@ -37,10 +37,10 @@ class Rows:
         by_row = by_block[:, self.block_of[-values:]]
         return torch.empty_like(by_row).scatter_(0, self.sources[:, -values:], by_row)
 
-    def code(self, block: int, mean: Tensor, log_std: Tensor, rng: torch.Generator | None) -> tuple[Tensor, Tensor]:
+    def code(self, block: int, mean: Tensor, log_std: Tensor, penalty: Tensor | None) -> tuple[Tensor, Tensor]:
         """Code the first values of these posteriors. Returns the indices (rows,) and values (patches, size)."""
         size = len(self.plan.blocks[block])
         sources = self.sources[:, -mean.shape[1] :][:, :size]
-        indices = choose(mean.gather(0, sources), log_std.gather(0, sources), self.bits[:, block], self.table, rng)
+        indices = choose(mean.gather(0, sources), log_std.gather(0, sources), self.bits[:, block], self.table, penalty)
         chosen = self.table[:size, 0, indices].T
         return indices, torch.empty_like(chosen).scatter_(0, sources, chosen)

@@ -16,7 +16,16 @@ from torch.distributions import Normal, kl_divergence
 from data.inr.bitstream import Stream, overhead, pack, parse, unpack
 from data.inr.folders import score
 from models.inr.blocks import Patching, Plan, Scheme, deal
-from models.inr.candidates import candidate, candidate_table, choose, kl_nats, log_ratios, quantiles, split_mix
+from models.inr.candidates import (
+    candidate,
+    candidate_table,
+    choose,
+    kl_nats,
+    log_arrival_times,
+    log_ratio_terms,
+    quantiles,
+    split_mix,
+)
 from models.inr.linear import LinearModel
 from models.inr.sharing import Rows
 
@@ -49,7 +58,7 @@ def test_kl_and_scores_against_the_densities():
     z = table[:18, 0].T.double().numpy()
     exact = (stats.norm.logpdf(z, mean[:, None], log_std.exp()[:, None]) - stats.norm.logpdf(z)).sum(2)
     constant = -(log_std + mean**2 / (2 * (2 * log_std).exp())).sum(1, keepdim=True)
-    np.testing.assert_allclose(log_ratios(mean, log_std, table) + constant, exact, atol=1e-4)
+    np.testing.assert_allclose(log_ratio_terms(mean, log_std) @ table[:18].flatten(0, 1) + constant, exact, atol=1e-4)
     widths = [12, 9, 0]
     expected = [row[: 2**width].argmax() for row, width in zip(exact, widths, strict=True)]
     assert choose(mean, log_std, torch.tensor(widths), table).tolist() == expected
@@ -59,7 +68,9 @@ def test_a_star_draws_from_the_posterior():
     mean, std, draws = torch.tensor([[0.8, -0.5]]), torch.tensor([[0.4, 0.6]]), []
     for seed in range(500):
         table = candidate_table(seed, 12, 2, CPU)
-        draws.append(table[:, 0, choose(mean, std.log(), torch.tensor([12]), table, rng(seed))[0]])
+        draws.append(
+            table[:, 0, choose(mean, std.log(), torch.tensor([12]), table, log_arrival_times(12, rng(seed)))[0]]
+        )
     for values, m, s in zip(torch.stack(draws).T.numpy(), mean[0].tolist(), std[0].tolist(), strict=True):
         assert stats.kstest(values, stats.norm(m, s).cdf).statistic < 0.08
 
@@ -154,5 +165,8 @@ def test_the_linear_model_reaches_its_known_figures(outside_data):
         np.load(outside_data("cifar10") / f"{name}.npz")["images"].transpose(0, 3, 1, 2) for name in ("train", "test")
     )
     model = LinearModel(32).fit(torch.from_numpy(train))
-    greedy, a_star = (np.mean([score(model.transmit(x, 122, draws), x) for x in test]) for draws in (None, rng()))
+    greedy, a_star = (
+        np.mean([score(model.transmit(x, 122, draws), x) for x in test])
+        for draws in (None, log_arrival_times(16, rng()))
+    )
     assert (greedy, a_star) == pytest.approx((26.97, 26.71), abs=0.1)

@@ -213,12 +213,13 @@ def test_evaluate_scores_files_on_disk_beside_the_baselines(inr, run, tmp_path):
     assert result["prior"]["bytes"] == (run / "prior.safetensors").stat().st_size
 
 
-MODEL = (
-    "dim_in: 2\ndim_out: 3\ndim_emb: 8\ndim_hid: 6\nnum_layers: 3\nw0: 20.0\nc: 6.0\nweight_kl: 5e-7\n"
-MODEL += "std_init: -10.0\n"
-)
-SHARED = MODEL + "init_std_scale: 0.5\ntrain_dir: clic\nnum_training: 4\nlearning_rate: 0.0001\nnum_epoch: 3\n"
-CODING = "beta_adjust_interval: 5\nseed_rec: 7\nkl2_budget: 10\nbuffer_range: 0.2\nadjust_beta_coef: 1.1\nmax_group_size: 25\n"
+SHARED = """
+dim_in: 2\ndim_out: 3\ndim_emb: 8\ndim_hid: 6\nnum_layers: 3\nw0: 20.0\nc: 6.0\nweight_kl: 5e-7\nstd_init: -10.0
+init_std_scale: 0.5\ntrain_dir: clic\nnum_training: 4\nlearning_rate: 0.0001\nnum_epoch: 3
+"""
+CODING = """
+beta_adjust_interval: 5\nseed_rec: 7\nkl2_budget: 10\nbuffer_range: 0.2\nadjust_beta_coef: 1.1\nmax_group_size: 25
+"""
 
 
 def test_the_originals_configs_and_flags(inr, tmp_path):

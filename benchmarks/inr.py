@@ -89,7 +89,7 @@ def run(device: torch.device) -> Iterator[Row]:
     yield fitting("32 x 32, the presets' 1,667 weights in 2 layers", untrained(SHALLOW, (32, 32), 122), 64, 15, device)
     yield fitting("32 x 32, 1,123 weights in 4 layers", untrained(SMALL, (32, 32), 122), 64, 15, device)
     yield fitting("the same on 256 of the pixels", untrained(SMALL, (32, 32), 122, 0.25), 64, 15, device)
-    yield fitting("the Kodak network on 98,304 pixels", untrained(KODAK, (512, 768), 1800, 0.25), 1, 3, device)
+    yield fitting("the Kodak network on 98,304 pixels", untrained(KODAK, (512, 768), 1800, 0.25), 1, 5, device)
     yield from (coding(batch, device) for batch in (64, 1))
     with tempfile.TemporaryDirectory() as folder, Jobs(Path(folder)) as jobs:
         yield decoding(jobs.folder)

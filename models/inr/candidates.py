@@ -9,6 +9,7 @@ from statistics import NormalDist
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 CPU_SCORES, GPU_SCORES = 2**18, 2**25  # at a time: what fits a CPU's cache, or a GPU's memory
@@ -36,9 +37,9 @@ def candidate(seed: int, index: np.ndarray, place: np.ndarray) -> np.ndarray:
 
 @lru_cache(maxsize=2)
 def candidate_table(seed: int, bits: int, size: int, device: torch.device) -> Tensor:
-    """(size, 2, 2^bits): z and z^2. A smaller block takes the first coordinates; one of fewer bits, the first draws."""
+    """(2^bits, size, 2): z and z^2. A smaller block takes the first coordinates; one of fewer bits, the first draws."""
     z = torch.stack([torch.from_numpy(candidate(seed, np.arange(2**bits), np.array([j]))).float() for j in range(size)])
-    return torch.stack([z, z * z], dim=1).to(device)
+    return torch.stack([z.T, z.T**2], dim=2).to(device)
 
 
 def kl_nats(mean: Tensor, log_std: Tensor) -> Tensor:
@@ -66,20 +67,28 @@ def choose(mean: Tensor, log_std: Tensor, bits: Tensor, table: Tensor, penalty: 
     indices = torch.empty_like(bits)
     for width in bits.unique().tolist():
         rows = (bits == width).nonzero()[:, 0]
-        terms, candidates = log_ratio_terms(mean[rows], log_std[rows]), table[: mean.shape[1]].flatten(0, 1)
+        terms = log_ratio_terms(mean[rows], log_std[rows])
         at_once = min(2 ** ((GPU_SCORES if mean.is_cuda else CPU_SCORES) // len(rows)).bit_length(), 2**width)
         winners = []
         for start in range(0, 2**width, at_once):
-            scores = terms @ candidates[:, start : start + at_once]
-            winners.append(_row_maxima(scores if penalty is None else scores.sub_(penalty[start : start + at_once])))
-        values, places = (torch.stack(parts, dim=1) for parts in zip(*winners, strict=True))
-        part = values.argmax(1, keepdim=True)
-        indices[rows] = (part * at_once + places.gather(1, part))[:, 0]
+            part = slice(start, start + at_once)
+            scores = pointwise(table[part, : mean.shape[1]].flatten(1), terms)  # (candidates, R)
+            winners.append(_column_maxima(scores if penalty is None else scores.sub_(penalty[part, None])))
+        values, places = (torch.stack(parts) for parts in zip(*winners, strict=True))
+        best = values.argmax(0, keepdim=True)
+        indices[rows] = (best * at_once + places.gather(0, best))[0]
     return indices
 
 
-def _row_maxima(scores: Tensor) -> tuple[Tensor, Tensor]:
-    """`scores.max(1)` in two levels. On a CPU only amax is vectorised, and max would cost more than the product."""
-    runs = scores.view(len(scores), -1, min(scores.shape[1], 128))
-    values, run = runs.amax(2).max(1)
-    return values, run * runs.shape[2] + runs[torch.arange(len(runs), device=runs.device), run].argmax(1)
+def _column_maxima(scores: Tensor) -> tuple[Tensor, Tensor]:
+    """`scores.max(0)` in two levels. On a CPU only amax is vectorised, and max would cost more than the product."""
+    runs = scores.view(-1, min(len(scores), 128), scores.shape[1])
+    values, run = runs.amax(1).max(0)
+    return values, run * runs.shape[1] + runs[run, :, torch.arange(len(run), device=run.device)].argmax(1)
+
+
+def pointwise(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` for many rows of few numbers. As a 1 x 1 convolution it is up to twice as fast on a CPU."""
+    if x.is_cuda or len(matrix) < 16:
+        return F.linear(x, matrix, bias)
+    return F.conv2d(x.contiguous()[None, None].movedim(3, 1), matrix[..., None, None], bias).movedim(1, 3)[0, 0]

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from models.inr.candidates import pointwise
+
 MOST_PIXELS = 2**19  # of one network in one step, which bounds the time and memory of a step on a huge image
 
 
@@ -58,6 +60,11 @@ def render(arch: Architecture, weights: Tensor, rows: Tensor, columns: Tensor) -
         left = _SinCos.apply(a.mT.contiguous())[:, None] * later[0].repeat(1, 1, 2)[:, :, None]  # (B, 3, h, 2 hidden)
         right = _SinCos.apply((math.pi / 2 - c).mT.contiguous())  # (B, w, 2 hidden): cos c, sin c
         x = torch.bmm(left.flatten(1, 2), right.mT).view(len(a), 3, -1) + later[1]
+    elif len(a) == 1:  # a large image
+        x = (a[0].T.contiguous()[:, None] + c[0].T.contiguous()).flatten(0, 1)  # (h w, hidden)
+        for matrix, bias in zip(later[::2], later[1::2], strict=True):
+            x = pointwise(x.sin(), matrix[0], bias.flatten())
+        x = x.T[None]
     else:
         x = (a[..., None] + c[:, :, None]).flatten(2)  # (B, hidden, h w)
         for matrix, bias in zip(later[::2], later[1::2], strict=True):

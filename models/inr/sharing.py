@@ -42,5 +42,5 @@ class Rows:
         size = len(self.plan.blocks[block])
         sources = self.sources[:, -mean.shape[1] :][:, :size]
         indices = choose(mean.gather(0, sources), log_std.gather(0, sources), self.bits[:, block], self.table, penalty)
-        chosen = self.table[:size, 0, indices].T
+        chosen = self.table[indices, :size, 0]
         return indices, torch.empty_like(chosen).scatter_(0, sources, chosen)

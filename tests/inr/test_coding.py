@@ -45,21 +45,22 @@ def test_the_generator_is_splitmix64_and_never_changes():
 
 
 def test_candidates_are_independent_standard_normals():
-    z = candidate_table(22, 16, 25, CPU)[:, 0].double()
+    z = candidate_table(22, 16, 25, CPU)[..., 0].T.double()
     assert z.mean(1).abs().max() < 0.01 and (z.var(1) - 1).abs().max() < 0.02
     assert (z.corrcoef() - torch.eye(25)).abs().max() < 0.013
 
 
-def test_kl_and_scores_against_the_densities():
-    mean, log_std = torch.randn(3, 18, generator=rng()) / 2, -torch.rand(3, 18, generator=rng(1))
+def test_kl_and_scores_against_the_densities(monkeypatch):
+    monkeypatch.setattr("models.inr.candidates.CPU_SCORES", 2**12)  # several chunks, of several runs
+    mean, log_std = torch.randn(22, 18, generator=rng()) / 2, -torch.rand(22, 18, generator=rng(1))
     expected = kl_divergence(Normal(mean.double(), log_std.double().exp()), Normal(0.0, 1.0))
     torch.testing.assert_close(kl_nats(mean.double(), log_std.double()), expected, rtol=0, atol=1e-14)
     table = candidate_table(22, 12, 20, CPU)
-    z = table[:18, 0].T.double().numpy()
+    z = table[:, :18, 0].double().numpy()
     exact = (stats.norm.logpdf(z, mean[:, None], log_std.exp()[:, None]) - stats.norm.logpdf(z)).sum(2)
     constant = -(log_std + mean**2 / (2 * (2 * log_std).exp())).sum(1, keepdim=True)
-    np.testing.assert_allclose(log_ratio_terms(mean, log_std) @ table[:18].flatten(0, 1) + constant, exact, atol=1e-4)
-    widths = [12, 9, 0]
+    np.testing.assert_allclose(log_ratio_terms(mean, log_std) @ table[:, :18].flatten(1).T + constant, exact, atol=1e-4)
+    widths = [12] * 20 + [9, 0]
     expected = [row[: 2**width].argmax() for row, width in zip(exact, widths, strict=True)]
     assert choose(mean, log_std, torch.tensor(widths), table).tolist() == expected
 
@@ -68,9 +69,8 @@ def test_a_star_draws_from_the_posterior():
     mean, std, draws = torch.tensor([[0.8, -0.5]]), torch.tensor([[0.4, 0.6]]), []
     for seed in range(500):
         table = candidate_table(seed, 12, 2, CPU)
-        draws.append(
-            table[:, 0, choose(mean, std.log(), torch.tensor([12]), table, log_arrival_times(12, rng(seed)))[0]]
-        )
+        (index,) = choose(mean, std.log(), torch.tensor([12]), table, log_arrival_times(12, rng(seed)))
+        draws.append(table[index, :, 0])
     for values, m, s in zip(torch.stack(draws).T.numpy(), mean[0].tolist(), std[0].tolist(), strict=True):
         assert stats.kstest(values, stats.norm(m, s).cdf).statistic < 0.08
 
@@ -165,8 +165,6 @@ def test_the_linear_model_reaches_its_known_figures(outside_data):
         np.load(outside_data("cifar10") / f"{name}.npz")["images"].transpose(0, 3, 1, 2) for name in ("train", "test")
     )
     model = LinearModel(32).fit(torch.from_numpy(train))
-    greedy, a_star = (
-        np.mean([score(model.transmit(x, 122, draws), x) for x in test])
-        for draws in (None, log_arrival_times(16, rng()))
-    )
-    assert (greedy, a_star) == pytest.approx((26.97, 26.71), abs=0.1)
+    penalties = None, log_arrival_times(16, rng())
+    means = [np.mean([score(model.transmit(x, 122, penalty), x) for x in test]) for penalty in penalties]
+    assert means == pytest.approx([26.97, 26.71], abs=0.1)  # greedy, A*

@@ -25,7 +25,7 @@ from run_inr_compress import update_prior
 from tests.samples import noise_images
 
 CPU, SIZE = torch.device("cpu"), (9, 14)
-ARCHS = [Architecture(geometric(0.5, 12, 3), 8, 2), Architecture(geometric(1, 1024, 4), 10, 4)]
+ARCHS = [Architecture(geometric(0.5, 12, 3), 8, 2), Architecture(geometric(1, 1024, 4), 16, 4)]
 each_arch = pytest.mark.parametrize("arch", ARCHS, ids=["shallow", "deep"])
 
 
@@ -59,8 +59,9 @@ def test_the_papers_kodak_network_has_its_weights():
 
 
 @each_arch
-def test_the_separable_network_is_the_plain_one(arch):
-    weights = (torch.randn(3, arch.weights) * 0.3).requires_grad_()
+@pytest.mark.parametrize("batch", [1, 3])
+def test_the_separable_network_is_the_plain_one(arch, batch):
+    weights = (torch.randn(batch, arch.weights, generator=torch.Generator().manual_seed(0)) * 0.3).requires_grad_()
     ours, expected = (
         render(arch, weights, *map(arch.features, SIZE)),
         torch.stack([plain(arch, w, SIZE) for w in weights]),

@@ -111,8 +111,8 @@ PRESETS: dict[str, Mapping[str, Any]] = {
     "demo": CPU | {"builtin_data": True, "bpp": 0.5},
     "cifar10-cpu": CPU | {"bytes": 128, "frequencies": (0.5, 8)},
     "cifar10": {
-        "bytes": 128, "frequencies": (0.5, 8), "hidden": 64, "global_batch": 8192, "steps": 20_000,
-        "micro_batch": 8192, "precision": "fp32",
+        "bytes": 128, "frequencies": (0.5, 8), "hidden": 64, "global_batch": 4096, "steps": 20_000,
+        "micro_batch": 4096, "precision": "fp32",
     },
     "kodak": DEEP | {  # the original's network and schedule
         "tile": (512, 768), "whole": True, "features": 64, "frequencies": (1, 1024), "hidden": 48, "layers": 6,
@@ -278,6 +278,8 @@ def validate(prior: Prior, tiles: np.ndarray, cfg: Config, preview: Path, world:
 # ----------------------------------------------------------------------------------------------------------------------
 # Using a prior
 
+MARK = "decoded"  # in each PNG that we write, so that no other is ever overwritten
+
 
 @dataclass(frozen=True, kw_only=True)
 class PriorOptions(Options):
@@ -404,9 +406,13 @@ def decode(cfg: DecodeConfig, world: World) -> None:
     output = cfg.output or (source if source and source.is_dir() else Path()) / "decoded"
     world.print(f"{len(files)} files, {world}: {output}")
     targets = [output / f"{stem}.png" for stem in unique_stems(path.stem for path in files)]
+    for path in world.from_main(lambda: [p for p in targets if p.exists() and open_rgb(p).info.get("quintet") != MARK]):
+        raise InputError(
+            f"{path} exists and was not written by decode; it may be the original. Choose another --output."
+        )
 
     def work(indices: range) -> None:
-        write_image(targets[indices.start], torch.from_numpy(decode_file(files[indices.start], priors)))
+        write_image(targets[indices.start], torch.from_numpy(decode_file(files[indices.start], priors)), MARK)
 
     world.map(work, 0 if cfg.dry_run else len(files), 1, "decoding")
 
@@ -444,7 +450,7 @@ def evaluate(cfg: EvaluateConfig, world: World) -> None:
             task, start = tasks[rate][index], time.perf_counter()
             decoded = torch.from_numpy(decode_file(task.path, [file.prior]))
             seconds = time.perf_counter() - start
-            write_image(png := task.path.with_suffix(".png"), decoded)
+            write_image(png := task.path.with_suffix(".png"), decoded, MARK)
             scores, shown = comparison.at(
                 np.array(open_rgb(png)).transpose(2, 0, 1), task.path.stat().st_size, task.payload
             )

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL.PngImagePlugin import PngInfo
 from torch import Tensor
 
 from common.errors import InputError, first_line, warn
@@ -99,13 +100,19 @@ def _over_white(image: Image.Image) -> np.ndarray:
     return np.minimum(colour * alpha + (1 - alpha), 1)
 
 
-def write_image(path: Path, image: Tensor) -> None:
-    """Write (1 or 3, H, W), uint8 or float in [0, 1], in the format that the suffix names."""
+def write_image(path: Path, image: Tensor, note: str | None = None) -> None:
+    """Write (1 or 3, H, W), uint8 or float in [0, 1], in the format that the suffix names.
+
+    A PNG keeps the `note` in a text chunk, which Pillow gives back as `info["quintet"]`.
+    """
+    text = PngInfo()
+    if note is not None:
+        text.add_text("quintet", note)
     if image.is_floating_point():
         image = (image.detach().clamp(0, 1) * 255).round().byte()
     picture = Image.fromarray(image.cpu().permute(1, 2, 0).squeeze(2).numpy())
     with atomic_write(path, durable=False) as file:
-        picture.save(file, format=format_of(path), quality=95)
+        picture.save(file, format=format_of(path), quality=95, pnginfo=text)
 
 
 def format_of(path: Path) -> str:

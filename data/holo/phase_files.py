@@ -14,14 +14,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
-from PIL.PngImagePlugin import PngInfo
 from torch import Tensor
 
 from common.config_file import read_text
 from common.errors import InputError, first_line
-from common.files import atomic_write, lock, write_json
-from data.images import list_images, open_rgb
+from common.files import lock, write_json
+from data.images import list_images, open_rgb, write_image
 from data.inputs import find_inputs, unique_stems
 from models.holo.optics import Optics, centred
 from models.holo.propagator import unit_field
@@ -92,10 +90,7 @@ class Hologram:
     def write(self, path: Path, **notes: Any) -> dict[str, Any]:
         """Returns the file's record."""
         record = {"optics": asdict(self.optics), "encoding": asdict(self.encoding), "scale": self.scale, **notes}
-        text = PngInfo()
-        text.add_text("quintet", json.dumps({"version": VERSION, **record}))
-        with atomic_write(path, durable=False) as file:
-            Image.fromarray(self.grey.numpy()).save(file, format="PNG", pnginfo=text, compress_level=1)
+        write_image(path, self.grey[None], note=json.dumps({"version": VERSION, **record}))
         return record
 
 

@@ -8,6 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
+from common.errors import Failure
 from models.inr.blocks import Patching, Plan, Scheme
 from models.inr.network import Architecture
 
@@ -34,7 +35,9 @@ class Prior:
         if {len(part) for part in (self.centre, self.scale, self.log_std, self.scheme.loads)} != {self.arch.weights}:
             raise ValueError("its arrays do not fit its network")
         if not (np.abs(self.centre) + 4 * np.abs(self.scale) < MOST_WEIGHT).all():
-            raise ValueError(f"its weights are not all within {MOST_WEIGHT}: the training diverged")
+            raise Failure(
+                f"the prior has weights beyond {MOST_WEIGHT}: its training diverged. Lower the learning rates."
+            )
         if not (
             max(self.arch.hidden, 4 * len(self.arch.frequencies)) <= MOST_WIDTH and 1 <= self.scheme.block_bits <= 20
         ):
@@ -62,5 +65,5 @@ class Prior:
         """The least, the usual and the most bytes for an image. Patches that are mostly outside it need fewer."""
         patches, area = len(self.patching(size)), math.prod(self.tile)
         filled = min(math.prod(size), patches * area)
-        usual = max(self.payload * filled // area, min(self.payload, 8), patches)
-        return max(usual // RATE_RANGE, patches), usual, self.payload * patches * RATE_RANGE
+        by_pixels, by_patches = max(self.payload * filled // area, min(self.payload, 8)), self.payload * patches
+        return max(by_pixels // RATE_RANGE, patches), (by_pixels + by_patches) // 2, by_patches * RATE_RANGE

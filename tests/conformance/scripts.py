@@ -17,6 +17,7 @@ class Script:
     two_validation_items: str  # flags
     write_data: Callable = write_photos  # (folder, seed=) fills a --data-dir
     heavy_operation: str = "convolution"  # which mixed precision must run in bf16
+    has_loader: bool = True  # whether --workers starts processes
     scoring: str = ""  # flags that keep `evaluate` short
 
     @property
@@ -28,5 +29,11 @@ QUICKLY = "--fit-steps 5 --refine-steps 0 --count 4"
 SCRIPTS = [
     Script("train_ddpm.py", two_validation_items="--val-images 2"),
     Script("train_holo.py", two_validation_items="--val-images 2"),
-    Script("run_inr_compress.py", two_validation_items="--val-images 2", heavy_operation="bmm", scoring=QUICKLY),
+    Script(
+        "run_inr_compress.py",
+        two_validation_items="--val-images 2",
+        heavy_operation="bmm",
+        has_loader=False,
+        scoring=QUICKLY,
+    ),
 ]

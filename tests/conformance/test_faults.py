@@ -138,7 +138,7 @@ def test_resumes_in_another_precision(smoke, first, second):
         (["--ste", 3], ["--ste"]),
         (["--steps", "many"], ["--steps", "whole number"]),
         (["--steps", 0], ["--steps", "at least 1"]),
-        (["--set", "sead=1"], ["sead", "seed"]),
+        (["--set", "kep=1"], ["kep", "did you mean keep"]),
         (["--config", "smoek"], ["smoek", "smoke"]),
         (["--data-dir", "nowhere"], ["nowhere", "does not exist"]),
         (["--data-dir", ""], ["--data-dir", "no value"]),

@@ -82,7 +82,9 @@ def test_a_whole_step_never_reads_a_value_back(train, monkeypatch):
     assert "_local_scalar_dense" in names[marks[3] :]  # the last step does log, so the probe works
 
 
-def test_bf16_runs_the_networks_in_bf16_and_follows_fp32(script, train, unbroken):
+def test_bf16_runs_the_networks_in_bf16_and_follows_fp32(script, train, unbroken, monkeypatch):
+    recording = Logger.recording  # a script may fit a baseline before its loop, in any precision
+    monkeypatch.setattr(Logger, "recording", lambda self, done: operations.seen.clear() or recording(self, done))
     with Operations() as operations:
         run = train(World(precision="bf16"))
     assert {dtype for name, dtype in operations.seen if name == script.heavy_operation} == {torch.bfloat16}

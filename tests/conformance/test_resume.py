@@ -63,7 +63,7 @@ def test_sigkill_of_a_rank(smoke, unbroken, victim):
 def test_sigkill_of_the_launcher(smoke, unbroken, ranks):
     job = smoke.start("--workers", 1, ranks=ranks, fault="pause:13")
     smoke.paused(ranks)
-    assert len(smoke.jobs.processes()) >= 2 * ranks
+    assert len(smoke.jobs.processes()) >= (1 + smoke.script.has_loader) * ranks
     os.kill(job.pid, SIGKILL)
     finish(smoke, unbroken, ranks, resumes_at=10)
 

@@ -184,6 +184,15 @@ def test_damage_and_a_wrong_prior_are_refused_before_any_output(inr, run, tmp_pa
     assert not (tmp_path / "out").exists()
 
 
+def test_decoding_never_overwrites_the_original(inr, run, tmp_path):
+    before = photo(tmp_path / "a.png", 16, 16).read_bytes()
+    inr("encode", "a.png", *QUICK, "--checkpoint", run, "--output", ".").succeeds()
+    inr("decode", "a.inr", "--output", ".").fails(2, "a.png", "original")
+    assert (tmp_path / "a.png").read_bytes() == before
+    for _ in range(2):
+        inr("decode", "a.inr", "--output", "out").succeeds()
+
+
 def test_extending_a_run_keeps_the_prior_of_older_files(inr, tmp_path):
     inr("--config", "smoke", "--run-dir", "run").succeeds()
     inr("encode", photo(tmp_path / "a.png", 16, 16), *QUICK, "--checkpoint", "run", "--output", "coded").succeeds()

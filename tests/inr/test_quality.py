@@ -12,7 +12,9 @@ SCRIPT = [sys.executable, ROOT / "run_inr_compress.py"]
 
 @pytest.mark.slow
 def test_cifar10_at_128_bytes(jobs, outside_data, tmp_path):
-    jobs.start(*SCRIPT, "--config", "cifar10-cpu", "--data-dir", outside_data("cifar10"), "--run-dir", "run").succeeds(1800)
+    jobs.start(*SCRIPT, "--config", "cifar10-cpu", "--data-dir", outside_data("cifar10"), "--run-dir", "run").succeeds(
+        1800
+    )
     scores = []
     for flags in ([], ["--refine-steps", 0]):
         jobs.start(*SCRIPT, "evaluate", "--checkpoint", "run", "--count", 32, *flags).succeeds(600)

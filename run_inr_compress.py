@@ -183,55 +183,65 @@ def train(cfg: Config, world: World) -> None:
     def current() -> PriorFile:
         return prior_of(cfg.to_dict(), facts, {name: part.state_dict() for name, part in parts.items()})
 
-    if (done := checkpoints.resume()) < cfg.steps:
-        q, count, mine = shard.q, cfg.global_batch, slice(shard.tiles.start, shard.tiles.stop)
-        pixels, features = tiles.train[mine].to(world.device), [arch.features(side, world.device) for side in cfg.tile]
-        model: Any = data_parallel(net, world, example=(q.mean[:1], *(part[:, :2] for part in features)))
-        model = torch.compile(model) if cfg.compile else model
-        with log.recording(done):
-            for step in range(done + 1, cfg.steps + 1):
-                rng, progress = generator(cfg.seed, "step", step), step / cfg.steps
-                decay = min(1, 0.05 + 1.9 * (1 - progress))
-                for group, lr in zip(optimizer.param_groups, (cfg.centre_lr, cfg.scale_lr), strict=True):
-                    group["lr"] = lr * decay
-                # Tile i takes window i of one draw: every weight's noise is independent over the tiles, on any ranks.
-                pool = torch.randn(count + arch.weights, generator=rng).to(world.device, non_blocking=True)
-                noise = pool.unfold(0, arch.weights, 1)[mine]
-                targets, rows, columns = on_grid(sample_grid(cfg.tile, cfg.pixel_share, rng), pixels, *features)
+    done = checkpoints.resume()
+    if done >= cfg.steps:  # it may have been killed between its last checkpoint and its prior
+        write_prior(current(), cfg, world)
+        return
 
-                error = torch.zeros((), device=world.device)
-                by_sample: list[Any] = []
-                for u, target in micro_batches(model, (q.sample(noise), targets), cfg.micro_batch):
-                    with world.autocast():  # through the wrapper, which averages the prior's gradient over the ranks
-                        drawn = model(u := u.detach().requires_grad_(), rows, columns)
-                    share = F.mse_loss(drawn, target / 255, reduction="sum") * (world.size / count / target[0].numel())
-                    guard.scale(share).backward()
-                    error += share.detach()
-                    by_sample.append(u.grad)
-                unit = guard.scale(error.new_full((), world.size / count))  # back to each tile's own error
-                grad_norm = guard.step(step)
-                healthy = guard.skipped_in_a_row == 0
-                gradients = q.gradients(torch.cat(by_sample).div_(unit), noise, shard.beta)
-                q.step(gradients.masked_fill_(~healthy, 0), healthy * cfg.lr * decay, 16)
+    q, count, mine = shard.q, cfg.global_batch, slice(shard.tiles.start, shard.tiles.stop)
+    pixels, features = tiles.train[mine].to(world.device), [arch.features(side, world.device) for side in cfg.tile]
+    model: Any = data_parallel(net, world, example=(q.mean[:1], *(part[:, :2] for part in features)))
+    model = torch.compile(model) if cfg.compile else model
 
-                nats = q.kl().sum() * world.size / count  # the logger takes the mean over the ranks
-                values = {"loss": error + shard.beta * nats, "mse": error, "kl_bytes": nats / math.log(256)}
-                if step % cfg.update_every == 0:
-                    update_prior(net, q, count, world)
-                    if payload:  # steer beta towards the rate, which is approached from twice as high
-                        cost = world.sum(q.kl().sum(dtype=torch.float64)) / count / math.log(256)
-                        shard.beta *= (cost / payload / max(2 - progress / 0.6, 1)).sqrt().clamp(1 / 1.1, 1.1)
+    with log.recording(done):
+        for step in range(done + 1, cfg.steps + 1):
+            rng, progress = generator(cfg.seed, "step", step), step / cfg.steps
+            decay = min(1, 0.05 + 1.9 * (1 - progress))
+            for group, lr in zip(optimizer.param_groups, (cfg.centre_lr, cfg.scale_lr), strict=True):
+                group["lr"] = lr * decay
+            # Tile i takes window i of one draw: every weight's noise is independent over the tiles, on any ranks.
+            pool = torch.randn(count + arch.weights, generator=rng).to(world.device, non_blocking=True)
+            noise = pool.unfold(0, arch.weights, 1)[mine]
+            targets, rows, columns = on_grid(sample_grid(cfg.tile, cfg.pixel_share, rng), pixels, *features)
 
-                scores = {}
-                if cfg.due(step, cfg.eval_every):
-                    preview = cfg.run_dir / "samples" / f"step_{step:08d}.png"
-                    scores = validate(current().prior, tiles.val.numpy(), cfg, preview, world)
-                    log.image(step, "samples", preview)
-                log.add(step, **values, beta=shard.beta.clone(), grad_norm=grad_norm, **scores)
-                checkpoints.save_if_due(step)
-    finished = current()  # also in a run that was killed between its last checkpoint and here
-    world.from_main(lambda: finished.write(cfg.run_dir / NAME))
-    world.print(f"{cfg.run_dir / NAME}: fingerprint {finished.prior.fingerprint.hex()[:12]}")
+            error = torch.zeros((), device=world.device)
+            by_sample: list[Any] = []
+            for u, target in micro_batches(model, (q.sample(noise), targets), cfg.micro_batch):
+                with world.autocast():  # through the wrapper, which averages the prior's gradient over the ranks
+                    drawn = model(u := u.detach().requires_grad_(), rows, columns)
+                share = F.mse_loss(drawn, target / 255, reduction="sum") * (world.size / count / target[0].numel())
+                guard.scale(share).backward()
+                error += share.detach()
+                by_sample.append(u.grad)
+            unit = guard.scale(error.new_full((), world.size / count))  # back to each tile's own error
+            grad_norm = guard.step(step)
+
+            # The posteriors' own step, which a non-finite gradient on any rank skips too.
+            healthy = guard.skipped_in_a_row == 0
+            gradients = q.gradients(torch.cat(by_sample).div_(unit), noise, shard.beta)
+            q.step(gradients.masked_fill_(~healthy, 0), healthy * cfg.lr * decay, most_bits=16)
+
+            nats = q.kl().sum() * world.size / count  # the logger takes the mean over the ranks
+            values = {"loss": error + shard.beta * nats, "mse": error, "kl_bytes": nats / math.log(256)}
+            if step % cfg.update_every == 0:
+                update_prior(net, q, count, world)
+                if payload:  # steer beta towards the rate, which is approached from twice as high
+                    cost = world.sum(q.kl().sum(dtype=torch.float64)) / count / math.log(256)
+                    shard.beta *= (cost / payload / max(2 - progress / 0.6, 1)).sqrt().clamp(1 / 1.1, 1.1)
+
+            scores = {}
+            if cfg.due(step, cfg.eval_every):
+                preview = cfg.run_dir / "samples" / f"step_{step:08d}.png"
+                scores = validate(current().prior, tiles.val.numpy(), cfg, preview, world)
+                log.image(step, "samples", preview)
+            log.add(step, **values, beta=shard.beta.clone(), grad_norm=grad_norm, **scores)
+            checkpoints.save_if_due(step)
+    write_prior(current(), cfg, world)
+
+
+def write_prior(file: PriorFile, cfg: Config, world: World) -> None:
+    world.from_main(lambda: file.write(cfg.run_dir / NAME))
+    world.print(f"{cfg.run_dir / NAME}: fingerprint {file.prior.fingerprint.hex()[:12]}")
 
 
 def prepare_training(cfg: Config, world: World) -> tuple[Config, Tiles, Architecture, int | None]:
@@ -240,13 +250,10 @@ def prepare_training(cfg: Config, world: World) -> tuple[Config, Tiles, Architec
         raise InputError("there is no data: give --data-dir (or try --config demo)")
     if cfg.features % 4 or len(cfg.frequencies) != 2 or len(cfg.tile) not in (1, 2):
         raise InputError("--features must be a multiple of 4, --frequencies two numbers, and --tile one or two")
-    cfg = replace(
-        cfg, tile=(cfg.tile * 2)[:2], steps=math.ceil(cfg.epochs or cfg.steps), epochs=None
-    )  # a step is a pass
-    cfg = cfg.resolved(cfg.global_batch, world.size)
-    arch = Architecture(
-        geometric(min(cfg.frequencies), max(cfg.frequencies), cfg.features // 4), cfg.hidden, cfg.layers
-    )
+    steps = math.ceil(cfg.epochs or cfg.steps)  # every step is a pass over the tiles
+    cfg = replace(cfg, tile=(cfg.tile * 2)[:2], steps=steps, epochs=None).resolved(cfg.global_batch, world.size)
+    lowest, highest = sorted(cfg.frequencies)
+    arch = Architecture(geometric(lowest, highest, cfg.features // 4), cfg.hidden, cfg.layers)
     payload = cfg.bytes - overhead(cfg.tile) if cfg.bytes else None
     payload = round(cfg.bpp * math.prod(cfg.tile) / 8) if cfg.bpp is not None else payload
     if payload is not None and not 2 <= payload <= arch.weights:

@@ -11,12 +11,13 @@ The manual is docs/holo.md.
 """
 
 import math
+import sys
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
@@ -24,7 +25,7 @@ from torch import Tensor
 from common.checkpoint_file import run_checkpoints
 from common.checkpoints import Checkpoints
 from common.cli import parse
-from common.config import RunConfig, inputs, option
+from common.config import RunConfig, convert, inputs, option
 from common.errors import InputError, warn
 from common.files import make_folder, write_json
 from common.guard import StepGuard
@@ -284,9 +285,7 @@ def validate(
         amplitude = propagator(unit_field(phase)).abs()
         if indices.start == 0:
             hologram, shown = display(phase[0], target[0], propagator, Encoding())
-            photo, seen = (
-                centred(part, propagator.slm).cpu() for part in (pixels[0] / 255, to_srgb(hologram.scale * shown))
-            )
+            photo, seen = centred(torch.stack([pixels[0] / 255, to_srgb(hologram.scale * shown)]), propagator.slm).cpu()
             write_image(preview, torch.cat([photo, hologram.grey / 255, seen], dim=1)[None])
         scores = score(amplitude, target)
         loss = float(((cfg.scale or scores["scale"]) * amplitude - target).square().mean())
@@ -327,7 +326,7 @@ class GenerateConfig(MethodOptions):
     photos: tuple[Path, ...] = inputs("photos, or folders of them")
     method: Method = option("net", "net+sgd refines the network's phase; the last three need no checkpoint")
     fit: Fitting = option("cover", FITTING)
-    offset: float | None = option(0.0, "radians to add to the phase; none picks what leaves the fewest 2 pi jumps")
+    offset: str = option("0", "radians to add to the phase, or auto: what leaves the fewest 2 pi jumps")
     panel: tuple[int, ...] | None = option(None, "pad the files to these rows and columns", least=8, most=8192)
 
 
@@ -339,9 +338,7 @@ class ReconstructConfig(FileOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluateConfig(MethodOptions):
-    data_dir: Path | None = option(
-        None, "photos to score: their val split, else all (default: the run's held-out ones)"
-    )
+    data_dir: Path | None = option(None, "photos to score: a val split, else all (default: those held out)")
     count: int | None = option(None, "score only the first so many", least=1)
     methods: tuple[Method, ...] | None = option(None, "default: all that can run")
     fit: Fitting | None = option(None, f"{FITTING} (default: as in training)")
@@ -433,7 +430,7 @@ def make(
     cfg: MethodOptions,
     world: World,
 ) -> Result:
-    """The holograms of one target (colours, *roi)."""
+    """The holograms of one target (colours, *roi). An offset of None is chosen for each."""
     start = time.perf_counter()
     phases = [solve(method, plane, colour, cfg, world) for plane, colour in zip(target, colours, strict=True)]
     float(phases[-1][0, 0])  # waits for the device
@@ -442,9 +439,8 @@ def make(
     for phase, plane, colour in zip(phases, target, colours, strict=True):
         shift = 2 * math.pi * int(jump_shares(phase).argmin()) / 256 if offset is None else offset
         jumps += float(jump_shares(phase + shift)[0]) / len(colours)
-        holograms[colour.channel], amplitudes[colour.channel] = display(
-            phase + shift, plane, colour.propagator, encoding
-        )
+        hologram, amplitude = display(phase + shift, plane, colour.propagator, encoding)
+        holograms[colour.channel], amplitudes[colour.channel] = hologram, amplitude
     scores = score(torch.stack(list(amplitudes.values())), target) | {"jumps": jumps}
     photo = as_photo({channel: holograms[channel].scale * amplitude for channel, amplitude in amplitudes.items()})
     return Result(holograms, photo, scores, seconds)
@@ -454,12 +450,11 @@ def generate(cfg: GenerateConfig, world: World) -> None:
     """Turn photos into 8-bit phase maps, each with its simulated reconstruction."""
     files = find_inputs(cfg.photos, list_images, "photos")
     encoding = replace(cfg.encoding(), panel=cfg.pair("panel"))
+    offset = None if cfg.offset == "auto" else convert(cfg.offset, float, "--offset, unless it is auto,")
     colours = open_colours(cfg, cfg.method.startswith("net"), world)
     model, propagator = colours[0].model, colours[0].propagator
     if encoding.panel and world.is_main and any(map(int.__lt__, encoding.panel, propagator.slm)):
-        warn(
-            f"--panel crops the {size_text(propagator.slm)} hologram, and the light of the pixels that are cut is lost"
-        )
+        warn(f"--panel crops the {size_text(propagator.slm)} hologram, and the light of the cut pixels is lost")
     output = cfg.output or (model.run_dir / "generated" if model and model.run_dir else Path("holograms"))
     check_images(files, world)
     read_records(output)  # so that a foreign optics.json is refused before the work
@@ -473,9 +468,8 @@ def generate(cfg: GenerateConfig, world: World) -> None:
 
     def work(indices: range) -> tuple[dict[str, Any], dict[str, float]]:
         file = files[indices.start]
-        result = make(
-            cfg.method, amplitude_of(fit.pixels(file).to(world.device)), colours, encoding, cfg.offset, cfg, world
-        )
+        target = amplitude_of(fit.pixels(file).to(world.device))
+        result = make(cfg.method, target, colours, encoding, offset, cfg, world)
         records = result.write(output, stems[indices.start], source=str(file), method=cfg.method)
         return records, result.scores | {"seconds": result.seconds}
 
@@ -502,9 +496,8 @@ def reconstruct(cfg: ReconstructConfig, world: World) -> None:
                 raise InputError(f"{file} does not record its optics: give --distance, and see --help for the others")
             base = known.optics if known else Optics(WAVELENGTHS[channel], slm=grey.shape, roi=default_roi(grey.shape))
             optics = cfg.optics(channel, base, speak=indices.start == 0 and not known)
-            holograms[channel] = Hologram(
-                grey, optics, cfg.encoding(known.encoding if known else Encoding()), known.scale if known else 0
-            )
+            known = known or Hologram(grey, optics, Encoding())
+            holograms[channel] = replace(known, optics=optics, encoding=cfg.encoding(known.encoding))
         if len({hologram.optics.roi for hologram in holograms.values()}) > 1:
             raise InputError(f"the colours of {stem} have different ROIs: give --slm and --roi")
         for distance in () if cfg.dry_run else cfg.focus or [None]:
@@ -523,9 +516,8 @@ def evaluate(cfg: EvaluateConfig, world: World) -> None:
     """Score the network beside the classical methods, on the 8-bit files that each would write."""
     colours = open_colours(cfg, any(method.startswith("net") for method in cfg.methods or ()), world)
     model, encoding = colours[0].model, cfg.encoding()
-    methods: list[str] = list(
-        dict.fromkeys(cfg.methods or ("net", "net+sgd") * bool(model) + ("double-phase", "gs", "sgd"))
-    )
+    possible = [method for method in get_args(Method) if model or not method.startswith("net")]
+    methods = list(dict.fromkeys(cfg.methods or possible))
     if cfg.data_dir or not model:
         splits = find_photos(cfg.data_dir)
         files = splits.get("val", splits["train"])[: cfg.count]
@@ -555,10 +547,8 @@ def evaluate(cfg: EvaluateConfig, world: World) -> None:
             rows[method], panels[method] = result.scores | {"seconds": result.seconds}, result.photo
             panels.setdefault(f"phase, {methods[0]}", result.holograms[fit.channels[0]].grey[None] / 255)
             if cfg.save_all:
-                add_records(
-                    output / method,
-                    result.write(output / method, stems[index], source=str(files[index]), method=method),
-                )
+                records = result.write(output / method, stems[index], source=str(files[index]), method=method)
+                add_records(output / method, records)
         return rows, panels if index < SHOWN else {}
 
     rows, panels = zip(*world.map(work, len(files), 1, "photos"), strict=True)
@@ -579,7 +569,8 @@ def evaluate(cfg: EvaluateConfig, world: World) -> None:
 
 
 def main() -> None:
-    launch(*parse([train, generate, reconstruct, evaluate], PRESETS, OLD_FLAGS, translate=original.translate))
+    argv = [original.located(word) for word in sys.argv[1:]]
+    launch(*parse([train, generate, reconstruct, evaluate], PRESETS, OLD_FLAGS, argv, original.translate))
 
 
 if __name__ == "__main__":

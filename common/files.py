@@ -16,6 +16,11 @@ from common.errors import Failure, InputError, warn
 PARTIAL = ".partial"  # the suffix of a file that is still being written
 
 
+def must_exist(path: Path, flag: str = "") -> None:
+    if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on an over-long name)
+        raise InputError(f"{flag} {path} does not exist".lstrip())
+
+
 def make_folder(folder: Path) -> None:
     with write_errors(folder):
         folder.mkdir(parents=True, exist_ok=True)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from common.errors import InputError
+from common.files import must_exist
 
 MAX_STEM_BYTES = 200  # leaves room for what outputs add, within a file name's 255
 
@@ -16,8 +17,7 @@ def find_inputs(paths: Sequence[Path], search: Callable[[Path], list[Path]], kin
         raise InputError(f"no {kind} given: name files or folders after the command")
     files: dict[Path, Path] = {}
     for path in paths:
-        if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on an over-long name)
-            raise InputError(f"{path} does not exist")
+        must_exist(path)
         if (path / "checkpoints").is_dir():
             raise InputError(f"{path} is a run's folder, not {kind}: put --checkpoint before each run")
         found = search(path) if path.is_dir() else [path]

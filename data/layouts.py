@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from common.errors import InputError, warn
+from common.files import must_exist
 from data.array_files import Labelled, npz_keys, read_cifar, read_cifar_archive, read_idx, read_numpy, reading
 from data.images import list_images
 
@@ -33,8 +34,7 @@ class Layout:
 
 
 def detect_layout(path: Path) -> Layout:
-    if not path.exists():
-        raise InputError(f"--data-dir {path} does not exist")
+    must_exist(path, "--data-dir")
     with reading(path):
         found = _detect_file(path) if path.is_file() else _detect_folder(path)
     if found is None or not found.splits:

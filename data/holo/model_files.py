@@ -1,6 +1,5 @@
 """Trained generators on disk. A checkpoint carries its architecture and its optics."""
 
-import os
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 
 from common.checkpoint_file import is_checkpoint, read_first_intact, read_weights, run_checkpoints
 from common.errors import InputError, first_line
+from common.files import must_exist
 from models.holo.generators import Activation, Architecture, Generator
 from models.holo.optics import Optics
 
@@ -37,8 +37,7 @@ def model_facts(arch: Architecture, optics: Optics) -> dict[str, Any]:
 
 def load_model(path: Path, device: torch.device | str = "cpu") -> Model:
     """`path` is a checkpoint, or a run folder: its best checkpoint, else its last."""
-    if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on an over-long name)
-        raise InputError(f"--checkpoint {path} does not exist")
+    must_exist(path, "--checkpoint")
     if not path.is_dir():
         contents = read_weights(path)
     elif candidates := run_checkpoints(path):

@@ -36,7 +36,7 @@ def translate(layer: Mapping[str, Any], settled: Mapping[str, Any]) -> dict[str,
     if "project" in ours or "name" in ours:
         ours.setdefault("run_dir", str(Path(ours.pop("project", "runs")) / ours.pop("name", "exp")))
     if "data" in ours:
-        ours.setdefault("data_dir", _located(ours.pop("data") or ""))
+        ours.setdefault("data_dir", ours.pop("data"))
     for key in ours.keys() & {"pretrained_weight", "model.pretrained_weight"}:
         weights = ours.pop(key)
         ours.setdefault("checkpoint", None if str(weights).lower() in ("false", "no", "0", "") else weights)
@@ -100,14 +100,12 @@ def _ellipse(parts: list[Any], key: str) -> tuple[float, ...]:
     return tuple(2 * bins / side for bins, side in zip((*radius, *offsets), size * 2, strict=True))
 
 
-def _located(name: str) -> str:
-    """A bare file name is looked for under data/ and config/."""
-    if name and Path(name).name == name and not Path(name).exists():
-        found = [path for folder in ("data", "config") for path in Path(folder).rglob("*.y*ml") if path.name == name]
-        if len(found) > 1:
-            raise InputError(f"{name} could be {found[0]} or {found[1]}: give its path")
-        return str(found[0]) if found else name
-    return name
+def located(name: str) -> str:
+    """A bare YAML file name is looked for under data/ and config/. It stays as it is unless exactly one file has it."""
+    if Path(name).name != name or not name.endswith((".yaml", ".yml")) or Path(name).exists():
+        return name
+    found = [path for folder in ("data", "config") for path in Path(folder).rglob("*.y*ml") if path.name == name]
+    return str(found[0]) if len(found) == 1 else name
 
 
 def read_data_file(path: Path) -> dict[str, list[Path]]:

@@ -1,7 +1,6 @@
 """Finding a run's photos, and fitting a photo to the region that shows it."""
 
 import math
-import os
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -13,6 +12,7 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from common.errors import InputError, warn
+from common.files import must_exist
 from common.seeding import generator
 from data.builtin import scikit_image_files
 from data.holo.original import read_data_file
@@ -75,8 +75,7 @@ def find_photos(path: Path | None) -> dict[str, list[Path]]:
     """The files of "train" and, where the data has such a split, "val". None means the built-in photos."""
     if path is None:
         return {split: scikit_image_files(names) for split, names in BUILTIN.items()}
-    if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on an over-long name)
-        raise InputError(f"--data-dir {path} does not exist")
+    must_exist(path, "--data-dir")
     if path.is_file():
         return read_data_file(path) if path.suffix.lower() in (".yaml", ".yml") else {"train": [path]}
     names = SPLIT_NAMES | DIV2K

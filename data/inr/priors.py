@@ -6,7 +6,6 @@ fingerprint and the settings. Its arrays are `centre`, `scale`, `loads` and `log
 
 import json
 import math
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -18,7 +17,7 @@ from torch import Tensor
 
 from common.checkpoint_file import is_checkpoint, read_first_intact, read_weights, run_checkpoints
 from common.errors import InputError, first_line, require, warn
-from common.files import atomic_write
+from common.files import atomic_write, must_exist
 from models.inr.blocks import LOAD_UNIT, Scheme
 from models.inr.candidates import kl_bits
 from models.inr.linear import LinearModel
@@ -123,8 +122,7 @@ def read_prior(path: Path) -> PriorFile:
 
 def load_prior(path: Path) -> PriorFile:
     """`path` is a prior, a checkpoint, or a run folder: its prior, or before it has one, its last checkpoint."""
-    if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on an over-long name)
-        raise InputError(f"--checkpoint {path} does not exist")
+    must_exist(path, "--checkpoint")
     if (path / NAME).is_file():
         return read_prior(path / NAME)
     if path.is_dir():

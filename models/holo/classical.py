@@ -26,7 +26,8 @@ def double_phase(target: Tensor, propagator: Propagator, quantile: float = 0.99)
     field = propagator.back(target)
     amplitude = field.abs()
     values = amplitude.flatten(-2)
-    peak = values.kthvalue(math.ceil(quantile * values.shape[-1])).values[..., None, None]
+    brightest = values.topk(values.shape[-1] + 1 - math.ceil(quantile * values.shape[-1]), sorted=False).values
+    peak = brightest.amin(-1)[..., None, None]
     phase = field.angle() + checkerboard(field) * (amplitude / peak.clamp(min=TINY)).clamp(max=1).acos()
     return wrap(phase - phase.mean((-2, -1), keepdim=True))
 

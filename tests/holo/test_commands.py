@@ -89,7 +89,7 @@ def test_panel_settings_change_the_file_but_not_the_picture(holo, tmp_path):
     common = ("generate", *SMOKE, "--method", "double-phase")
     holo(*common, PHOTO, "--output", "plain", "--offset", 3).succeeds()
     holo(
-        *common, "--invert", "no", "--lut", "lut.csv", "--offset", "none", "--panel", 30, 40, PHOTO, "--output", "panel"
+        *common, "--invert", "no", "--lut", "lut.csv", "--offset", "auto", "--panel", 30, 40, PHOTO, "--output", "panel"
     ).succeeds()
     plain, panel = (records(tmp_path / name)["astronaut_phase_g.png"]["scores"] for name in ("plain", "panel"))
     assert pixels(tmp_path / "panel/astronaut_phase_g.png").shape == (30, 40)

@@ -14,10 +14,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import train_holo
-from common.cli import parse
 from common.errors import InputError
 from common.world import World
-from data.holo import original
 from data.holo.phase_files import Encoding, Hologram, find_holograms, read_hologram, read_lut
 from data.holo.photos import Fit, find_photos, split_photos
 from data.images import list_images
@@ -198,10 +196,14 @@ def flexmu(tmp_path, monkeypatch):
     Path("data").mkdir(), Path("data/set.yaml").write_text("path: photos\ntrain: t\nval: v\n")
     Path("g.yaml").write_text(FLEXMU)
 
+    parsed = []
+
     def settle(*flags):
-        argv = ["--config", "g.yaml", "--data", "set.yaml", "--batch-size", "2", *flags]
-        _, cfg = parse([train_holo.train], train_holo.PRESETS, train_holo.OLD_FLAGS, argv, original.translate)
-        cfg, _, net, optics = train_holo.prepare_training(cfg, World())
+        argv = ["train_holo.py", "--config", "g.yaml", "--data", "set.yaml", "--batch-size", "2", *flags]
+        monkeypatch.setattr("sys.argv", argv)
+        monkeypatch.setattr(train_holo, "launch", lambda _command, cfg: parsed.append(cfg))
+        train_holo.main()
+        cfg, _, net, optics = train_holo.prepare_training(parsed.pop(), World())
         return cfg, net.arch, optics
 
     return settle

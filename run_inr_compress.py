@@ -40,8 +40,17 @@ from data.inputs import find_inputs, unique_stems
 from data.inr import original
 from data.inr.bitstream import overhead
 from data.inr.folders import Task, decode_file, encode_batch, in_batches, match_prior, payload_of
-from data.inr.pictures import Tiles, load_tiles, natural_order, pictures_of, pictures_to_score
-from data.inr.priors import NAME, PriorFile, load_prior, prior_of, priors_in, read_prior, training_config
+from data.inr.pictures import Tiles, load_tiles, natural_order, pictures_of, pictures_to_score, read_pixels
+from data.inr.priors import (
+    NAME,
+    PriorFile,
+    load_prior,
+    prior_of,
+    priors_in,
+    read_prior,
+    training_config,
+    with_block_flags,
+)
 from data.inr.report import SHOWN, Comparison, score_table, summary, write_report
 from data.pictures import grid
 from models.inr import decoder, encoder
@@ -344,8 +353,7 @@ class EvaluateConfig(EncoderOptions):
 
 def open_prior(cfg: EncoderOptions) -> PriorFile:
     file = load_prior(cfg.source)
-    given = {"block_bits": cfg.block_bits, "block_size": cfg.block_size, "seed": cfg.candidate_seed}
-    scheme = replace(file.prior.scheme, **{name: value for name, value in given.items() if value is not None})  # type: ignore[arg-type]
+    scheme = with_block_flags(file.prior.scheme, cfg.to_dict())
     return replace(file, prior=replace(file.prior, scheme=scheme))
 
 
@@ -413,10 +421,10 @@ def decode(cfg: DecodeConfig, world: World) -> None:
     output = cfg.output or (source if source and source.is_dir() else Path()) / "decoded"
     world.print(f"{len(files)} files, {world}: {output}")
     targets = [output / f"{stem}.png" for stem in unique_stems(path.stem for path in files)]
-    for path in world.from_main(lambda: [p for p in targets if p.exists() and open_rgb(p).info.get("quintet") != MARK]):
-        raise InputError(
-            f"{path} exists and was not written by decode; it may be the original. Choose another --output."
-        )
+    foreign = world.from_main(lambda: [p for p in targets if p.exists() and open_rgb(p).info.get("quintet") != MARK])
+    if foreign:
+        problem = f"{foreign[0]} exists and was not written by decode; it may be the original"
+        raise InputError(f"{problem}. Choose another --output.")
 
     def work(indices: range) -> None:
         write_image(targets[indices.start], torch.from_numpy(decode_file(files[indices.start], priors)), MARK)
@@ -458,9 +466,7 @@ def evaluate(cfg: EvaluateConfig, world: World) -> None:
             decoded = torch.from_numpy(decode_file(task.path, [file.prior]))
             seconds = time.perf_counter() - start
             write_image(png := task.path.with_suffix(".png"), decoded, MARK)
-            scores, shown = comparison.at(
-                np.array(open_rgb(png)).transpose(2, 0, 1), task.path.stat().st_size, task.payload
-            )
+            scores, shown = comparison.at(read_pixels(png), task.path.stat().st_size, task.payload)
             record = {name: records[rate][index][name] for name in ("source", "size", "bytes", "bpp", "encode_seconds")}
             items.append({"rate": rate, **record, "decode_seconds": seconds, "psnr": scores})
             panels.append(shown)
@@ -488,7 +494,7 @@ def main() -> None:
     argv = original.long_flags(sys.argv[1:])
     command = next((word for word in argv[:1] if word in OLD_FLAGS), "train")
     translate = partial(original.translate, command, PRESETS["kodak"])
-    launch(*parse([train, encode, decode, evaluate], PRESETS, OLD_FLAGS, argv, translate))
+    launch(*parse([train, encode, decode, evaluate], PRESETS, OLD_FLAGS, argv, translate, run_name="inr"))
 
 
 if __name__ == "__main__":

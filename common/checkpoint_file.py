@@ -99,3 +99,9 @@ def run_checkpoints(run_dir: Path) -> list[Path]:
     """A run's checkpoints in the order that a model is taken from them: the best, then the newest."""
     folder = run_dir / "checkpoints" if (run_dir / "checkpoints").is_dir() else run_dir
     return [*folder.glob("best.pt"), *step_files(folder)]
+
+
+def run_of(checkpoint: Path) -> Path | None:
+    """The run folder that a checkpoint lies in, if it still does."""
+    folder = checkpoint.absolute().parent
+    return folder.parent if folder.name == "checkpoints" else None

@@ -26,15 +26,19 @@ def parse(
     old_flags: Mapping[str, Mapping[str, str | None]] | None = None,
     argv: Sequence[str] | None = None,
     translate: Translate = lambda layer, _: layer,
+    run_name: str | None = None,
 ) -> tuple[Command, Any]:
     """Pick the command (the first, if none is named) and build the config that its first parameter is annotated with.
 
     Defaults are overruled by --config, that by flags, and those by --set. `old_flags` gives, for each command, other
     spellings of its fields; one that maps to None is accepted and ignored. `translate` first rewrites those that need
-    more than another name. Bad input exits with status 2.
+    more than another name. The default run folder is runs/CONFIG/`run_name`, which the script's file name gives
+    unless told: ddpm for train_ddpm.py. Bad input exits with status 2.
     """
+    run_name = run_name or Path(inspect.getfile(commands[0])).stem.removeprefix("train_").removeprefix("run_")
+    words = list(sys.argv[1:] if argv is None else argv)
     try:
-        return _parse(commands, presets, old_flags or {}, list(sys.argv[1:] if argv is None else argv), translate)
+        return _parse(commands, presets, old_flags or {}, words, translate, run_name)
     except InputError as error:
         # Under torchrun and srun every rank is here. All speak: the launcher may end the others before they do.
         print(f"error: {error}", file=sys.stderr)
@@ -47,6 +51,7 @@ def _parse(
     old_flags: Mapping[str, Mapping[str, str | None]],
     argv: list[str],
     translate: Translate,
+    run_name: str,
 ) -> tuple[Command, Options]:
     argv = [_with_dashes(word) for word in argv]
     argv = [word for word in argv if not word.startswith("--local-rank=")]  # torch.distributed.launch puts it first
@@ -76,8 +81,8 @@ def _parse(
     training, old_keys = _config_class(commands[0]), old_flags.get(commands[0].__name__, {})
     only_training = field_types(training).keys() - field_types(config).keys()
     if config is training or any(old_keys.get(key, key) in only_training for key in from_config):
-        if "run_dir" in field_types(training):
-            from_config.setdefault("run_dir", _default_run_dir(commands[0], source))
+        if "run_dir" in field_types(training):  # no time stamp: the same command must find the same folder
+            from_config.setdefault("run_dir", f"runs/{Path(source).stem if source else 'default'}/{run_name}")
         if config is not training:
             from_config = _inherited(from_config, training, old_keys, config, aliases)
 
@@ -127,12 +132,6 @@ def _config_class(command: Command) -> type[Options]:
 def _with_dashes(word: str) -> str:
     name, equals, value = word.partition("=")
     return name.replace("_", "-") + equals + value if word.startswith("--") else word
-
-
-def _default_run_dir(command: Command, source: str | None) -> str:
-    """runs/demo/ddpm for `train_ddpm.py --config demo`. No time stamp: the same command must find the same folder."""
-    script = Path(inspect.getfile(command)).stem.removeprefix("train_").removeprefix("run_").removesuffix("_compress")
-    return f"runs/{Path(source).stem if source else 'default'}/{script}"
 
 
 def _read_source(source: str | None, presets: Mapping[str, Settings]) -> dict[str, Any]:

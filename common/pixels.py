@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+MOST_DB = 100.0  # what a report gives for an infinite PSNR, which JSON cannot hold
+
 
 def psnr(prediction: Tensor, target: Tensor, peak: float = 1.0) -> Tensor:
     """PSNR in dB of each image: (..., C, H, W) -> (...). Infinite where they are equal; nothing is clipped."""

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from common.checkpoint_file import Checkpoint, is_checkpoint, read_first_intact, read_weights, run_checkpoints
+from common.checkpoint_file import Checkpoint, is_checkpoint, read_first_intact, read_weights, run_checkpoints, run_of
 from common.errors import InputError, first_line, require
 from common.files import atomic_write, write_json
 from models.ddpm import convert
@@ -76,9 +76,8 @@ def _ours(contents: Checkpoint, path: Path, ema: bool) -> Model:
         facts = contents["facts"]
         arch, process = Architecture(**facts["architecture"]), Process(**facts["process"])
         origin = f"{path}, step {contents['step']}, {'EMA' if ema else 'raw'} weights"
-        run_dir = path.absolute().parent.parent if path.absolute().parent.name == "checkpoints" else None
         weights = contents["state"]["ema" if ema else "net"]
-    return Model(weights, arch, process, origin, run_dir, contents["config"])
+    return Model(weights, arch, process, origin, run_of(path), contents["config"])
 
 
 def _original(contents: Any, path: Path, image_size: int | None) -> Model:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from common.checkpoint_file import is_checkpoint, read_first_intact, read_weights, run_checkpoints
+from common.checkpoint_file import is_checkpoint, read_first_intact, read_weights, run_checkpoints, run_of
 from common.errors import InputError, first_line
 from common.files import must_exist
 from models.holo.generators import Activation, Architecture, Generator
@@ -57,8 +57,6 @@ def load_model(path: Path, device: torch.device | str = "cpu") -> Model:
         net.load_state_dict(contents["state"]["net"], assign=True)
     except (LookupError, TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"{path} does not fit its own architecture ({first_line(error)})") from None
-    run_dir = path.absolute().parent.parent if path.absolute().parent.name == "checkpoints" else None
+    origin = f"{path}, step {contents['step']}"
     net.to(device).eval().requires_grad_(False)
-    return Model(
-        net, Optics(**contents["facts"]["optics"]), f"{path}, step {contents['step']}", run_dir, contents["config"]
-    )
+    return Model(net, Optics(**contents["facts"]["optics"]), origin, run_of(path), contents["config"])

@@ -14,18 +14,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from common.errors import InputError
 from common.files import atomic_write, write_json
-from common.pixels import psnr
+from common.pixels import MOST_DB
 from data.inr.bitstream import MAX_BYTES, Stream, overhead, pack, read_stream, unpack
 from data.inr.pictures import Picture
 from models.inr.blocks import GROUP
 from models.inr.decoder import decode
 from models.inr.prior import Prior
-
-MOST_DB = 100.0  # in place of infinity, which JSON lacks
 
 
 @dataclass(frozen=True)
@@ -70,12 +67,10 @@ def in_batches(tasks: Sequence[Task], prior: Prior, most_images: int) -> Iterato
 
 
 def score(decoded: np.ndarray, image: np.ndarray) -> float:
-    """PSNR over RGB, in bands so that a large photo is never held in float64."""
-    bands = [(decoded[:, top : top + 256], image[:, top : top + 256]) for top in range(0, image.shape[1], 256)]
-    error = (
-        sum(a.size * 10 ** (-float(psnr(torch.tensor(a), torch.tensor(b), 255)) / 10) for a, b in bands) / image.size
-    )
-    return min(-10 * math.log10(error), MOST_DB) if error else MOST_DB
+    """PSNR over RGB, in bands so that a large photo is never held in 64 bits."""
+    bands = (slice(top, top + 256) for top in range(0, image.shape[1], 256))
+    error = sum(int(np.square(decoded[:, band].astype(np.int64) - image[:, band]).sum()) for band in bands)
+    return min(10 * math.log10(255**2 * image.size / error), MOST_DB) if error else MOST_DB
 
 
 def encode_batch(

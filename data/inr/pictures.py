@@ -39,7 +39,8 @@ def natural_order(files: Sequence[Path]) -> list[Path]:
     return sorted(files, key=lambda path: re.sub(r"[0-9]+", lambda number: number[0].zfill(30), str(path)))
 
 
-def _read(path: Path) -> np.ndarray:
+def read_pixels(path: Path) -> np.ndarray:
+    """uint8 (3, H, W)."""
     return np.array(open_rgb(path)).transpose(2, 0, 1)
 
 
@@ -56,7 +57,8 @@ def pictures_of(named: Sequence[tuple[Path, str]], speak: bool) -> list[Picture]
         some = ", ".join(f"{file.name} ({kind})" for file, kind in islice(converted.items(), 5))
         warn(f"{len(converted)} of the images are coded as 8-bit RGB, with transparency over white: {some}")
     return [
-        Picture(stem, str(file), size, partial(_read, file)) for (file, stem), size in zip(named, sizes, strict=True)
+        Picture(stem, str(file), size, partial(read_pixels, file))
+        for (file, stem), size in zip(named, sizes, strict=True)
     ]
 
 

@@ -7,7 +7,7 @@ fingerprint and the settings. Its arrays are `centre`, `scale`, `loads` and `log
 import json
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -72,13 +72,11 @@ def prior_of(config: Mapping[str, Any], facts: Mapping[str, Any], state: Mapping
     """From the parts of a checkpoint."""
     mean, log_std = state["posteriors"]["parameters"].double()
     cost = kl_bits(mean, log_std).mean(0)
-    blocks = {"block_bits": "block_bits", "block_size": "block_size", "candidate_seed": "seed"}
-    given = {ours: config[flag] for flag, ours in blocks.items() if config[flag] is not None}
     prior = Prior(
         Architecture(**facts["architecture"]),
         state["net"]["centre"].cpu().numpy().copy(),
         state["net"]["log_scale"].exp().cpu().numpy(),
-        Scheme(tuple((cost * LOAD_UNIT).round().clamp(min=1).long().tolist()), **given),
+        with_block_flags(Scheme(tuple((cost * LOAD_UNIT).round().clamp(min=1).long().tolist())), config),
         tuple(config["tile"]),
         config["whole"],
         facts["payload"] or max(math.ceil(cost.sum() / 8), 2),
@@ -88,6 +86,11 @@ def prior_of(config: Mapping[str, Any], facts: Mapping[str, Any], state: Mapping
         config["pixel_share"],
     )
     return PriorFile(prior, _linear(state["linear"]))
+
+
+def with_block_flags(scheme: Scheme, config: Mapping[str, Any]) -> Scheme:
+    names = {"block_bits": "block_bits", "block_size": "block_size", "candidate_seed": "seed"}
+    return replace(scheme, **{name: config[flag] for flag, name in names.items() if config[flag] is not None})
 
 
 def _linear(state: Mapping[str, Tensor]) -> LinearModel:

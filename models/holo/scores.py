@@ -6,9 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common.pixels import psnr
-
-MOST_DB = 100.0  # in place of infinity, which JSON lacks
+from common.pixels import MOST_DB, psnr
 
 
 def to_amplitude(srgb: Tensor) -> Tensor:

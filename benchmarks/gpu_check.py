@@ -1,13 +1,18 @@
 """`./run gpu-check`: what only a GPU can show, for each script at its paper's size. It needs no network.
 
-With `--device cpu` the same checks run at the size of the smoke presets.
+The checks run side by side; then speed is measured with the card to itself. With `--device cpu` all of it runs at the
+size of the smoke presets.
 """
 
 import argparse
+import json
+import multiprocessing
+import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,6 +23,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from benchmarks.measure import machine, probe
+from tests.conformance.scripts import SCRIPTS
 from tests.jobs import Jobs, assert_identical, metrics, saved_steps, starts
 
 # Flags for the paper's network on made-up data, and for the paper's batch.
@@ -26,6 +32,8 @@ PAPER_SIZE = {
     "train_holo.py": ("--config 1080p-green --builtin-data --fit cover --nominal-batch 1 --val-images 1", 4),
     "run_inr_compress.py": ("--config kodak --builtin-data --val-images 1 --val-steps 2", 16),
 }
+THREADS = 2  # of each lane of checks
+LANE_GIB = 8  # of the card's memory
 
 
 @dataclass(frozen=True)
@@ -39,7 +47,7 @@ class Runs:
     def train(self, *flags: Any, name: str | None = None) -> Path:
         run = self.jobs.folder / (name or "".join(map(str, ["run", *flags])))
         if name or not saved_steps(run):
-            self.measure(run, "--steps", 4, "--global-batch", 2, "--log-every", 1, "--save-every", 2, *flags)
+            self.measure(run, "--steps", 3, "--global-batch", 2, "--log-every", 1, *flags)
         return run
 
     def measure(self, run: Path, *flags: Any) -> dict[str, float]:
@@ -48,21 +56,22 @@ class Runs:
         return probe(self.jobs, self.script, *base, *flags)
 
 
-def follows(runs: Runs, tolerance: float, *flags: Any) -> str:
+def follows(tolerance: float, flags: str, runs: Runs) -> str:
     """A run with these flags has the losses of the plain fp32 run."""
-    ours, plain = ([line["loss"] for line in metrics(run)] for run in (runs.train(*flags), runs.train()))
+    ours, plain = ([line["loss"] for line in metrics(run)] for run in (runs.train(*flags.split()), runs.train()))
     error = max(abs(a / b - 1) for a, b in zip(ours, plain, strict=True))
     assert error <= tolerance, f"losses {ours}, against {plain}"
     return f"losses within {error:.1e}"
 
 
-def resumes(runs: Runs, *then: str) -> str:
-    """From the middle checkpoint of a run: exactly on the same device, or at all with the flags `then`."""
-    whole, name = runs.train("--deterministic"), "".join(["resumed", *then])
+def resumes(then: str, runs: Runs) -> str:
+    """From the checkpoint before the last: exactly on the same device, or at all with the flags `then`."""
+    flags = ("--deterministic", "--save-every", 2)
+    whole, name = runs.train(*flags), f"resumed{then}"
     run = shutil.copytree(whole, runs.jobs.folder / name)
-    for file in ("step_00000004.pt", "best.pt"):
+    for file in ("step_00000003.pt", "best.pt"):
         (run / "checkpoints" / file).unlink(missing_ok=True)
-    runs.train("--deterministic", *then, name=name)
+    runs.train(*flags, *then.split(), name=name)
     assert [start["step"] for start in starts(run)] == [0, 2]
     if then:
         torch.testing.assert_close(metrics(run)[-1]["loss"], metrics(whole)[-1]["loss"], rtol=1e-3, atol=0)
@@ -71,19 +80,36 @@ def resumes(runs: Runs, *then: str) -> str:
     return "bit-identical"
 
 
-def speed(runs: Runs, *flags: str) -> str:
+def scores_alike(runs: Runs) -> str:
+    """`evaluate` goes through all that uses a model. The smoke preset is trained in the device's default precision."""
+    scoring = next(script.scoring for script in SCRIPTS if script.file == runs.script).split()
+    probe(runs.jobs, runs.script, "--config", "smoke", "--run-dir", "smoke", "--device", runs.device, "--procs", 1)
+    scores = []
+    for device, precision in (("cpu", "fp32"), (runs.device, "fp32"), (runs.device, "bf16")):  # bf16 only has to run
+        flags = ("--checkpoint", "smoke", "--output", "scored", "--device", device, "--precision", precision)
+        probe(runs.jobs, runs.script, "evaluate", *flags, "--procs", 1, *scoring)
+        scores.append(json.loads((runs.jobs.folder / "scored/eval.json").read_text())["scores"])
+    torch.testing.assert_close(scores[1], scores[0], rtol=0.02, atol=0)
+    return "the CPU's scores"
+
+
+def speed(flags: str, runs: Runs, steps: int = 41) -> str:
+    """Over the last 20 steps but one, from a log line to a log line: only there does the host wait for the device."""
     batch = ["--global-batch", PAPER_SIZE[runs.script][1]] if runs.device == "cuda" else []
-    seen = runs.measure(runs.jobs.folder / "".join(["speed", *flags]), "--steps", 30, "--log-every", 1, *batch, *flags)
+    seen = runs.measure(runs.jobs.folder / "speed", "--steps", steps, "--log-every", 20, *batch, *flags.split())
+    shutil.rmtree(runs.jobs.folder / "speed")
+    if "steps_per_second" not in seen:
+        return "runs"
     return f"{seen['steps_per_second']:.3g} steps/s, {seen['mib']:,.0f} MiB at the peak"
 
 
-def one_rank_group(device: str, folder: str) -> str:
+def one_rank_group(runs: Runs) -> str:
     """The scripts make no group for one rank, so this tries the launcher's backends by hand."""
-    backend = "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo"
-    dist.init_process_group(backend, f"file://{folder}/store", rank=0, world_size=1)
+    backend = "cpu:gloo,cuda:nccl" if runs.device == "cuda" else "gloo"
+    dist.init_process_group(backend, f"file://{runs.jobs.folder}/store", rank=0, world_size=1)
     try:
-        net = DistributedDataParallel(torch.nn.Linear(3, 1, bias=False).to(device))
-        net(torch.ones(2, 3, device=device)).sum().backward()
+        net = DistributedDataParallel(torch.nn.Linear(3, 1, bias=False).to(runs.device))
+        net(torch.ones(2, 3, device=runs.device)).sum().backward()
         dist.all_reduce(flag := torch.ones(1))
         assert flag == 1 and net.module.weight.grad.tolist() == [[2, 2, 2]]
     finally:
@@ -91,44 +117,71 @@ def one_rank_group(device: str, folder: str) -> str:
     return backend
 
 
-def report(name: str, check: Callable[[], str]) -> bool:
-    try:
-        print(f"ok      {name}: {check()}", flush=True)
-    except Exception as error:  # one failure must not hide the rest
-        print(f"FAILED  {name}: {type(error).__name__}: {str(error)[-1500:]}", flush=True)
-        return False
-    return True
+Checks = dict[str, Callable[[Runs], str]]
+
+
+def lanes(device: str, compiles: bool) -> Iterator[Checks]:
+    """Checks that share runs are in one lane. The slowest come first."""
+    if compiles:
+        yield {"--compile": partial(follows, 1e-3, "--compile")}
+        yield {"--compile in bf16": partial(speed, "--precision bf16 --compile", steps=1)}  # fills the compiler's cache
+    shared_card = "0,0" if device == "cuda" else "cpu"
+    yield {
+        "against the CPU": partial(follows, 1e-3, "--device cpu"),
+        "bf16": partial(follows, 5e-2, "--precision bf16"),
+        "two gloo ranks on one device": partial(follows, 1e-3, f"--device {shared_card} --procs 2"),
+    }
+    yield {"resume": partial(resumes, ""), "resume on the CPU": partial(resumes, "--device cpu")}
+    yield {"evaluate": scores_alike}
+
+
+def passes(script: str, device: str, checks: Checks) -> bool:
+    failures = 0
+    with tempfile.TemporaryDirectory() as folder, Jobs(Path(folder)) as jobs:
+        for name, check in checks.items():
+            try:
+                print(f"ok      {script}, {name}: {check(Runs(jobs, script, device))}", flush=True)
+            except Exception as error:  # one failure must not hide the rest
+                print(f"FAILED  {script}, {name}: {type(error).__name__}: {str(error)[-1500:]}", flush=True)
+                failures += 1
+    return not failures
+
+
+def share_cores() -> None:
+    os.environ.setdefault("OMP_NUM_THREADS", str(THREADS))
+
+
+def side_by_side(device: str) -> ProcessPoolExecutor:
+    count = len(os.sched_getaffinity(0)) // THREADS
+    if device == "cuda":
+        count = min(count, torch.cuda.get_device_properties(0).total_memory // (LANE_GIB * 2**30))
+    return ProcessPoolExecutor(max(count, 1), multiprocessing.get_context("spawn"), share_cores)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./run gpu-check", description=__doc__)
+    parser.add_argument("scripts", nargs="*", metavar="SCRIPT", help=f"any of {', '.join(PAPER_SIZE)} (default: all)")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--no-compile", action="store_true", help="leave out the checks that take minutes to compile")
     arguments = parser.parse_args()
-    device = arguments.device
+    scripts, device, compiles = arguments.scripts or list(PAPER_SIZE), arguments.device, not arguments.no_compile
+    if unknown := set(scripts) - set(PAPER_SIZE):
+        parser.error(f"no script {min(unknown)!r}; choose from {', '.join(PAPER_SIZE)}")
     if device == "cuda" and not torch.cuda.device_count():
         parser.error("torch sees no GPU here; --device cpu runs the checks at small size")
     print(machine(torch.device(device)), flush=True)
 
-    passed = []
-    for script in PAPER_SIZE:
-        with tempfile.TemporaryDirectory() as folder, Jobs(Path(folder)) as jobs:
-            runs, shared_card = Runs(jobs, script, device), "0,0" if device == "cuda" else "cpu"
-            checks = {
-                "against the CPU": partial(follows, runs, 1e-3, "--device", "cpu"),
-                "bf16": partial(follows, runs, 5e-2, "--precision", "bf16"),
-                "two gloo ranks on one device": partial(follows, runs, 1e-3, "--device", shared_card, "--procs", 2),
-                "resume": partial(resumes, runs),
-                "resume on the CPU": partial(resumes, runs, "--device", "cpu"),
-                "speed in fp32": partial(speed, runs),
-                "speed in bf16": partial(speed, runs, "--precision", "bf16"),
-            }
-            if not arguments.no_compile:
-                checks["--compile"] = partial(follows, runs, 1e-3, "--compile")
-                checks["speed in bf16, compiled"] = partial(speed, runs, "--precision", "bf16", "--compile")
-            passed += [report(f"{script}, {name}", check) for name, check in checks.items()]
-    with tempfile.TemporaryDirectory() as folder:
-        passed.append(report("a process group of one rank", partial(one_rank_group, device, folder)))
+    with side_by_side(device) as pool:
+        started = [pool.submit(passes, one, device, lane) for lane in lanes(device, compiles) for one in scripts]
+        passed = [lane.result() for lane in started]
+    passed.append(passes("common", device, {"a process group of one rank": one_rank_group}))
+    speeds = {"fp32": "", "bf16": "--precision bf16"} | (
+        {"bf16, compiled": "--precision bf16 --compile"} if compiles else {}
+    )
+    for script in scripts:
+        passed.append(
+            passes(script, device, {f"speed in {name}": partial(speed, flags) for name, flags in speeds.items()})
+        )
     sys.exit(not all(passed))
 
 

@@ -7,14 +7,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 
-class SyncedBatchNorm(nn.BatchNorm2d):
+class _Synced(nn.modules.batchnorm._BatchNorm):
     """In training each forward is a collective, so all ranks must make equally many."""
 
     def forward(self, x: Tensor) -> Tensor:
         if not (self.training and dist.is_initialized()):
             return super().forward(x)
         assert self.running_mean is not None and self.running_var is not None and self.momentum is not None
-        variance, mean = (part.double() for part in torch.var_mean(x.float(), (0, 2, 3), correction=0))
+        variance, mean = (part.double() for part in torch.var_mean(x.float(), (0, *range(2, x.ndim)), correction=0))
         # Sums in float64, because E[x^2] - E[x]^2 cancels. Ranks may hold different counts.
         sums = torch.stack([torch.ones_like(mean), mean, variance + mean**2]) * (x.numel() // x.shape[1])
         count, total, squares = _SumOverRanks.apply(sums)
@@ -26,7 +26,16 @@ class SyncedBatchNorm(nn.BatchNorm2d):
             self.get_buffer("num_batches_tracked").add_(1)
         gain = self.weight * (variance + self.eps).rsqrt().float()
         shift = self.bias - mean.float() * gain
-        return torch.addcmul(shift[:, None, None], x, gain[:, None, None]).to(x.dtype)
+        by_channel = (-1, *[1] * (x.ndim - 2))
+        return torch.addcmul(shift.view(by_channel), x, gain.view(by_channel)).to(x.dtype)
+
+
+class SyncedBatchNorm(_Synced, nn.BatchNorm2d):
+    """For images."""
+
+
+class SyncedBatchNorm3d(_Synced, nn.BatchNorm3d):
+    """For volumes."""
 
 
 class _SumOverRanks(torch.autograd.Function):

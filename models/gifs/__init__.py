@@ -1,0 +1,1 @@
+"""GIFS: the two networks, their training samples, mesh extraction and scores."""

@@ -1,0 +1,115 @@
+"""From distances and pair flags to a mesh (section 3.3 of the paper), all in the unit frame."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from models.gifs.cubes import CORNERS, EDGES, PAIRS, TRIANGLES
+from models.gifs.labelling import agreed_labellings, own_labellings
+from models.gifs.lattice import CORNER_STEPS, STRIDES, Lattice, indices
+from models.gifs.surface import EMPTY, Mesh, unit
+from models.gifs.topology import cleaned, oriented
+
+# A field takes points (N, 3). It gives their distances to the surface (N,), and a function from two arrays of indices
+# into those points to the chance that the surface lies between each two. So a network encodes each point once.
+Flags = Callable[[np.ndarray, np.ndarray], np.ndarray]
+Field = Callable[[np.ndarray], tuple[np.ndarray, Flags]]
+
+CLAMP = 0.1  # the paper's network learns no distance above this
+CHUNK = 2**15  # cubes or points that a field is asked about at a time, which bounds the memory for their features
+# The 28 pairs of a cube point in 13 directions, so a node and a direction name any pair of the lattice.
+DIRECTIONS, PAIR_DIRECTIONS = np.unique(CORNERS[PAIRS[:, 1]] - CORNERS[PAIRS[:, 0]], axis=0, return_inverse=True)
+
+
+@dataclass(frozen=True)
+class Extraction:
+    resolution: int = 120
+    reach: float = 1.5  # tau: a coarse cube is split if its centre is within this many sides. Exactly, 0.87 would do.
+    agreement: bool = True
+    clean: bool = True
+    refine: int = 0
+
+
+def extract(field: Field, how: Extraction) -> Mesh:
+    """An oriented mesh; an empty one if the field has no surface."""
+    lattice = Lattice(how.resolution)
+    cubes = cubes_near_surface(field, lattice, how.reach)
+    if not len(cubes):
+        return EMPTY
+    parts = [read_cubes(field, lattice, part) for part in _chunks(cubes)]
+    cubes, distances, flags = map(np.concatenate, zip(*parts, strict=True))
+    labellings = agreed_labellings(cubes, flags) if how.agreement else own_labellings(flags)
+    mesh = triangulate(lattice, cubes, distances, labellings)
+    mesh = oriented(cleaned(mesh) if how.clean else mesh)
+    return refined(mesh, field, how.refine, lattice.step)
+
+
+def _chunks(rows: np.ndarray) -> list[np.ndarray]:
+    return np.array_split(rows, math.ceil(len(rows) / CHUNK))
+
+
+def _distances(field: Field, points: np.ndarray) -> np.ndarray:
+    return np.concatenate([field(part)[0] for part in _chunks(points)])
+
+
+def cubes_near_surface(field: Field, lattice: Lattice, reach: float) -> np.ndarray:
+    """Coarse to fine, from the largest cubes that a distance below CLAMP can still rule out. Sorted."""
+    size = 2 ** max(math.floor(math.log2(1.1 * CLAMP / lattice.step)), 0)
+    starts = np.arange(0, lattice.resolution, size)
+    cubes = np.stack(np.meshgrid(starts, starts, starts), axis=-1).reshape(-1, 3) @ STRIDES
+    while size > 1 and len(cubes):
+        side, size = size * lattice.step, size // 2
+        near = _distances(field, lattice.positions(cubes) + side / 2) < min(reach * side, 0.99 * CLAMP)
+        cubes = (cubes[near, None] + size * CORNER_STEPS).ravel()
+        cubes = cubes[indices(cubes).max(1) < lattice.resolution]
+    return np.sort(cubes)
+
+
+def read_cubes(field: Field, lattice: Lattice, cubes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The cubes with a corner near the surface, their distances (N, 8) and flags (N, 28). Nothing is asked twice."""
+    nodes, corners = np.unique(cubes + CORNER_STEPS[:, None], return_inverse=True)
+    corners = corners.reshape(8, -1).T
+    distances, flags_between = field(lattice.positions(nodes))
+    near = distances[corners].min(1) < min(lattice.step, 0.99 * CLAMP)
+    cubes, corners = cubes[near], corners[near]
+
+    pairs = corners[:, PAIRS[:, 0]] * len(DIRECTIONS) + PAIR_DIRECTIONS.ravel()  # (N, 28)
+    other_end = np.full(len(nodes) * len(DIRECTIONS), -1)
+    other_end[pairs] = corners[:, PAIRS[:, 1]]
+    asked, flags = np.flatnonzero(other_end >= 0), np.zeros(len(other_end), np.float32)
+    if len(asked):
+        flags[asked] = flags_between(asked // len(DIRECTIONS), other_end[asked])
+    return cubes, distances[corners], flags[pairs]
+
+
+def triangulate(lattice: Lattice, cubes: np.ndarray, distances: np.ndarray, labellings: np.ndarray) -> Mesh:
+    """A vertex on each lattice edge that is cut, shared by the cubes around that edge."""
+    owners, rows = np.nonzero(TRIANGLES[labellings, :, 0] >= 0)
+    low, high = np.array(EDGES)[TRIANGLES[labellings[owners], rows].ravel()].T  # corners, three for each triangle
+    owners = owners.repeat(3)
+    names = 8 * (cubes[owners] + CORNER_STEPS[low]) + (low ^ high)  # an edge is its lower node and its axis
+    _, first, triangles = np.unique(names, return_index=True, return_inverse=True)
+    owners, low, high = owners[first], low[first], high[first]
+    u, v = (distances[owners, end] + 1e-4 * lattice.step for end in (low, high))  # never on a node: no flat triangles
+    along = (CORNERS[high] - CORNERS[low]) * (lattice.step * u / (u + v))[:, None]
+    return Mesh(lattice.positions(cubes[owners] + CORNER_STEPS[low]) + along, triangles.reshape(-1, 3))
+
+
+def refined(mesh: Mesh, field: Field, steps: int, cube_side: float) -> Mesh:
+    """Lower the mean of u^2 over random points of the triangles, by moving each along its normal.
+
+    A central difference of u^2 is exact for a plane, so this needs no gradient and serves any field.
+    """
+    rng, offset = np.random.default_rng(0), cube_side / 4
+    for step in range(steps if len(mesh.triangles) else 0):
+        weights, normals = rng.dirichlet(np.full(3, 0.5), len(mesh.triangles)), unit(mesh.area_vectors())
+        points = np.einsum("tc,tcx->tx", weights, mesh.vertices[mesh.triangles])
+        below, above = (_distances(field, points + side * offset * normals) for side in (-1, 1))
+        pulls = ((below**2 - above**2) / (4 * offset)).clip(-offset, offset)[:, None] * normals  # (T, 3)
+        moves, totals = np.zeros_like(mesh.vertices), np.zeros(len(mesh.vertices))
+        np.add.at(moves, mesh.triangles, weights[..., None] * pulls[:, None])
+        np.add.at(totals, mesh.triangles, weights)
+        mesh = Mesh(mesh.vertices + moves / (totals[:, None] + 0.5) * (1 - step / steps), mesh.triangles)
+    return mesh

@@ -1,0 +1,35 @@
+"""The lattice that meshes are extracted on. A node has one whole number, and a cube that of its corner 0."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from models.gifs.cubes import CORNERS
+
+SIDE = 1.2  # of the domain, which is centred on the unit frame
+SHIFT = (1.4e-4, 1.7e-4, 1.1e-4)  # a wall that lay in a plane of the lattice would come out twice
+STRIDES = np.array([2**40, 2**20, 1])  # neighbours differ by constants, and sorted numbers run through slabs
+CORNER_STEPS = CORNERS @ STRIDES
+
+
+@dataclass(frozen=True)
+class Lattice:
+    resolution: int  # cubes along a side
+
+    @property
+    def step(self) -> float:
+        return SIDE / self.resolution
+
+    def positions(self, nodes: np.ndarray) -> np.ndarray:
+        return indices(nodes) * self.step - SIDE / 2 + SHIFT
+
+
+def indices(nodes: np.ndarray) -> np.ndarray:
+    """(..., 3) from (...)."""
+    return nodes[..., None] // STRIDES % 2**20
+
+
+def find(cubes: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """Where each wanted cube is among the sorted `cubes`; len(cubes) if it is not there."""
+    places = np.searchsorted(cubes, wanted)
+    return np.where(cubes.take(places, mode="clip") == wanted, places, len(cubes))

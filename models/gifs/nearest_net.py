@@ -1,0 +1,94 @@
+"""A small network that reads each point's nearest cloud points instead of a grid. It is not the paper's."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from common.errors import InputError
+from models.gifs.neighbourhoods import Neighbourhood, Neighbourhoods, wide_weights
+from models.gifs.network import PairNet
+
+VECTORS = 9  # that a point hands to the flag head
+
+
+@dataclass(frozen=True)
+class NearestArchitecture:
+    widths: tuple[int, ...] = (32, 96)  # of each neighbour, and of the point
+    hidden: int = 48
+
+    def __post_init__(self) -> None:
+        if len(self.widths) != 2:
+            raise InputError("--encoder nearest takes two --widths: of a neighbour, and of a point")
+
+
+def _mlp(inputs: int, hidden: int) -> nn.Sequential:
+    return nn.Sequential(nn.Linear(inputs, hidden), nn.ReLU(inplace=True), nn.Linear(hidden, 1))
+
+
+class NearestNet(PairNet):
+    """Its context is the `Neighbourhoods` of the points, (B, P, *).
+
+    A point's feature is all that the heads need of it: [hidden, 3 * VECTORS, its distance, its neighbourhood's size].
+    """
+
+    reach, at_a_time = 1.0, 4096
+
+    def __init__(self, arch: NearestArchitecture) -> None:
+        super().__init__(group=8)
+        self.arch, (each, width) = arch, arch.widths
+        self.first, self.second = nn.Linear(8, each), nn.Linear(each, each, bias=False)
+        self.shared = nn.Linear(2 * each + 10, each)
+        self.merge, self.residual = nn.Linear(4 * each + 10, width), nn.Linear(width, width)
+        self.distance_head = _mlp(width, arch.hidden)
+        self.for_pairs = nn.Linear(width, arch.hidden + 3 * (VECTORS - 1))
+        self.geometry = nn.Linear(3 * VECTORS + 3, arch.hidden, bias=False)
+        self.flag_head = _mlp(arch.hidden, arch.hidden)
+
+    def features(self, context: Tensor, points: Tensor) -> Tensor:
+        return self._encode(context.flatten(0, -2).float()).unflatten(0, points.shape[:2])
+
+    def features_near(self, cloud: np.ndarray) -> Callable[[np.ndarray], Tensor]:
+        around = Neighbourhoods(cloud)
+        return lambda points: self._encode(around(points).to(self.pairs.device))
+
+    def _encode(self, rows: Tensor) -> Tensor:
+        local, summary, axes, size = Neighbourhood.of(rows)
+        z, x, y, error = local.unbind(1)  # (P, K)
+        lateral = x * x + y * y
+        squares = lateral + z * z
+        weights = torch.stack([wide_weights(squares), (-6 * squares).softmax(1)], dim=1)  # (P, 2, K): wide and narrow
+        each = 2 * z, x, y, squares.sqrt(), 4 * error, (20 * error).tanh(), (8 * z).tanh(), 2 * (-4 * lateral).exp()
+        cues = torch.cat([2 * summary[:, :9], 5 * summary[:, 9:]], dim=1)
+
+        h = (
+            self.first(torch.stack(each, dim=1).mT.contiguous().flatten(0, 1)).relu_().unflatten(0, z.shape)
+        )  # (P, K, C)
+        pooled = torch.cat([(weights @ h).flatten(1), cues], dim=1)
+        h = (self.second(h) + self.shared(pooled)[:, None]).relu_()
+        f = self.merge(torch.cat([(weights @ h).flatten(1), pooled], dim=1)).relu_()
+        f = f + self.residual(f).relu_()
+
+        height = summary[:, :1] + 0.3 * self.distance_head(f).float()  # a correction to the quadric's
+        hidden, vectors = self.for_pairs(f).float().split([self.arch.hidden, 3 * (VECTORS - 1)], dim=1)
+        towards = F.pad((20 * height).tanh(), (0, 2))[..., None]  # along z, to the surface
+        vectors = torch.cat([vectors.unflatten(1, (3, -1)), towards], dim=2)  # (P, 3, VECTORS)
+        vectors = (axes[..., None] * vectors[:, :, None]).sum(1)  # back in the unit frame
+        return torch.cat([hidden, vectors.flatten(1), size * height.abs(), size], dim=1)
+
+    def distance(self, features: Tensor) -> Tensor:
+        return features[..., -2]
+
+    def flag(self, one: Tensor, other: Tensor, offset: Tensor) -> Tensor:
+        length = offset.norm(dim=-1, keepdim=True)
+        direction, sizes = (offset / length)[..., None], [self.arch.hidden, 3 * VECTORS, 1, 1]
+        (h_p, v_p, u_p, s_p), (h_q, v_q, u_q, s_q) = one.split(sizes, dim=-1), other.split(sizes, dim=-1)
+        v_p, v_q = v_p.unflatten(-1, (3, -1)), v_q.unflatten(-1, (3, -1))
+        along_p, along_q, between = (v_p * direction).sum(-2), -(v_q * direction).sum(-2), (v_p * v_q).sum(-2)
+        u_p, u_q = (u_p / length).clamp(max=2), (u_q / length).clamp(max=2)
+        from_p = h_p + self.geometry(torch.cat([along_p, along_q, between, u_p, u_q, length / s_p], dim=-1))
+        from_q = h_q + self.geometry(torch.cat([along_q, along_p, between, u_q, u_p, length / s_q], dim=-1))
+        return 3 * self.flag_head(torch.maximum(from_p, from_q).relu()).squeeze(-1).float()

@@ -1,0 +1,89 @@
+"""What the two networks share: a feature for each point, a distance from one feature, and a flag from two."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from itertools import combinations
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from models.gifs.extraction import Field, Flags
+
+
+class Prediction(NamedTuple):
+    flags: Tensor  # (B, G, pairs), as `PairNet.flag` gives them
+    distances: Tensor  # (B, G, n)
+
+
+class PairNet(nn.Module):
+    """A training sample is a group of n points with all their pairs. Points and distances are in the unit frame."""
+
+    pairs: Tensor
+    reach: float  # `Extraction.reach` that suits this network's distances
+    at_a_time: int  # points that it is best asked about at a time on a CPU
+
+    def __init__(self, group: int) -> None:
+        super().__init__()
+        self.register_buffer("pairs", torch.tensor(list(combinations(range(group), 2))).T, persistent=False)
+
+    def features(self, context: Tensor, points: Tensor) -> Tensor:
+        """(B, P, F) for points (B, P, 3). `context` is what the network knows of each shape's cloud."""
+        raise NotImplementedError
+
+    def features_near(self, cloud: np.ndarray) -> Callable[[np.ndarray], Tensor]:
+        """Take in one cloud, and return the map from points (P, 3) to their features (P, F)."""
+        raise NotImplementedError
+
+    def distance(self, features: Tensor) -> Tensor:
+        """(..., F) to (...), float32."""
+        raise NotImplementedError
+
+    def flag(self, one: Tensor, other: Tensor, offset: Tensor) -> Tensor:
+        """For the features of two points and the vector from the first to the second: (...), float32, symmetric."""
+        raise NotImplementedError
+
+    def chance(self, flags: Tensor) -> Tensor:
+        return flags.sigmoid()
+
+    def forward(self, context: Tensor, points: Tensor) -> Prediction:
+        """points: (B, G, n, 3)."""
+        features = self.features(context, points.flatten(1, 2)).unflatten(1, points.shape[1:3])
+        (one, other), (p, q) = self._ends(features), self._ends(points)
+        return Prediction(self.flag(one, other, q - p), self.distance(features))
+
+    def _ends(self, values: Tensor) -> list[Tensor]:
+        if values.shape[2] == 2:
+            return list(values.split(1, dim=2))
+        return [values.index_select(2, end) for end in self.pairs]
+
+    @torch.no_grad()
+    def field(self, cloud: np.ndarray, autocast: Callable[[], AbstractContextManager[Any]] = nullcontext) -> Field:
+        """The network's view of the surface that this cloud came from, for the extractor."""
+        device = self.pairs.device
+        size = self.at_a_time if device.type == "cpu" else 2**16  # a CPU is fastest within its cache
+        with autocast():
+            features_of = self.features_near(cloud)
+
+        @torch.no_grad()
+        def at(points: np.ndarray) -> tuple[np.ndarray, Flags]:
+            with autocast():
+                features = torch.cat(
+                    [features_of(points[start : start + size]) for start in range(0, len(points), size)]
+                )
+                distances = torch.cat([self.distance(part) for part in features.split(size)])
+            places = torch.from_numpy(points).float().to(device)
+
+            @torch.no_grad()
+            def flags(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+                answers = []
+                for ends in torch.from_numpy(np.stack([first, second])).to(device).split(size, dim=1):
+                    one, other, p, q = (values.index_select(0, end) for values in (features, places) for end in ends)
+                    with autocast():
+                        answers.append(self.flag(one, other, q - p))
+                return self.chance(torch.cat(answers)).cpu().numpy()
+
+            return distances.cpu().numpy(), flags
+
+        return at

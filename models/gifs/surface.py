@@ -1,0 +1,72 @@
+"""Triangle meshes as arrays, and the frame that all of GIFS works in."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+
+
+class Mesh(NamedTuple):
+    vertices: np.ndarray  # (V, 3) float64
+    triangles: np.ndarray  # (T, 3) int64
+
+    def area_vectors(self) -> np.ndarray:
+        """(T, 3): along each triangle's normal, and as long as its area."""
+        a, b, c = (self.vertices[corner] for corner in self.triangles.T)
+        return np.cross(b - a, c - a) / 2
+
+    def areas(self) -> np.ndarray:
+        return np.linalg.norm(self.area_vectors(), axis=1)
+
+    def sample(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Points spread evenly by area, and the unit normal at each: two (count, 3)."""
+        vectors = self.area_vectors()
+        areas = np.linalg.norm(vectors, axis=1)
+        chosen = rng.choice(len(areas), count, p=areas / areas.sum())
+        weights = rng.dirichlet(np.ones(3), count)
+        points = np.einsum("nc,ncx->nx", weights, self.vertices[self.triangles[chosen]])
+        return points, vectors[chosen] / areas[chosen, None]
+
+    def keeping(self, triangles: np.ndarray) -> "Mesh":
+        """Only the triangles that this mask or index picks, and only their vertices."""
+        used, renumbered = np.unique(self.triangles[triangles], return_inverse=True)
+        return Mesh(self.vertices[used], renumbered.reshape(-1, 3))
+
+
+EMPTY = Mesh(np.zeros((0, 3)), np.zeros((0, 3), np.int64))
+
+
+def joined(meshes: list[Mesh]) -> Mesh:
+    starts = np.cumsum([0, *(len(mesh.vertices) for mesh in meshes[:-1])])
+    triangles = [mesh.triangles + start for mesh, start in zip(meshes, starts, strict=True)]
+    return Mesh(np.concatenate([mesh.vertices for mesh in meshes]), np.concatenate(triangles))
+
+
+def unit(vectors: np.ndarray) -> np.ndarray:
+    return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-300)
+
+
+@dataclass(frozen=True)
+class Frame:
+    """From a file's coordinates to the unit frame, where the bounding box is centred and its longest side is 1."""
+
+    centre: tuple[float, ...] = (0.0, 0.0, 0.0)
+    scale: float = 1.0
+
+    @classmethod
+    def around(cls, points: np.ndarray) -> Self:
+        low, high = points.min(0), points.max(0)
+        return cls(tuple(((low + high) / 2).tolist()), float((high - low).max()))
+
+    def to_unit(self, points: np.ndarray) -> np.ndarray:
+        return (points - self.centre) / self.scale
+
+    def to_file(self, points: np.ndarray) -> np.ndarray:
+        return points * self.scale + self.centre
+
+
+def normalised(mesh: Mesh) -> tuple[Mesh, Frame]:
+    """In the unit frame, without triangles of no area or unused vertices."""
+    mesh = mesh.keeping(mesh.areas() > 0)
+    frame = Frame.around(mesh.vertices)
+    return Mesh(frame.to_unit(mesh.vertices), mesh.triangles), frame

@@ -1,6 +1,7 @@
-"""Reading a YAML config as people save it. Values stay text here: the field's type converts them."""
+"""Reading a config as people save it: YAML, or `key = value` lines. Values stay text: the field's type converts them."""
 
 import codecs
+import re
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ MAX_KEYS = 2000  # after aliases are expanded, which a small file can make enorm
 def read_config_file(path: Path) -> dict[str, Any]:
     """Settings by key, each a string, a list of strings or None. Nested keys are joined with dots."""
     text = read_text(path, "config file")
+    if re.match(r"(\s*([#;\[].*)?\n)*+\s*[\w-]+[ \t]*=", "\n".join(text.splitlines())):
+        return _assignments(text, path)
     try:
         try:
             root = _compose(text, path)
@@ -48,6 +51,23 @@ def read_text(path: Path, kind: str, most_bytes: int = MAX_BYTES) -> str:
         line = raw.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8.") from None
     return text.replace("\N{NO-BREAK SPACE}", " ")  # from text pasted out of a web page
+
+
+def _assignments(text: str, path: Path) -> dict[str, Any]:
+    """configargparse's format: a list is [a, b], a bare key is true, # and ; start comments, sections do not count."""
+    settings: dict[str, Any] = {}
+    for number, line in enumerate(map(str.strip, text.splitlines()), 1):
+        if not line or line[0] in "#;[":
+            continue
+        key, equals, value = map(str.strip, re.split(r"\s[#;]", line)[0].partition("="))
+        if not re.fullmatch(r"[\w-]+", key):
+            raise InputError(f"{path}, line {number}: write one 'key = value' a line")
+        if (name := key.lstrip("-").replace("-", "_")) in settings:
+            raise InputError(f"{path}, line {number}: {name} is given twice; keep one")
+        listed = value.startswith("[") and value.endswith("]")
+        items = [item.strip().strip("\"'") for item in (value[1:-1].split(",") if listed else [value])]
+        settings[name] = [*filter(None, items)] if listed else (items[0] or None) if equals else "true"
+    return settings
 
 
 def _compose(text: str, path: Path) -> yaml.Node | None:

@@ -87,6 +87,23 @@ def npz_keys(path: Path) -> list[str]:
         return [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
 
 
+def read_array(path: Path, key: str | None = None, most_bytes: int = MAX_WHOLE_BYTES) -> np.ndarray:
+    """A .npy file, or one array of a .npz, whole. Nothing is unpickled."""
+    with reading(path), ExitStack() as stack:
+        if key is None:
+            file: IO[bytes] = stack.enter_context(path.open("rb"))
+        elif f"{key}.npy" in (archive := stack.enter_context(zipfile.ZipFile(path))).namelist():
+            file = stack.enter_context(archive.open(f"{key}.npy"))
+        else:
+            raise ValueError(f"it has no array {key!r}")
+        shape, fortran_order, dtype = _npy_header(file)
+        if dtype.hasobject:
+            raise ValueError("it holds pickled objects: save plain numbers or text")
+        if (size := math.prod(shape) * dtype.itemsize) > most_bytes:
+            raise ValueError(f"it claims {size:,} bytes where the limit is {most_bytes:,}")
+        return np.ndarray(shape, dtype, _read(file, size), order="F" if fortran_order else "C")
+
+
 def read_numpy(path: Path, images_key: str | None = None, labels_key: str | None = None) -> Labelled:
     """A .npy file, or the named arrays of a .npz."""
     with reading(path), ExitStack() as stack:

@@ -1,7 +1,6 @@
 """Reading and writing photographs, and finding them in folders."""
 
 import os
-import unicodedata
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,6 +14,7 @@ from torch import Tensor
 from common.errors import InputError, first_line, warn
 from common.files import atomic_write
 from common.world import World
+from data.inputs import list_files
 
 MAX_PIXELS = 100_000_000
 FORMATS = {  # Pillow's name: suffixes. No other decoder is tried, whatever a file claims to be.
@@ -123,32 +123,10 @@ def format_of(path: Path) -> str:
 
 
 def list_images(folder: Path) -> list[Path]:
-    """The images in and below `folder`, in an order that is the same on every system.
-
-    Hidden files and folders are left out, and with them macOS's `._photo.jpg`, which is no image. Links are followed.
-    """
-    found: list[Path] = []
-    skipped: list[str] = []
-
-    def visit(directory: Path, above: frozenset[Path]) -> None:
-        if (real := directory.resolve()) in above:  # a link back up
-            return
-        try:
-            entries = sorted(os.scandir(directory), key=lambda entry: unicodedata.normalize("NFC", entry.name))
-        except OSError as error:
-            raise InputError(f"cannot read {directory}: {error.strerror}") from None
-        for entry in entries:
-            if entry.name.startswith(".") or entry.name in ("__MACOSX", "@eaDir"):
-                continue
-            path = directory / entry.name
-            if entry.is_dir():
-                visit(path, above | {real})
-            elif path.suffix.lower() in SUFFIXES:
-                found.append(path)
-            elif path.suffix.lower() in UNSUPPORTED:
-                skipped.append(entry.name)
-
-    visit(folder, frozenset())
+    """The images in and below `folder`, in the order of `list_files`."""
+    files = list_files(folder)
+    found = [path for path in files if path.suffix.lower() in SUFFIXES]
+    skipped = [path.name for path in files if path.suffix.lower() in UNSUPPORTED]
     if skipped:
         warn(f"left out {len(skipped)} images in {folder}, such as {skipped[0]}: convert them to PNG or JPEG")
     return found

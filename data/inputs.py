@@ -11,6 +11,32 @@ from common.files import must_exist
 MAX_STEM_BYTES = 200  # leaves room for what outputs add, within a file name's 255
 
 
+def list_files(folder: Path) -> list[Path]:
+    """The files in and below `folder`, in an order that is the same on every system.
+
+    Hidden files and folders are left out, and with them macOS's `._photo.jpg`, which is no photo. Links are followed.
+    """
+    found: list[Path] = []
+
+    def visit(directory: Path, above: frozenset[Path]) -> None:
+        if (real := directory.resolve()) in above:  # a link back up
+            return
+        try:
+            entries = sorted(os.scandir(directory), key=lambda entry: unicodedata.normalize("NFC", entry.name))
+        except OSError as error:
+            raise InputError(f"cannot read {directory}: {error.strerror}") from None
+        for entry in entries:
+            if entry.name.startswith(".") or entry.name in ("__MACOSX", "@eaDir"):
+                continue
+            if entry.is_dir():
+                visit(directory / entry.name, above | {real})
+            else:
+                found.append(directory / entry.name)
+
+    visit(folder, frozenset())
+    return found
+
+
 def find_inputs(paths: Sequence[Path], search: Callable[[Path], list[Path]], kind: str) -> list[Path]:
     """Each file once, in the order given. `search` lists a folder's; `kind` names them in messages."""
     if not paths:

@@ -1,0 +1,153 @@
+"""Point clouds as scanners, spreadsheets and scripts save them."""
+
+import codecs
+import math
+import re
+from array import array
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from common.errors import InputError
+from data import meshes
+from data.array_files import npz_keys, read_array, reading
+
+TEXT = (".xyz", ".csv", ".tsv", ".txt", ".pts", ".asc", ".xyzn", ".xyzrgb")
+SUFFIXES = (".ply", ".npy", ".npz", *TEXT)
+KEYS = ("point_cloud", "points", "xyz", "vertices")  # of a .npz with several arrays
+AXES = (("x", "y", "z"), ("easting", "northing", "elevation"), ("easting", "northing", "height"))
+MOST_TITLE_LINES = 50
+
+
+@dataclass(frozen=True)
+class Cloud:
+    points: np.ndarray  # (N, 3) float64 in the file's frame: finite and distinct, in the file's order
+    not_finite: int  # points that were dropped
+    duplicates: int
+    prepared: bool  # a data set's own input, which is in the unit frame already
+
+
+def read_cloud(path: Path) -> Cloud:
+    """Columns after the first three are left out, unless a header names others as x, y and z."""
+    suffix, prepared = path.suffix.lower(), False
+    if suffix in TEXT:
+        with reading(path):
+            points = _read_text(path)
+    elif suffix == ".npy":
+        points = _of_array(read_array(path), path)
+    elif suffix == ".npz":
+        keys = npz_keys(path)
+        key = next((key for key in KEYS if key in keys), keys[0] if len(keys) == 1 else None)
+        if key is None:
+            raise InputError(f"{path} has the arrays {', '.join(keys[:10]) or '(none)'}: name the cloud 'points'")
+        points, prepared = _of_array(read_array(path, key), path), "compressed_occupancies" in keys
+    elif suffix in meshes.SUFFIXES:
+        points = meshes.read_geometry(path).vertices
+    else:
+        raise InputError(f"{path} is not a point cloud: use one of {', '.join(SUFFIXES)}")
+    finite = np.ascontiguousarray(points[(np.abs(points) < 1e100).all(1)]) + 0.0  # -0.0 is 0.0
+    first = np.sort(np.unique(finite.view("V24"), return_index=True)[1])
+    return Cloud(finite[first], len(points) - len(finite), len(finite) - len(first), prepared)
+
+
+def _of_array(values: np.ndarray, path: Path) -> np.ndarray:
+    """N x 3 or wider, 3 x N, an H x W x 3 range image, or records with fields x, y and z."""
+    if {"x", "y", "z"} <= set(values.dtype.names or ()):
+        values = np.stack([values[axis].ravel() for axis in "xyz"], axis=1)
+    values = values.squeeze() if values.ndim > 2 else values
+    if values.ndim == 2 and 3 <= len(values) <= 9 < values.shape[1]:
+        values = values.T
+    if values.dtype.kind not in "fiu" or values.ndim not in (2, 3) or values.shape[-1] < 3:
+        raise InputError(f"{path} holds {values.dtype} of shape {values.shape}, not N x 3 numbers")
+    if math.prod(values.shape[:-1]) > meshes.MAX_ELEMENTS:
+        raise InputError(f"{path} is over the limit of {meshes.MAX_ELEMENTS:,} points")
+    return values[..., :3].reshape(-1, 3).astype(np.float64)
+
+
+def _lines(path: Path) -> Iterator[tuple[int, str]]:
+    if path.stat().st_size > meshes.MAX_BYTES:
+        raise ValueError(f"it is over the limit of {meshes.MAX_BYTES // 2**30} GiB")
+    with path.open("rb") as file:
+        encoding = "utf-16" if file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
+    with path.open(encoding=encoding, errors="replace") as file:
+        for number, line in enumerate(file, 1):
+            if (line := line.replace('"', "").replace("\N{MINUS SIGN}", "-").strip("\n \0\x1a")).strip(",;\t"):
+                yield number, line
+
+
+@dataclass(frozen=True)
+class _Dialect:
+    separator: str | None  # None is any run of spaces
+
+    @classmethod
+    def of(cls, line: str) -> "_Dialect":
+        """Commas part the columns only if nothing else does: they may be decimal commas."""
+        if ";" in line:
+            return cls(";")
+        if line.count("\t") >= 2 and not re.search(r",\t|\t\t+\S+\t\t", line):
+            return cls("\t")
+        return cls("," if "," in line and (len(line.split()) < 3 or re.search(r",\s|\s,", line)) else None)
+
+    def cells(self, line: str) -> list[str]:
+        return (line if self.separator == "," else line.replace(",", ".")).split(self.separator)
+
+
+def _number(cell: str) -> float:
+    try:
+        return float(cell)
+    except ValueError:
+        if cell.strip().lower() in ("", "na", "n/a", "#n/a", "null", "none", "-nan(ind)"):
+            return math.nan
+        raise
+
+
+def _is_number(cell: str) -> bool:
+    try:
+        float(cell)
+    except ValueError:
+        return False
+    return True
+
+
+def _columns(titles: list[str], cells: list[str], dialect: _Dialect) -> list[int]:
+    """Of x, y and z, given the lines above the first point and that point's cells."""
+    for title in reversed(titles):
+        title = re.sub(r"\(.*?\)|\[.*?\]", "", title.lstrip("/# ").lower())  # units
+        separator = dialect.separator if (dialect.separator or " ") in title else _Dialect.of(title).separator
+        names = [re.split(r"[.:]", name.strip())[-1].removesuffix("_m") for name in title.split(separator)]
+        for axes in AXES:
+            if set(axes) <= set(names):
+                unnamed = len(cells) == len(names) + 1 and cells[0].isdecimal() and bool(cells[-1].strip())
+                return [names.index(axis) + unnamed for axis in axes]  # R writes no title above its row numbers
+    return [index for index, cell in enumerate(cells) if _is_number(cell)][:3]
+
+
+def _read_text(path: Path) -> np.ndarray:
+    titles: list[str] = []
+    coordinates, columns = array("d"), None
+    for number, line in _lines(path):
+        comment = line.lstrip().startswith(("# ", "//")) or (line[0] == "#" and not line.startswith("#N/A"))
+        if columns is None:
+            dialect = _Dialect.of(line)
+            if comment or sum(map(_is_number, dialect.cells(line))) < 3:
+                titles.append(line)
+                if sum(not title.startswith(("#", "//")) for title in titles) > MOST_TITLE_LINES:
+                    break
+                continue
+            x, y, z = columns = _columns(titles, dialect.cells(line), dialect)
+        if not comment:
+            cells = dialect.cells(line)
+            try:
+                coordinates.extend((_number(cells[x]), _number(cells[y]), _number(cells[z])))
+            except (ValueError, IndexError):
+                raise ValueError(f"line {number} is not a point like those above it: {line[:60]!r}") from None
+            if len(coordinates) > 3 * meshes.MAX_ELEMENTS:
+                raise ValueError(f"it is over the limit of {meshes.MAX_ELEMENTS:,} points")
+    if columns is None:
+        raise ValueError("it has no lines of three or more numbers")
+    points = np.array(coordinates).reshape(-1, 3)
+    if len(points) > 2 and points[0, 0] in (0, 1) and (np.diff(points[:, 0]) == 1).all():
+        raise ValueError("its first column counts the rows: add a header line that names the columns x, y and z")
+    return points

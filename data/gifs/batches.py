@@ -1,0 +1,98 @@
+"""Training batches: (context, points (B, G, n, 3), distances (B, G, n), labels (B, G, pairs)) for B shapes."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Generator, Tensor
+
+from common.errors import InputError, warn
+from common.loader import Batch
+from common.world import World
+from data.gifs.cube_cache import cached_cubes
+from data.gifs.dataset import Data, Splits, checksum, prepare_shapes, split_shapes, without
+from data.gifs.shapes import Shape
+from data.image_cache import cache_folder
+from models.gifs.samples import unpack_cubes
+
+VALIDATION_CUBES = 6000
+
+
+@dataclass(frozen=True)
+class PairSamples:
+    """The paper's pairs, from each shape's prepared files."""
+
+    shapes: list[Shape]
+    num_points: int
+
+    def batch(self, items: Sequence[int], rngs: Sequence[Generator], count: int) -> Batch:
+        drawn = []
+        for item, rng in zip(items, rngs, strict=True):
+            cloud, pairs = self.shapes[item].cloud(self.num_points), self.shapes[item].pairs()
+            rows = torch.randint(len(pairs.labels), (count,), generator=rng).numpy()
+            drawn.append([cloud, *(values.take(rows, axis=0) for values in pairs)])
+        return tuple(torch.from_numpy(np.stack(values, dtype=np.float32)) for values in zip(*drawn, strict=True))
+
+    def fixed(self, item: int, rng: Generator, count: int) -> Batch:
+        return self.batch([item], [rng], count)
+
+
+@dataclass(frozen=True)
+class CubeSamples:
+    shapes: list[Shape]
+    cubes: np.ndarray  # (shapes, cubes, *)
+
+    def batch(self, items: Sequence[int], rngs: Sequence[Generator], count: int) -> Batch:
+        rows = torch.stack([torch.randint(self.cubes.shape[1], (count,), generator=rng) for rng in rngs])
+        return unpack_cubes(torch.from_numpy(self.cubes[np.array(items)[:, None], rows.numpy()]))
+
+    def fixed(self, item: int, rng: Generator, count: int) -> Batch:
+        return unpack_cubes(torch.tensor(self.cubes[item : item + 1]))
+
+
+Samples = PairSamples | CubeSamples
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    splits: Splits
+    train: Samples
+    val: Samples
+    checksum: str
+
+
+def load_training_data(data: Data, cubes: int | None, world: World, dry_run: bool = False) -> TrainingData:
+    """Prepare what is missing, unless it is a dry run. `cubes` is their number, or None to train on pairs."""
+    splits, recipe = split_shapes(data, world.is_main), data.recipe(with_pairs=cubes is None)
+    if not dry_run:
+        needed = [shape for shape in splits["train"] + splits["val"] if not (shape.procedural and cubes)]
+        splits = without(splits, prepare_shapes(needed, recipe, world, data.processes))
+    train, val = splits["train"], splits["val"]
+    if not train:
+        raise InputError(f"there is no shape to train on in {data.split_file or data.data_dir}")
+    if not val and world.is_main:
+        warn("no shape is held out to validate on, so there will be no best.pt: see --n-val")
+    if dry_run:
+        return TrainingData(splits, PairSamples(train, 0), PairSamples(val, 0), "")
+
+    def samples(shapes: list[Shape], total: int | None) -> tuple[Samples, str]:
+        digest = checksum(shapes, recipe, world)
+        if total is None or not shapes:
+            return PairSamples(shapes, data.num_points), digest
+        each, folder = math.ceil(total / len(shapes)), cache_folder(data.cache_dir)
+        return CubeSamples(shapes, cached_cubes(shapes, digest, each, folder, data.processes)), digest
+
+    for_training, digest = samples(train, cubes)
+    return TrainingData(splits, for_training, samples(val, cubes and min(cubes, VALIDATION_CUBES))[0], digest)
+
+
+def turned(clouds: Tensor, points: Tensor, rngs: Sequence[Generator]) -> tuple[Tensor, Tensor]:
+    """Each shape under one of the cube's 48 symmetries, which change no distance and no label."""
+    draws = [(torch.randperm(3, generator=rng), 2 * torch.randint(2, (3,), generator=rng) - 1) for rng in rngs]
+    clouds, points = (
+        torch.stack([shape[..., axes] * signs for shape, (axes, signs) in zip(values, draws, strict=True)])
+        for values in (clouds, points)
+    )
+    return clouds, points

@@ -1,0 +1,39 @@
+"""The nearest-point network's training cubes, labelled once into a memory-mapped file. It may be deleted any time."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from common.files import PARTIAL, atomic_write, lock
+from common.seeding import key
+from data.gifs.shapes import Shape
+from data.parallel import in_parallel
+from models.gifs.samples import CUBE_WIDTHS, labelled_cubes
+
+VERSION = 1  # part of the name: raise it when the same shapes would give other cubes
+CUBES_A_VIEW = 250  # a view is one cloud of a shape, with its own density and noise
+
+
+def cached_cubes(shapes: Sequence[Shape], checksum: str, count: int, folder: Path, procs: int | None) -> np.ndarray:
+    """(shapes, count, *) float16. Of several processes, one builds it while the others wait."""
+    path = folder / f"cubes-{key(VERSION, checksum, count, *(shape.name for shape in shapes)):016x}.f16"
+    size = len(shapes), count, sum(CUBE_WIDTHS)
+
+    def complete() -> bool:
+        return path.exists() and path.stat().st_size == 2 * math.prod(size)
+
+    def cubes_of(shape: Shape) -> bytes:
+        mesh, rng = shape.mesh()[0], np.random.default_rng(key("cubes", shape.name))
+        views = [min(CUBES_A_VIEW, count - start) for start in range(0, count, CUBES_A_VIEW)]
+        return b"".join(labelled_cubes(mesh, cubes, rng).tobytes() for cubes in views)
+
+    if not complete():
+        with lock(path.with_suffix(".lock"), wait_seconds=math.inf):  # type: ignore[union-attr]
+            if not complete():
+                for leftover in folder.glob(f".{path.name}*{PARTIAL}"):
+                    leftover.unlink()
+                with atomic_write(path) as file:
+                    file.writelines(in_parallel(cubes_of, shapes, "labelling cubes", procs))
+    return np.memmap(path, np.float16, "r", shape=size)

@@ -1,0 +1,219 @@
+"""One shape of a data set, and its prepared files. They have the original's names and keys:
+
+    <stem>_scaled.off                                  the mesh in the unit frame
+    voxelized_point_cloud_{res}res_{n}points.npz       point_cloud, compressed_occupancies, bb_min, bb_max, res
+    labels_gifs.npz                                    pairs, grid_coords, df, labels
+
+Ours also has prepared.json, written last: version 1, the source's size, time and hash, the centre and scale that lead
+back to its frame, and the settings of the samples; or the error. Files without it are the original's, and are trusted.
+"""
+
+import hashlib
+import json
+import re
+import zipfile
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from common.errors import InputError
+from common.files import PARTIAL, atomic_write, write_json
+from common.seeding import key
+from data.array_files import read_array, reading
+from data.gifs.procedural import procedural_shape
+from data.meshes import read_mesh, write_mesh
+from models.gifs.samples import Pairs, labelled_pairs
+from models.gifs.surface import Frame, Mesh, normalised
+
+VERSION = 1
+SCALED, LABELS, RECORD = "_scaled.off", "labels_gifs.npz", "prepared.json"
+CLOUD = re.compile(r"voxelized_point_cloud_(\d+)res_(\d+)points\.npz")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    input_res: int
+    num_points: int
+    pairs: int  # 0 prepares none
+    box: tuple[float, float] = (-0.5, 0.5)
+
+
+@dataclass(frozen=True)
+class Shape:
+    name: str  # its place in the data set, with / between folders
+    folder: Path  # of its prepared files
+    source: Path | None = None  # None if it is procedural, or only its prepared files are there
+    procedural: bool = False
+
+    @property
+    def stem(self) -> str:
+        """For its output files."""
+        return (
+            self.name.removesuffix(self.source.suffix if self.source else "").replace("/", "_").lstrip(".") or "shape"
+        )
+
+    def record(self) -> dict[str, Any] | None:
+        """None if the files are not ours; empty if they are of another mesh than the source is now."""
+        try:
+            record = dict(json.loads((self.folder / RECORD).read_bytes()))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except (OSError, ValueError, TypeError):
+            return {}
+        if record.get("version", 0) > VERSION:
+            raise InputError(
+                f"{self.folder / RECORD} has version {record['version']}, above {VERSION}: upgrade Quintet"
+            )
+        if self.source and record.get("stamp") != self._stamp() and record.get("hash") != self._hash():
+            return {}
+        return record if "scale" in record or "error" in record else {}
+
+    def _stamp(self) -> list[int] | None:
+        with suppress(OSError):
+            return self.source and [(status := self.source.stat()).st_size, status.st_mtime_ns]
+        return None
+
+    def _hash(self) -> str | None:
+        if self.source:
+            with suppress(OSError), self.source.open("rb") as file:
+                return hashlib.file_digest(file, "sha256").hexdigest()
+        return None
+
+    def _files(self, pattern: str) -> list[Path]:
+        """Prepared files that are still of this mesh."""
+        record = self.record()
+        return sorted(self.folder.glob(pattern)) if record is None or "scale" in record else []
+
+    def _cloud_file(self, count: int) -> Path | None:
+        """Any resolution will do: the voxels are made from the points."""
+        sizes = {path: int(name[2]) for path in self._files("vox*.npz") if (name := CLOUD.fullmatch(path.name))}
+        return min((path for path in sizes if sizes[path] >= count), key=sizes.__getitem__, default=None)
+
+    def mesh(self) -> tuple[Mesh, Frame]:
+        """In the unit frame, and the way back to the source's."""
+        if self.procedural:
+            return procedural_shape(self.name), Frame()
+        record = self.record()
+        if (record is None or self.source is None) and (scaled := self._files(f"*{SCALED}")):
+            return read_mesh(scaled[0]), self.frame()
+        if self.source is None:
+            raise InputError(f"{self.folder} has no mesh, and no *{SCALED}")
+        mesh = read_mesh(self.source)
+        with np.errstate(over="ignore", invalid="ignore"):
+            if not 0 < mesh.areas().sum() < np.inf:
+                raise InputError(f"{self.source} has no triangle with an area")
+        return normalised(mesh)
+
+    def frame(self) -> Frame:
+        """The way back to the source's frame, if that is known."""
+        if "scale" in (record := self.record() or {}):
+            return Frame(tuple(record["centre"]), record["scale"])
+        return normalised(read_mesh(self.source))[1] if self.source else Frame()
+
+    def has_mesh(self) -> bool:
+        return bool(self.procedural or self.source or self._files(f"*{SCALED}"))
+
+    def cloud(self, count: int) -> np.ndarray:
+        """(count, 3) in the unit frame: the prepared cloud, or the one that `prepare` would write."""
+        if path := self._cloud_file(count):
+            return _numbers(path, "point_cloud", 3, least=count)[:count].astype(np.float64)
+        if not self.has_mesh():
+            raise InputError(f"{self.folder} has no cloud of --num-points {count}, and no mesh to sample one from")
+        return self._sampled(self.mesh()[0], count).astype(np.float64)
+
+    def _sampled(self, mesh: Mesh, count: int) -> np.ndarray:
+        return mesh.sample(count, np.random.default_rng(key("cloud", self.name)))[0].astype(np.float32)
+
+    def pairs(self) -> Pairs:
+        path = self.folder / LABELS
+        points, distances, labels = (_numbers(path, *spec) for spec in (("pairs", 6), ("df", 2), ("labels", 1)))
+        if not len(points) == len(distances) == len(labels):
+            raise InputError(f"{path}: pairs, df and labels differ in length")
+        return Pairs(points.reshape(-1, 2, 3), distances, labels)
+
+    def checksum(self, recipe: Recipe) -> str:
+        """Of what training reads, from the archives' own checksums. It checks that their keys are there, too."""
+        if self.procedural:
+            return self.name
+        wanted = {self._cloud_file(recipe.num_points): ["point_cloud"]}
+        sums = []
+        for path, keys in (
+            wanted | ({self.folder / LABELS: ["pairs", "df", "labels"]} if recipe.pairs else {})
+        ).items():
+            with reading(path or self.folder), zipfile.ZipFile(path or self.folder) as archive:
+                if missing := [name for name in keys if f"{name}.npy" not in archive.namelist()]:
+                    raise ValueError(f"it has no array {missing[0]!r}. Delete it, and it is prepared again.")
+                sums += [archive.getinfo(f"{name}.npy").CRC for name in keys]
+        return str(sums)
+
+    def is_prepared(self, recipe: Recipe) -> bool:
+        return bool(self._cloud_file(recipe.num_points)) and self._has_pairs(recipe)
+
+    def _has_pairs(self, recipe: Recipe) -> bool:
+        enough = (self.record() or {}).get("pairs", recipe.pairs) >= recipe.pairs
+        return not recipe.pairs or (enough and bool(self._files(LABELS)))
+
+    def prepare(self, recipe: Recipe) -> str | None:
+        """Write what is missing or out of date. Returns what is wrong with the mesh, if anything."""
+        record, source = self.record(), {"version": VERSION, "stamp": self._stamp(), "hash": self._hash()}
+        foreign = record is None and any(self._files(name) for name in (LABELS, "vox*.npz", f"*{SCALED}"))
+        try:
+            mesh, frame = self.mesh()
+        except InputError as error:
+            if self.source and not foreign:
+                write_json(self.folder / RECORD, source | {"error": str(error)})
+            return str(error)
+        if not foreign and "scale" not in (record := record or {}):
+            write_json(self.folder / RECORD, {"version": VERSION})  # from here on, the files in the folder are ours
+            for pattern in (LABELS, "voxelized_point_cloud_*res_*points.npz"):
+                for outdated in self.folder.glob(pattern):
+                    outdated.unlink()
+            write_mesh(self.folder / f"{self.source.stem if self.source else 'shape'}{SCALED}", mesh)
+            write_json(self.folder / RECORD, record := source | asdict(frame) | {"pairs": 0})
+        for leftover in self.folder.glob(f".*{PARTIAL}"):
+            leftover.unlink(missing_ok=True)
+
+        if not self._cloud_file(recipe.num_points):
+            name = f"voxelized_point_cloud_{recipe.input_res}res_{recipe.num_points}points.npz"
+            with atomic_write(self.folder / name) as file:
+                np.savez_compressed(file, **_cloud_arrays(self._sampled(mesh, recipe.num_points), recipe))
+        if not self._has_pairs(recipe):
+            points, distances, labels = labelled_pairs(
+                mesh, recipe.pairs, np.random.default_rng(key("pairs", self.name))
+            )
+            if not np.isfinite(distances).all():
+                return f"{self.source or self.folder}: a distance to it is not a finite number"
+            arrays = {"pairs": points, "grid_coords": 2 * points[..., ::-1], "df": distances, "labels": labels}
+            flat: dict[str, Any] = {
+                name: rows.reshape(len(rows), -1).astype(np.float32) for name, rows in arrays.items()
+            }
+            with atomic_write(self.folder / LABELS) as file:
+                np.savez(file, **flat)
+            if record:
+                write_json(self.folder / RECORD, record | {"pairs": recipe.pairs})
+        return None
+
+
+def _cloud_arrays(cloud: np.ndarray, recipe: Recipe) -> dict[str, Any]:
+    (low, high), side = recipe.box, recipe.input_res
+    occupied = np.zeros((side, side, side), bool)
+    voxels = np.rint((cloud.astype(np.float64) - low) / (high - low) * (side - 1)).clip(0, side - 1).astype(int)
+    occupied[tuple(voxels.T)] = True
+    return {
+        "point_cloud": cloud,
+        "compressed_occupancies": np.packbits(occupied),
+        "bb_min": low,
+        "bb_max": high,
+        "res": side,
+    }
+
+
+def _numbers(path: Path, name: str, width: int, least: int = 1) -> np.ndarray:
+    rows = read_array(path, name)
+    rows = rows[:, None] if rows.ndim == 1 else rows
+    if rows.dtype.kind not in "fiub" or rows.shape[1:] != (width,) or len(rows) < least or not np.isfinite(rows).all():
+        raise InputError(f"{path}: {name} must be at least {least} rows of {width} finite numbers. Delete the file.")
+    return rows

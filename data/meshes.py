@@ -1,0 +1,196 @@
+"""Reading and writing triangle meshes.
+
+OBJ and OFF have small readers here, because each library tried misreads some valid file. trimesh reads the rest.
+"""
+
+import io
+import os
+import re
+import struct
+from array import array
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from common.errors import InputError, first_line, require
+from common.files import atomic_write
+from models.gifs.surface import EMPTY, Mesh, joined
+
+SUFFIXES = (".obj", ".off", ".ply", ".stl", ".glb", ".gltf")
+MAX_BYTES = 2**31
+MAX_ELEMENTS = 20_000_000  # vertices, points or triangles
+
+
+def read_mesh(path: str | os.PathLike[str]) -> Mesh:
+    """(vertices, triangles) in the file's own frame: (V, 3) float64 and (T, 3) int64. Polygons become fans."""
+    mesh = read_geometry(Path(path))
+    if not len(mesh.triangles):
+        raise InputError(f"{path} has no triangles")
+    if not np.isfinite(mesh.vertices).all(1)[mesh.triangles].all():
+        raise InputError(f"{path} has a vertex that is not a finite number")
+    return mesh
+
+
+def read_geometry(path: Path) -> Mesh:
+    """Like `read_mesh`, but there may be only vertices, and they may be NaN."""
+    suffix = path.suffix.lower()
+    if suffix not in SUFFIXES:
+        raise InputError(f"{path} is not a mesh file: use one of {', '.join(SUFFIXES)}")
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise ValueError(f"it is over the limit of {MAX_BYTES // 2**30} GiB")
+        vertices, triangles = {".obj": _read_obj, ".off": _read_off}.get(suffix, _read_with_trimesh)(path)
+        _check_count(max(len(vertices), len(triangles)))
+        if triangles.size and not 0 <= triangles.min() <= triangles.max() < len(vertices):
+            raise ValueError(f"a face names a vertex beyond its {len(vertices):,}")
+    except (OSError, ValueError, OverflowError) as error:
+        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or first_line(error)}") from None
+    return Mesh(vertices, triangles)
+
+
+def _check_count(count: int) -> None:
+    if not 0 <= count <= MAX_ELEMENTS:
+        raise ValueError(f"it claims {count:,} vertices or faces, and the limit is {MAX_ELEMENTS:,}")
+
+
+def _lines(path: Path) -> Iterator[tuple[int, list[str]]]:
+    """Each line's number and words, without comments. Names in the file may be in any encoding."""
+    with path.open("rb") as file:
+        encoding = "utf-16" if file.read(2) in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+    with path.open(encoding=encoding, errors="replace") as file:
+        words: list[str] = []
+        for number, line in enumerate(file, 1):
+            words += line.partition("#")[0].split()
+            if words and words[-1] == "\\":
+                words.pop()
+            elif words:
+                yield number, words
+                words = []
+
+
+def _fan(polygon: Sequence[int]) -> list[int]:
+    return [corner for i in range(2, len(polygon)) for corner in (polygon[0], polygon[i - 1], polygon[i])]
+
+
+def _mesh(coordinates: Sequence[float], corners: Sequence[int]) -> Mesh:
+    return Mesh(np.array(coordinates, np.float64).reshape(-1, 3), np.array(corners, np.int64).reshape(-1, 3))
+
+
+def _read_obj(path: Path) -> Mesh:
+    coordinates, corners = array("d"), array("q")
+    for number, (kind, *words) in _lines(path):
+        try:
+            if kind == "v":
+                x, y, z = words[:3]
+                coordinates.extend((float(x), float(y), float(z)))
+            elif kind == "f":  # counted from 1, or back from the last vertex so far
+                named = [int(word.partition("/")[0]) for word in words]
+                corners.extend(_fan([index - 1 if index >= 0 else index + len(coordinates) // 3 for index in named]))
+        except ValueError:
+            raise ValueError(f"line {number} is not a valid {'vertex' if kind == 'v' else 'face'}") from None
+    return _mesh(coordinates, corners)
+
+
+def _read_off(path: Path) -> Mesh:
+    lines, pending = (words for _, words in _lines(path)), []
+
+    def take(count: int, ends_line: bool = True) -> list[str]:
+        """A record may span lines. What is left of its last line is a colour or a normal."""
+        while len(pending) < count:
+            if (words := next(lines, None)) is None:
+                raise ValueError("it ends before all the vertices and faces that its header counts")
+            pending.extend(words)
+        taken = pending[:count]
+        del pending[: None if ends_line else count]
+        return taken
+
+    if not (magic := re.fullmatch(r"(?:ST)?C?N?OFF(\d*)", take(1, ends_line=False)[0])):
+        raise ValueError("it does not start with OFF")
+    pending[:0] = magic[1].split()  # ModelNet's files have no space after OFF
+    vertices, faces = map(int, take(2))
+    _check_count(vertices)
+    _check_count(faces)
+    coordinates, corners = array("d"), array("q")
+    for _ in range(vertices):
+        coordinates.extend(map(float, take(3)))
+    for _ in range(faces):
+        _check_count(sides := int(take(1, ends_line=False)[0]))
+        corners.extend(_fan(list(map(int, take(sides)))))
+    return _mesh(coordinates, corners)
+
+
+def _read_with_trimesh(path: Path) -> Mesh:
+    trimesh, kind, contents = require("trimesh"), path.suffix.lower()[1:], path.read_bytes()
+    claimed: dict[bytes, int] = {}
+    if kind == "ply":
+        contents, claimed = _checked_ply(contents)
+    elif kind == "stl" and len(contents) >= 84 and b"facet" not in contents[:1000]:
+        (count,) = struct.unpack_from("<I", contents, 80)
+        if len(contents) != 84 + 50 * count:
+            raise ValueError(f"its size does not fit the {count:,} triangles that its header counts")
+    try:
+        near = trimesh.resolvers.FilePathResolver(str(path))  # a .gltf keeps its numbers in a file beside it
+        scene = trimesh.load_scene(io.BytesIO(contents), kind, resolver=near, process=False, skip_materials=True)
+        placed = [(scene.geometry[name], matrix) for matrix, name in map(scene.graph.get, scene.graph.nodes_geometry)]
+    except MemoryError:
+        raise
+    except Exception as error:  # what a damaged file raises depends on where the damage is
+        raise ValueError(f"it is damaged, or not a {kind.upper()} file ({first_line(error)})") from None
+    _check_count(sum(max(len(part.vertices), len(getattr(part, "faces", ()))) for part, _ in placed))
+    mesh = joined([EMPTY, *(_placed(part, matrix) for part, matrix in placed)])
+    if len(mesh.vertices) < claimed.get(b"vertex", 0) or len(mesh.triangles) < claimed.get(b"face", 0):
+        raise ValueError("it ends before all the vertices and faces that its header counts")
+    return mesh
+
+
+def _placed(part: Any, matrix: np.ndarray) -> Mesh:
+    vertices, triangles = np.asarray(part.vertices, np.float64), np.asarray(getattr(part, "faces", ()), np.int64)
+    return Mesh(vertices @ matrix[:3, :3].T + matrix[:3, 3], triangles.reshape(-1, 3))
+
+
+def _checked_ply(contents: bytes) -> tuple[bytes, dict[bytes, int]]:
+    """The file as trimesh should see it, and the counts in its header."""
+    header, end, body = contents.removeprefix(b"\xef\xbb\xbf").partition(b"end_header")
+    if not end or header[:3].lower() != b"ply":
+        raise ValueError("it has no PLY header")
+    counts = {name: int(count) for name, count in re.findall(rb"(?m)^element\s+(\S+)\s+(-?\d+)", header)}
+    for count in counts.values():
+        _check_count(count)
+    header = re.sub(rb"(?m)^(comment|obj_info).*\n", b"", header)  # in any encoding
+    if b"format ascii" in header:  # text has all its digits, whatever the header says: survey coordinates need them
+        header = re.sub(rb"property\s+float(32)?\s", b"property double ", header)
+    return header + end + body, counts
+
+
+def write_mesh(path: Path, mesh: Mesh, note: str = "") -> None:
+    """As OBJ, OFF or binary PLY, by the suffix. All keep a billionth of the mesh's size, however far out it lies.
+
+    An OBJ or PLY file starts with the `note`, one line, as a comment.
+    """
+    vertices, triangles = mesh
+    size = np.ptp(vertices, axis=0).max() if len(vertices) else 0
+    digits = min(9 + int(np.log10(max(np.abs(vertices).max() / size, 1)) + 1), 17) if size else 17
+    point = f"%.{digits}g %.{digits}g %.{digits}g\n"
+    with atomic_write(path, durable=False) as file:
+        if path.suffix == ".ply":
+            lines = ["ply", "format binary_little_endian 1.0", f"comment {note}", f"element vertex {len(vertices)}"]
+            lines += [*(f"property double {axis}" for axis in "xyz"), f"element face {len(triangles)}"]
+            file.write("\n".join([*lines, "property list uchar int vertex_indices", "end_header\n"]).encode())
+            faces = np.empty(len(triangles), [("sides", "u1"), ("corners", "<i4", 3)])
+            faces["sides"], faces["corners"] = 3, triangles
+            file.write(vertices.astype("<f8").tobytes() + faces.tobytes())
+        elif path.suffix == ".off":
+            file.write(f"OFF\n{len(vertices)} {len(triangles)} 0\n".encode())
+            file.writelines(chain(_rows(point, vertices), _rows("3 %d %d %d\n", triangles)))
+        else:
+            file.write(f"# {note}\n".encode())
+            file.writelines(chain(_rows("v " + point, vertices), _rows("f %d %d %d\n", triangles + 1)))
+
+
+def _rows(line: str, rows: np.ndarray) -> Iterator[bytes]:
+    for start in range(0, len(rows), 2**16):
+        block = rows[start : start + 2**16]
+        yield (line * len(block) % tuple(block.ravel().tolist())).encode()

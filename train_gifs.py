@@ -111,7 +111,10 @@ PRESETS: dict[str, Mapping[str, Any]] = {
 
 # jianglongye/gifs's spellings. Its four commands share one set of flags. None: accepted, and ignored with a warning.
 UNUSED = dict.fromkeys(["sample_std_dev", "sample_ratio", "num_sample_points_generation"])
-TRAINING = {"batch_size": "batch_per_rank", "num_epochs": "epochs", "num_sample_points_training": "samples", "use_wandb": "wandb"}
+TRAINING = {
+    "batch_size": "batch_per_rank", "num_epochs": "epochs", "num_sample_points_training": "samples",
+    "use_wandb": "wandb",
+}
 CHUNKS = dict.fromkeys(["num_chunks", "current_chunk"])
 NOT_TRAINING = UNUSED | dict.fromkeys([*TRAINING, "lr", "optimizer"]) | {"exp_name": "exp_name"}
 OLD_FLAGS: dict[str, Mapping[str, str | None]] = {
@@ -241,9 +244,7 @@ def validate(net: Net, samples: Samples, cfg: Config, world: World) -> dict[str,
     loss, accuracy, *alive = map(mean, zip(*world.map(measure, len(samples.shapes), 1), strict=True))
     for head, share in zip(("flag", "distance"), alive, strict=True):
         if share < 0.05 and world.is_main:
-            warn(
-                f"the {head} head is dead: {1 - share:.0%} of its outputs are exactly 0. Start again with --heads sound."
-            )
+            warn(f"the {head} head is dead: {1 - share:.0%} of its outputs are 0. Start again with --heads sound.")
     return {"val_loss": loss, "val_accuracy": accuracy}
 
 

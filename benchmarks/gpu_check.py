@@ -16,7 +16,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -26,11 +26,24 @@ from benchmarks.measure import machine, probe
 from tests.conformance.scripts import SCRIPTS
 from tests.jobs import Jobs, assert_identical, metrics, saved_steps, starts
 
-# Flags for the paper's network on made-up data, and for the paper's batch.
+
+class Size(NamedTuple):
+    flags: str  # the paper's network, on made-up data
+    for_speed: str  # the rest of the paper's size, which is too much for the CPU to keep up with
+
+
 PAPER_SIZE = {
-    "train_ddpm.py": ("--config cifar10 --builtin-data shapes --dropout 0 --warmup-steps 0 --val-images 4", 128),
-    "train_holo.py": ("--config 1080p-green --builtin-data --fit cover --nominal-batch 1 --val-images 1", 4),
-    "run_inr_compress.py": ("--config kodak --builtin-data --val-images 1 --val-steps 2", 16),
+    "train_ddpm.py": Size(
+        "--config cifar10 --builtin-data shapes --dropout 0 --warmup-steps 0 --val-images 4", "--global-batch 128"
+    ),
+    "train_holo.py": Size(
+        "--config 1080p-green --builtin-data --fit cover --nominal-batch 1 --val-images 1", "--global-batch 4"
+    ),
+    "run_inr_compress.py": Size("--config kodak --builtin-data --val-images 1 --val-steps 2", "--global-batch 16"),
+    "train_gifs.py": Size(
+        "--config shapenet-cars --builtin-shapes 4 --n-val 1 --val-meshes 0 --val-resolution 24 --input-res 64",
+        "--input-res 256 --global-batch 2",
+    ),
 }
 THREADS = 2  # of each lane of checks
 LANE_GIB = 8  # of the card's memory
@@ -51,7 +64,7 @@ class Runs:
         return run
 
     def measure(self, run: Path, *flags: Any) -> dict[str, float]:
-        size = PAPER_SIZE[self.script][0] if self.device == "cuda" else "--config smoke"
+        size = PAPER_SIZE[self.script].flags if self.device == "cuda" else "--config smoke"
         base = [*size.split(), "--device", self.device, "--procs", 1, "--precision", "fp32", "--run-dir", run]
         return probe(self.jobs, self.script, *base, *flags)
 
@@ -95,8 +108,8 @@ def scores_alike(runs: Runs) -> str:
 
 def speed(flags: str, runs: Runs, steps: int = 41) -> str:
     """Over the last 20 steps but one, from a log line to a log line: only there does the host wait for the device."""
-    batch = ["--global-batch", PAPER_SIZE[runs.script][1]] if runs.device == "cuda" else []
-    seen = runs.measure(runs.jobs.folder / "speed", "--steps", steps, "--log-every", 20, *batch, *flags.split())
+    size = PAPER_SIZE[runs.script].for_speed.split() if runs.device == "cuda" else []
+    seen = runs.measure(runs.jobs.folder / "speed", "--steps", steps, "--log-every", 20, *size, *flags.split())
     shutil.rmtree(runs.jobs.folder / "speed")
     if "steps_per_second" not in seen:
         return "runs"

@@ -95,7 +95,8 @@ def _read_obj(path: Path) -> Mesh:
 
 
 def _read_off(path: Path) -> Mesh:
-    lines, pending = (words for _, words in _lines(path)), []
+    lines = (words for _, words in _lines(path))
+    pending: list[str] = []
 
     def take(count: int, ends_line: bool = True) -> list[str]:
         """A record may span lines. What is left of its last line is a colour or a normal."""

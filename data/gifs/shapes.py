@@ -72,8 +72,9 @@ class Shape:
         return record if "scale" in record or "error" in record else {}
 
     def _stamp(self) -> list[int] | None:
-        with suppress(OSError):
-            return self.source and [(status := self.source.stat()).st_size, status.st_mtime_ns]
+        if self.source:
+            with suppress(OSError):
+                return [(status := self.source.stat()).st_size, status.st_mtime_ns]
         return None
 
     def _hash(self) -> str | None:

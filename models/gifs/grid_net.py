@@ -111,7 +111,7 @@ class GridNet(PairNet):
             self.stages.append(nn.Sequential(*layers, SyncedBatchNorm3d(width)))
         features = 1 + sum(arch.widths) + 3
         self.distance_head, self.flag_head = Head(features, arch.hidden), Head(features, arch.hidden)
-        self.to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last_3d)
 
     def _places(self, points: Tensor) -> Tensor:
         low, high = self.arch.box
@@ -121,8 +121,9 @@ class GridNet(PairNet):
         volumes = [voxelised(self._places(clouds), self.arch.input_res, self.arch.voxels == "splat").float()]
         for stage in self.stages:
             x = pooled(volumes[-1]) if len(volumes) > 1 else volumes[-1]
-            # With one input channel, torch cannot tell which layout is meant.
-            volumes.append(stage[1:](stage[0](x).contiguous(memory_format=torch.channels_last_3d)))
+            for layer in stage.children():  # with one input channel, torch cannot tell which layout is meant
+                x = layer(x).contiguous(memory_format=torch.channels_last_3d)
+            volumes.append(x)
         return volumes
 
     def _read(self, volumes: list[Tensor], points: Tensor) -> Tensor:

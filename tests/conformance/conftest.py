@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.conformance.scripts import SCRIPTS
+from tests.conformance.scripts import OTHER_NETWORKS, SCRIPTS
 from tests.jobs import TORCHRUN, Jobs, loopback_only, wait_until
 
 INJECT = Path(__file__).with_name("inject.py")
@@ -25,7 +25,8 @@ class Smoke:
 
     def command(self, *flags, fault=None):
         injected = [INJECT, fault] if fault else []
-        return [*injected, self.script.path, "--config", "smoke", "--steps", 20, "--run-dir", self.run, *flags]
+        usual = ["--config", self.script.preset, "--steps", 20, "--run-dir", self.run]
+        return [*injected, self.script.path, *usual, *flags]
 
     def start(self, *flags, ranks=1, torchrun=False, fault=None, env=None):
         command = self.command(*flags, fault=fault)
@@ -47,7 +48,8 @@ class Smoke:
 def pytest_generate_tests(metafunc):
     if "script" in metafunc.fixturenames:
         scripts = SCRIPTS[:1] if metafunc.definition.get_closest_marker("any_script") else SCRIPTS
-        metafunc.parametrize("script", scripts, indirect=True, scope="session", ids=lambda one: Path(one.file).stem)
+        others = OTHER_NETWORKS if metafunc.definition.get_closest_marker("each_network") else []
+        metafunc.parametrize("script", scripts + others, indirect=True, scope="session", ids=str)
 
 
 @pytest.fixture(scope="session")

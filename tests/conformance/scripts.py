@@ -5,10 +5,10 @@ dropout.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tests.jobs import ROOT
-from tests.samples import write_photos
+from tests.samples import write_meshes, write_photos
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,10 @@ class Script:
     heavy_operation: str = "convolution"  # which mixed precision must run in bf16
     has_loader: bool = True  # whether --workers starts processes
     scoring: str = ""  # flags that keep `evaluate` short
+    preset: str = "smoke"
+
+    def __str__(self):
+        return f"{self.path.stem}-{self.preset}".removesuffix("-smoke")
 
     @property
     def path(self):
@@ -36,4 +40,7 @@ SCRIPTS = [
         has_loader=False,
         scoring=QUICKLY,
     ),
+    GIFS := Script("train_gifs.py", "--n-val 2", write_meshes, "addmm", scoring="--resolution 24 --score-samples 2000"),
 ]
+# A script's other networks go through the same loop, so they take only the tests marked each_network.
+OTHER_NETWORKS = [replace(GIFS, preset="grid-smoke", heavy_operation="convolution")]

@@ -14,6 +14,8 @@ from common.logger import Logger
 from common.world import World
 from tests.jobs import load_last, metrics, starts
 
+pytestmark = pytest.mark.each_network
+
 
 @pytest.fixture
 def train(script, tmp_path, monkeypatch):
@@ -23,7 +25,9 @@ def train(script, tmp_path, monkeypatch):
         folder = tmp_path / f"run{len(list(tmp_path.iterdir()))}"
         monkeypatch.setattr("common.launch.launch", lambda command, cfg: command(cfg, world))
         monkeypatch.setattr(signals, "_deferred", False)
-        monkeypatch.setattr(sys, "argv", [script.file, "--config", "smoke", "--run-dir", *map(str, (folder, *flags))])
+        monkeypatch.setattr(
+            sys, "argv", [script.file, *map(str, ["--config", script.preset, "--run-dir", folder, *flags])]
+        )
         runpy.run_path(str(script.path), run_name="__main__")
         return folder
 

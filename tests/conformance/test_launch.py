@@ -20,6 +20,7 @@ def assert_same_curve(run, twin):
         assert line == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.each_network
 def test_one_process_leaves_a_run_folder(smoke, unbroken):
     output = smoke.jobs.start(sys.executable, *smoke.command()).succeeds().output
     assert "20/20" in output and "step/s" in output.replace("s/step", "step/s")
@@ -35,6 +36,7 @@ def test_one_process_leaves_a_run_folder(smoke, unbroken):
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 5])  # 5 does not divide the batch
+@pytest.mark.each_network
 def test_ranks_follow_one_rank(unbroken, ranks):
     assert starts(unbroken(ranks))[0]["world_size"] == ranks
     assert_same_curve(unbroken(ranks), unbroken(1))
@@ -76,6 +78,7 @@ def test_fewer_validation_items_than_ranks(script, unbroken):
     assert_same_curve(unbroken(3, *flags), unbroken(1, *flags))
 
 
+@pytest.mark.each_network
 def test_evaluation_counts_each_item_once(script, jobs, unbroken):
     results = []
     for ranks in (1, 3):

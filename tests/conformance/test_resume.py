@@ -21,6 +21,7 @@ def finish(smoke, unbroken, ranks, resumes_at, *flags):
 
 # Three ranks, because two addends commute: a change in the order of DDP's sum shows only with more.
 @pytest.mark.parametrize(("ranks", "step"), [(1, 3), (1, 13), (3, 13), (3, 19)])
+@pytest.mark.each_network
 def test_sigkill_of_the_whole_job(smoke, unbroken, ranks, step):
     job = smoke.start(ranks=ranks, fault=f"pause:{step}")
     smoke.paused(ranks)

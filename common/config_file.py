@@ -1,4 +1,4 @@
-"""Reading a config as people save it: YAML, or `key = value` lines. Values stay text: the field's type converts them."""
+"""Reading a config as people save it: YAML, or `key = value` lines. Values stay text until their type is known."""
 
 import codecs
 import re

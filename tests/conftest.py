@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tests.jobs import Jobs
+from tests.jobs import Jobs, outside_path
 
 settings.register_profile(
     "quick",
@@ -55,12 +55,4 @@ def jobs(tmp_path):
 
 @pytest.fixture(scope="session")
 def outside_data():
-    """Third-party files that the repository does not hold: see docs/testing.md."""
-
-    def find(name):
-        root = os.environ.get("QUINTET_TEST_DATA")
-        if not root or not (Path(root) / name).exists():
-            pytest.skip(f"set QUINTET_TEST_DATA to a folder that holds {name}")
-        return (Path(root) / name).absolute()
-
-    return find
+    return lambda name: outside_path(name) or pytest.skip(f"set QUINTET_TEST_DATA to a folder that holds {name}")

@@ -22,6 +22,12 @@ _SERVER = multiprocessing.get_context("forkserver")
 _SERVER.set_forkserver_preload(["torch", "torch._dynamo"])
 
 
+def outside_path(name):
+    """Third-party files that the repository does not hold, or None: see docs/testing.md."""
+    root = os.environ.get("QUINTET_TEST_DATA")
+    return (Path(root) / name).absolute() if root and (Path(root) / name).exists() else None
+
+
 def wait_until(condition, seconds=180, explain=lambda: ""):
     deadline = time.monotonic() + seconds
     while not (result := condition()):

@@ -1,0 +1,94 @@
+"""Point clouds as people save them."""
+
+from contextlib import suppress
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from common.errors import InputError
+from data.clouds import read_cloud
+
+POINTS = np.array([[412345.678, 5412345.125, -3.5], [412346.5, 5412344.875, 2], [412347.001, 5412340, 0.25]])
+
+
+def lines(pattern):
+    return "\n".join(pattern.format(*point, i=index) for index, point in enumerate(POINTS.tolist()))
+
+
+@pytest.mark.parametrize("saved_as", [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("cp1252", "\r")])
+@pytest.mark.parametrize(
+    "text",
+    [
+        lines("{} {} {}"),
+        "3\n" + lines("  {}   {} {} 255 0 0") + "\n\n",
+        "//X,Y,Z,Intensity\n" + lines("{},{},{},0.5"),
+        "Kirche Süd, Tag 2\n\nid;X [m];Y [m];Z [m]\n" + lines("{i};{};{};{}").replace(".", ",") + "\n;;;",
+        "z\tlabel\tx\ty\n" + lines("{2}\ta wall\t{0}\t{1}"),
+        '"x","y","z"\n' + lines('"{i}",{},{},{}'),
+        ",x,y,z\n" + lines("{i},{},{},{}"),
+        "Point,Northing,Easting,Elevation\n" + lines("P{i}, {1}, {0}, {2}"),
+        "# x y z\n" + lines("{:.9e} {:.9e} {:.9e}\n# between"),
+    ],
+    ids=["xyz", "pts", "CloudCompare", "German", "reordered", "R", "pandas", "survey", "comments"],
+)
+def test_text(tmp_path, text, saved_as):
+    (path := tmp_path / "a.csv").write_text(text, saved_as[0], newline=saved_as[1])
+    assert read_cloud(path).points.tolist() == POINTS.tolist()
+
+
+def test_an_ascii_ply_keeps_all_its_digits(tmp_path):
+    header = ["ply", "format ascii 1.0", "element vertex 3", *(f"property float {name}" for name in "xyzi")]
+    (tmp_path / "a.ply").write_text("\n".join([*header, "end_header", lines("{} {} {} 7")]), newline="\r\n")
+    assert read_cloud(tmp_path / "a.ply").points.tolist() == POINTS.tolist()
+
+
+def test_arrays(tmp_path):
+    points = np.random.default_rng(0).random((12, 3))
+    records = np.rec.fromarrays([np.arange(12), *points.T], names="id,x,y,z")
+    for values in (points, np.hstack([points, points]), points.T, points[None], points.reshape(3, 4, 3), records):
+        np.save(tmp_path / "a.npy", values)
+        np.savez(tmp_path / "a.npz", normals=-points, points=values)
+        for name in ("a.npy", "a.npz"):
+            assert read_cloud(tmp_path / name).points.tolist() == points.tolist()
+
+
+def test_what_is_dropped_is_counted(tmp_path):
+    (tmp_path / "a.csv").write_text("1,2,0\nnan,1,1\n1,2,-0.0\n4,,6\n7,inf,9\n4,5,6\n1,2,0")
+    cloud = read_cloud(tmp_path / "a.csv")
+    assert (cloud.points.tolist(), cloud.not_finite, cloud.duplicates) == ([[1, 2, 0], [4, 5, 6]], 3, 2)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [("", "no lines"), ("1 2\n3 4", "no lines"), ("1 2 3\n4 5", "line 2"), (lines("{i} {} {} {}"), "counts the rows")],
+)
+def test_bad_text_is_refused(tmp_path, text, words):
+    (tmp_path / "a.xyz").write_text(text)
+    with pytest.raises(InputError, match=words):
+        read_cloud(tmp_path / "a.xyz")
+
+
+def test_nothing_is_unpickled(tmp_path):
+    np.save(tmp_path / "a.npy", np.array([{}], object))
+    with pytest.raises(InputError, match="pickled"):
+        read_cloud(tmp_path / "a.npy")
+
+
+@given(
+    st.lists(st.tuples(*[st.floats(2, 1e9) | st.floats(-1e9, -1e-9)] * 3), min_size=1, max_size=5, unique=True),
+    st.sampled_from([" ", "\t", ",", ", ", ";"]),
+    st.booleans(),
+)
+def test_any_numbers_come_back_exactly(tmp_path, points, separator, titled):
+    rows = ["xyz"] * titled + [map(repr, point) for point in points]
+    (tmp_path / "a.xyz").write_text("\n".join(map(separator.join, rows)))
+    assert read_cloud(tmp_path / "a.xyz").points.tolist() == [list(point) for point in points]
+
+
+@given(st.text('0123456789 ,;.\t\n-exyz#"', max_size=60), st.sampled_from([".xyz", ".npy", ".npz", ".ply"]))
+def test_any_text_gives_points_or_a_message(tmp_path, text, suffix):
+    (path := tmp_path / f"a{suffix}").write_text(text)
+    with suppress(InputError):
+        assert np.isfinite(read_cloud(path).points).all()

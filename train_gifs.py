@@ -97,13 +97,13 @@ CPU = {"lr_decay": "linear", "beta2": 0.99, "clip": 1, "procs": 1, "log_every": 
 PRESETS: dict[str, Mapping[str, Any]] = {
     "smoke": SMOKE | {"encoder": "nearest", "widths": (8, 16), "hidden": 16, "cubes": 600, "samples": 8},
     "demo": CPU | {
-        "builtin_shapes": 1000, "encoder": "nearest", "steps": 12_000, "global_batch": 32, "samples": 3, "lr": 6e-3,
-        "val_meshes": 1, "eval_every": 4000, "save_every": 2000,
+        "builtin_shapes": 1000, "encoder": "nearest", "steps": 10_000, "global_batch": 32, "samples": 3, "lr": 6e-3,
+        "val_meshes": 1, "eval_every": 5000, "save_every": 2000,
     },
     "grid-smoke": SMOKE | {"input_res": 8, "widths": (4, 8), "hidden": 16, "pairs": 500, "samples": 128},
     "grid-cpu": CPU | {
-        "builtin_shapes": 200, "input_res": 48, "widths": (8, 16, 32), "hidden": 48, "voxels": "splat", "pairs": 20_000,
-        "augment": True, "steps": 1500, "global_batch": 1, "samples": 4096, "lr": 5e-3, "distance_weight": 100,
+        "builtin_shapes": 150, "input_res": 48, "widths": (8, 16, 32), "hidden": 48, "voxels": "splat", "pairs": 20_000,
+        "augment": True, "steps": 1000, "global_batch": 2, "samples": 2048, "lr": 5e-3, "distance_weight": 100,
         "val_meshes": 1, "eval_every": 500, "save_every": 500,
     },
     "shapenet-cars": {"input_data_glob": "/*/model.obj", "batch_per_rank": 2},
@@ -308,7 +308,7 @@ class MeshOptions(Data):
     output: Path | None = option(None, "folder to write to (default: in the run's folder)")
     resolution: int = option(120, "cubes along a side; more shows more of a dense scan", least=12, most=1024)
     agreement: bool = option(True, "--no-agreement labels each cube by itself, as in the paper")
-    clean: bool = option(True, "drop tiny pieces and close small holes")
+    clean: bool = option(True, "drop tiny pieces, close small holes and smooth rims")
     refine: int = option(0, "steps that move the mesh towards distance 0", least=0, most=1000)
     split: Literal["train", "val", "test", "all"] | None = option(None, "default: test; all of a new --data-dir")
     count: int | None = option(None, "take only the first so many shapes of the split", least=1)

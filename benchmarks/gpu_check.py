@@ -37,7 +37,9 @@ PAPER_SIZE = {
         "--config cifar10 --builtin-data shapes --dropout 0 --warmup-steps 0 --val-images 4", "--global-batch 128"
     ),
     "train_holo.py": Size(
-        "--config 1080p-green --builtin-data --fit cover --nominal-batch 1 --val-images 1", "--global-batch 4"
+        "--config 1080p-green --builtin-data --fit cover --nominal-batch 1 --val-images 1"
+        " --slm 256 384 --roi 208 320 --distance 4",
+        "--slm 1088 1920 --roi 880 1600 --distance 20 --global-batch 4",
     ),
     "run_inr_compress.py": Size("--config kodak --builtin-data --val-images 1 --val-steps 2", "--global-batch 16"),
     "train_gifs.py": Size(

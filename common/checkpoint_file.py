@@ -16,6 +16,7 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from common.errors import InputError, first_line, warn
@@ -34,6 +35,16 @@ def write_checkpoint(path: Path, contents: Checkpoint) -> None:
         torch.save({"format": FORMAT, "version": VERSION, **contents}, file)
 
 
+def _numpy_number(_dtype: Any, _bytes: Any) -> None:
+    """Other projects save their best loss as one. Nothing here needs its value, so numpy never sees the bytes."""
+
+
+NUMPY_NUMBERS: list[Any] = [
+    *((_numpy_number, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")),
+    *(np.dtype, np.dtypes.Float64DType, np.dtypes.Float32DType, np.dtypes.Int64DType),
+]
+
+
 def read_weights(path: Path) -> Any:
     """`torch.load` of anyone's file: on the CPU, running no code from it, and checking the CRCs that torch skips."""
     try:
@@ -47,7 +58,8 @@ def read_weights(path: Path) -> Any:
                 # No CRC covers the attributes, and torch reads nothing from an entry that they mark as a folder.
                 if archive.testzip() or any(entry.external_attr & 0x10 for entry in archive.infolist()):
                     raise zipfile.BadZipFile("a checksum is wrong")
-        return torch.load(path, map_location="cpu", weights_only=True)
+        with torch.serialization.safe_globals(NUMPY_NUMBERS):
+            return torch.load(path, map_location="cpu", weights_only=True)
     except MemoryError:
         raise
     except pickle.UnpicklingError:

@@ -6,11 +6,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+MOST_VALUES = 2**16  # of a channel. Beyond it, the CPU's channels_last kernel loses digits: it sums in float32.
+
 
 class _Synced(nn.modules.batchnorm._BatchNorm):
     """In training each forward is a collective, so all ranks must make equally many."""
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.training and not dist.is_initialized() and x.is_cpu and x.numel() > MOST_VALUES * x.shape[1]:
+            last = torch.channels_last if x.ndim == 4 else torch.channels_last_3d
+            return super().forward(x.contiguous()).contiguous(memory_format=last)
         if not (self.training and dist.is_initialized()):
             return super().forward(x)
         assert self.running_mean is not None and self.running_var is not None and self.momentum is not None

@@ -1,5 +1,7 @@
 import torch
 
+from models.batch_norm import SyncedBatchNorm3d
+
 PROGRAM = """
 import torch
 from common.config import Options
@@ -31,3 +33,10 @@ def test_uneven_ranks_equal_torchs_batch_norm_on_the_whole_batch(jobs, tmp_path)
         torch.testing.assert_close(
             (torch.cat(outputs), torch.cat(gradients), sum(by_weight), state), wholes[0], rtol=1e-4, atol=1e-4
         )
+
+
+def test_a_large_sparse_volume_is_normalised_as_in_float64():
+    torch.manual_seed(0)
+    x = torch.rand(1, 8, 1, 1, 1) + torch.randn(2, 8, 64, 64, 64) * (torch.rand(2, 8, 64, 64, 64) < 0.02)
+    ours = SyncedBatchNorm3d(8)(x.contiguous(memory_format=torch.channels_last_3d))
+    torch.testing.assert_close(ours, torch.nn.BatchNorm3d(8).double()(x.double()).float())

@@ -52,8 +52,8 @@ def _part(size: float, rng: Rng) -> Mesh:
         layers = [Mesh(solid.vertices * np.maximum(axes - depth, 0.2 * axes), solid.triangles) for depth in depths]
     vertices, triangles = joined(layers)
 
-    if rng.random() < 0.25:
-        heights = _wave(vertices[triangles].mean(1), 3 / size, rng)[:, 0]
+    if rng.random() < 0.5:  # from one wide opening to many windows
+        heights = _wave(vertices[triangles].mean(1), log_uniform(rng, 3, 20) / size, rng)[:, 0]
         triangles = triangles[heights <= np.quantile(heights, rng.uniform(0.6, 0.95))]
     if rng.random() < (0.4 if kind in ("box", "cylinder") else 0.85):
         for frequency, most in ((2, 0.3), (7, 0.2)):

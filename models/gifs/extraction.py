@@ -10,7 +10,7 @@ from models.gifs.cubes import CORNERS, EDGES, PAIRS, TRIANGLES
 from models.gifs.labelling import agreed_labellings, own_labellings
 from models.gifs.lattice import CORNER_STEPS, STRIDES, Lattice, indices
 from models.gifs.surface import EMPTY, Mesh, unit
-from models.gifs.topology import cleaned, oriented
+from models.gifs.topology import cleaned, oriented, with_smooth_rims
 
 # A field takes points (N, 3). It gives their distances to the surface (N,), and a function from two arrays of indices
 # into those points to the chance that the surface lies between each two. So a network encodes each point once.
@@ -42,7 +42,7 @@ def extract(field: Field, how: Extraction) -> Mesh:
     cubes, distances, flags = map(np.concatenate, zip(*parts, strict=True))
     labellings = agreed_labellings(cubes, flags) if how.agreement else own_labellings(flags)
     mesh = triangulate(lattice, cubes, distances, labellings)
-    mesh = oriented(cleaned(mesh) if how.clean else mesh)
+    mesh = oriented(with_smooth_rims(cleaned(mesh)) if how.clean else mesh)
     return refined(mesh, field, how.refine, lattice.step)
 
 

@@ -63,7 +63,7 @@ def labelled_cubes(mesh: Mesh, count: int, rng: np.random.Generator) -> np.ndarr
     Returns float16 rows for `unpack_cubes`. The corners are relative to the cube's centre, so float16 will do.
     """
     area = mesh.areas().sum()
-    spacing = max(min(log_uniform(rng, 0.008, 0.032), math.sqrt(area / 500)), math.sqrt(area / 1e6))
+    spacing = max(min(log_uniform(rng, 0.0055, 0.028), math.sqrt(area / 500)), math.sqrt(area / 1e6))
     cloud = mesh.sample(round(area / spacing**2), rng)[0]
     if rng.random() < 0.4:
         cloud += rng.uniform(0, 0.6) * spacing * rng.standard_normal(cloud.shape)

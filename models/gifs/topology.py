@@ -9,6 +9,7 @@ from models.gifs.surface import Mesh, unit
 
 LEAST_TRIANGLES = 8  # of a piece. More would erase thin rods.
 MOST_HOLE_EDGES = 16
+RIM_ROUNDS = 4
 
 
 class Edges:
@@ -74,6 +75,17 @@ def cleaned(mesh: Mesh) -> Mesh:
     np.add.at(centres, holes, (mesh.vertices[starts] + mesh.vertices[ends]) / (2 * sizes[holes, None]))
     fans = np.stack([ends, starts, count + holes], axis=1)
     return Mesh(np.concatenate([mesh.vertices, centres]), np.concatenate([mesh.triangles, fans]))
+
+
+def with_smooth_rims(mesh: Mesh) -> Mesh:
+    """Rims come out as staircases of the lattice. Each of their vertices moves towards its two neighbours there."""
+    edges, vertices = Edges(mesh), mesh.vertices
+    starts, ends = (ends[edges.first[edges.uses == 1]] for ends in (edges.starts, edges.ends))
+    rim = _graph(len(vertices), np.concatenate([starts, ends]), np.concatenate([ends, starts]))
+    on_a_path = rim.sum(1)[:, None] == 2
+    for _ in range(RIM_ROUNDS):
+        vertices = np.where(on_a_path, vertices / 2 + rim @ vertices / 4, vertices)
+    return Mesh(vertices, mesh.triangles)
 
 
 def oriented(mesh: Mesh) -> Mesh:

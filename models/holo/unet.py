@@ -4,14 +4,14 @@ import torch
 from torch import Tensor, nn
 
 from models.batch_norm import SyncedBatchNorm
+from models.holo.reflection import ReflectedConv
 
 
 def conv(
     inputs: int, outputs: int, size: int = 3, stride: int = 1, bias: bool = True, reflect: bool = False
 ) -> nn.Conv2d:
     """Divides the sides by exactly `stride`."""
-    mode = "reflect" if reflect else "zeros"
-    return nn.Conv2d(inputs, outputs, size, stride, (size - stride + 1) // 2, bias=bias, padding_mode=mode)  # type: ignore[arg-type]
+    return (ReflectedConv if reflect else nn.Conv2d)(inputs, outputs, size, stride, (size - stride + 1) // 2, bias=bias)
 
 
 def upconv(inputs: int, outputs: int, size: int = 4, bias: bool = True) -> nn.ConvTranspose2d:

@@ -65,6 +65,12 @@ def render(arch: Architecture, weights: Tensor, rows: Tensor, columns: Tensor) -
         for matrix, bias in zip(later[::2], later[1::2], strict=True):
             x = pointwise(x.sin(), matrix[0], bias.flatten())
         x = x.T[None]
+    elif a.shape[2] * c.shape[2] > 64**2 and not a.is_cpu:  # cuBLAS gives a weight gradient, however long, one block
+        x = a.mT[..., None] + c[:, None]  # (B, h, hidden, w): so each row is a product of its own
+        for matrix, bias in zip(later[::2], later[1::2], strict=True):
+            x = matrix[:, None] @ x.sin()
+            x = x + bias[:, None].to(x.dtype)
+        x = x.transpose(1, 2).flatten(2)
     else:
         x = (a[..., None] + c[:, :, None]).flatten(2)  # (B, hidden, h w)
         for matrix, bias in zip(later[::2], later[1::2], strict=True):

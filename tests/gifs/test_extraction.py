@@ -42,7 +42,9 @@ def test_a_labelling_is_the_cheapest_of_all():
 
     for case, b in zip(own_labellings(flags), flags.tolist(), strict=True):
         assert cost(LABELS[case], b) == pytest.approx(min(cost(labels, b) for labels in product((0, 1), repeat=8)))
-    assert own_labellings(np.full((1, 28), 0.5, np.float32)) == 0 and own_labellings(SEPARATES).tolist() == [*range(128)]
+    assert own_labellings(np.full((1, 28), 0.5, np.float32)) == 0 and own_labellings(SEPARATES).tolist() == [
+        *range(128)
+    ]
 
 
 def test_a_cut_cube_with_distances_of_zero_keeps_its_triangles():
@@ -116,7 +118,7 @@ def test_agreement_spares_a_wire_thinner_than_a_cube():
     rod = trimesh.creation.cylinder(0.004, segment=[[-0.45, -0.3, -0.2], [0.45, 0.35, 0.1]])
     truth = Mesh(np.array(rod.vertices), np.array(rod.faces))
     alone, agreed = (extract(Exact(truth).field, Extraction(agreement=on, clean=False)) for on in (False, True))
-    assert agreed.areas().sum() > 0.9 * alone.areas().sum() > 0
+    assert Exact(agreed).distances(alone.vertices).max() < 3 * Lattice(120).step  # two cubes, and one across
 
 
 def test_no_surface_gives_an_empty_mesh():

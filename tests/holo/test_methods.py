@@ -18,6 +18,7 @@ from models.holo.generators import DEFAULTS, Activation, Architecture, Generator
 from models.holo.nhvc import GDN, Deformable
 from models.holo.optics import Optics, centred, propagate, transfer_function
 from models.holo.propagator import Propagator, unit_field
+from models.holo.reflection import Reflect
 from models.holo.scores import jump_shares, score, to_amplitude, to_srgb
 from tests.holo.helpers import DEMO, SMALL, mean_psnr, targets
 from train_holo import hologram_loss
@@ -204,3 +205,12 @@ def test_activations():
     assert float(curved(torch.tensor(1.0))) == pytest.approx(math.pi * math.atanh(0.45) / math.atanh(0.9))
     torch.testing.assert_close(curved(x + 4), curved(x), rtol=0, atol=1e-4)
     assert torch.equal(Activation("flexmu", alpha=0)(x), Activation("flexmu", alpha=0.1)(x))
+
+
+@pytest.mark.parametrize(("border", "size"), [(1, (2, 5)), (3, (4, 9))])
+def test_the_gpus_reflection_is_torchs(border, size):
+    x = torch.randn(2, 3, *size, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    ours, theirs = Reflect.apply(x, border), F.pad(x, [border] * 4, "reflect")
+    assert torch.equal(ours, theirs) and ours.is_contiguous(memory_format=torch.channels_last)
+    upstream = torch.arange(float(ours.numel())).view(ours.shape)
+    torch.testing.assert_close(*(torch.autograd.grad(y, x, upstream) for y in (ours, theirs)))

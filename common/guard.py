@@ -22,7 +22,8 @@ class StepGuard:
     def __init__(self, optimizer: torch.optim.Optimizer, cfg: RunConfig, world: World) -> None:
         self.optimizer, self.cfg = optimizer, cfg
         self.parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        self.scaler = torch.amp.GradScaler(world.device.type, enabled=world.precision == "fp16")
+        # From torch's first scale of 2^16, a loss above 1 overflows for several steps, which looks like divergence.
+        self.scaler = torch.amp.GradScaler(world.device.type, 2.0**10, enabled=world.precision == "fp16")
         self.skipped_in_a_row = torch.zeros((), device=world.device)
 
     def scale(self, loss: Tensor) -> Tensor:

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 import torch
 from torch import Generator, Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from common import signals
 from common.config import RunConfig
+from common.errors import Failure
 from common.seeding import generator, generators
 from common.world import World
 
@@ -44,7 +45,12 @@ class Steps(Dataset[Batch]):
                 self._order = torch.randperm(self.count, generator=generator(self.seed, "order", epoch))
             parts.append(self._order[offset : offset + missing])
             position, missing = position + len(parts[-1]), missing - len(parts[-1])
-        return self.load(Draw(torch.cat(parts), self.slots, generators(self.slots, self.seed, "sample", step)))
+        try:
+            return self.load(Draw(torch.cat(parts), self.slots, generators(self.slots, self.seed, "sample", step)))
+        except Failure as error:
+            if get_worker_info() is None:
+                raise
+            return error  # type: ignore[return-value]  # raised in a worker, its message would become a traceback
 
 
 def batches(
@@ -72,4 +78,6 @@ def batches(
         with signals.blocked():
             loaded = iter(loader)
     for step, batch in zip(steps, loaded, strict=True):
+        if isinstance(batch, Failure):
+            raise batch
         yield step, tuple(tensor.to(world.device, non_blocking=True) for tensor in batch)

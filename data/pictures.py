@@ -20,10 +20,11 @@ def grid(images: Tensor, columns: int | None = None) -> Tensor:
     return F.pad(sheet.reshape(channels, rows * (height + 1), -1), (0, 1, 0, 1), value=255)
 
 
-def write_gif(path: Path, frames: Tensor, seconds: float = 5.0) -> None:
-    """Play frames (F, C, H, W) over about `seconds`, then rest on the last."""
+def write_gif(path: Path, frames: Tensor, seconds: float = 5.0, rest: bool = True) -> None:
+    """Play frames (F, C, H, W) over about `seconds`, then `rest` on the last."""
     imageio = require("imageio.v3")
-    milliseconds = [max(round(100 * seconds / len(frames)), 2) * 10] * (len(frames) - 1) + [2000]
+    milliseconds = [max(round(100 * seconds / len(frames)), 2) * 10] * len(frames)
+    milliseconds[-1] = 2000 if rest else milliseconds[0]
     pixels = frames.expand(-1, 3, -1, -1).permute(0, 2, 3, 1).numpy()
     duration = milliseconds if len(frames) > 1 else milliseconds[0]
     with atomic_write(path) as file:

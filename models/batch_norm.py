@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-MOST_VALUES = 2**16  # of a channel. Beyond it, the CPU's channels_last kernel loses digits: it sums in float32.
+MOST_VALUES = 2**10  # of a channel. Beyond it, the CPU's channels_last kernel loses digits: it sums in float32.
 
 
 class _Synced(nn.modules.batchnorm._BatchNorm):
@@ -29,8 +29,8 @@ class _Synced(nn.modules.batchnorm._BatchNorm):
             self.running_mean.lerp_(mean.float(), self.momentum)
             self.running_var.lerp_((variance * count / (count - 1)).float(), self.momentum)
             self.get_buffer("num_batches_tracked").add_(1)
-        gain = self.weight * (variance + self.eps).rsqrt().float()
-        shift = self.bias - mean.float() * gain
+        gain = (variance + self.eps).rsqrt().float() * (self.weight if self.affine else 1)
+        shift = (self.bias if self.affine else 0) - mean.float() * gain
         by_channel = (-1, *[1] * (x.ndim - 2))
         return torch.addcmul(shift.view(by_channel), x, gain.view(by_channel)).to(x.dtype)
 

@@ -5,7 +5,10 @@ from torch import nn
 
 
 @torch.no_grad()
-def update_ema(ema: nn.Module, net: nn.Module, step: int, decay: float) -> None:
-    """Move `ema` towards `net` after optimiser step `step`."""
+def update_ema(ema: nn.Module, net: nn.Module, step: int, decay: float, buffers: bool = False) -> None:
+    """Move `ema` towards `net` after optimiser step `step`. With `buffers`, its batch-norm statistics too."""
     decay = min(decay, (1 + step) / (10 + step))  # a fixed 0.9999 keeps 37% of the initial weights after 10,000 steps
     torch._foreach_lerp_(list(ema.parameters()), list(net.parameters()), 1 - decay)
+    ours, theirs = ([one for one in module.buffers() if one.is_floating_point()] for module in (ema, net))
+    if buffers and ours:
+        torch._foreach_lerp_(ours, theirs, 1 - decay)

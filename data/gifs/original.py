@@ -11,7 +11,7 @@ from common.config import convert
 
 def translate(layer: Mapping[str, Any], _settled: Mapping[str, Any]) -> dict[str, Any]:
     """Rewrite one source's settings: an experiment's name, given or made up as the original does, is a run folder."""
-    ours = dict(layer)
+    ours = {f"n_{split}": None for split in ("val", "test") if f"r_{split}" in layer} | dict(layer)  # or a count wins
     name, lists = ours.pop("exp_name", None), [ours.get(key) for key in ("sample_ratio", "sample_std_dev")]
     if name is None and ours.get("data_dir") and all(isinstance(values, list) for values in lists):
         ratios, sigmas = ("".join(f"{x}_" for x in convert(values, tuple[float, ...], "a list")) for values in lists)

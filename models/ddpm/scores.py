@@ -6,23 +6,9 @@ import torch
 from torch import Tensor
 
 from common.seeding import generator, generators, randn
-
-Statistics = tuple[Tensor, Tensor]  # mean (D,), covariance (D, D)
-
-
-def statistics(features: Tensor) -> Statistics:
-    """Of features (N, D), in float64."""
-    features = features.double()
-    return features.mean(0), torch.atleast_2d(features.T.cov())
-
-
-def frechet_distance(a: Statistics, b: Statistics) -> float:
-    """|m1 - m2|^2 + tr(C1 + C2 - 2 (C1^.5 C2 C1^.5)^.5). Symmetric matrices only, so no complex square root."""
-    (mean_a, cov_a), (mean_b, cov_b) = a, b
-    values, vectors = torch.linalg.eigh(cov_a)
-    root_a = vectors * values.clamp(min=0).sqrt() @ vectors.T
-    cross = torch.linalg.eigvalsh(root_a @ cov_b @ root_a).clamp(min=0).sqrt().sum()
-    return float((mean_a - mean_b).square().sum() + cov_a.trace() + cov_b.trace() - 2 * cross)
+from models.similarity import Statistics as Statistics
+from models.similarity import frechet_distance as frechet_distance
+from models.similarity import statistics as statistics
 
 
 def kernel_distance(a: Tensor, b: Tensor, subsets: int = 100, size: int = 1000) -> float:

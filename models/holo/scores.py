@@ -3,10 +3,10 @@
 import math
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from common.pixels import MOST_DB, psnr
+from models.similarity import ssim
 
 
 def to_amplitude(srgb: Tensor) -> Tensor:
@@ -27,16 +27,6 @@ def fitted_scale(amplitude: Tensor, target: Tensor) -> Tensor:
     """
     overlap, energy = ((amplitude * other).sum((-2, -1), keepdim=True) for other in (target, amplitude))
     return torch.where(overlap > 0, overlap / energy.clamp(min=1e-20), 1)
-
-
-def ssim(image: Tensor, target: Tensor) -> Tensor:
-    """Wang et al. 2004 with a 7 x 7 uniform window, as in scikit-image: (B, C, H, W) in [0, 1] to (B,)."""
-    x, y = image.double(), target.double()
-    mean_x, mean_y, xx, yy, xy = (F.avg_pool2d(part, 7, stride=1) for part in (x, y, x * x, y * y, x * y))
-    unbiased, squares = 49 / 48, mean_x**2 + mean_y**2
-    luminance = (2 * mean_x * mean_y + 0.01**2) / (squares + 0.01**2)
-    structure = (2 * unbiased * (xy - mean_x * mean_y) + 0.03**2) / (unbiased * (xx + yy - squares) + 0.03**2)
-    return (luminance * structure).mean((1, 2, 3))
 
 
 def score(amplitude: Tensor, target: Tensor) -> dict[str, float]:

@@ -1,0 +1,215 @@
+"""Finding the scenes of CARLA, Cityscapes, Virtual KITTI 2, and plain folders of label maps and photos."""
+
+import json
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from common.config_file import read_text
+from common.errors import InputError, first_line
+from data.gvs import maps
+from data.gvs.classes import KNOWN, Classes, read_classes
+from data.gvs.scenes import Scene, Shot
+from data.images import list_images, open_rgb
+
+CARLA_BASELINE, VKITTI_BASELINE = 0.54, 0.532725
+RIGS = {"HorizontalCameras": (1, 0, 0), "ForwardCameras": (0, 0, 1), "SideCameras": (-1, 0, 0)}  # to the next camera
+CARLA_KINDS = ("rgb", "semantic_segmentation", "depth")
+TEST_LIST = "carla_test_frames.txt"
+TABLES = ("classes.txt", "classes.csv", "colors.txt", "label_colors.txt", "class_dict.csv")
+LABEL_WORD = r"(annot(ation)?s?|labels?|masks?|seg(mentation)?s?|sem(antics?)?|label(train)?ids)(?![a-z])"
+PHOTO_WORD = r"(images?|imgs?|photos?|rgb|colou?r)(?![a-z])"
+
+
+class Found(NamedTuple):
+    train: list[Scene]
+    test: list[Scene]
+    classes: Classes | None
+    incomplete: list[str]  # files that lack their partner
+
+
+def detect(root: Path) -> str:
+    marks = {
+        "carla": "t*/*/*/*Cameras_0*/rgb", "cityscapes": "gtFine",
+        "vkitti": "Scene*/*/frames", "vkitti ": "*_rgb/Scene*/*/frames",
+    }  # fmt: skip
+    return next((layout.strip() for layout, pattern in marks.items() if any(root.glob(pattern))), "folders")
+
+
+def _names(folder: Path) -> set[str]:
+    return {name for name in os.listdir(folder) if not name.startswith(".")} if folder.is_dir() else set()  # noqa: PTH208
+
+
+def _size(path: str) -> tuple[int, int]:
+    """Width and height."""
+    return open_rgb(Path(path)).size
+
+
+def carla(root: Path) -> Found:
+    """SPLIT/TOWN/WEATHER/GROUP_0N/KIND/FRAME.png, with a 90 degree field and cameras 0.54 m apart."""
+    incomplete: list[str] = []
+    cameras: list[tuple[float, ...]] = []
+
+    def scenes(split: str) -> Iterator[Scene]:
+        rigs: dict[tuple[str, str], list[Shot]] = defaultdict(list)
+        for folder in sorted((root / split).glob("*/*/*Cameras_[0-9][0-9]")):
+            group, index = folder.name.split("_")[0], int(folder.name[-2:])
+            if group not in RIGS:
+                raise InputError(f"{folder} is in none of the camera groups {', '.join(RIGS)}")
+            x, y, z = (CARLA_BASELINE * index * part for part in RIGS[group])
+            photos, labels, depths = (_names(folder / kind) for kind in CARLA_KINDS)
+            incomplete.extend(f"{folder}/*/{name}" for name in sorted(photos ^ labels) if name.endswith(".png"))
+            rig = f"{folder.parent.relative_to(root).as_posix()}/{group}"
+            for name in (name for name in photos & labels if name.endswith(".png")):
+                photo, label, depth = (f"{folder}/{kind}/{name}" for kind in CARLA_KINDS)
+                rigs[rig, name[:-4]].append(Shot(photo, label, depth if name in depths else None, (x, y, z)))
+        for (rig, frame), shots in sorted(rigs.items()):
+            if not cameras:
+                width, height = _size(shots[0].photo)
+                cameras.append((0.5, 0.5 * width / height, 0.5, 0.5))
+            yield Scene(f"{rig}/{frame}", tuple(shots), cameras[0], CARLA_BASELINE, rig.split("/")[2])
+
+    train, test = list(scenes("train")), list(scenes("test"))
+    return Found(
+        train, _listed(root, test) if test and (root / TEST_LIST).exists() else test, KNOWN["carla"], incomplete
+    )
+
+
+def _listed(root: Path, scenes: list[Scene]) -> list[Scene]:
+    """The test list's pairs: lines of `source,target`, relative to test/."""
+    by_photo = {"/".join(Path(shot.photo).parts[-5:]): (scene, shot) for scene in scenes for shot in scene.shots}
+    pairs = []
+    for number, line in enumerate(read_text(root / TEST_LIST, "test list", 2**26).splitlines(), 1):
+        names = ["/".join(re.split(r"[/\\]", cell)[-5:]) for cell in re.findall(r"[^\s,;\"]+\.png", line)]
+        if not names:
+            continue
+        ends = [by_photo[name] for name in names if name in by_photo]
+        if len(names) != 2 or len(ends) != 2 or ends[0][0] is not ends[1][0]:
+            raise InputError(f"{root / TEST_LIST}, line {number}: not two photos of one scene in {root / 'test'}")
+        pairs.append(ends[0][0]._replace(shots=(ends[0][1], ends[1][1])))
+    return pairs
+
+
+def cityscapes(root: Path) -> Found:
+    """Its val split is the test set, since the labels of its test split are not public."""
+    incomplete: list[str] = []
+    size = cache(lambda: _size(str(next(root.glob("leftImg8bit/*/*/*.png")))))
+
+    def scenes(split: str) -> Iterator[Scene]:
+        for labels in sorted((root / "gtFine" / split).glob("*/[!.]*_gtFine_labelIds.png")):
+            name = f"{split}/{labels.parent.name}/{labels.name.removesuffix('_gtFine_labelIds.png')}"
+            left, right, disparity = (
+                root / kind / f"{name}_{kind}.png" for kind in ("leftImg8bit", "rightImg8bit", "disparity")
+            )
+            stereo = [right, disparity, calibration := root / "camera" / f"{name}_camera.json"]
+            if missing := [
+                path for path in (left, *(stereo if (root / "rightImg8bit").is_dir() else ())) if not path.exists()
+            ]:
+                incomplete.append(f"{labels} (no {missing[0]})")
+            elif not right.exists():
+                yield Scene(name, (Shot(str(left), str(labels)),))
+            else:
+                *camera, baseline = _calibration(calibration, size())
+                shots = Shot(str(left), str(labels), str(disparity)), Shot(str(right), None, None, (baseline, 0, 0))
+                yield Scene(name, shots, tuple(camera), baseline, encoding="cityscapes")
+
+    return Found(list(scenes("train")), list(scenes("val")), KNOWN["cityscapes"], incomplete)
+
+
+def _normalised(intrinsics: list[float], size: tuple[int, int]) -> tuple[float, ...]:
+    """From fx, fy, cx and cy in pixels, whose centres are at whole numbers."""
+    fx, fy, cx, cy = intrinsics
+    if not (0 < fx < 1e6 and 0 < fy < 1e6 and abs(cx) + abs(cy) < 1e6):
+        raise ValueError("its focal length or centre is impossible")
+    return fx / size[0], fy / size[1], (cx + 0.5) / size[0], (cy + 0.5) / size[1]
+
+
+def _calibration(path: Path, size: tuple[int, int]) -> tuple[float, ...]:
+    try:
+        file = json.loads(read_text(path, "camera file"))
+        intrinsics = [float(file["intrinsic"][key]) for key in ("fx", "fy", "u0", "v0")]
+        return *_normalised(intrinsics, size), float(file["extrinsic"]["baseline"])
+    except (ValueError, LookupError, TypeError) as error:
+        raise InputError(f"{path} is not a camera file of Cityscapes ({first_line(error)})") from None
+
+
+def vkitti(root: Path) -> Found:
+    """In one tree, or as its archives unpack side by side. The last of several Scene folders is the test set."""
+
+    def tree(kind: str) -> Path:
+        return next(iter(sorted(root.glob(f"vkitti*_{kind}"))), root)
+
+    photos, labels, depths, texts = map(tree, ("rgb", "classSegmentation", "depth", "textgt"))
+    scenes, incomplete, classes = [], [], None
+    for variant in sorted(path.parent.relative_to(photos) for path in photos.glob("Scene*/*/frames")):
+        classes, camera = classes or read_classes(texts / variant / "colors.txt"), None
+        for name in sorted(_names(photos / variant / "frames/rgb/Camera_0")):
+            frame, shots = name.removeprefix("rgb_").removesuffix(".jpg"), []
+            for index in (0, 1):
+                photo = photos / variant / f"frames/rgb/Camera_{index}/{name}"
+                label = labels / variant / f"frames/classSegmentation/Camera_{index}/classgt_{frame}.png"
+                depth = depths / variant / f"frames/depth/Camera_{index}/depth_{frame}.png"
+                if photo.exists() and label.exists():
+                    shots.append(
+                        Shot(
+                            str(photo),
+                            str(label),
+                            str(depth) if depth.exists() else None,
+                            (VKITTI_BASELINE * index, 0, 0),
+                        )
+                    )
+            if len(shots) < 2:
+                incomplete.append(str(photos / variant / "frames/rgb/Camera_0" / name))
+                continue
+            camera = camera or _vkitti_camera(texts / variant / "intrinsic.txt", _size(shots[0].photo))
+            scenes.append(
+                Scene(f"{variant.as_posix()}/{frame}", tuple(shots), camera, VKITTI_BASELINE, variant.name, "vkitti")
+            )
+    last = scenes[-1].name.split("/")[0] + "/" if scenes else ""
+    train = [scene for scene in scenes if not scene.name.startswith(last)]
+    return Found(train or scenes, scenes[len(train) :] if train else [], classes, incomplete)
+
+
+def _vkitti_camera(path: Path, size: tuple[int, int]) -> tuple[float, ...]:
+    try:
+        return _normalised(list(map(float, read_text(path, "camera file", 2**24).splitlines()[1].split()[2:])), size)
+    except (ValueError, IndexError):
+        raise InputError(f"{path}: its second line must be frame, camera, fx, fy, cx and cy") from None
+
+
+def labels_and_photos(root: Path) -> tuple[dict[str, Path], dict[str, Path]]:
+    """Each under its path without words such as `labels` and `images`, so that partners share a key."""
+    kinds: tuple[dict[str, Path], dict[str, Path]] = {}, {}
+    for path in list_images(root):
+        name = path.relative_to(root).with_suffix("").as_posix().lower()
+        name = re.sub(r"_l$", "", name) if re.search(f"{LABEL_WORD}.*/", name) else name  # CamVid's own
+        is_label = bool(re.search(LABEL_WORD, name)) and path.suffix.lower() in maps.SUFFIXES
+        if re.search(r"(?<![a-z])(depth|disparity|inst)(?![a-z])", name):
+            continue
+        key = "/".join(re.findall(r"[^\W_]+", re.sub(f"{LABEL_WORD}|{PHOTO_WORD}", "", name)))
+        if (other := kinds[not is_label].setdefault(key, path)) != path:
+            raise InputError(f"{other} and {path} would have the same partner: rename or remove one")
+    return kinds
+
+
+def folders(root: Path) -> Found:
+    """Single views. Those under a folder or name with `test`, or else with `val`, are the test set."""
+    labels, photos = labels_and_photos(root)
+    scenes = [Scene(key, (Shot(str(photos[key]), str(labels[key])),)) for key in sorted(labels.keys() & photos.keys())]
+    marked = (
+        [one for one in scenes if re.search(rf"(^|/){word}/", one.name)] for word in ("test(ing)?", "val(id|idation)?")
+    )
+    test = next(filter(None, marked), [])
+    table = next((root / name for name in TABLES if (root / name).is_file()), None)
+    incomplete = [str((labels | photos)[key]) for key in sorted(labels.keys() ^ photos.keys())[:10_000]]
+    tested = {scene.name for scene in test}
+    return Found(
+        [one for one in scenes if one.name not in tested], test, read_classes(table) if table else None, incomplete
+    )
+
+
+LAYOUTS = {"carla": carla, "cityscapes": cityscapes, "vkitti": vkitti, "folders": folders}

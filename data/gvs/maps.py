@@ -1,0 +1,116 @@
+"""Label and depth maps on disk. Their values are numbers, not colours, so nothing here converts or blends them."""
+
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, UnidentifiedImageError
+
+from common.errors import InputError, first_line
+from common.files import atomic_write
+from data.gvs.classes import IGNORED, Classes
+
+MAX_PIXELS = 2**25
+SUFFIXES = {".png", ".tif", ".tiff", ".bmp", ".gif", ".pgm", ".ppm"}
+CARLA_METRES = 1000 / (2**24 - 1)  # of one step of a depth file
+
+
+def read_raw(path: Path) -> tuple[np.ndarray, np.ndarray | None]:
+    """Its values without alpha, (H, W) or (H, W, 3), and its palette (256, 3) if they are indices."""
+    try:
+        with Image.open(path, formats=["PNG", "TIFF", "BMP", "GIF", "PPM"]) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            if image.mode not in ("1", "L", "LA", "P", "RGB", "RGBA") and not image.mode.startswith("I"):
+                raise ValueError(f"its pixels are {image.mode}, not whole numbers")
+            values, listed = np.array(image), image.getpalette() if image.mode == "P" else None
+    except Image.DecompressionBombError:
+        raise InputError(f"{path} is over the limit of {MAX_PIXELS:,} pixels for a map") from None
+    except UnidentifiedImageError:
+        raise InputError(f"{path} is not a PNG, TIFF, BMP, GIF or PNM file. A map must be lossless.") from None
+    except MemoryError:
+        raise
+    except Exception as error:  # decoders raise all sorts on a damaged file
+        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or first_line(error)}") from None
+    values = values.astype(np.uint8) if values.dtype == bool else values
+    if values.ndim == 3:
+        values = values[..., 0] if values.shape[2] == 2 else values[..., :3]
+    return values, None if listed is None else np.array((listed + [0] * 768)[:768]).reshape(256, 3)
+
+
+def _packed(colours: np.ndarray) -> np.ndarray:
+    colours = colours.astype(np.int32)
+    return colours[..., 0] | colours[..., 1] << 8 | colours[..., 2] << 16
+
+
+def plain_ids(values: np.ndarray) -> np.ndarray | None:
+    """The numbers in a grey, palette or red-channel picture. None for one in colours."""
+    if values.ndim == 2:
+        return values
+    red, green, blue = values.transpose(2, 0, 1)
+    return red if not (green.any() or blue.any()) or ((red == green) & (red == blue)).all() else None
+
+
+def read_labels(path: Path, classes: Classes) -> np.ndarray:
+    """uint8 (H, W). A picture wholly in the classes' colours is read by colour, and any other as ids."""
+    values, palette = read_raw(path)
+    known, ids = _packed(np.array(classes.colours)), plain_ids(values)
+    order = known.argsort().astype(np.uint8)
+
+    def by_colour(packed: np.ndarray) -> np.ndarray:
+        return order[np.searchsorted(known[order], packed).clip(max=len(known) - 1)]
+
+    if palette is not None:  # an editor may have renumbered it
+        labels = by_colour(packed := _packed(palette))
+        if (known[labels] == packed)[values].all() and len(set(packed[used := np.unique(values)])) == len(used):
+            return labels[values]
+    elif values.ndim == 3 and (ids is None or np.isin(_packed(values[::8, ::8]), known).all()):
+        labels = by_colour(packed := _packed(values))
+        if not (wrong := known[labels] != packed).any():
+            return labels
+        if ids is None:
+            raise _wrong(
+                path, "colour", values, wrong, "no class has it. Save maps without smoothing, and see --classes"
+            )
+    assert ids is not None
+    table = np.full(2**16 + 1, -1, np.int16)
+    table[IGNORED] = IGNORED
+    for index, own in enumerate(classes.ids):
+        table[index if "TrainIds" in path.name else list(own)] = index
+    labels = table[ids.astype(np.int32).clip(-1, 2**16)]
+    if (labels < 0).any():
+        raise _wrong(path, "id", ids, labels < 0, f"none of the {len(classes)} classes has it. See --classes")
+    return labels.astype(np.uint8)
+
+
+def _wrong(path: Path, kind: str, values: np.ndarray, wrong: np.ndarray, why: str) -> InputError:
+    row, column = np.argwhere(wrong)[0]
+    return InputError(f"{path} has the {kind} {values[row, column].tolist()} at row {row}, column {column}: {why}.")
+
+
+def read_inverse_depth(path: Path, encoding: str, focal_times_baseline: float) -> np.ndarray:
+    """float32 (H, W) per metre; NaN where it is unknown. Cityscapes' disparity needs fx / W times the baseline."""
+    values = read_raw(path)[0]
+    if (values.ndim == 3) != (encoding == "carla") or (values.ndim == 2 and values.itemsize < 2):
+        raise InputError(
+            f"{path} is not a depth file of {encoding}: it must be {'RGB' if encoding == 'carla' else '16-bit grey'}"
+        )
+    values = (_packed(values) if encoding == "carla" else values).astype(np.float64)
+    values[values == 0] = np.nan
+    if encoding == "cityscapes":
+        return ((values - 1) / 256 / (values.shape[1] * focal_times_baseline)).astype(np.float32)
+    return (1 / (values * (CARLA_METRES if encoding == "carla" else 0.01))).astype(np.float32)
+
+
+def nearest(values: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
+    """Resized to the value under each pixel's centre."""
+    rows, columns = ((2 * np.arange(new) + 1) * old // (2 * new) for new, old in zip(size, values.shape, strict=True))
+    return values[rows][:, columns]
+
+
+def write_map(path: Path, values: np.ndarray, classes: Classes | None = None) -> None:
+    """uint8 or uint16, as they are. With `classes`, labels as a palette picture."""
+    picture = Image.fromarray(values)
+    if classes:
+        picture.putpalette([part for colour in classes.colours for part in colour])
+    with atomic_write(path, durable=False) as file:
+        picture.save(file, "PNG", compress_level=3)

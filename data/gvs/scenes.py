@@ -1,0 +1,100 @@
+"""A scene is one moment seen by a rig of parallel cameras. This reads its views at the networks' size."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Generator, Tensor
+
+from data.gvs.classes import IGNORED, Classes
+from data.gvs.maps import nearest, read_inverse_depth, read_labels
+from data.images import open_rgb
+
+
+class Shot(NamedTuple):
+    """One camera's files, as strings, because a large set has a million."""
+
+    photo: str
+    labels: str | None
+    depth: str | None = None
+    position: tuple[float, float, float] = (0.0, 0.0, 0.0)  # metres: right, down and forward
+
+
+class Scene(NamedTuple):
+    name: str
+    shots: tuple[Shot, ...]  # the first has labels
+    camera: tuple[float, ...] = (0.5, 0.5, 0.5, 0.5)  # fx / W, fy / H, cx / W, cy / H
+    baseline: float = 0.54  # between neighbouring cameras, in metres
+    weather: str = ""
+    encoding: str = "carla"  # of its depth files
+
+    def random_pair(self, rng: Generator) -> tuple[int, int]:
+        """Source and target differ if they can, and the source has labels of its own."""
+        shots = range(len(self.shots))
+        pairs = [(a, b) for a in shots for b in shots if a != b and self.shots[a].labels] or [(0, 0)]
+        return pairs[int(torch.randint(len(pairs), (), generator=rng))]
+
+    @property
+    def fixed_pair(self) -> tuple[int, int]:
+        return 0, min(len(self.shots) - 1, 1)
+
+
+class Sample(NamedTuple):
+    """A pair of views, or a batch of them. What a stage does not need is left empty."""
+
+    labels: Tensor  # uint8 (H, W)
+    target_labels: Tensor
+    camera: Tensor  # (4,)
+    t: Tensor  # (3,): X_target = X_source + t
+    disparity_scale: Tensor  # fx b / W, so that disparity in pixels is this times the width and the inverse depth
+    inverse_depth: Tensor  # (H, W) of the source; NaN where it is unknown
+    photo: Tensor  # uint8 (3, H, W)
+    target_photo: Tensor
+
+
+def read_photo(path: str | Path, size: tuple[int, int]) -> Tensor:
+    picture = open_rgb(Path(path), 2 * max(size)).resize(size[::-1], Image.Resampling.BILINEAR)
+    return torch.from_numpy(np.array(picture)).permute(2, 0, 1)
+
+
+@dataclass(frozen=True)
+class Reader:
+    classes: Classes
+    size: tuple[int, int]
+
+    def sample(self, scene: Scene, pair: tuple[int, int], depth: bool = True, photos: bool = True) -> Sample:
+        (source, target), scale = (scene.shots[index] for index in pair), scene.camera[0] * scene.baseline
+        t = np.subtract(source.position, target.position)
+        labels, rho = self.labels(source), np.full(self.size, np.nan, np.float32)
+        if source.depth and (depth or not target.labels):
+            rho = nearest(read_inverse_depth(Path(source.depth), scene.encoding, scale), self.size)
+            if "sky" in self.classes.names:  # where stereo matching finds nothing, or nonsense
+                rho[labels == self.classes.names.index("sky")] = 0
+        shifts = self.size[1] * scene.camera[0] * t[0] * rho
+        target_labels = self.labels(target) if target.labels else warped_labels(labels, shifts)
+        pictures = (read_photo(shot.photo, self.size) if photos else torch.empty(0) for shot in (source, target))
+        numbers = (
+            torch.tensor(values, dtype=torch.float32) for values in (scene.camera, t, scale, rho if depth else [])
+        )
+        return Sample(torch.from_numpy(labels), torch.from_numpy(target_labels), *numbers, *pictures)
+
+    def labels(self, shot: Shot) -> np.ndarray:
+        return nearest(read_labels(Path(str(shot.labels)), self.classes), self.size)
+
+
+def warped_labels(labels: np.ndarray, shifts: np.ndarray) -> np.ndarray:
+    """Each pixel moved along its row. The nearer one, which moves further, wins; where none lands is IGNORED."""
+    rows, columns = np.indices(labels.shape)
+    landing = np.rint(columns + shifts)
+    lands = (landing >= 0) & (landing < labels.shape[1])
+    ranks = (256 * np.abs(shifts[lands])).astype(np.int64) << 8 | labels[lands]
+    winners = np.full(labels.shape, -1, np.int64)
+    np.maximum.at(winners, (rows[lands], landing[lands].astype(int)), ranks)
+    return np.where(winners < 0, IGNORED, winners & 255).astype(np.uint8)
+
+
+def stacked(samples: list[Sample]) -> Sample:
+    return Sample(*map(torch.stack, zip(*samples, strict=True)))

@@ -1,0 +1,95 @@
+"""Writing made-up streets in the CARLA layout. streets.json holds their settings, and whether all are there."""
+
+import json
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from common.errors import InputError
+from common.files import write_json, write_text
+from common.world import World
+from data.gvs.layouts import CARLA_BASELINE, RIGS, TEST_LIST
+from data.gvs.maps import CARLA_METRES, write_map
+from data.gvs.ray_caster import cast, photograph
+from data.gvs.streets import make_street
+from data.parallel import in_parallel
+
+MANIFEST, CAMERAS = "streets.json", 5
+
+
+@dataclass(frozen=True)
+class Streets:
+    train: int
+    test: int
+    height: int
+    width: int
+    version: int = 1  # raise it when the same settings would give other files
+
+
+def _file(index: int, camera: int, kind: str) -> str:
+    """Towns, weathers and rigs go round at different rates, so any 60 scenes have each mix of them."""
+    rig = f"Town0{index % 5 + 1}/weather_0{index % 4}/{list(RIGS)[index % 3]}"
+    return f"{rig}_0{camera}/{kind}/{index // 5 * 10:06d}.png"
+
+
+def _write_scene(scene: tuple[str, int], root: Path, size: tuple[int, int]) -> None:
+    split, index = scene
+    street, rig = make_street(f"{split} {index}"), list(RIGS)[index % 3]
+    for camera in range(CAMERAS):
+        view = street, (camera - CAMERAS // 2) * CARLA_BASELINE * np.array(RIGS[rig]), rig == "SideCameras", size
+        depth, _, labels, _ = cast(*view)
+        steps = np.rint(depth / CARLA_METRES).astype(np.int32)
+        pictures = {
+            "semantic_segmentation": np.stack([labels, 0 * labels, 0 * labels], axis=2),
+            "depth": (steps[..., None] >> (0, 8, 16) & 255).astype(np.uint8),
+            "rgb": photograph(*view, weather=index % 4),
+        }
+        for kind, pixels in pictures.items():
+            write_map(root / split / _file(index, camera, kind), pixels)
+
+
+def _manifest(root: Path) -> dict[str, Any] | None:
+    with suppress(OSError, ValueError, TypeError):
+        return dict(json.loads((root / MANIFEST).read_bytes()))
+    return None
+
+
+def check_finished(root: Path) -> None:
+    if not (_manifest(root) or {}).get("complete", True):
+        raise InputError(f"{root} is only partly written: run the same `prepare` again")
+
+
+def write_streets(root: Path, streets: Streets, world: World) -> None:
+    """Each rank writes its share of the scenes that are missing. Nothing but our own files is ever replaced."""
+
+    def claim() -> bool:
+        found, wanted = _manifest(root), asdict(streets)
+        if found is None and any(root.glob("[!.]*")):
+            found = _manifest(root) or {}  # another job may just have begun
+        if found is None:
+            write_json(root / MANIFEST, wanted | {"complete": False})
+        elif {name: found.get(name) for name in wanted} != wanted:
+            raise InputError(f"{root} holds other files than these streets: choose an empty folder")
+        return bool(found and found.get("complete"))
+
+    def finish() -> None:
+        pairs = (f"{_file(index, 0, 'rgb')},{_file(index, 1, 'rgb')}\n" for index in range(streets.test))
+        write_text(root / TEST_LIST, "".join(pairs))
+        write_json(root / MANIFEST, asdict(streets) | {"complete": True})
+
+    if world.from_main(claim):
+        return
+    scenes = [(split, index) for split in ("train", "test") for index in range(getattr(streets, split))]
+    mine = [
+        one
+        for one in scenes[world.rank :: world.size]
+        if not (root / one[0] / _file(one[1], CAMERAS - 1, "rgb")).exists()
+    ]
+    world.gather(
+        list(in_parallel(partial(_write_scene, root=root, size=(streets.height, streets.width)), mine, "streets"))
+    )
+    world.from_main(finish)

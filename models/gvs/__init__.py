@@ -1,0 +1,1 @@
+"""Generative view synthesis: the networks, the multi-plane renderer and the scores."""

@@ -1,0 +1,116 @@
+"""The semantic uplifting network (SUN): from one label map to layered semantics on the planes of an MPI."""
+
+import math
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from models.batch_norm import SyncedBatchNorm
+from models.gvs.architecture import Architecture
+from models.gvs.layers import conv, one_hot, resized, with_coordinates
+from models.gvs.renderer import MPI
+
+
+def _convs(*widths: int, size: int = 3, stride: int = 1) -> nn.Sequential:
+    """Each with a ReLU. Only the first is strided."""
+    layers = (conv(*pair, size, 1 if index else stride) for index, pair in enumerate(pairwise(widths)))
+    return nn.Sequential(*(module for layer in layers for module in (layer, nn.ReLU(inplace=True))))
+
+
+class PaperUNet(nn.Module):
+    def __init__(self, inputs: int, outputs: int, widths: tuple[int, ...], features: int) -> None:
+        super().__init__()
+        self.down = nn.ModuleList(
+            _convs(before, width, width, size=5 if level < 2 else 3, stride=2)
+            for level, (before, width) in enumerate(pairwise((inputs, *widths)))
+        )
+        ups = [*(min(2 * width + 4 * widths[0], widths[-1]) for width in reversed(widths[1:-1])), features, features]
+        joined = [widths[-1], *(up + skip for up, skip in zip(ups, reversed(widths[:-1]), strict=False))]
+        self.up = nn.ModuleList(_convs(*pair) for pair in zip(joined, ups, strict=True))
+        self.after, half = _convs(features, features, features), outputs // 2
+        self.blocks = nn.ModuleList(_convs(features, max(features // 2, 1), features) for _ in range(4))
+        self.head = nn.Sequential(
+            *(SyncedBatchNorm(features), _convs(features, half, half)),
+            *(SyncedBatchNorm(half), _convs(half, outputs)),
+        )
+        self.out = conv(outputs, outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        levels = [x]
+        for stage in self.down:
+            levels.append(stage(levels[-1]))
+        x = levels.pop()
+        for stage in self.up:
+            x = stage(resized(x, (skip := levels.pop()).shape[2:]))
+            x = torch.cat([x, skip], dim=1) if levels else x
+        x = self.after(x)
+        for block in self.blocks:
+            x = x + block(x)
+        return self.out(self.head(x))
+
+
+class SmallUNet(nn.Module):
+    """For a CPU. It is told where each pixel is, because the ground's depth depends on that alone."""
+
+    def __init__(self, inputs: int, outputs: int, widths: tuple[int, ...]) -> None:
+        super().__init__()
+
+        def unit(before: int, width: int, stride: int = 1) -> list[nn.Module]:
+            return [conv(before, width, 3, stride), nn.GroupNorm(math.gcd(width, 4), width), nn.ReLU(inplace=True)]
+
+        self.down = nn.ModuleList([nn.Sequential(*unit(inputs + 2, widths[0]))])
+        self.down.extend(nn.Sequential(*unit(a, b, 2), *unit(b, b)) for a, b in pairwise(widths))
+        ups = [max(width, widths[1]) for width in reversed(widths)]
+        skips = reversed(widths[:-1])
+        self.up = nn.ModuleList(
+            nn.Sequential(*unit(a + skip, b)) for (a, b), skip in zip(pairwise(ups), skips, strict=True)
+        )
+        self.out = conv(ups[-1], outputs, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x, skips = with_coordinates(x), []
+        for stage in self.down:
+            skips.append(x := stage(x))
+        for stage, skip in zip(self.up, reversed(skips[:-1]), strict=True):
+            x = stage(torch.cat([resized(x, skip.shape[2:]), skip], dim=1))
+        return self.out(x)
+
+
+class Uplifter(nn.Module):
+    """Labels (B, H, W), of any size, to an MPI."""
+
+    def __init__(self, arch: Architecture) -> None:
+        super().__init__()
+        self.arch, classes, planes, layers = arch, arch.num_classes, arch.num_planes, arch.num_layers
+        if arch.flat:
+            return
+        code = arch.embedding_size or classes
+        self.parts = [planes * layers, (layers - 1) * code, planes]  # association, hidden layers and alpha
+        self.encode, self.decode = nn.Sequential(), nn.Sequential()
+        if code != classes:  # for sets with many classes
+            widths = classes, classes, round(0.8 * classes + 0.2 * code), (classes + code) // 2, code
+            self.encode = _convs(*widths, size=1)[:-1]
+            self.decode = _convs(*reversed(widths), size=1)[:-1] if layers > 1 else self.decode
+        self.body = (
+            PaperUNet(code, sum(self.parts), arch.sun_widths, arch.mpi_encoder_features)
+            if arch.sun == "paper"
+            else SmallUNet(code, sum(self.parts), arch.sun_widths)
+        )
+        # Start with equal weights on all planes, or the far ones get no gradient; and with the input's layer on top.
+        assert self.body.out.bias is not None
+        association, _, alpha = self.body.out.bias.detach().split(self.parts)
+        association[::layers] += 2
+        alpha.copy_(-torch.arange(planes - 1, -1, -1).clamp(min=1).log())
+
+    def forward(self, labels: Tensor) -> MPI:
+        front = one_hot(labels, self.arch.num_classes)
+        if self.arch.flat:
+            opaque = torch.ones_like(front[:, :1])
+            return MPI(front[:, None], opaque, opaque[:, None])
+        association, hidden, alpha = self.body(self.encode(front)).contiguous().split(self.parts, dim=1)
+        layers = front[:, None]
+        if behind := self.arch.num_layers - 1:
+            logits = self.decode(hidden.unflatten(1, (behind, -1)).flatten(0, 1)).unflatten(0, (-1, behind))
+            layers = torch.cat([layers, logits.float().softmax(2)], dim=1)
+        return MPI(layers, alpha.float().sigmoid(), association.float().unflatten(1, (-1, behind + 1)).softmax(2))

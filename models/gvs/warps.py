@@ -1,0 +1,89 @@
+"""Where a target camera's pixels fall on the planes of a source camera.
+
+x is right, y down and z forward; X_target = R X_source + t; pixel centres are at i + 0.5. A camera is
+(fx / W, fy / H, cx / W, cy / H), so it holds at any size. Plane d faces the source camera at inverse depth rho_d. With
+
+    o = -R^T t,    v = R^T K^-1 (x, y, 1),    u = v_xy / v_z
+
+the target pixel (x, y) sees it at f (u + rho_d (o_xy - o_z u)) + c. That is affine in rho, so no homography is needed.
+Planes are laid out as (B, D, H, channels, W), and their border pixels continue outside.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+class Shift:
+    """A camera that moves without turning, as in every training pair. Each plane then only scales and shifts.
+
+    So a warp is two matrix products, which are fast, and repeatable on CUDA where grid_sample's backward is not.
+    """
+
+    def __init__(self, camera: Tensor, t: Tensor, rho: Tensor, size: tuple[int, ...]) -> None:
+        def places(axis: int, side: int) -> Tensor:
+            """(B, D, side): along one axis, the index of the source pixel."""
+            focal, centre = side * camera[:, axis, None], side * camera[:, 2 + axis, None]
+            pixels = torch.arange(side, device=t.device)
+            return pixels + rho[:, None] * ((pixels + 0.5 - centre) * t[:, 2:] - focal * t[:, axis, None])[:, None]
+
+        self.rows, self.columns = places(1, size[0]), places(0, size[1])
+        ahead = (1 + rho * t[:, 2:])[..., None, None]  # a plane's depth in the target, over that in the source
+        self.in_front, self.inverse_depth = ahead > 0, rho[:, None, None] / ahead.clamp(min=1e-6)  # (B, D, 1, 1)
+
+    def inside(self) -> Tensor:
+        """(B, D, H, W): whether the source camera saw that point."""
+        rows, columns = ((x >= -0.5) & (x <= x.shape[2] - 0.5) for x in (self.rows, self.columns))
+        return rows[..., None] & columns[:, :, None]
+
+    def __call__(self, planes: Tensor, part: slice = slice(None)) -> Tensor:
+        """`planes` are that part of the D."""
+        rows, columns = (_interpolation(places[:, part].flatten(0, 1)) for places in (self.rows, self.columns))
+        moved = rows @ planes.flatten(0, 1).flatten(2)
+        return (moved.view(len(rows), -1, planes.shape[-1]) @ columns.mT).view(planes.shape)
+
+    def taps(self) -> tuple[Tensor, Tensor]:
+        """The four source pixels of each target pixel, as flat indices, and their weights: two (B, D, 4, H, W)."""
+        (i, down), (j, across) = _two_taps(self.rows), _two_taps(self.columns)  # (B, D, 2, side)
+        pixels = i[:, :, :, None, :, None] * self.columns.shape[2] + j[:, :, None, :, None]
+        return pixels.flatten(2, 3), (down[:, :, :, None, :, None] * across[:, :, None, :, None]).flatten(2, 3)
+
+
+def _interpolation(places: Tensor) -> Tensor:
+    """(N, side) to (N, side, side), whose row i takes the bilinear sample at places[i]."""
+    side = places.shape[1]
+    return (1 - (places.clamp(0, side - 1)[..., None] - torch.arange(side, device=places.device)).abs()).relu()
+
+
+def _two_taps(places: Tensor) -> tuple[Tensor, Tensor]:
+    last = places.shape[2] - 1
+    places = places.clamp(0, last)
+    before = places.floor().clamp(max=last - 1)
+    return torch.stack([before, before + 1], 2).long(), torch.stack([before + 1 - places, places - before], 2)
+
+
+class Turn:
+    """A camera that also turns, by R (B, 3, 3)."""
+
+    def __init__(self, camera: Tensor, rotation: Tensor, t: Tensor, rho: Tensor, size: tuple[int, ...]) -> None:
+        focal, centre = camera[:, None, None, :2], camera[:, None, None, 2:]
+        x, y = ((torch.arange(side, device=t.device) + 0.5) / side for side in reversed(size))
+        rays = F.pad((torch.stack(torch.meshgrid(x, y, indexing="xy"), -1) - centre) / focal, (0, 1), value=1)
+        v, o = rays @ rotation[:, None], -(t[:, None] @ rotation)[:, None]  # (B, H, W, 3) and (B, 1, 1, 3)
+        u = v[..., :2] / v[..., 2:].clamp(min=1e-6)
+        start, slope = focal * u + centre, focal * (o[..., :2] - o[..., 2:] * u)
+        self.grid = 2 * (start[:, None] + rho[:, None, None, None] * slope[:, None]) - 1  # (B, D, H, W, 2)
+        ahead = 1 - rho[:, None, None] * o[..., 2:]
+        self.in_front = (ahead > 0) & (v[:, None, ..., 2] > 0)
+        self.inverse_depth = rho[:, None, None] * v[:, None, ..., 2] / ahead.clamp(min=1e-6)
+
+    def inside(self) -> Tensor:
+        return (self.grid.abs() <= 1).all(-1)
+
+    def __call__(self, planes: Tensor, part: slice = slice(None)) -> Tensor:
+        pictures, grid = planes.flatten(0, 1).transpose(1, 2), self.grid[:, part].flatten(0, 1)
+        moved = F.grid_sample(pictures, grid, padding_mode="border", align_corners=False)
+        return moved.transpose(1, 2).unflatten(0, planes.shape[:2])
+
+
+Warp = Shift | Turn

@@ -46,7 +46,7 @@ from data.gifs.shapes import Shape
 from data.images import write_image
 from data.inputs import find_inputs, unique_stems
 from data.pictures import grid
-from models.gifs.clouds import spacing, thinned
+from models.gifs.clouds import spacing, suited_resolution, thinned
 from models.gifs.extraction import CLAMP, Extraction, extract
 from models.gifs.grid_net import GridArchitecture, GridNet
 from models.gifs.lattice import Lattice
@@ -306,9 +306,9 @@ class MeshOptions(Data):
     checkpoint: Path | None = option(None, f"a run folder, a checkpoint, or the original's .tar (default: {DEMO_RUN})")
     run_dir: Path | None = option(None, "stands in for --checkpoint")
     output: Path | None = option(None, "folder to write to (default: in the run's folder)")
-    resolution: int = option(120, "cubes along a side; more shows more of a dense scan", least=12, most=1024)
+    resolution: int | None = option(None, "cubes along a side (default: 120 to 160, by density)", least=12, most=1024)
     agreement: bool = option(True, "--no-agreement labels each cube by itself, as in the paper")
-    clean: bool = option(True, "drop tiny pieces, close small holes and smooth rims")
+    clean: bool = option(True, "drop tiny pieces, close small holes, and trim and smooth rims")
     refine: int = option(0, "steps that move the mesh towards distance 0", least=0, most=1000)
     split: Literal["train", "val", "test", "all"] | None = option(None, "default: test; all of a new --data-dir")
     count: int | None = option(None, "take only the first so many shapes of the split", least=1)
@@ -318,8 +318,9 @@ class MeshOptions(Data):
             raise InputError("which model? Give --checkpoint, or first train the demo's: train_gifs.py --config demo")
         return load_model(self.checkpoint or self.run_dir or DEMO_RUN, self, world.device)
 
-    def extraction(self, net: Net) -> Extraction:
-        return Extraction(self.resolution, net.reach, self.agreement, self.clean, self.refine)
+    def extraction(self, net: Net, cloud: np.ndarray) -> Extraction:
+        resolution = self.resolution or (suited_resolution(cloud) if isinstance(net, NearestNet) else 120)
+        return Extraction(resolution, net.reach, self.agreement, self.clean, self.refine)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -341,7 +342,7 @@ def mesh_of(net: Net, cloud: np.ndarray, how: Extraction, world: World) -> Mesh:
     step = Lattice(how.resolution).step
     if isinstance(net, NearestNet) and spacing(cloud) < 0.55 * step:  # it has not seen cubes that span many points
         cloud = thinned(cloud, step)
-    return extract(net.field(cloud, world.autocast), how)
+    return extract(net.field(cloud, world.autocast), how, cloud)
 
 
 def chosen_shapes(cfg: MeshOptions, model: Model, world: World) -> tuple[list[Shape], Data]:
@@ -405,7 +406,7 @@ def generate(cfg: GenerateConfig, world: World) -> None:
             cloud = np.random.default_rng(cfg.seed).permutation(cloud)[
                 : model.training.get("num_points", cfg.num_points)
             ]
-        mesh = mesh_of(model.net, cloud, cfg.extraction(model.net), world)
+        mesh = mesh_of(model.net, cloud, cfg.extraction(model.net, cloud), world)
         print(f"{paths[index]}: {write_result(paths[index], scan, mesh)}", flush=True)
         if not len(mesh.triangles):
             warn(f"{paths[index]} is empty: the model found no surface. Is it trained, and on clouds like this one?")
@@ -416,7 +417,7 @@ def generate(cfg: GenerateConfig, world: World) -> None:
 def evaluate(cfg: EvaluateConfig, world: World) -> None:
     """Score meshes against the truth, beside the input cloud and the floor that sampling sets."""
     model = cfg.open_model(world)
-    (shapes, data), how = chosen_shapes(cfg, model, world), cfg.extraction(model.net)
+    shapes, data = chosen_shapes(cfg, model, world)
     output = cfg.output or model.run_dir or Path()
     world.print(f"{len(shapes):,} shapes by {model.origin}, {world}: {output / 'report.png'}")
     if cfg.dry_run:
@@ -424,8 +425,9 @@ def evaluate(cfg: EvaluateConfig, world: World) -> None:
 
     def work(index: int) -> tuple[dict[str, Any], dict[str, Tensor]]:
         truth, cloud = shapes[index].mesh()[0], shapes[index].cloud(data.num_points)
+        how = cfg.extraction(model.net, cloud)
         mesh, against = mesh_of(model.net, cloud, how, world), (truth, cfg.score_samples, cfg.seed)
-        item = {"shape": shapes[index].name, "mesh": score_mesh(mesh, *against)}
+        item = {"shape": shapes[index].name, "extraction": asdict(how), "mesh": score_mesh(mesh, *against)}
         item |= {"input cloud": score_cloud(cloud, *against), "floor": score_mesh(truth, *against)}
         if index >= SHOWN:
             return item, {}
@@ -435,7 +437,7 @@ def evaluate(cfg: EvaluateConfig, world: World) -> None:
     items, panels = zip(*each_shape(work, len(shapes), world), strict=True)
     if not world.is_main:
         return
-    settings = asdict(how) | {"input_points": data.num_points, "samples": cfg.score_samples, "seed": cfg.seed}
+    settings = {"input_points": data.num_points, "samples": cfg.score_samples, "seed": cfg.seed}
     result = {"version": 1, "weights": model.origin, "settings": settings, **summary(items), "items": items}
     write_json(output / "eval.json", result)
     write_report(output / "report.png", result, panels, read_metrics(model.run_dir) if model.run_dir else [])

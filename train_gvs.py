@@ -11,9 +11,10 @@ in a photo's style, as a GAN. The manual is docs/gvs.md.
 
 import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
 
@@ -48,18 +49,21 @@ from data.inputs import find_inputs, unique_stems
 from models.ema import update_ema
 from models.gvs.architecture import SUN_FIELDS, Architecture
 from models.gvs.discriminator import Discriminator, adversarial_loss
-from models.gvs.generator import Generated
-from models.gvs.layers import power_step
+from models.gvs.generator import Generated, Generator
+from models.gvs.layers import one_hot, power_step
 from models.gvs.model import GVS, KEPT_STYLES
 from models.gvs.perceptual import Perceptual
 from models.gvs.renderer import MPI, View, source_inverse_depth
 from models.gvs.scores import disparity_error
+from models.gvs.uplifting import Uplifter
 from models.gvs.warps import Shift
 
 # ----------------------------------------------------------------------------------------------------------------------
 # Training
 
 Norm = Literal["spectralinstance", "spectral", "instance", "none"]
+Steps = Iterator[tuple[int, Batch]]
+Logs = Iterator[tuple[int, dict[str, Any]]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,6 +86,7 @@ class Config(Data, RunConfig):
     embedding_size: int | None = option(None, "channels that it packs the classes into", least=1, most=1024)
     lr: float = option(4e-4, "learning rate of stage 1", least=0)
     disparity_weight: float = option(0.1, "of the disparity error, in pixels of a picture 256 wide", least=0)
+    class_balance: float = option(0, "a label counts as its class's area to the minus this power", least=0, most=1)
     # Stage 2: the GAN
     feats_per_layer: int = option(20, "F: features that the renderer carries", least=1, most=1024)
     ngf: int = option(64, "width of the translation network and the style encoder", least=1, most=512)
@@ -131,7 +136,7 @@ PRESETS: dict[str, Mapping[str, Any]] = {
     "spade-smoke": SMOKE | {"mpi_encoder_features": 8},
     "demo": CPU | {
         "builtin_scenes": 360, "height": 64, "width": 64, "num_planes": 16, "sun_widths": (16, 32, 48, 64), "lr": 4e-3,
-        "sun_steps": 800, "steps": 1400,
+        "class_balance": 0.6, "sun_steps": 700, "steps": 1400,
     },
     "camvid": CPU | {"classes": "camvid", "height": 48, "width": 64, "val_scenes": 12, "steps": 800},
     "carla": {},
@@ -174,39 +179,43 @@ def training_batch(draw: Draw, data: SceneSet, cfg: Config, stage: int) -> Batch
     return *stacked(samples), cfg.vae * randn(draw.rngs, cfg.z_dim)
 
 
-def uplifting_losses(mpi: MPI, pair: Sample, arch: Architecture) -> dict[str, Tensor]:
-    """Stage 1, each (B,): the labels' cross-entropy in the target view, and the disparity's error in the source."""
+def uplifting_losses(mpi: MPI, pair: Sample, arch: Architecture, cfg: Config) -> dict[str, Tensor]:
+    """Each (B,): the labels' cross-entropy in the target view, and the disparity's error in the source view."""
     rho, known = arch.inverse_depths(pair.t.device), pair.target_labels < arch.num_classes
     chances = View(mpi, Shift(pair.camera, pair.t, rho, arch.size)).chance_of(pair.target_labels * known)
-    return {
-        "semantics": -((chances + 1e-4).log() * known).sum((1, 2)) / known.sum((1, 2)).clamp(min=1),
-        "disparity": disparity_error(source_inverse_depth(mpi, rho), pair.inverse_depth, 256 * pair.disparity_scale),
-    }
+    classes = one_hot(pair.target_labels, arch.num_classes)
+    weights = (classes * classes.sum((2, 3), keepdim=True).clamp(min=1) ** -cfg.class_balance).sum(1)  # 0 if not known
+    semantics = -(weights * (chances + 1e-4).log()).sum((1, 2)) / weights.sum((1, 2)).clamp(min=1e-6)
+    disparity = disparity_error(source_inverse_depth(mpi, rho), pair.inverse_depth, 256 * pair.disparity_scale)
+    return {"loss": semantics + cfg.disparity_weight * disparity, "semantics": semantics, "disparity": disparity}
 
 
-def gan_losses(fake: Generated, real: Tensor, judged: list[list[Tensor]], cfg: Config) -> dict[str, Tensor]:
-    """Stage 2, each (B,). `judged` has the discriminator's layers at each scale, for the fakes and then the reals."""
-    terms: dict[str, Any] = dict.fromkeys(["d_loss", "adversarial", "matching"], 0)
+def gan_losses(
+    fake: Generated, real: Tensor, judged: list[list[Tensor]], perceived: Tensor | None, cfg: Config
+) -> dict[str, Tensor]:
+    """Each (B,). `judged` has the discriminator's layers at each scale, for the fakes and then for the real photos."""
+    scales, cost = [], partial(adversarial_loss, mode=cfg.gan_mode)
     for *hidden, (of_fake, of_real) in ([layer.chunk(2) for layer in scale] for scale in judged):
-        terms["d_loss"] += adversarial_loss(of_fake, False, cfg.gan_mode) + adversarial_loss(
-            of_real, True, cfg.gan_mode
-        )
-        fooled = -of_fake.float().mean((1, 2, 3))
-        terms["adversarial"] += fooled if cfg.gan_mode == "hinge" else adversarial_loss(of_fake, True, cfg.gan_mode)
-        terms["matching"] += sum((a - b.detach()).abs().mean((1, 2, 3), dtype=torch.float32) for a, b in hidden)
+        fooling = -of_fake.float().mean((1, 2, 3)) if cfg.gan_mode == "hinge" else cost(of_fake, real=True)
+        matching = sum((a - b.detach()).abs().mean((1, 2, 3), dtype=torch.float32) for a, b in hidden)
+        scales.append(torch.stack([cost(of_fake, real=False) + cost(of_real, real=True), fooling, matching]))
+    d_loss, fooling, matching = torch.stack(scales).mean(0)
     mean, log_variance = fake.styles.unbind(1)
-    return {name: total / len(judged) for name, total in terms.items()} | {
-        "pixels": (fake.photos - real).abs().mean((1, 2, 3)),
-        "kl": (mean.square() + log_variance.exp() - log_variance - 1).sum(1) / 2,
-    }
+    kl = (mean.square() + log_variance.exp() - log_variance - 1).sum(1) / 2
+    pixels = (fake.photos - real).abs().mean((1, 2, 3))
+    loss = fooling + cfg.lambda_feat * matching + cfg.lambda_l1 * pixels + cfg.vae * cfg.lambda_kld * kl
+    losses = {"loss": loss, "d_loss": d_loss, "matching": matching, "pixels": pixels, "kl": kl}
+    return (
+        losses if perceived is None else losses | {"loss": loss + cfg.lambda_vgg * perceived, "perceptual": perceived}
+    )
 
 
 def train(cfg: Config, world: World) -> None:
     """Train both stages, or go on with either."""
     cfg, data, model, perceptual = prepare_training(cfg, world)
-    sun, gen, arch, boundary = model.sun, copy.deepcopy(model.generator), model.arch, cfg.sun_steps or 0
-    disc = Discriminator(arch.num_classes, cfg.ndf, cfg.num_d, cfg.n_layers_d, cfg.norm_d)
-    sizes = " + ".join(f"{sum(parameter.numel() for parameter in net.parameters()):,}" for net in (sun, gen, disc))
+    gen, boundary = copy.deepcopy(model.generator), cfg.sun_steps or 0  # the model's own generator is the average
+    disc = Discriminator(model.arch.num_classes, cfg.ndf, cfg.num_d, cfg.n_layers_d, cfg.norm_d)
+    sizes = " + ".join(f"{sum(map(torch.numel, net.parameters())):,}" for net in (model.sun, gen, disc))
     plan = f"{cfg.steps:,} steps of {cfg.global_batch} ({min(boundary, cfg.steps):,} in stage 1)"
     world.print(f"{data}\n{sizes} parameters, {plan}, {world}: {cfg.run_dir}")
     if cfg.dry_run:
@@ -214,135 +223,130 @@ def train(cfg: Config, world: World) -> None:
 
     for net in (model, gen, disc):
         net.to(world.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    model.generator.eval().requires_grad_(False)  # the average of `gen`
-    adam = partial(torch.optim.Adam, fused=True)
-    optimizers = {
-        "sun": adam([{"params": list(sun.parameters())}]),  # a group may be empty, as it is for single views
-        "gen": adam(gen.parameters(), betas=(cfg.beta1, 0.999)),
-        "disc": adam(disc.parameters(), betas=(0.0, 0.999)),
-    }
-    guards, log = {name: StepGuard(one, cfg, world) for name, one in optimizers.items()}, Logger(cfg, world)
-    state = {
-        f"{name}_{kind}": one for kind, of in (("adam", optimizers), ("guard", guards)) for name, one in of.items()
-    }
-    facts = {"checksum": data.checksum()} | model_facts(arch, data)
+    model.generator.eval().requires_grad_(False)
+    guards, state = {}, {}
+    for name, net, beta1 in (("sun", model.sun, 0.9), ("gen", gen, cfg.beta1), ("disc", disc, 0.0)):
+        # As a group, which may be empty: single views have no stage 1.
+        optimizer = torch.optim.Adam([{"params": list(net.parameters())}], betas=(beta1, 0.999), fused=True)
+        guards[name] = StepGuard(optimizer, cfg, world)
+        state |= {f"{name}_optimizer": optimizer, f"{name}_guard": guards[name]}
+    log, facts = Logger(cfg, world, also_at=boundary), {"checksum": data.checksum()} | model_facts(model.arch, data)
     checkpoints = Checkpoints(cfg, world, facts, model=model, gen=gen, disc=disc, log=log, **state)
     done = checkpoints.resume()
     if done >= cfg.steps:
         return
 
-    def wrapped(net: nn.Module, *example: Any) -> Any:
-        """Every training forward goes through this, or the ranks drift apart."""
-        parallel = data_parallel(net, world, example)
-        return torch.compile(parallel) if cfg.compile else parallel
+    def steps(stage: int, after: int, last: int) -> Steps:
+        load = partial(training_batch, data=data, cfg=cfg, stage=stage)
+        return batches(load, len(data.train), replace(cfg, steps=min(last, cfg.steps)), world, max(after, done))
 
-    def shares(terms: dict[str, Tensor]) -> dict[str, Tensor]:
-        return {name: values.sum() * world.size / cfg.global_batch for name, values in terms.items()}  # DDP averages
-
-    def end_step(step: int, parts: list[dict[str, Tensor]], **values: Any) -> None:
-        if cfg.due(step, cfg.eval_every) or step == boundary:
-            values |= validate(
-                model, step > boundary, data, preview := cfg.run_dir / f"samples/step_{step:08d}.png", world
-            )
-            log.image(step, "samples", preview)
-        log.add(
-            step, **{name: torch.stack([part[name].detach() for part in parts]).sum() for name in parts[0]}, **values
+    example = Sample(*(part.to(world.device) for part in stacked([data.reader.sample(data.train[0], (0, 0))] * 2)))
+    stages = []
+    if done < boundary:
+        stages.append(train_sun(model.sun, guards["sun"], steps(1, 0, boundary), example, cfg, world))
+    if cfg.steps > boundary:
+        stages.append(
+            train_gan(model, gen, disc, perceptual, guards, steps(2, boundary, cfg.steps), example, cfg, world)
         )
-        checkpoints.save_if_due(step)  # no score ranks a GAN's checkpoints, so the last one is the model
-
-    one = Sample(*(tensor.to(world.device) for tensor in stacked([data.reader.sample(data.train[0], (0, 0))] * 2)))
     with log.recording(done):
-        if done < boundary:
-            lifter, load = wrapped(sun, one.labels), partial(training_batch, data=data, cfg=cfg, stage=1)
-            for step, batch in batches(
-                load, len(data.train), replace(cfg, steps=min(boundary, cfg.steps)), world, done
-            ):
-                lr = optimizers["sun"].param_groups[0]["lr"] = learning_rate(cfg.lr, step, 0, boundary)
-                parts = []
-                for part in micro_batches(lifter, batch, cfg.micro_batch):
-                    pair = Sample(*part[:-1])
-                    with world.autocast():
-                        mpi = lifter(pair.labels)
-                    terms = shares(uplifting_losses(mpi, pair, arch))
-                    loss = terms["semantics"] + cfg.disparity_weight * terms["disparity"]
-                    guards["sun"].scale(loss).backward()
-                    parts.append({"loss": loss} | terms)
-                end_step(step, parts, stage=1, lr=lr, grad_norm=guards["sun"].step(step))
-        if cfg.steps <= boundary:
-            return
+        for step, values in chain(*stages):
+            if cfg.due(step, cfg.eval_every) or step == boundary:
+                preview = cfg.run_dir / "samples" / f"step_{step:08d}.png"
+                values |= validate(model, step > boundary, data, preview, world)
+                log.image(step, "samples", preview)
+            log.add(step, stage=1 + (step > boundary), **values)
+            checkpoints.save_if_due(step)  # no score ranks a GAN's checkpoints, so the last one is the model
 
-        guards["sun"].skipped_in_a_row.zero_()  # or a last skipped step would hold back every later checkpoint
-        sun.eval().requires_grad_(False)
-        lifter = torch.compile(sun) if cfg.compile else sun
-        painter = wrapped(gen, sun(one.labels), one.photo / 255, one.t.new_zeros(2, cfg.z_dim), one.camera, one.t)
-        judge, load = wrapped(disc, one.labels, one.photo / 255), partial(training_batch, data=data, cfg=cfg, stage=2)
-        weights = {
-            "matching": cfg.lambda_feat,
-            "pixels": cfg.lambda_l1,
-            "kl": cfg.vae * cfg.lambda_kld,
-            "adversarial": 1,
-        }
-        for step, batch in batches(load, len(data.train), cfg, world, max(done, boundary)):
-            lr = optimizers["gen"].param_groups[0]["lr"] = learning_rate(cfg.gen_lr, step, boundary, cfg.steps)
-            optimizers["disc"].param_groups[0]["lr"] = learning_rate(cfg.disc_lr, step, boundary, cfg.steps)
-            parts = []
-            for part in micro_batches(painter, batch, cfg.micro_batch):
-                pair, noise = Sample(*part[:-1]), part[-1]
-                style, real = pair.photo / 127.5 - 1, pair.target_photo / 127.5 - 1
-                with world.autocast():  # one pass of each network serves both updates
-                    fake = painter(lifter(pair.labels), style, noise, pair.camera, pair.t)
-                    judged = judge(pair.target_labels.repeat(2, 1, 1), torch.cat([fake.photos, real]))
-                    extra = {"perceptual": perceptual(fake.photos, real)} if perceptual else {}
-                terms = shares(gan_losses(fake, real, judged, cfg) | extra)
-                loss = sum(weight * terms[name] for name, weight in weights.items()) + cfg.lambda_vgg * terms.get(
-                    "perceptual", 0
-                )
-                guards["disc"].scale(terms["d_loss"]).backward(inputs=guards["disc"].parameters, retain_graph=True)
-                guards["gen"].scale(loss).backward(inputs=guards["gen"].parameters)
-                parts.append({"loss": loss} | terms)
-            norms = {"grad_norm": guards["gen"].step(step), "d_grad_norm": guards["disc"].step(step)}
-            power_step(gen, disc)
-            update_ema(model.generator, gen, step - boundary, cfg.ema, buffers=True)
-            end_step(step, parts, stage=2, lr=lr, **norms)
+
+def train_sun(sun: Uplifter, guard: StepGuard, steps: Steps, example: Sample, cfg: Config, world: World) -> Logs:
+    """Stage 1. Yields what to log after each step."""
+    lift = wrapped(sun, cfg, world, example.labels)
+    for step, batch in steps:
+        lr = guard.optimizer.param_groups[0]["lr"] = learning_rate(cfg.lr, step, 0, cfg.sun_steps or 0)
+        totals: dict[str, Any] = {}
+        for part in micro_batches(lift, batch, cfg.micro_batch):
+            pair = Sample(*part[:-1])
+            with world.autocast():
+                mpi = lift(pair.labels)
+            losses = shares(uplifting_losses(mpi, pair, sun.arch, cfg), totals, cfg, world)
+            guard.scale(losses["loss"]).backward()
+        yield step, totals | {"grad_norm": guard.step(step), "lr": lr}
+
+
+def train_gan(
+    model: GVS, gen: Generator, disc: Discriminator, perceptual: Perceptual | None, guards: dict[str, StepGuard],
+    steps: Steps, example: Sample, cfg: Config, world: World,
+) -> Logs:  # fmt: skip
+    """Stage 2. One pass of each network serves both updates, so the discriminator sees the generator of before."""
+    guards["sun"].skipped_in_a_row.zero_()  # or its last skipped step would hold back every later checkpoint
+    sun, boundary = model.sun.eval().requires_grad_(False), cfg.sun_steps or 0
+    lift = torch.compile(sun) if cfg.compile else sun
+    photos, noise = example.photo / 255, example.t.new_zeros(2, cfg.z_dim)
+    paint = wrapped(gen, cfg, world, sun(example.labels), photos, noise, example.camera, example.t)
+    judge = wrapped(disc, cfg, world, example.labels, photos)
+    for_gen, for_disc = guards["gen"], guards["disc"]
+    for step, batch in steps:
+        lr = for_gen.optimizer.param_groups[0]["lr"] = learning_rate(cfg.gen_lr, step, boundary, cfg.steps)
+        for_disc.optimizer.param_groups[0]["lr"] = learning_rate(cfg.disc_lr, step, boundary, cfg.steps)
+        totals: dict[str, Any] = {}
+        for part in micro_batches(paint, batch, cfg.micro_batch):
+            pair, noise = Sample(*part[:-1]), part[-1]
+            style, real = pair.photo / 127.5 - 1, pair.target_photo / 127.5 - 1
+            with world.autocast():
+                fake = paint(lift(pair.labels), style, noise, pair.camera, pair.t)
+                judged = judge(pair.target_labels.repeat(2, 1, 1), torch.cat([fake.photos, real]))
+                perceived = perceptual(fake.photos, real) if perceptual else None
+            losses = shares(gan_losses(fake, real, judged, perceived, cfg), totals, cfg, world)
+            for_disc.scale(losses["d_loss"]).backward(inputs=for_disc.parameters, retain_graph=True)
+            for_gen.scale(losses["loss"]).backward(inputs=for_gen.parameters)
+        totals |= {"grad_norm": for_gen.step(step), "d_grad_norm": for_disc.step(step), "lr": lr}
+        power_step(gen, disc)
+        update_ema(model.generator, gen, step - boundary, cfg.ema, buffers=True)
+        yield step, totals
+
+
+def wrapped(net: nn.Module, cfg: Config, world: World, *example: Any) -> Any:
+    """Every training forward goes through this, or the ranks drift apart."""
+    parallel = data_parallel(net, world, example)
+    return torch.compile(parallel) if cfg.compile else parallel
+
+
+def shares(losses: dict[str, Tensor], totals: dict[str, Any], cfg: Config, world: World) -> dict[str, Tensor]:
+    """A micro-batch's part of each mean, which is also added to `totals`. DDP averages the ranks, hence the factor."""
+    parts = {name: values.sum() * (world.size / cfg.global_batch) for name, values in losses.items()}
+    totals |= {name: part.detach() + totals.get(name, 0) for name, part in parts.items()}
+    return parts
 
 
 def prepare_training(cfg: Config, world: World) -> tuple[Config, SceneSet, GVS, Perceptual | None]:
     """Settle what the config leaves to the data or to --pre-trained-sun, and build the model."""
     cfg.resolved(1, world.size)  # a batch that does not fit is refused before the data is made
-    base = None
+    base, perceptual = None, None
     if cfg.pre_trained_sun:  # once the run has saved, it no longer needs that model
         base = load_model(cfg.run_dir if run_checkpoints(cfg.run_dir) else cfg.pre_trained_sun)
-    perceptual = None
     if cfg.lambda_vgg and not cfg.stop_after_sun:
         remedy = "give --perceptual-weights FILE or another --perceptual, or do without by --no_vgg_loss"
         perceptual = load_perceptual(cfg.perceptual, cfg.perceptual_weights, remedy).to(world.device)
-    data = load_scenes(cfg, world, base and base.classes)
+    data = load_scenes(cfg, world, base.classes if base else None)
     if not data.train:
         raise InputError(f"{cfg.data_dir} has only test scenes")
 
-    settled: dict[str, Any] = {"num_classes": len(data.reader.classes)}
-    if base and base.net.arch.num_classes != len(data.reader.classes):
-        raise InputError(
-            f"{base.origin} knows {base.net.arch.num_classes} classes, and the data has {settled['num_classes']}"
-        )
+    cfg = replace(cfg, num_classes=len(data.reader.classes))
     if base:
-        settled |= {name: getattr(base.net.arch, name) for name in SUN_FIELDS}
+        base.check_classes(data.reader.classes)
+        cfg = replace(cfg, sun_epochs=None, sun_steps=0, **{name: getattr(base.net.arch, name) for name in SUN_FIELDS})
     elif not data.stereo or cfg.num_planes == 1:  # nothing shows depth
-        settled |= {"num_layers": 1, "num_planes": 1}
-    cfg, flat = replace(cfg, **settled), settled.get("num_planes") == 1
-    sized = cfg.resolved(len(data.train), world.size)
-    by_epochs = math.ceil((cfg.sun_epochs or 0) * len(data.train) / sized.global_batch)
-    boundary = 0 if base or flat else by_epochs if cfg.sun_steps is None else cfg.sun_steps
-    if cfg.stop_after_sun and not boundary:
-        raise InputError(
-            "there is no stage 1 to stop after: it needs scenes with several views, and --sun-steps above 0"
-        )
-    if not (boundary or base or flat) and world.is_main:
+        cfg = replace(cfg, sun_epochs=None, sun_steps=0, num_layers=1, num_planes=1)
+    elif not (cfg.sun_steps or cfg.sun_epochs) and world.is_main:
         warn("stage 1 has no steps, so stage 2 learns on random geometry: see --pre-trained-sun")
-    steps = sized.steps + (boundary if cfg.epochs else 0)
-    cfg = replace(
-        sized, sun_epochs=None, sun_steps=boundary, steps=min(steps, boundary) if cfg.stop_after_sun else steps
+    sized = cfg.resolved(len(data.train), world.size)
+    boundary = (
+        math.ceil(cfg.sun_epochs * len(data.train) / sized.global_batch) if cfg.sun_epochs else cfg.sun_steps or 0
     )
+    if cfg.stop_after_sun and not boundary:
+        raise InputError("there is no stage 1 to stop after: it needs several views of each scene, and some steps")
+    steps = min(sized.steps + (boundary if cfg.epochs else 0), boundary if cfg.stop_after_sun else 2**62)
+    cfg = replace(sized, sun_epochs=None, sun_steps=boundary, steps=steps)
 
     seed_torch(cfg.seed, "weights")
     model = GVS(Architecture(**{spec.name: getattr(cfg, spec.name) for spec in fields(Architecture)}))
@@ -416,11 +420,10 @@ def render(cfg: RenderConfig, world: World) -> None:
     """Fly through label maps: photos, labels and disparity for each camera of a path, and a GIF."""
     if len(cfg.style) + len(cfg.style_seed) > 2 or len(cfg.size) not in (0, 2):
         raise InputError("give at most two styles, and --size as rows and columns")
-    files = find_inputs(cfg.maps or [cfg.data_dir] * bool(cfg.data_dir), list_maps, "label maps")  # type: ignore[arg-type]
+    files = find_inputs(cfg.maps or ([cfg.data_dir] if cfg.data_dir else []), list_maps, "label maps")
     poses, model = load_path(cfg.path, cfg.amplitude, cfg.frames), cfg.open_model(world)
     net, classes = model.net, read_classes(cfg.classes) if cfg.classes else model.classes
-    if len(classes) != len(model.classes):
-        raise InputError(f"--classes has {len(classes)} classes, and the model {len(model.classes)}")
+    model.check_classes(classes)
     world.map(lambda indices: len(read_labels(files[indices.start], classes)), len(files), 1)  # refuse before the work
     if net.arch.flat:
         poses = torch.eye(3, 4)[None]
@@ -466,14 +469,9 @@ def evaluate(cfg: EvaluateConfig, world: World) -> None:
     judge = load_perceptual(name, cfg.feature_weights, "see --features").to(world.device) if name else None
     known = {spec.name: model.training[spec.name] for spec in fields(Data) if spec.name not in vars(Options())}
     known |= {"data_dir": cfg.data_dir, "dataset": "auto"} if cfg.data_dir else {}
-    data = load_scenes(
-        Data(**known | {"classes": cfg.classes, "num_classes": None}),
-        world,
-        model.classes,
-        model.training["classes"] is not None,
-    )
-    if len(data.reader.classes) != len(model.classes):
-        raise InputError(f"the data has {len(data.reader.classes)} classes, and the model {len(model.classes)}")
+    known |= {"classes": cfg.classes, "num_classes": None}
+    data = load_scenes(Data(**known), world, model.classes, overrule=model.training["classes"] is not None)
+    model.check_classes(data.reader.classes)
     if not (scenes := spread(everything := getattr(data, cfg.split), cfg.count or len(everything))):
         raise InputError(f"the data has no {cfg.split} scenes: put some in a folder named test")
     output = cfg.output or model.run_dir or Path()

@@ -1,7 +1,7 @@
 """A mesh from a cloud against Open3D's screened Poisson, the extractor against a plain one, and a large scan."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -21,7 +21,7 @@ from models.gifs.extraction import Extraction, extract
 from models.gifs.scores import score_mesh
 from models.gifs.surface import Mesh, normalised
 from tests.jobs import ROOT, Jobs, outside_path
-from train_gifs import DEMO_RUN, mesh_of
+from train_gifs import DEMO_RUN, MeshOptions, mesh_of
 
 REAL = ("spot.obj", "camelhead.off", "beetle.obj", "lilium.obj", "truck.obj", "chair_model.obj")
 
@@ -48,7 +48,10 @@ def against_poisson(name: str, truth: Mesh, net: Net, world: World) -> Row:
     """Poisson gets the better of two neighbourhoods, chosen with the truth in hand and outside its time."""
     cloud = truth.sample(10_000, np.random.default_rng(0))[0]
     neighbours = min((10, 20), key=lambda count: score_mesh(poisson(cloud, count), truth)["chamfer"])
-    ways = [partial(mesh_of, net, cloud, Extraction(reach=net.reach), world), partial(poisson, cloud, neighbours)]
+    ways: list[Callable[[], Mesh]] = [
+        lambda: mesh_of(net, cloud, MeshOptions().extraction(net, cloud), world),
+        partial(poisson, cloud, neighbours),
+    ]
     seconds = interleaved({"ours": ways[0], "Poisson": ways[1]}, 3, world.device).values()
     ours, theirs = (f"{duration(time)}, {quality(way(), truth)}" for way, time in zip(ways, seconds, strict=True))
     return Row(f"A mesh from 10,000 points of {name}", ours, f"{theirs}, Poisson", f"{ratio(*seconds):.2f}x the time")
@@ -58,8 +61,13 @@ def against_plain(name: str, truth: Mesh, net: Net, world: World) -> Row:
     field = net.field(truth.sample(10_000, np.random.default_rng(0))[0])
     ours = partial(extract, field, Extraction(reach=net.reach, agreement=False, clean=False))
     plain = partial(plain_extract, field, 120)
-    np.testing.assert_allclose(ours().areas().sum(), plain().areas().sum(), rtol=0.01)
-    seconds = interleaved({"ours": ours, "a cube at a time": plain}, 2, world.device)
+    areas: list[float] = []
+    ways = {
+        "ours": lambda: areas.append(ours().areas().sum()),
+        "a cube at a time": lambda: areas.append(plain().areas().sum()),
+    }
+    seconds = interleaved(ways, 1, world.device)
+    np.testing.assert_allclose(areas, areas[0], rtol=0.01)
     return speed_up(f"Extraction from the network, {name}", seconds, "ours", "a cube at a time")
 
 

@@ -42,6 +42,10 @@ PAPER_SIZE = {
         "--slm 1088 1920 --roi 880 1600 --distance 20 --global-batch 4",
     ),
     "run_inr_compress.py": Size("--config kodak --builtin-data --val-images 1 --val-steps 2", "--global-batch 16"),
+    "train_gvs.py": Size(
+        "--config carla --builtin-scenes 4 --test-scenes 1 --lambda-vgg 0 --sun-steps 1 --height 64 --width 64",
+        "--height 256 --width 256 --global-batch 8 --workers 8",
+    ),
     "train_gifs.py": Size(
         "--config shapenet-cars --builtin-shapes 4 --n-val 1 --val-meshes 0 --val-resolution 24 --input-res 64",
         "--input-res 256 --global-batch 2",

@@ -2,6 +2,7 @@
 
 import colorsys
 import re
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -55,7 +56,7 @@ def parse_classes(text: str, origin: str | Path) -> Classes:
     if not 2 <= len(names) <= MOST_CLASSES:
         raise InputError(f"{origin} must list 2 to {MOST_CLASSES} classes as `name r g b`, and has {len(names)}")
     for kind, taken in (("colour", colours), ("id", [one for own in ids for one in own])):
-        if twice := [value for value in taken if taken.count(value) > 1]:  # type: ignore[attr-defined]
+        if twice := [value for value, count in Counter[Any](taken).items() if count > 1]:
             raise InputError(f"{origin} gives the {kind} {twice[0]} to two classes")
     return Classes(tuple(names), tuple(colours), tuple(ids))
 

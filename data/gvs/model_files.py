@@ -28,6 +28,10 @@ class Model:
     run_dir: Path | None  # if it still lies in one
     training: dict[str, Any]  # its config
 
+    def check_classes(self, classes: Classes) -> None:
+        if len(classes) != len(self.classes):
+            raise InputError(f"{self.origin} knows {len(self.classes)} classes, not {len(classes)}: see --classes")
+
 
 def model_facts(arch: Architecture, data: SceneSet) -> dict[str, Any]:
     rig = {"camera": data.train[0].camera, "baseline": data.train[0].baseline, "reach": data.reach()}

@@ -76,9 +76,7 @@ class Reader:
         shifts = self.size[1] * scene.camera[0] * t[0] * rho
         target_labels = self.labels(target) if target.labels else warped_labels(labels, shifts)
         pictures = (read_photo(shot.photo, self.size) if photos else torch.empty(0) for shot in (source, target))
-        numbers = (
-            torch.tensor(values, dtype=torch.float32) for values in (scene.camera, t, scale, rho if depth else [])
-        )
+        numbers = (torch.tensor(np.array(x, np.float32)) for x in (scene.camera, t, scale, rho[: None if depth else 0]))
         return Sample(torch.from_numpy(labels), torch.from_numpy(target_labels), *numbers, *pictures)
 
     def labels(self, shot: Shot) -> np.ndarray:
@@ -87,12 +85,11 @@ class Reader:
 
 def warped_labels(labels: np.ndarray, shifts: np.ndarray) -> np.ndarray:
     """Each pixel moved along its row. The nearer one, which moves further, wins; where none lands is IGNORED."""
-    rows, columns = np.indices(labels.shape)
-    landing = np.rint(columns + shifts)
+    landing = np.rint(np.arange(labels.shape[1]) + shifts)
     lands = (landing >= 0) & (landing < labels.shape[1])
     ranks = (256 * np.abs(shifts[lands])).astype(np.int64) << 8 | labels[lands]
     winners = np.full(labels.shape, -1, np.int64)
-    np.maximum.at(winners, (rows[lands], landing[lands].astype(int)), ranks)
+    np.maximum.at(winners, (lands.nonzero()[0], landing[lands].astype(int)), ranks)
     return np.where(winners < 0, IGNORED, winners & 255).astype(np.uint8)
 
 

@@ -28,14 +28,25 @@ def make_street(name: str) -> Street:
     rng, things = np.random.default_rng(key("street", name)), []
     between = rng.uniform
 
-    def tint() -> np.ndarray:
+    def any_tint() -> np.ndarray:
         return rng.normal() + 0.6 * rng.standard_normal(3)
 
-    def add(label: int, x: float, z: float, size: tuple[float, ...], lift: float = 0, **looks: object) -> None:
+    def add(
+        label: int,
+        x: float,
+        z: float,
+        size: tuple[float, ...],
+        lift: float = 0,
+        tint: np.ndarray | None = None,
+        ball: bool = False,
+    ) -> None:
         """Centred on x and z, with its foot `lift` above the ground."""
-        wide, high, deep = size
-        corners = (x - wide / 2, GROUND - lift - high, z - deep / 2), (x + wide / 2, GROUND - lift, z + deep / 2)
-        things.append(Thing(label, *map(np.array, corners), tint(), False)._replace(**looks))  # type: ignore[arg-type]
+        wide, tall, deep = size
+        low, high = np.array(
+            [(x - wide / 2, GROUND - lift - tall, z - deep / 2), (x + wide / 2, GROUND - lift, z + deep / 2)]
+        )
+        own = any_tint()
+        things.append(Thing(label, low, high, own if tint is None else tint, ball))
 
     half = between(3.5, 6)
     middle = between(-1, 1) * (half - 2.6)  # every camera of the rig stays 1.5 m from the kerb
@@ -52,7 +63,7 @@ def make_street(name: str) -> Street:
             z += length
         for _ in range(4):
             x, z, crown, trunk = kerb + side * between(1, walk + 3), between(-6, 45), between(2.2, 4.5), between(2, 3)
-            add(VEGETATION, x, z, (0.4, trunk + 0.5, 0.4), tint=(shade := tint()))
+            add(VEGETATION, x, z, (0.4, trunk + 0.5, 0.4), tint=(shade := any_tint()))
             add(VEGETATION, x, z, (crown, crown, crown), trunk, ball=True, tint=shade)
         for z in between(-3, 26, 4):
             add(POLE, x := kerb + side * between(0.3, 0.8), z, (0.22, between(3.5, 8), 0.22))
@@ -60,12 +71,12 @@ def make_street(name: str) -> Street:
                 add(SIGN, x - side * 0.1, z - 0.1, (0.7, 0.8, 0.7), between(2, 2.8))
         for z in between(-3, 18, 3):
             x, tall = kerb + side * between(0.6, walk), between(1.3, 1.6)
-            add(PEDESTRIAN, x, z, (0.5, tall, 0.45), 0.15, tint=(shade := tint()))
+            add(PEDESTRIAN, x, z, (0.5, tall, 0.45), 0.15, tint=(shade := any_tint()))
             add(PEDESTRIAN, x, z, (0.3, 0.3, 0.3), tall + 0.15, ball=True, tint=shade)
         for z in between(-3, 16, 2):
             add(OTHER, kerb + side * between(0.6, walk), z, (0.7, between(0.9, 1.3), 0.7))
     for z in between(7, 45, 4):
         x = middle + between(-1, 1) * (half - 1.1)
-        add(VEHICLE, x, z, (1.8, 0.75, 4.2), 0.15, tint=(shade := tint()))
+        add(VEHICLE, x, z, (1.8, 0.75, 4.2), 0.15, tint=(shade := any_tint()))
         add(VEHICLE, x, z, (1.55, 0.6, 2.2), 0.9, tint=shade)
     return Street(things, (middle - half, middle + half), between(0, 6))

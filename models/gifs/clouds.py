@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from scipy.spatial import KDTree
 
-from models.gifs.lattice import STRIDES
+from models.gifs.lattice import SIDE, STRIDES
 
 
 def isolation(points: np.ndarray) -> np.ndarray:
@@ -20,6 +20,21 @@ def spacing(points: np.ndarray) -> float:
     """The square root of the surface's area per point, if they lie at random."""
     reach = KDTree(points, balanced_tree=False).query(points[:: max(len(points) // 2000, 1)], [17])[0]
     return float(np.median(reach)) * math.sqrt(math.pi / 15.67)  # the median of a gamma(16) variable
+
+
+def suited_resolution(points: np.ndarray) -> int:
+    """Cubes a little smaller than the points' spacing. Much smaller ones add cracks, and no detail."""
+    return int(np.clip(8 * round(SIDE / (0.9 * spacing(points)) / 8), 120, 160))
+
+
+def unsupported(places: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """Whether each place is further from the cloud than its points are from each other, there and on the whole."""
+    tree = KDTree(points, balanced_tree=False)
+    gaps, nearest = tree.query(places, workers=torch.get_num_threads())
+    far = gaps > spacing(points)
+    # At a rim the neighbours fill only half a disc, so this is the spacing there too.
+    far[far] = gaps[far] > tree.query(points[nearest[far]], [17])[0][:, 0] * math.sqrt(math.pi / 15.67 / 2)
+    return far
 
 
 def thinned(points: np.ndarray, cell: float) -> np.ndarray:

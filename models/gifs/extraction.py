@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from models.gifs.clouds import unsupported
 from models.gifs.cubes import CORNERS, EDGES, PAIRS, TRIANGLES
 from models.gifs.labelling import agreed_labellings, own_labellings
 from models.gifs.lattice import CORNER_STEPS, STRIDES, Lattice, indices
 from models.gifs.surface import EMPTY, Mesh, unit
-from models.gifs.topology import cleaned, oriented, with_smooth_rims
+from models.gifs.topology import cleaned, oriented, trimmed, with_smooth_rims
 
 # A field takes points (N, 3). It gives their distances to the surface (N,), and a function from two arrays of indices
 # into those points to the chance that the surface lies between each two. So a network encodes each point once.
@@ -32,8 +33,8 @@ class Extraction:
     refine: int = 0
 
 
-def extract(field: Field, how: Extraction) -> Mesh:
-    """An oriented mesh; an empty one if the field has no surface."""
+def extract(field: Field, how: Extraction, cloud: np.ndarray | None = None) -> Mesh:
+    """An oriented mesh; an empty one if the field has no surface. Cleaning trims rims that overshoot the `cloud`."""
     lattice = Lattice(how.resolution)
     cubes = cubes_near_surface(field, lattice, how.reach)
     if not len(cubes):
@@ -42,8 +43,12 @@ def extract(field: Field, how: Extraction) -> Mesh:
     cubes, distances, flags = map(np.concatenate, zip(*parts, strict=True))
     labellings = agreed_labellings(cubes, flags) if how.agreement else own_labellings(flags)
     mesh = triangulate(lattice, cubes, distances, labellings)
-    mesh = oriented(with_smooth_rims(cleaned(mesh)) if how.clean else mesh)
-    return refined(mesh, field, how.refine, lattice.step)
+    if how.clean:
+        mesh = cleaned(mesh)
+        if cloud is not None and len(mesh.triangles):
+            mesh = cleaned(trimmed(mesh, unsupported(mesh.vertices[mesh.triangles].mean(1), cloud)))
+        mesh = with_smooth_rims(mesh)
+    return refined(oriented(mesh), field, how.refine, lattice.step)
 
 
 def _chunks(rows: np.ndarray) -> list[np.ndarray]:

@@ -77,6 +77,14 @@ def cleaned(mesh: Mesh) -> Mesh:
     return Mesh(np.concatenate([mesh.vertices, centres]), np.concatenate([mesh.triangles, fans]))
 
 
+def trimmed(mesh: Mesh, loose: np.ndarray) -> Mesh:
+    """Without the `loose` triangles that join a rim through other loose ones. So it opens no new hole."""
+    edges = Edges(mesh)
+    one, other = (edges.triangles[edges.first[edges.uses == 2] + side] for side in (0, 1))
+    patches = _components(len(loose), one[both := loose[one] & loose[other]], other[both])
+    return mesh.keeping(~(loose & np.isin(patches, patches[edges.triangles[edges.first[edges.uses == 1]]])))
+
+
 def with_smooth_rims(mesh: Mesh) -> Mesh:
     """Rims come out as staircases of the lattice. Each of their vertices moves towards its two neighbours there."""
     edges, vertices = Edges(mesh), mesh.vertices

@@ -23,6 +23,7 @@ class StyleEncoder(nn.Module):
         self.body = nn.Sequential(*(normed_conv(a, b, 3, 2, arch.norm_e) for a, b in pairwise(widths)))
         self.of_body = nn.Linear(widths[-1] * math.ceil(arch.crop_size / 2**depth) ** 2, 2 * arch.z_dim)
         self.of_moments = nn.Linear(6, 2 * arch.z_dim, bias=False)  # instance norm hides brightness and contrast
+        self.of_body.bias.detach()[arch.z_dim :] = -6  # with a variance of 1, noise would drown the first styles
 
     def forward(self, photos: Tensor) -> Tensor:
         """(B, 2, z_dim): the mean and the log variance of z."""

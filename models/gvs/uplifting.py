@@ -74,7 +74,9 @@ class SmallUNet(nn.Module):
             skips.append(x := stage(x))
         for stage, skip in zip(self.up, reversed(skips[:-1]), strict=True):
             x = stage(torch.cat([resized(x, skip.shape[2:]), skip], dim=1))
-        return self.out(x)
+        # The 1x1 convolution as a product, which comes out plane by plane, as the renderer wants it.
+        matrix, bias = self.out.weight.flatten(1).expand(len(x), -1, -1), self.out.get_parameter("bias")[:, None]
+        return torch.baddbmm(bias, matrix, x.flatten(2)).unflatten(2, x.shape[2:])
 
 
 class Uplifter(nn.Module):

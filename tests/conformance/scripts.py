@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from tests.jobs import ROOT
-from tests.samples import write_meshes, write_photos
+from tests.samples import write_meshes, write_photos, write_street_scenes
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,7 @@ class Script:
     has_loader: bool = True  # whether --workers starts processes
     scoring: str = ""  # flags that keep `evaluate` short
     preset: str = "smoke"
+    later_stage: str = ""  # flags that make a run start with its second stage
 
     def __str__(self):
         return f"{self.path.stem}-{self.preset}".removesuffix("-smoke")
@@ -41,6 +42,9 @@ SCRIPTS = [
         scoring=QUICKLY,
     ),
     GIFS := Script("train_gifs.py", "--n-val 2", write_meshes, "addmm", scoring="--resolution 24 --score-samples 2000"),
+    GVS := Script(
+        "train_gvs.py", "--val-scenes 2", write_street_scenes, scoring="--features none", later_stage="--sun-steps 0"
+    ),
 ]
 # A script's other networks go through the same loop, so they take only the tests marked each_network.
-OTHER_NETWORKS = [replace(GIFS, preset="grid-smoke", heavy_operation="convolution")]
+OTHER_NETWORKS = [replace(GIFS, preset="grid-smoke", heavy_operation="convolution"), replace(GVS, preset="spade-smoke")]

@@ -34,6 +34,14 @@ def train(script, tmp_path, monkeypatch):
     return run
 
 
+@pytest.fixture(params=["first stage", "later stage"])
+def stage(script, request):
+    """Flags that put that stage first."""
+    if request.param == "first stage":
+        return []
+    return script.later_stage.split() or pytest.skip("it has one stage")
+
+
 class Operations(TorchDispatchMode):
     def __init__(self):
         super().__init__()
@@ -49,7 +57,7 @@ class FirstStepDone(Exception):
     pass
 
 
-def test_a_step_runs_on_the_meta_device(train, monkeypatch):
+def test_a_step_runs_on_the_meta_device(train, stage, monkeypatch):
     """Meta tensors raise when they meet a CPU tensor, and on anything that needs their values."""
     gradients, logged = [], {}
 
@@ -64,12 +72,12 @@ def test_a_step_runs_on_the_meta_device(train, monkeypatch):
     monkeypatch.setattr(StepGuard, "step", step)
     monkeypatch.setattr(Logger, "add", add)
     with suppress(FirstStepDone):
-        train(World(device=torch.device("meta")), "--micro-batch", 5)
+        train(World(device=torch.device("meta")), "--micro-batch", 5, *stage)
     assert logged["loss"].is_meta
     assert gradients and all(gradient is not None and gradient.is_meta for gradient in gradients)
 
 
-def test_a_whole_step_never_reads_a_value_back(train, monkeypatch):
+def test_a_whole_step_never_reads_a_value_back(train, stage, monkeypatch):
     """Covers what the meta device cannot: the optimiser, clipping, the average, logging and the stop flag."""
     marks, add = {}, Logger.add
 
@@ -79,7 +87,7 @@ def test_a_whole_step_never_reads_a_value_back(train, monkeypatch):
 
     monkeypatch.setattr(Logger, "add", marking_add)
     with Operations() as operations:
-        train(World(), "--steps", 4, "--log-every", 100)
+        train(World(), "--steps", 4, "--log-every", 100, *stage)
     names = [name for name, _ in operations.seen]
     assert len(names[marks[2] : marks[3]]) > 50
     assert not {"_local_scalar_dense", "nonzero", "equal"} & set(names[marks[2] : marks[3]])

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+from itertools import groupby
 
 import pytest
 import torch
@@ -27,8 +28,9 @@ def test_one_process_leaves_a_run_folder(smoke, unbroken):
     assert yaml.safe_load((smoke.run / "config.yaml").read_text())["steps"] == 20
     (start,) = starts(smoke.run)
     assert (start["world_size"], start["torch"], start["device"]) == (1, torch.__version__, "cpu")
-    losses = [line["loss"] for line in metrics(smoke.run)]
-    assert sum(losses[-5:]) < sum(losses[:5])
+    for _, lines in groupby(metrics(smoke.run), lambda line: line.get("stage")):
+        losses = [line["loss"] for line in lines]
+        assert sum(losses[-5:]) < sum(losses[:5])
     assert saved_steps(smoke.run) == [10, 15, 20]
     assert load_last(smoke.run)["version"] == 1
     assert list(smoke.run.glob("samples/*.png"))

@@ -137,6 +137,16 @@ def test_cleaning_closes_pinholes_and_drops_crumbs_but_keeps_rims():
     assert (mended["pieces"], mended["boundary_edges"]) == (1, counts(bowl)["boundary_edges"])
 
 
+def test_trimming_takes_rims_back_to_the_cloud_and_spares_gaps_and_sparse_parts():
+    ball, rng = sphere(0.4), np.random.default_rng(0)
+    bowl = Exact(ball.keeping(ball.vertices[ball.triangles, 2].mean(1) < 0.2))
+    x, _, z = (cloud := ball.sample(40_000, rng)[0]).T
+    cloud = cloud[(z < 0.1) & (z > -0.39) & ((x > -0.2) | (rng.random(len(x)) < 0.1))]
+    mesh = extract(bowl.field, Extraction(), cloud)
+    assert mesh.vertices[mesh.vertices[:, 0] > 0, 2].max() < 0.115 and mesh.vertices[:, 2].min() < -0.399
+    assert Exact(mesh).distances(ball.vertices[ball.vertices[:, 2] < 0.03]).max() < 0.002
+
+
 def test_orienting_undoes_random_flips():
     ball = lopsided()
     flips = np.random.default_rng(0).random((len(ball.triangles), 1)) < 0.5

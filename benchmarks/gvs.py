@@ -1,0 +1,115 @@
+"""The renderer, stage 1's loss and a GAN step at the paper's size, against plain ones with the same results."""
+
+import copy
+import itertools
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from benchmarks.measure import Row, interleaved, probe, speed_up
+from benchmarks.plain_gvs import plain_gradients, plain_render
+from common.devices import resolve_precision
+from common.errors import require
+from common.guard import StepGuard
+from common.world import World
+from data.gvs.scenes import Sample
+from models.gvs.architecture import Architecture
+from models.gvs.discriminator import Discriminator
+from models.gvs.layers import power_step
+from models.gvs.model import GVS
+from models.gvs.perceptual import Perceptual, VggTaps
+from models.gvs.renderer import MPI, View
+from models.gvs.warps import Shift
+from tests.jobs import Jobs
+from train_gvs import Config, train_gan
+
+ARCH = Architecture()
+
+
+def random_pair(batch: int, device: torch.device) -> Sample:
+    labels, photos = (
+        torch.randint(13, (2, batch, *ARCH.size)).byte(),
+        torch.randint(256, (2, batch, 3, *ARCH.size)).byte(),
+    )
+    camera, t = torch.full((batch, 4), 0.5), torch.tensor([-0.54, 0, 0.2]).expand(batch, 3)
+    return Sample(*(part.to(device) for part in (*labels, camera, t, torch.ones(batch), torch.ones(batch), *photos)))
+
+
+def renderers(pair: Sample) -> Iterator[Row]:
+    (batch, *size), device = pair.labels.shape, pair.t.device
+    rho, straight = ARCH.inverse_depths(device), torch.eye(3, device=device).expand(batch, 3, 3)
+    layers, association = (torch.randn(batch, *axes, *size, device=device).softmax(2) for axes in ((3, 13), (32, 3)))
+    frozen = MPI(layers, 0.2 * torch.rand(batch, 32, *size, device=device), association)
+    learned = MPI(*(part.clone().requires_grad_() for part in frozen))
+    features = torch.randn(batch, 3, 20, *size, device=device, requires_grad=True)
+
+    def compared(name: str, inputs: tuple[Tensor, ...], **ways: Callable[[], Tensor]) -> Row:
+        torch.testing.assert_close(ways["ours"](), ways["plain"](), atol=1e-3, rtol=0)
+        passes = {key: lambda way=way: torch.autograd.grad(way().square().sum(), inputs) for key, way in ways.items()}
+        return speed_up(
+            f"{name}, forward and backward, {batch} x 256 x 256", interleaved(passes, 5, device), "ours", "plain"
+        )
+
+    def view(mpi: MPI) -> View:
+        return View(mpi, Shift(pair.camera, pair.t, rho, ARCH.size))
+
+    def plainly(mpi: MPI, carried: Tensor) -> Tensor:
+        return plain_render(mpi, carried, pair.camera, straight, pair.t, rho)
+
+    yield compared(
+        "Renderer", (features,), ours=lambda: view(frozen).of(features), plain=lambda: plainly(frozen, features)
+    )
+    yield compared(
+        "Stage 1's renderer",
+        learned,
+        ours=lambda: view(learned).chance_of(pair.target_labels),
+        plain=lambda: plainly(learned, learned.layers).gather(1, pair.target_labels[:, None].long())[:, 0],
+    )
+
+
+def gan_step(pair: Sample) -> Row:
+    """The script's own loop. VGG19 has random weights here, which cost the same."""
+    batch, device = len(pair.t), pair.t.device
+    cfg, world = (
+        Config(global_batch=batch, sun_steps=0),
+        World(device=device, precision=resolve_precision("auto", device)),
+    )
+    vgg = require("timm").create_model("vgg19")
+    model, disc, perceptual = GVS(ARCH), Discriminator(13), Perceptual(VggTaps(vgg.features), vgg.pretrained_cfg)
+    gen, noise = copy.deepcopy(model.generator), torch.randn(batch, ARCH.z_dim, device=device)
+    for net in (model, gen, disc, perceptual):
+        net.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    nets = {"sun": model.sun, "gen": gen, "disc": disc}
+    guards = {name: StepGuard(torch.optim.Adam(net.parameters(), fused=True), cfg, world) for name, net in nets.items()}
+    steps, example = ((step, (*pair, noise)) for step in itertools.count(1)), random_pair(2, device)
+    loop = train_gan(model, gen, disc, perceptual, guards, steps, example, cfg, world)
+    next(loop)
+
+    def plain() -> None:
+        with world.autocast():
+            plain_gradients(model.sun, gen, disc, perceptual, pair, noise, cfg)
+        for name in ("gen", "disc"):
+            guards[name].step(1)
+        power_step(gen, disc)
+
+    seconds = interleaved({"ours": lambda: next(loop), "plain": plain}, 3 if device.type == "cpu" else 10, device)
+    return speed_up(f"GAN step, {batch} x 256 x 256 in {world.precision}", seconds, "ours", "plain")
+
+
+def paper_size(device: torch.device) -> Row:
+    """The whole command: a step of each stage, with their previews and a checkpoint."""
+    flags = "--config carla --builtin-scenes 2 --test-scenes 1 --sun-steps 1 --steps 2 --global-batch 1 --lambda-vgg 0"
+    with tempfile.TemporaryDirectory() as folder, Jobs(Path(folder)) as jobs:
+        seen = probe(jobs, "train_gvs.py", *flags.split(), "--device", device.type, "--procs", 1, "--cache-dir", ".")
+    return Row("A step of each stage at the paper's size, batch 1", f"{seen['mib']:,.0f} MiB at the peak", "", "")
+
+
+def run(device: torch.device) -> Iterator[Row]:
+    torch.manual_seed(0)
+    pair = random_pair(1 if device.type == "cpu" else 8, device)
+    yield from renderers(pair)
+    yield gan_step(pair)
+    yield paper_size(device)

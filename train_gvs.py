@@ -113,13 +113,14 @@ class Config(Data, RunConfig):
     gen_lr: float = option(1e-4, "learning rate of the generator", least=0)
     disc_lr: float = option(4e-4, "and of the discriminator", least=0)
     beta1: float = option(0.9, "Adam's first decay rate for the generator", least=0, most=0.999)
+    eps: float = option(1e-8, "Adam's; a larger one keeps rounding noise from moving idle weights", least=0)
     ema: float = option(0.999, "decay of the average of the generator's weights", least=0, most=1)
 
 
 # fmt: off
 SMALL = {
     "sun": "small", "num_upsampling_layers": "few", "modulation": "light", "spade_norm": "none", "norm_e": "none",
-    "decoder": "shallow", "lambda_vgg": 0, "lambda_l1": 30, "num_d": 2, "n_layers_d": 3,
+    "decoder": "shallow", "lambda_vgg": 0, "lambda_l1": 100, "num_d": 2, "n_layers_d": 3,
 }
 SMOKE = {
     "builtin_scenes": 12, "test_scenes": 4, "height": 12, "width": 16, "num_planes": 4, "num_layers": 2, "ngf": 2,
@@ -128,15 +129,15 @@ SMOKE = {
     "log_every": 1, "eval_every": 10, "save_every": 5,
 }
 CPU = SMALL | {
-    "ngf": 16, "feats_per_layer": 8, "z_dim": 16, "crop_size": 32, "ndf": 16, "gen_lr": 2e-3, "beta1": 0.5,
+    "ngf": 12, "feats_per_layer": 8, "z_dim": 16, "crop_size": 32, "ndf": 8, "gen_lr": 3e-3, "beta1": 0.8,
     "global_batch": 4, "procs": 1, "log_every": 20, "eval_every": 400, "save_every": 200,
 }
 PRESETS: dict[str, Mapping[str, Any]] = {
     "smoke": SMALL | SMOKE,
-    "spade-smoke": SMOKE | {"mpi_encoder_features": 8},
+    "spade-smoke": SMOKE | {"mpi_encoder_features": 8, "eps": 1e-3, "lr": 1e-3, "gen_lr": 5e-4},
     "demo": CPU | {
         "builtin_scenes": 360, "height": 64, "width": 64, "num_planes": 16, "sun_widths": (16, 32, 48, 64), "lr": 4e-3,
-        "class_balance": 0.6, "sun_steps": 700, "steps": 1400,
+        "class_balance": 0.6, "sun_steps": 700, "steps": 1600,
     },
     "camvid": CPU | {"classes": "camvid", "height": 48, "width": 64, "val_scenes": 12, "steps": 800},
     "carla": {},
@@ -227,7 +228,9 @@ def train(cfg: Config, world: World) -> None:
     guards, state = {}, {}
     for name, net, beta1 in (("sun", model.sun, 0.9), ("gen", gen, cfg.beta1), ("disc", disc, 0.0)):
         # As a group, which may be empty: single views have no stage 1.
-        optimizer = torch.optim.Adam([{"params": list(net.parameters())}], betas=(beta1, 0.999), fused=True)
+        optimizer = torch.optim.Adam(
+            [{"params": list(net.parameters())}], betas=(beta1, 0.999), eps=cfg.eps, fused=True
+        )
         guards[name] = StepGuard(optimizer, cfg, world)
         state |= {f"{name}_optimizer": optimizer, f"{name}_guard": guards[name]}
     log, facts = Logger(cfg, world, also_at=boundary), {"checksum": data.checksum()} | model_facts(model.arch, data)
@@ -282,7 +285,9 @@ def train_gan(
     sun, boundary = model.sun.eval().requires_grad_(False), cfg.sun_steps or 0
     lift = torch.compile(sun) if cfg.compile else sun
     photos, noise = example.photo / 255, example.t.new_zeros(2, cfg.z_dim)
-    paint = wrapped(gen, cfg, world, sun(example.labels), photos, noise, example.camera, example.t)
+    with world.autocast():
+        mpi = sun(example.labels)
+    paint = wrapped(gen, cfg, world, mpi, photos, noise, example.camera, example.t)
     judge = wrapped(disc, cfg, world, example.labels, photos)
     for_gen, for_disc = guards["gen"], guards["disc"]
     for step, batch in steps:

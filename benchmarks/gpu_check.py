@@ -43,7 +43,8 @@ PAPER_SIZE = {
     ),
     "run_inr_compress.py": Size("--config kodak --builtin-data --val-images 1 --val-steps 2", "--global-batch 16"),
     "train_gvs.py": Size(
-        "--config carla --builtin-scenes 4 --test-scenes 1 --lambda-vgg 0 --sun-steps 1 --height 64 --width 64",
+        "--config carla --builtin-scenes 4 --test-scenes 1 --lambda-vgg 0 --sun-steps 1 --height 64 --width 64"
+        " --eps 1e-3",
         "--height 256 --width 256 --global-batch 8 --workers 8",
     ),
     "train_gifs.py": Size(
@@ -69,10 +70,10 @@ class Runs:
             self.measure(run, "--steps", 3, "--global-batch", 2, "--log-every", 1, *flags)
         return run
 
-    def measure(self, run: Path, *flags: Any) -> dict[str, float]:
+    def measure(self, run: Path, *flags: Any, last_step: int = 0) -> dict[str, float]:
         size = PAPER_SIZE[self.script].flags if self.device == "cuda" else "--config smoke"
         base = [*size.split(), "--device", self.device, "--procs", 1, "--precision", "fp32", "--run-dir", run]
-        return probe(self.jobs, self.script, *base, *flags)
+        return probe(self.jobs, self.script, *base, *flags, last_step=last_step)
 
 
 def follows(tolerance: float, flags: str, runs: Runs) -> str:
@@ -112,10 +113,11 @@ def scores_alike(runs: Runs) -> str:
     return "the CPU's scores"
 
 
-def speed(flags: str, runs: Runs, steps: int = 41) -> str:
-    """Over the last 20 steps but one, from a log line to a log line: only there does the host wait for the device."""
+def speed(flags: str, runs: Runs, steps: int = 30) -> str:
+    """Over the last 20 steps, from a log line to a log line: only there does the host wait for the device."""
     size = PAPER_SIZE[runs.script].for_speed.split() if runs.device == "cuda" else []
-    seen = runs.measure(runs.jobs.folder / "speed", "--steps", steps, "--log-every", 20, *size, *flags.split())
+    length = ("--steps", 1000, "--log-every", 10)
+    seen = runs.measure(runs.jobs.folder / "speed", *length, *size, *flags.split(), last_step=steps)
     shutil.rmtree(runs.jobs.folder / "speed")
     if "steps_per_second" not in seen:
         return "runs"
@@ -143,7 +145,7 @@ def lanes(device: str, compiles: bool) -> Iterator[Checks]:
     """Checks that share runs are in one lane. The slowest come first."""
     if compiles:
         yield {"--compile": partial(follows, 1e-3, "--compile")}
-        yield {"--compile in bf16": partial(speed, "--precision bf16 --compile", steps=1)}  # fills the compiler's cache
+        yield {"--compile in bf16": partial(speed, "--precision bf16 --compile", steps=2)}  # fills the compiler's cache
     shared_card = "0,0" if device == "cuda" else "cpu"
     yield {
         "against the CPU": partial(follows, 1e-3, "--device cpu"),

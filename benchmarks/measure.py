@@ -63,8 +63,8 @@ def speed_up(name: str, seconds: Mapping[str, Sequence[float]], ours: str, basel
     return Row(name, duration(seconds[ours]), f"{duration(seconds[baseline])}, {baseline}", times)
 
 
-def probe(jobs: Jobs, script: str, *flags: Any) -> dict[str, float]:
+def probe(jobs: Jobs, script: str, *flags: Any, last_step: int = 0) -> dict[str, float]:
     """Run a script in a process of its own, and return what probe.py saw."""
-    gpus = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0")}
-    jobs.start(Path(__file__).with_name("probe.py"), ROOT / script, *flags, env=gpus).succeeds(3600)
+    env = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0"), "PROBE_LAST_STEP": str(last_step)}
+    jobs.start(Path(__file__).with_name("probe.py"), ROOT / script, *flags, env=env).succeeds(3600)
     return json.loads((jobs.folder / "probe.json").read_text())

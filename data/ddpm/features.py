@@ -15,11 +15,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from common.checkpoint_file import read_weights
-from common.errors import InputError, first_line, require
+from common.errors import InputError, require
 from common.files import atomic_write
 from common.world import World
 from data.array_files import reading
 from data.image_sets import ImageData, ImageSet
+from data.pretrained import load_timm
 from models.ddpm.judges import Classifier, RandomConvNet
 from models.ddpm.scores import Statistics
 
@@ -87,17 +88,9 @@ def _inception(path: Path, device: torch.device) -> FeatureNet:
 
 
 def _timm(name: str, weights: Path | None, device: torch.device) -> FeatureNet:
-    timm = require("timm")
-    if weights and weights.suffix != ".safetensors":
-        read_weights(weights)  # refuses a file that holds more than tensors
-    try:
-        local = {"pretrained_cfg_overlay": {"file": str(weights)}} if weights else {}
-        net = timm.create_model(name, pretrained=True, num_classes=0, **local).to(device).eval()
-    except Exception as error:  # an unknown name, or whatever the hub's client raises
-        raise InputError(
-            f"--features {name} is not inception, mlp or random-cnn, and timm cannot load it: {first_line(error)}"
-        ) from None
-    config = timm.data.resolve_model_data_config(net)
+    remedy = "--features takes inception, mlp, random-cnn or a model of timm's"
+    net = load_timm(name, weights, remedy, num_classes=0).to(device).eval()
+    config = require("timm").data.resolve_model_data_config(net)
     mean, std = (torch.tensor(config[key], device=device).view(-1, 1, 1) for key in ("mean", "std"))
 
     def extract(images: Tensor) -> Tensor:

@@ -35,7 +35,7 @@ class Scene(NamedTuple):
         """Source and target differ if they can, and the source has labels of its own."""
         shots = range(len(self.shots))
         pairs = [(a, b) for a in shots for b in shots if a != b and self.shots[a].labels] or [(0, 0)]
-        return pairs[int(torch.randint(len(pairs), (), generator=rng))]
+        return pairs[torch.randint(len(pairs), (1,), generator=rng).tolist()[0]]
 
     @property
     def fixed_pair(self) -> tuple[int, int]:

@@ -20,6 +20,7 @@ class Script:
     has_loader: bool = True  # whether --workers starts processes
     scoring: str = ""  # flags that keep `evaluate` short
     preset: str = "smoke"
+    norm_tolerance: float = 1e-5  # of gradient norms between ranks; see KINKED
     later_stage: str = ""  # flags that make a run start with its second stage
 
     def __str__(self):
@@ -30,6 +31,9 @@ class Script:
         return ROOT / self.file
 
 
+# A gradient jumps where rounding moves an input of ReLU or abs across 0, and small networks feel each jump. Their
+# losses are continuous, and are held to 1e-5 like any other's.
+KINKED = 1e-3
 QUICKLY = "--fit-steps 5 --refine-steps 0 --count 4"
 SCRIPTS = [
     Script("train_ddpm.py", two_validation_items="--val-images 2"),
@@ -41,9 +45,21 @@ SCRIPTS = [
         has_loader=False,
         scoring=QUICKLY,
     ),
-    GIFS := Script("train_gifs.py", "--n-val 2", write_meshes, "addmm", scoring="--resolution 24 --score-samples 2000"),
+    GIFS := Script(
+        "train_gifs.py",
+        "--n-val 2",
+        write_meshes,
+        "addmm",
+        scoring="--resolution 24 --score-samples 2000",
+        norm_tolerance=KINKED,
+    ),
     GVS := Script(
-        "train_gvs.py", "--val-scenes 2", write_street_scenes, scoring="--features none", later_stage="--sun-steps 0"
+        "train_gvs.py",
+        "--val-scenes 2",
+        write_street_scenes,
+        scoring="--features none",
+        later_stage="--sun-steps 0",
+        norm_tolerance=KINKED,
     ),
 ]
 # A script's other networks go through the same loop, so they take only the tests marked each_network.

@@ -14,11 +14,13 @@ from tests.conformance.conftest import free_port
 from tests.jobs import assert_identical, load_last, loopback_only, metrics, saved_steps, snapshot, starts
 
 
-def assert_same_curve(run, twin):
+def assert_same_curve(script, run, twin):
     ours, theirs = metrics(run), metrics(twin)
     assert [line["step"] for line in ours] == list(range(1, 21))
     for line, expected in zip(ours, theirs, strict=True):
-        assert line == pytest.approx(expected, rel=1e-5)
+        for name in line | expected:
+            tolerance = script.norm_tolerance if name.endswith("grad_norm") else 1e-5
+            assert line[name] == pytest.approx(expected[name], rel=tolerance), (line["step"], name)
 
 
 @pytest.mark.each_network
@@ -39,13 +41,13 @@ def test_one_process_leaves_a_run_folder(smoke, unbroken):
 
 @pytest.mark.parametrize("ranks", [2, 3, 5])  # 5 does not divide the batch
 @pytest.mark.each_network
-def test_ranks_follow_one_rank(unbroken, ranks):
+def test_ranks_follow_one_rank(script, unbroken, ranks):
     assert starts(unbroken(ranks))[0]["world_size"] == ranks
-    assert_same_curve(unbroken(ranks), unbroken(1))
+    assert_same_curve(script, unbroken(ranks), unbroken(1))
 
 
-def test_accumulation_follows_one_batch(unbroken):
-    assert_same_curve(unbroken(2, "--micro-batch", 4), unbroken(1))
+def test_accumulation_follows_one_batch(script, unbroken):
+    assert_same_curve(script, unbroken(2, "--micro-batch", 4), unbroken(1))
 
 
 def test_torchrun_equals_procs(smoke, unbroken):
@@ -66,18 +68,18 @@ def test_a_forward_that_skips_ddp_is_caught(smoke):
     assert saved_steps(smoke.run) == []
 
 
-def test_resumes_on_another_number_of_ranks(smoke, unbroken):
+def test_resumes_on_another_number_of_ranks(script, smoke, unbroken):
     job = smoke.start(ranks=2, fault="pause:13")
     smoke.paused(2)
     os.killpg(job.pid, signal.SIGKILL)
     smoke.start(ranks=3).succeeds()
     assert [(start["step"], start["world_size"]) for start in starts(smoke.run)] == [(0, 2), (10, 3)]
-    assert_same_curve(smoke.run, unbroken(1))
+    assert_same_curve(script, smoke.run, unbroken(1))
 
 
 def test_fewer_validation_items_than_ranks(script, unbroken):
     flags = script.two_validation_items.split()
-    assert_same_curve(unbroken(3, *flags), unbroken(1, *flags))
+    assert_same_curve(script, unbroken(3, *flags), unbroken(1, *flags))
 
 
 @pytest.mark.each_network

@@ -158,7 +158,7 @@ def test_spectral_norm_is_torchs():
 
 def test_the_style_sees_contrast():
     encoder, photos = StyleEncoder(replace(Architecture(), ngf=4, crop_size=64)), 2 * torch.rand(1, 3, 64, 64) - 1
-    style, paler = encoder(photos), encoder(photos / 2)
+    style, paler = encoder(photos)[:, 0], encoder(photos / 2)[:, 0]
     assert (style - paler).norm() > 0.1 * style.norm()
 
 

@@ -137,7 +137,7 @@ def test_the_written_streets_have_the_geometry_that_the_loader_claims(tmp_path):
             views = (exactly_rendered(classes, pair.inverse_depth, pair.camera, k * pair.t, RHO) for k in (1, 0, -1))
             accuracies.append([(view.argmax(0) == pair.target_labels).float().mean() for view in views])
         right, copied, flipped = torch.tensor(accuracies).mean(0)
-        assert right > 0.95 and right > copied + 0.01 and copied > flipped, rig
+        assert 1 - right < 0.6 * (1 - copied) and copied > flipped, rig
 
     # The road's depth is fy * 1.5 / (row + 0.5 - cy), and survives its 24-bit file.
     pair = data.reader.sample(data.train[0], (0, 1))

@@ -31,7 +31,7 @@ from common.guard import StepGuard
 from common.launch import launch
 from common.loader import Batch, Draw, batches
 from common.logger import Logger, read_metrics
-from common.seeding import generator, randn, seed_torch
+from common.seeding import generator, rand, randn, seed_torch
 from common.world import World, data_parallel, micro_batches
 from data.gvs import original
 from data.gvs.classes import read_classes
@@ -75,6 +75,7 @@ class Config(Data, RunConfig):
     global_batch: int = option(16, "pairs per step over all ranks", least=1, most=2**20, unsets="batch_per_rank")
     pre_trained_sun: Path | None = option(None, "skip stage 1, and take it from this run or checkpoint", free=True)
     stop_after_sun: bool = option(False, "end with stage 1; the same command without this goes on", free=True)
+    flip: bool = option(False, "mirror half of the pairs")
     # Stage 1: the semantic uplifting network
     num_layers: int = option(3, "K: label layers, the input among them", least=1, most=16)
     num_planes: int = option(32, "D: planes, evenly spaced in inverse depth", least=1, most=256)
@@ -139,7 +140,7 @@ PRESETS: dict[str, Mapping[str, Any]] = {
         "builtin_scenes": 360, "height": 64, "width": 64, "num_planes": 16, "sun_widths": (16, 32, 48, 64), "lr": 4e-3,
         "class_balance": 0.6, "sun_steps": 700, "steps": 1600,
     },
-    "camvid": CPU | {"classes": "camvid", "height": 48, "width": 64, "val_scenes": 12, "steps": 800},
+    "camvid": CPU | {"classes": "camvid", "height": 48, "width": 64, "val_scenes": 6, "flip": True, "steps": 1300},
     "carla": {},
     "cityscapes": {"height": 256, "width": 512, "disparity_weight": 0.5},
     "vkitti": {"height": 192, "width": 640, "disparity_weight": 0.5},
@@ -177,6 +178,8 @@ def training_batch(draw: Draw, data: SceneSet, cfg: Config, stage: int) -> Batch
     """A `Sample`, and noise for its style. Each has its own generator, so any split over ranks sees the same."""
     scenes = zip((data.train[item] for item in draw.items.tolist()), draw.rngs, strict=True)
     samples = [data.reader.sample(scene, scene.random_pair(rng), stage == 1, stage == 2) for scene, rng in scenes]
+    if cfg.flip:
+        samples = [one.mirrored() if coin < 0.5 else one for one, coin in zip(samples, rand(draw.rngs), strict=True)]
     return *stacked(samples), cfg.vae * randn(draw.rngs, cfg.z_dim)
 
 

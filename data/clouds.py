@@ -13,6 +13,7 @@ import numpy as np
 from common.errors import InputError
 from data import meshes
 from data.array_files import npz_keys, read_array, reading
+from data.text_lines import COMMENT, unquoted
 
 TEXT = (".xyz", ".csv", ".tsv", ".txt", ".pts", ".asc", ".xyzn", ".xyzrgb")
 SUFFIXES = (".ply", ".npy", ".npz", *TEXT)
@@ -73,7 +74,7 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
         encoding = "utf-16" if file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
     with path.open(encoding=encoding, errors="replace") as file:
         for number, line in enumerate(file, 1):
-            if (line := line.replace('"', "").replace("\N{MINUS SIGN}", "-").strip("\n \0\x1a")).strip(",;\t"):
+            if (line := unquoted(line).strip("\n \0\x1a")).strip(",;\t"):
                 yield number, line
 
 
@@ -128,7 +129,7 @@ def _read_text(path: Path) -> np.ndarray:
     titles: list[str] = []
     coordinates, columns = array("d"), None
     for number, line in _lines(path):
-        comment = line.lstrip().startswith(("# ", "//")) or (line[0] == "#" and not line.startswith("#N/A"))
+        comment = line.lstrip().startswith("//") or COMMENT.match(line.lstrip())
         if columns is None:
             dialect = _Dialect.of(line)
             if comment or sum(map(_is_number, dialect.cells(line))) < 3:

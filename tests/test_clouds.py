@@ -27,11 +27,12 @@ def lines(pattern):
         "Kirche Süd, Tag 2\n\nid;X [m];Y [m];Z [m]\n" + lines("{i};{};{};{}").replace(".", ",") + "\n;;;",
         "z\tlabel\tx\ty\n" + lines("{2}\ta wall\t{0}\t{1}"),
         '"x","y","z"\n' + lines('"{i}",{},{},{}'),
+        "x,y,z,note\n" + lines('"{:,.3f}","{:,.3f}",{},"a, b"'),
         ",x,y,z\n" + lines("{i},{},{},{}"),
         "Point,Northing,Easting,Elevation\n" + lines("P{i}, {1}, {0}, {2}"),
         "# x y z\n" + lines("{:.9e} {:.9e} {:.9e}\n# between"),
     ],
-    ids=["xyz", "pts", "CloudCompare", "German", "reordered", "R", "pandas", "survey", "comments"],
+    ids=["xyz", "pts", "CloudCompare", "German", "reordered", "R", "thousands", "pandas", "survey", "comments"],
 )
 def test_text(tmp_path, text, saved_as):
     (path := tmp_path / "a.csv").write_text(text, saved_as[0], newline=saved_as[1])
@@ -62,7 +63,13 @@ def test_what_is_dropped_is_counted(tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "words"),
-    [("", "no lines"), ("1 2\n3 4", "no lines"), ("1 2 3\n4 5", "line 2"), (lines("{i} {} {} {}"), "counts the rows")],
+    [
+        ("", "no lines"),
+        ('"1,000",2,3', "thousands comma"),
+        ("1 2\n3 4", "no lines"),
+        ("1 2 3\n4 5", "line 2"),
+        (lines("{i} {} {} {}"), "counts the rows"),
+    ],
 )
 def test_bad_text_is_refused(tmp_path, text, words):
     (tmp_path / "a.xyz").write_text(text)

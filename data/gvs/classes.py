@@ -9,6 +9,7 @@ from typing import Any
 
 from common.config_file import read_text
 from common.errors import InputError
+from data.text_lines import COMMENT
 
 IGNORED = 255  # a pixel with no label
 MOST_CLASSES = 255
@@ -39,12 +40,14 @@ def parse_classes(text: str, origin: str | Path) -> Classes:
     names: list[str] = []
     colours, ids = [], []
     for number, line in enumerate(text.splitlines(), 1):
-        cells = re.findall(r"[^\s,;\"]+", line.partition("#")[0])
+        cells = re.findall(r"[^\s,;\"]+", COMMENT.split(line)[0])
         values, name = (
             [int(cell) for cell in cells if cell.isdecimal()],
             " ".join(c for c in cells if not c.isdecimal()),
         )
-        if not cells or (not names and len(values) < 3):  # a title
+        if not cells or (not names and len(values) < 2):  # a title
+            if re.search(r"\b(b|blue|g|green)\b.*\b(r|red)\b", line.lower()):
+                raise InputError(f"{origin}, line {number}: the colour's columns must be red, green and blue")
             continue
         if len(values) < 3 or max(values[:3]) > 255 or max(values) > 65_535 or not name:
             raise InputError(f"{origin}, line {number}: a class is a name, then red, green and blue from 0 to 255")

@@ -26,6 +26,7 @@ CONVENTIONS = {
     "psnr, ssim": "of the whole target view in [0, 1], and then the mean over scenes; SSIM has a 7 x 7 uniform window",
     "miou, accuracy": "from one confusion matrix of all target views, over the classes that occur in either",
     "disparity_px": "mean error in the source view where depth is known, at the rig's baseline and the model's size",
+    "perceptual": "the perceptual loss, through the network of the Frechet distance",
     "frechet_NAME": "between the results and the target photos, on that network's last feature map averaged over the"
     " picture, at the model's size. It is not FID, and it is biased upwards on few scenes.",
     "ours": "with the style of the source photo",

@@ -15,6 +15,8 @@ from torch import Tensor
 
 from common.config_file import read_text
 from common.errors import InputError
+from data.array_files import reading
+from data.text_lines import COMMENT, unquoted
 from models.gvs.paths import DEFAULTS, named_path, poses_at
 
 MOST_FRAMES = 2000
@@ -33,7 +35,7 @@ def load_path(path: str, amplitude: float | None, frames: int | None) -> Tensor:
 
 def _cells(line: str) -> list[str]:
     """Commas part the numbers only if nothing else does: they may be decimal commas."""
-    line = re.sub(r'["\[\]]', "", line.replace("\N{MINUS SIGN}", "-")).strip(" \t,;\x1a")
+    line = re.sub(r"[\[\]]", "", unquoted(line)).strip(" \t,;\x1a")
     if ";" in line or (len(line.split()) >= 3 and not re.search(r",\s|\s,", line)):
         return [cell.strip() for cell in line.replace(",", ".").split(";" if ";" in line else None)]
     return [cell.strip() for cell in line.split(",")] if line else []
@@ -42,7 +44,8 @@ def _cells(line: str) -> list[str]:
 def read_poses(path: Path) -> Tensor:
     rows: list[list[float]] = []
     for number, line in enumerate(read_text(path, "pose file", 2**20).splitlines(), 1):
-        cells = _cells(line.partition("#")[0])
+        with reading(path):
+            cells = _cells(COMMENT.split(line)[0])
         try:
             values = list(map(float, cells))
         except ValueError:

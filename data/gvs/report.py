@@ -13,14 +13,14 @@ from data.report import new_figure, show_image, show_losses, show_text, write_fi
 
 COLUMNS = {
     "psnr": ("PSNR", ".2f"), "ssim": ("SSIM", ".3f"), "miou": ("mIoU", ".3f"), "accuracy": ("accuracy", ".3f"),
-    "disparity": ("disparity", ".3f"), "perceptual": ("perceptual", ".3f"), "frechet": ("Frechet", ".1f"),
+    "disparity": ("disparity", ".3f"), "perceptual": ("percept.", ".3f"), "frechet": ("Frechet", ".1f"),
 }  # fmt: skip
 
 
 def score_table(scores: dict[str, dict[str, float]]) -> str:
     rows = {method: {name.partition("_")[0]: value for name, value in row.items()} for method, row in scores.items()}
     columns = {name: column for name, column in COLUMNS.items() if name in rows["ours"]}
-    lines = [" " * 13 + "".join(f"{title:>10.9}" for title, _ in columns.values())]
+    lines = [" " * 13 + "".join(f"{title:>10}" for title, _ in columns.values())]
     for method, row in rows.items():
         cells = (format(row[name], style) if name in row else "" for name, (_, style) in columns.items())
         lines.append(f"{method:13}" + "".join(f"{cell:>10}" for cell in cells))

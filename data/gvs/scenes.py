@@ -54,6 +54,12 @@ class Sample(NamedTuple):
     photo: Tensor  # uint8 (3, H, W)
     target_photo: Tensor
 
+    def mirrored(self) -> "Sample":
+        """One pair, with left and right swapped."""
+        camera = self.camera * torch.tensor([1, 1, -1, 1]) + torch.tensor([0, 0, 1, 0])
+        flipped = Sample(*(part.flip(-1) if part.ndim > 1 else part for part in self))
+        return flipped._replace(camera=camera, t=self.t * torch.tensor([-1, 1, 1]))
+
 
 def read_photo(path: str | Path, size: tuple[int, int]) -> Tensor:
     picture = open_rgb(Path(path), 2 * max(size)).resize(size[::-1], Image.Resampling.BILINEAR)

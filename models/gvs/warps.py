@@ -38,9 +38,16 @@ class Shift:
 
     def __call__(self, planes: Tensor, part: slice = slice(None)) -> Tensor:
         """`planes` are that part of the D."""
-        rows, columns = (_interpolation(places[:, part].flatten(0, 1)) for places in (self.rows, self.columns))
-        moved = rows @ planes.flatten(0, 1).flatten(2)
-        return (moved.view(len(rows), -1, planes.shape[-1]) @ columns.mT).view(planes.shape)
+        rows, height, width = self.rows[:, part], planes.shape[2], planes.shape[4]
+        if planes.is_cpu:  # a GPU has products to spare; here it pays to pick the two rows that count
+            picked, weights = (values.mT.reshape(-1, height, 2) for values in _two_taps(rows))
+            picked = (picked + height * torch.arange(len(picked))[:, None, None]).flatten(0, 1)
+            table = planes.reshape(len(picked), -1)
+            moved = F.embedding_bag(picked, table, per_sample_weights=weights.flatten(0, 1), mode="sum")
+        else:
+            moved = _interpolation(rows.flatten(0, 1)) @ planes.flatten(0, 1).flatten(2)
+        columns = _interpolation(self.columns[:, part].flatten(0, 1))
+        return (moved.view(len(columns), -1, width) @ columns.mT).view(planes.shape)
 
     def taps(self) -> tuple[Tensor, Tensor]:
         """The four source pixels of each target pixel, as flat indices, and their weights: two (B, D, 4, H, W)."""

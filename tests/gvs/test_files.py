@@ -49,7 +49,7 @@ def with_palette(values, palette):
         Image.fromarray(COLOURS), with_palette(IDS, CARLA.colours), with_palette(IDS, np.arange(39) * 5),
         with_palette(12 - IDS, CARLA.colours[::-1]), with_palette(IDS, [0] * 39),
     ],
-    ids=["grey", "16-bit", "alpha", "grey-as-RGB", "red", "colours", "palette", "other-palette", "renumbered", "black-palette"],
+    ids=["grey", "16-bit", "alpha", "grey RGB", "red", "colours", "palette", "other palette", "renumbered", "black"],
 )  # fmt: skip
 def test_each_kind_of_label_file(tmp_path, picture):
     picture.save(tmp_path / "a.png")
@@ -107,6 +107,8 @@ def test_a_table_remaps_ids(tmp_path):
         "a 0 0 0\nb 1 1",
         "0 a 0 0 0\n1 b 1 1 1",
         "a 0 0 0\nb 0 0 256",
+        "a nan 0 0\nb 1 1 1\nc 2 2 2",
+        "name b g r\na 0 0 0\nb 1 1 1",
     ):
         with pytest.raises(InputError):
             parse_classes(text, "t")
@@ -117,6 +119,7 @@ def test_a_table_remaps_ids(tmp_path):
     [
         "0.5 -1 2\n0 0 0.25", "x,y,z\r\n0.5,-1,2\r\n\r\n0, 0, 0.25\r\n", "\ufeffMy path\nx;y;z\n0,5;-1;2\n0;0;0,25\n;;",
         "# metres\n0,5\t-1\t2 # there\n0\t0\t0,25", "0.5 -1 2 0 0 0\n0 0 .25 0 0 0",
+        '"0,5","-1,0","2,0"\n0,0,"0,25"',
         "1 0 0 0.5 0 1 0 -1 0 0 1 2\n1 0 0 0 0 1 0 0 0 0 1 0.25",
         "[1,0,0,0.5,0,1,0,-1,0,0,1,2,0,0,0,1],\n[1,0,0,0,0,1,0,0,0,0,1,0.25,0,0,0,1]",
     ],
@@ -144,6 +147,7 @@ def test_angles_turn_right_up_and_clockwise(tmp_path):
         "1 2",
         "1 2 3\n1 2 3 4 5 6",
         "1 2 nan",
+        "#N/A,2,3\n1,2,3",
         "1 2 3\nx 2 3",
         "1 2 o\n1 2 3",
         "z x y\n1 2 3",

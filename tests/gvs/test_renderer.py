@@ -139,6 +139,12 @@ def test_the_written_streets_have_the_geometry_that_the_loader_claims(tmp_path):
         right, copied, flipped = torch.tensor(accuracies).mean(0)
         assert 1 - right < 0.6 * (1 - copied) and copied > flipped, rig
 
+    pair = pair._replace(camera=ODD_CAMERA[0], t=torch.tensor([0.3, 0.1, 0.2]))
+    plain, mirrored = (
+        exactly_rendered(x.photo / 255, x.inverse_depth, x.camera, x.t, RHO) for x in (pair, pair.mirrored())
+    )
+    torch.testing.assert_close(mirrored.flip(2), plain, atol=1e-4, rtol=0)
+
     # The road's depth is fy * 1.5 / (row + 0.5 - cy), and survives its 24-bit file.
     pair = data.reader.sample(data.train[0], (0, 1))
     road, depth = pair.labels == ROAD, (64 * 1.5 / (torch.arange(96) + 0.5 - 48))[:, None].expand(96, 128)

@@ -1,0 +1,19 @@
+"""Lines of numbers as spreadsheets write them."""
+
+import re
+
+COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?])")  # not a cell such as #N/A or #DIV/0!
+
+
+def unquoted(line: str) -> str:
+    """Without quotes, and without the commas that they protect. Raises ValueError if one could mean two things."""
+
+    def cell(quoted: re.Match[str]) -> str:
+        text = quoted[1]
+        if re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", text) and not re.search("[;\t]", line):
+            raise ValueError(f'"{text}" may have a decimal comma or a thousands comma: save plain numbers')
+        if re.fullmatch(r"-?\d+,\d+", text):
+            return text.replace(",", ".")
+        return text if quoted[0] == line.strip() else text.replace(",", "")
+
+    return (re.sub(r'"([^"]*)"', cell, line) if '"' in line else line).replace("\N{MINUS SIGN}", "-")

@@ -55,6 +55,7 @@ from models.gifs.neighbourhoods import Neighbourhood
 from models.gifs.network import Prediction
 from models.gifs.scores import score_cloud, score_mesh
 from models.gifs.surface import Mesh
+from models.gifs.topology import oriented, welded
 
 # ----------------------------------------------------------------------------------------------------------------------
 # Training
@@ -431,7 +432,8 @@ def evaluate(cfg: EvaluateConfig, world: World) -> None:
         item |= {"input cloud": score_cloud(cloud, *against), "floor": score_mesh(truth, *against)}
         if index >= SHOWN:
             return item, {}
-        return item, {"input cloud": draw_cloud(cloud), "mesh": draw_mesh(mesh), "truth": draw_mesh(truth)}
+        wound = oriented(welded(truth))  # few files wind their triangles one way
+        return item, {"input cloud": draw_cloud(cloud), "mesh": draw_mesh(mesh), "truth": draw_mesh(wound)}
 
     make_folder(output)
     items, panels = zip(*each_shape(work, len(shapes), world), strict=True)

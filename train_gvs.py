@@ -201,8 +201,10 @@ def gan_losses(
     scales, cost = [], partial(adversarial_loss, mode=cfg.gan_mode)
     for *hidden, (of_fake, of_real) in ([layer.chunk(2) for layer in scale] for scale in judged):
         fooling = -of_fake.float().mean((1, 2, 3)) if cfg.gan_mode == "hinge" else cost(of_fake, real=True)
-        matching = sum((a - b.detach()).abs().mean((1, 2, 3), dtype=torch.float32) for a, b in hidden)
-        scales.append(torch.stack([cost(of_fake, real=False) + cost(of_real, real=True), fooling, matching]))
+        gaps = [(a - b.detach()).abs().mean((1, 2, 3), dtype=torch.float32) for a, b in hidden]
+        scales.append(
+            torch.stack([cost(of_fake, real=False) + cost(of_real, real=True), fooling, torch.stack(gaps).sum(0)])
+        )
     d_loss, fooling, matching = torch.stack(scales).mean(0)
     mean, log_variance = fake.styles.unbind(1)
     kl = (mean.square() + log_variance.exp() - log_variance - 1).sum(1) / 2
@@ -225,10 +227,12 @@ def train(cfg: Config, world: World) -> None:
     if cfg.dry_run:
         return
 
+    net: nn.Module
     for net in (model, gen, disc):
         net.to(world.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     model.generator.eval().requires_grad_(False)
-    guards, state = {}, {}
+    guards: dict[str, StepGuard] = {}
+    state: dict[str, Any] = {}
     for name, net, beta1 in (("sun", model.sun, 0.9), ("gen", gen, cfg.beta1), ("disc", disc, 0.0)):
         # As a group, which may be empty: single views have no stage 1.
         optimizer = torch.optim.Adam(

@@ -44,6 +44,11 @@ def geometric(lowest: float, highest: float, count: int) -> tuple[float, ...]:
     return tuple(float(f"{lowest * (highest / lowest) ** (i / max(count - 1, 1)):.6g}") for i in range(count))
 
 
+def by_rows(device: torch.device, pixels: int) -> bool:
+    """cuBLAS does not split a weight gradient's sum over all pixels, which leaves nearly all of a GPU idle."""
+    return device.type == "cuda" and pixels > 64**2
+
+
 def render(arch: Architecture, weights: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     """Weights (B, n) and the features of h rows and w columns to colours (B, 3, h, w).
 
@@ -65,7 +70,7 @@ def render(arch: Architecture, weights: Tensor, rows: Tensor, columns: Tensor) -
         for matrix, bias in zip(later[::2], later[1::2], strict=True):
             x = pointwise(x.sin(), matrix[0], bias.flatten())
         x = x.T[None]
-    elif a.shape[2] * c.shape[2] > 64**2 and not a.is_cpu:  # cuBLAS gives a weight gradient, however long, one block
+    elif by_rows(a.device, a.shape[2] * c.shape[2]):
         x = a.mT[..., None] + c[:, None]  # (B, h, hidden, w): so each row is a product of its own
         for matrix, bias in zip(later[::2], later[1::2], strict=True):
             x = matrix[:, None] @ x.sin()

@@ -59,8 +59,9 @@ def test_the_papers_kodak_network_has_its_weights():
 
 
 @each_arch
-@pytest.mark.parametrize("batch", [1, 3])
-def test_the_separable_network_is_the_plain_one(arch, batch):
+@pytest.mark.parametrize(("batch", "as_on_a_gpu"), [(1, False), (3, False), (3, True)])
+def test_the_separable_network_is_the_plain_one(arch, batch, as_on_a_gpu, monkeypatch):
+    monkeypatch.setattr("models.inr.network.by_rows", lambda *_: as_on_a_gpu)
     weights = (torch.randn(batch, arch.weights, generator=torch.Generator().manual_seed(0)) * 0.3).requires_grad_()
     ours, expected = (
         render(arch, weights, *map(arch.features, SIZE)),

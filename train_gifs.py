@@ -222,7 +222,9 @@ def prepare_training(cfg: Config, world: World) -> tuple[Config, TrainingData, N
     settled = asdict(net.arch)
     settled |= dict(zip(("bb_min", "bb_max"), settled.pop("box", ()), strict=False))
     cfg = replace(cfg, encoder=encoder_of(net), **settled)  # type: ignore[arg-type]
-    cfg.resolved(1, world.size)  # a batch that does not fit is refused before the data is prepared
+    sized = cfg.resolved(1, world.size)  # a batch that does not fit is refused before the data is prepared
+    if cfg.encoder == "grid":
+        sized.require_equal_passes(world.size)
     data = load_training_data(cfg, cfg.cubes if cfg.encoder == "nearest" else None, world, cfg.dry_run)
     return cfg.resolved(len(data.train.shapes), world.size), data, net
 

@@ -202,18 +202,17 @@ def gan_losses(
     for *hidden, (of_fake, of_real) in ([layer.chunk(2) for layer in scale] for scale in judged):
         fooling = -of_fake.float().mean((1, 2, 3)) if cfg.gan_mode == "hinge" else cost(of_fake, real=True)
         gaps = [(a - b.detach()).abs().mean((1, 2, 3), dtype=torch.float32) for a, b in hidden]
-        scales.append(
-            torch.stack([cost(of_fake, real=False) + cost(of_real, real=True), fooling, torch.stack(gaps).sum(0)])
-        )
+        judging = cost(of_fake, real=False) + cost(of_real, real=True)
+        scales.append(torch.stack([judging, fooling, torch.stack(gaps).sum(0)]))
     d_loss, fooling, matching = torch.stack(scales).mean(0)
     mean, log_variance = fake.styles.unbind(1)
     kl = (mean.square() + log_variance.exp() - log_variance - 1).sum(1) / 2
     pixels = (fake.photos - real).abs().mean((1, 2, 3))
     loss = fooling + cfg.lambda_feat * matching + cfg.lambda_l1 * pixels + cfg.vae * cfg.lambda_kld * kl
     losses = {"loss": loss, "d_loss": d_loss, "matching": matching, "pixels": pixels, "kl": kl}
-    return (
-        losses if perceived is None else losses | {"loss": loss + cfg.lambda_vgg * perceived, "perceptual": perceived}
-    )
+    if perceived is not None:
+        losses |= {"loss": loss + cfg.lambda_vgg * perceived, "perceptual": perceived}
+    return losses
 
 
 def train(cfg: Config, world: World) -> None:
@@ -234,10 +233,8 @@ def train(cfg: Config, world: World) -> None:
     guards: dict[str, StepGuard] = {}
     state: dict[str, Any] = {}
     for name, net, beta1 in (("sun", model.sun, 0.9), ("gen", gen, cfg.beta1), ("disc", disc, 0.0)):
-        # As a group, which may be empty: single views have no stage 1.
-        optimizer = torch.optim.Adam(
-            [{"params": list(net.parameters())}], betas=(beta1, 0.999), eps=cfg.eps, fused=True
-        )
+        groups = [{"params": list(net.parameters())}]  # a group may be empty, and single views have no stage 1
+        optimizer = torch.optim.Adam(groups, betas=(beta1, 0.999), eps=cfg.eps, fused=True)
         guards[name] = StepGuard(optimizer, cfg, world)
         state |= {f"{name}_optimizer": optimizer, f"{name}_guard": guards[name]}
     log, facts = Logger(cfg, world, also_at=boundary), {"checksum": data.checksum()} | model_facts(model.arch, data)
@@ -255,9 +252,8 @@ def train(cfg: Config, world: World) -> None:
     if done < boundary:
         stages.append(train_sun(model.sun, guards["sun"], steps(1, 0, boundary), example, cfg, world))
     if cfg.steps > boundary:
-        stages.append(
-            train_gan(model, gen, disc, perceptual, guards, steps(2, boundary, cfg.steps), example, cfg, world)
-        )
+        later = steps(2, boundary, cfg.steps)
+        stages.append(train_gan(model, gen, disc, perceptual, guards, later, example, cfg, world))
     with log.recording(done):
         for step, values in chain(*stages):
             if cfg.due(step, cfg.eval_every) or step == boundary:
@@ -332,7 +328,7 @@ def shares(losses: dict[str, Tensor], totals: dict[str, Any], cfg: Config, world
 
 def prepare_training(cfg: Config, world: World) -> tuple[Config, SceneSet, GVS, Perceptual | None]:
     """Settle what the config leaves to the data or to --pre-trained-sun, and build the model."""
-    cfg.resolved(1, world.size)  # a batch that does not fit is refused before the data is made
+    cfg.resolved(1, world.size).require_equal_passes(world.size, "the GAN")  # before the data is made
     base, perceptual = None, None
     if cfg.pre_trained_sun:  # once the run has saved, it no longer needs that model
         base = load_model(cfg.run_dir if run_checkpoints(cfg.run_dir) else cfg.pre_trained_sun)

@@ -263,11 +263,8 @@ def prepare_training(cfg: Config, world: World) -> tuple[Config, Photos, Generat
         cfg = replace(cfg, eval_every=cfg.eval_epochs * epoch, eval_epochs=None)
     if cfg.keep_epochs > 0:
         cfg = replace(cfg, save_every=cfg.keep_epochs * epoch, keep=10**6, keep_epochs=0)
-    passes = world.gather(math.ceil(len(world.share(cfg.global_batch)) / (cfg.micro_batch or cfg.global_batch)))
-    if len(set(passes)) > 1 and any(isinstance(module, SyncedBatchNorm) for module in net.modules()):
-        raise InputError(
-            f"batch norm needs equally many micro-batches on each rank: use a batch that {world.size} divides"
-        )
+    if any(isinstance(module, SyncedBatchNorm) for module in net.modules()):
+        cfg.require_equal_passes(world.size)
     return cfg, photos, net, optics
 
 

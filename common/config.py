@@ -93,6 +93,12 @@ class RunConfig(Options):
         steps = math.ceil(self.epochs * items / batch) if self.epochs else self.steps
         return replace(self, steps=steps, epochs=None, global_batch=batch, batch_per_rank=None)
 
+    def require_equal_passes(self, ranks: int, who: str = "batch norm") -> None:
+        """For a network that talks to the other ranks in every micro-batch, and would otherwise wait for ever."""
+        shares = self.global_batch // ranks, math.ceil(self.global_batch / ranks)
+        if len({math.ceil(share / (self.micro_batch or self.global_batch)) for share in shares}) > 1:
+            raise InputError(f"{who} needs equally many micro-batches on each rank: use a batch that {ranks} divides")
+
     def due(self, step: int, every: int) -> bool:
         """True every so many steps, and at the last."""
         return step % every == 0 or step == self.steps

@@ -50,6 +50,14 @@ def test_accumulation_follows_one_batch(script, unbroken):
     assert_same_curve(script, unbroken(2, "--micro-batch", 4), unbroken(1))
 
 
+@pytest.mark.each_network
+def test_unequal_numbers_of_micro_batches_run_or_are_refused(smoke):
+    """They must not leave a rank waiting for a collective that the other never makes."""
+    job = smoke.start("--global-batch", 5, "--micro-batch", 2, "--steps", 12, "--timeout", 60, ranks=2)
+    if job.wait():
+        job.fails(2, "equally many micro-batches")
+
+
 def test_torchrun_equals_procs(smoke, unbroken):
     smoke.start(ranks=2, torchrun=True).succeeds()
     assert_identical(smoke.run, unbroken(2))

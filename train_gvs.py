@@ -284,7 +284,8 @@ def train_gan(
     steps: Steps, example: Sample, cfg: Config, world: World,
 ) -> Logs:  # fmt: skip
     """Stage 2. One pass of each network serves both updates, so the discriminator sees the generator of before."""
-    guards["sun"].skipped_in_a_row.zero_()  # or its last skipped step would hold back every later checkpoint
+    guards["gen"].skipped_in_a_row += guards["sun"].skipped_in_a_row  # a run of skipped steps goes on across stages
+    guards["sun"].skipped_in_a_row.zero_()
     sun, boundary = model.sun.eval().requires_grad_(False), cfg.sun_steps or 0
     lift = torch.compile(sun) if cfg.compile else sun
     photos, noise = example.photo / 255, example.t.new_zeros(2, cfg.z_dim)

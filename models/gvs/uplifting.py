@@ -75,7 +75,8 @@ class SmallUNet(nn.Module):
         for stage, skip in zip(self.up, reversed(skips[:-1]), strict=True):
             x = stage(torch.cat([resized(x, skip.shape[2:]), skip], dim=1))
         # The 1x1 convolution as a product, which comes out plane by plane, as the renderer wants it.
-        matrix, bias = self.out.weight.flatten(1).expand(len(x), -1, -1), self.out.get_parameter("bias")[:, None]
+        matrix = self.out.weight.permute(0, 2, 3, 1).flatten(1).expand(len(x), -1, -1)
+        bias = self.out.get_parameter("bias")[:, None]
         return torch.baddbmm(bias, matrix, x.flatten(2)).unflatten(2, x.shape[2:])
 
 

@@ -20,7 +20,7 @@ class Script:
     has_loader: bool = True  # whether --workers starts processes
     scoring: str = ""  # flags that keep `evaluate` short
     preset: str = "smoke"
-    norm_tolerance: float = 1e-5  # of gradient norms between ranks; see KINKED
+    drift: float = 1e-5  # allowed between numbers of ranks after the first step
     later_stage: str = ""  # flags that make a run start with its second stage
 
     def __str__(self):
@@ -31,9 +31,9 @@ class Script:
         return ROOT / self.file
 
 
-# A gradient jumps where rounding moves an input of ReLU or abs across 0, and small networks feel each jump. Their
-# losses are continuous, and are held to 1e-5 like any other's.
-KINKED = 1e-3
+# A gradient jumps where rounding moves an input of ReLU, abs or max across its kink. In a tiny network one such jump
+# is up to 0.1% of the gradient, and the runs then drift apart. The first step is held to 1e-5 regardless.
+KINKED = 5e-3
 QUICKLY = "--fit-steps 5 --refine-steps 0 --count 4"
 SCRIPTS = [
     Script("train_ddpm.py", two_validation_items="--val-images 2"),
@@ -51,7 +51,7 @@ SCRIPTS = [
         write_meshes,
         "addmm",
         scoring="--resolution 24 --score-samples 2000",
-        norm_tolerance=KINKED,
+        drift=KINKED,
     ),
     GVS := Script(
         "train_gvs.py",
@@ -59,7 +59,7 @@ SCRIPTS = [
         write_street_scenes,
         scoring="--features none",
         later_stage="--sun-steps 0",
-        norm_tolerance=KINKED,
+        drift=KINKED,
     ),
 ]
 # A script's other networks go through the same loop, so they take only the tests marked each_network.

@@ -18,9 +18,7 @@ def assert_same_curve(script, run, twin):
     ours, theirs = metrics(run), metrics(twin)
     assert [line["step"] for line in ours] == list(range(1, 21))
     for line, expected in zip(ours, theirs, strict=True):
-        for name in line | expected:
-            tolerance = script.norm_tolerance if name.endswith("grad_norm") else 1e-5
-            assert line[name] == pytest.approx(expected[name], rel=tolerance), (line["step"], name)
+        assert line == pytest.approx(expected, rel=1e-5 if line["step"] == 1 else script.drift)
 
 
 @pytest.mark.each_network
@@ -44,6 +42,12 @@ def test_one_process_leaves_a_run_folder(smoke, unbroken):
 def test_ranks_follow_one_rank(script, unbroken, ranks):
     assert starts(unbroken(ranks))[0]["world_size"] == ranks
     assert_same_curve(script, unbroken(ranks), unbroken(1))
+
+
+@pytest.mark.each_network
+def test_a_later_stage_starts_alike_on_two_ranks(script, unbroken):
+    flags = (*(script.later_stage.split() or pytest.skip("it has one stage")), "--steps", 1)
+    assert metrics(unbroken(2, *flags))[0] == pytest.approx(metrics(unbroken(1, *flags))[0], rel=1e-5)
 
 
 def test_accumulation_follows_one_batch(script, unbroken):

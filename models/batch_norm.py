@@ -6,23 +6,21 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-MOST_VALUES = 2**10  # of a channel. Beyond it, the CPU's channels_last kernel loses digits: it sums in float32.
+MOST_VALUES = 2**9  # of a channel. Beyond it, the CPU's channels_last kernel loses digits: it sums in float32.
 
 
 class _Synced(nn.modules.batchnorm._BatchNorm):
     """In training each forward is a collective, so all ranks must make equally many."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.training and not dist.is_initialized() and x.is_cpu and x.numel() > MOST_VALUES * x.shape[1]:
-            last = torch.channels_last if x.ndim == 4 else torch.channels_last_3d
-            return super().forward(x.contiguous()).contiguous(memory_format=last)
-        if not (self.training and dist.is_initialized()):
+        inexact = x.is_cpu and x.numel() > MOST_VALUES * x.shape[1]
+        if not (self.training and (dist.is_initialized() or inexact)):
             return super().forward(x)
         assert self.running_mean is not None and self.running_var is not None and self.momentum is not None
         variance, mean = (part.double() for part in torch.var_mean(x.float(), (0, *range(2, x.ndim)), correction=0))
         # Sums in float64, because E[x^2] - E[x]^2 cancels. Ranks may hold different counts.
         sums = torch.stack([torch.ones_like(mean), mean, variance + mean**2]) * (x.numel() // x.shape[1])
-        count, total, squares = _SumOverRanks.apply(sums)
+        count, total, squares = _SumOverRanks.apply(sums) if dist.is_initialized() else sums
         mean = total / count
         variance = squares / count - mean**2
         with torch.no_grad():

@@ -20,7 +20,9 @@ class Script:
     has_loader: bool = True  # whether --workers starts processes
     scoring: str = ""  # flags that keep `evaluate` short
     preset: str = "smoke"
-    drift: float = 1e-5  # allowed between numbers of ranks after the first step
+    # Whether its gradient jumps when rounding moves an input of ReLU, abs or max across the kink. Most seeds meet no
+    # such jump, but which do depends on the processor. Only a stage's first step is then held to 1e-5 across ranks.
+    kinked: bool = False
     later_stage: str = ""  # flags that make a run start with its second stage
 
     def __str__(self):
@@ -31,9 +33,6 @@ class Script:
         return ROOT / self.file
 
 
-# A gradient jumps where rounding moves an input of ReLU, abs or max across its kink. In a tiny network one such jump
-# is up to 0.1% of the gradient, and the runs then drift apart. The first step is held to 1e-5 regardless.
-KINKED = 5e-3
 QUICKLY = "--fit-steps 5 --refine-steps 0 --count 4"
 SCRIPTS = [
     Script("train_ddpm.py", two_validation_items="--val-images 2"),
@@ -51,7 +50,7 @@ SCRIPTS = [
         write_meshes,
         "addmm",
         scoring="--resolution 24 --score-samples 2000",
-        drift=KINKED,
+        kinked=True,
     ),
     GVS := Script(
         "train_gvs.py",
@@ -59,7 +58,7 @@ SCRIPTS = [
         write_street_scenes,
         scoring="--features none",
         later_stage="--sun-steps 0",
-        drift=KINKED,
+        kinked=True,
     ),
 ]
 # A script's other networks go through the same loop, so they take only the tests marked each_network.

@@ -18,7 +18,11 @@ def assert_same_curve(script, run, twin):
     ours, theirs = metrics(run), metrics(twin)
     assert [line["step"] for line in ours] == list(range(1, 21))
     for line, expected in zip(ours, theirs, strict=True):
-        assert line == pytest.approx(expected, rel=1e-5 if line["step"] == 1 else script.drift)
+        if script.kinked and line["step"] > 1:
+            smooth = {name: value for name, value in expected.items() if not name.endswith("grad_norm")}
+            assert {name: line[name] for name in smooth} == pytest.approx(smooth, rel=5e-3)
+        else:
+            assert line == pytest.approx(expected, rel=1e-5)
 
 
 @pytest.mark.each_network

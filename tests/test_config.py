@@ -182,7 +182,7 @@ LAUGHS = "a0: &a0 {x: 1}\n" + "".join(
         ("widhts: [1]", "did you mean widths"),
         ("lr:", "has no value"),
         ("lr: [1, 2]", "not a list"),
-        ("lr = 1", "key: value"),
+        ("lr 1", "key: value"),
         ("", "no settings"),
         ("lr: 1\n  flip: no", "line 2"),
         ("lr: !!python/object/apply:os.getcwd []", "not a list"),

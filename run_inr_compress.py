@@ -1,48 +1,51 @@
 """COMBINER (Guo et al., arXiv 2305.19185): compress an image as a sample of a small network's weights.
+`--model latent` compresses far better, as a sample of latents under networks that all images share.
 
     python run_inr_compress.py --config demo                     # learn a prior; the same command resumes
+    python run_inr_compress.py --model latent --data-dir photos  # one for photos at any rate, in minutes on a CPU
     python run_inr_compress.py --config kodak --data-dir CLIC    # a rank per GPU; also under torchrun and srun
     python run_inr_compress.py encode photos --checkpoint runs/demo/inr --bpp 0.5 --output coded
     python run_inr_compress.py decode coded --checkpoint runs/demo/inr --output decoded
     python run_inr_compress.py evaluate --checkpoint runs/demo/inr --bpp 0.3 0.5 0.8
 
-The manual is docs/inr_compress.md.
+The manuals are docs/inr_compress.md and docs/inr_latent.md.
 """
 
 import math
 import sys
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields, replace
-from functools import partial
+from itertools import product
 from pathlib import Path
 from statistics import fmean
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
 
 from common.checkpoints import Checkpoints
 from common.cli import parse
-from common.config import Options, RunConfig, inputs, option
+from common.config import Options, RunConfig, flag, inputs, option
 from common.errors import InputError
 from common.files import make_folder, write_json
 from common.guard import StepGuard
 from common.launch import launch
+from common.loader import batches
 from common.logger import Logger, read_metrics
-from common.progress import Progress
 from common.seeding import generator, seed_torch
 from common.world import World, data_parallel, micro_batches
 from data.images import list_images, open_rgb, write_image
 from data.inputs import find_inputs, unique_stems
 from data.inr import original
 from data.inr.bitstream import overhead
-from data.inr.folders import Task, decode_file, encode_batch, in_batches, match_prior, payload_of
-from data.inr.pictures import Tiles, load_tiles, natural_order, pictures_of, pictures_to_score, read_pixels
+from data.inr.coding import combiner_coder, encode_all, in_batches, latent_coder
+from data.inr.crops import Crops
+from data.inr.folders import MARK, Task, decode_file, match_prior, payload_of, tasks_of
+from data.inr.pictures import load_tiles, natural_order, pictures_of, pictures_to_score
 from data.inr.priors import (
     NAME,
+    AnyPrior,
     PriorFile,
     load_prior,
     prior_of,
@@ -51,14 +54,19 @@ from data.inr.priors import (
     training_config,
     with_block_flags,
 )
-from data.inr.report import SHOWN, Comparison, score_table, summary, write_report
-from data.pictures import grid
-from models.inr import decoder, encoder
-from models.inr.encoder import Effort, Fitting, jobs_of
+from data.inr.report import SHOWN, compare, score_table, summary, write_report
+from data.inr.validation import validate_combiner, validate_latent
+from models.inr.encoder import Effort
 from models.inr.linear import LinearModel
-from models.inr.network import Architecture, PriorNet, geometric, on_grid, render, sample_grid
+from models.inr.network import Architecture, PriorNet, geometric, on_grid, sample_grid
 from models.inr.posteriors import Posteriors
 from models.inr.prior import MOST_WIDTH, Prior
+from models.latent.encoder import Search
+from models.latent.layout import REGION
+from models.latent.network import LatentNet
+from models.latent.prior import LatentPrior
+from models.latent.transform import PATCH
+from models.muon import AdamAndMuon
 
 # ----------------------------------------------------------------------------------------------------------------------
 # Learning a prior
@@ -78,17 +86,26 @@ class Config(Blocks, RunConfig):
     # Data and rate
     data_dir: Path | None = option(None, "a folder of images, CIFAR-10, or a .npz", free=True)
     builtin_data: bool = option(False, "without --data-dir, use scikit-image's photos", free=True)
-    tile: tuple[int, ...] = option((32, 32), "rows and columns that one network draws", least=2, most=4096)
-    whole: bool = option(False, "code an image of any size with one network, instead of tile by tile")
+    tile: tuple[int, ...] = option(
+        (32, 32), "rows and columns of a training sample, and what COMBINER draws", least=2, most=4096
+    )
     global_batch: int = option(
-        1024, "training tiles; every step sees all", least=1, most=2**17, unsets="batch_per_rank"
+        1024, "tiles in a step, which for COMBINER is all", least=1, most=2**17, unsets="batch_per_rank"
     )
     bytes: int | None = option(None, "size of a file of one tile, header included", least=10, unsets="bpp")
     bpp: float | None = option(None, "or the rate in bits per pixel; with neither, --beta decides", unsets="bytes")
     val_images: int = option(8, "tiles to validate on", least=1, most=4096)
-    val_steps: int = option(300, "of fitting in a validation", least=1, free=True)
-    # Model
-    model: Literal["combiner"] = option("combiner", "the kind of codec")
+    model: Literal["combiner", "latent"] = option("combiner", "the codec; latent brings latent-photo's defaults")
+    lr: float = option(0.25, "of COMBINER's posteriors, or of the latent model's Adam", least=0)
+    micro_batch: int | None = option(128, "most tiles in a forward pass", least=1, free=True)
+    # The latent model
+    width: int = option(48, "channels of the latent model's networks", least=2, most=256)
+    depth: int = option(3, "residual layers of its last filter", least=0, most=16)
+    tiles: int = option(4096, "most tiles that it trains on; they are held in memory", least=1, most=2**22)
+    gain_spread: float = option(1.2, "it trains at gains up to this factor off the rate's", least=1, most=20)
+    muon_lr: float = option(0.015, "of its convolutions' kernels", least=0)
+    # COMBINER
+    whole: bool = option(False, "code an image of any size with one network, instead of tile by tile")
     features: int = option(48, "Fourier features, a multiple of 4", least=4, most=MOST_WIDTH)
     frequencies: tuple[float, ...] = option((0.5, 12.0), "lowest and highest, in cycles a tile", least=1e-3, most=2**16)
     hidden: int = option(32, "units of each hidden layer", least=1, most=MOST_WIDTH)
@@ -96,21 +113,21 @@ class Config(Blocks, RunConfig):
     w0: float = option(7.0, "SIREN's frequency factor, which sets the first weights' range", least=1e-3, most=1000)
     c: float = option(0.5, "SIREN's constant for the later weights' range", least=1e-6, most=100)
     spread: float = option(0.3, "the prior's first deviation, as a share of those ranges", least=1e-6, most=10)
-    # Optimiser
     beta: float = option(
         2e-6, "weight of the KL beside the mean squared error; with a rate, only its start", least=1e-12
     )
-    lr: float = option(0.25, "of the posteriors", least=0)
     centre_lr: float = option(0.02, "of the prior's mean", least=0)
     scale_lr: float = option(0.06, "of its log deviation", least=0)
     update_every: int = option(5, "steps between closed-form updates of the prior", least=1)
     pixel_share: float = option(1.0, "share of a tile's pixels that a step sees", least=1e-4, most=1)
-    micro_batch: int | None = option(128, "most tiles in a forward pass", least=1, free=True)
+    val_steps: int = option(300, "of fitting in a validation", least=1, free=True)
 
 
 # fmt: off
 DEEP = {"w0": 30, "c": 6, "spread": 0.5, "lr": 0.05, "centre_lr": 1e-3, "scale_lr": 3e-3, "precision": "fp32"}
 CPU = {"steps": 1200, "update_every": 2, "log_every": 20, "eval_every": 400, "save_every": 400}
+LATENT = {"model": "latent", "lr": 3e-3, "val_images": 32, "eval_every": 2000, "save_every": 1000}
+PHOTOS = LATENT | {"builtin_data": True, "tile": (64, 64), "bpp": 0.5, "gain_spread": 3.5, "global_batch": 4}
 PRESETS: dict[str, Mapping[str, Any]] = {
     "smoke": {
         "builtin_data": True, "tile": (16, 16), "features": 16, "frequencies": (0.5, 3), "hidden": 16, "bytes": 30,
@@ -128,7 +145,20 @@ PRESETS: dict[str, Mapping[str, Any]] = {
         "beta": 5e-7, "global_batch": 128, "micro_batch": 4, "steps": 19_400, "update_every": 200, "pixel_share": 0.25,
         "block_size": 25, "val_images": 2, "val_steps": 2000, "eval_every": 1600, "save_every": 1600,
     },
+    "latent-smoke": PHOTOS | {
+        "tile": (32, 32), "tiles": 12, "gain_spread": 1.1, "width": 8, "depth": 1, "global_batch": 12, "val_images": 4,
+        "steps": 20, "log_every": 1, "eval_every": 10, "save_every": 5,
+    },
+    "latent-demo": PHOTOS | {"steps": 1200},
+    "latent-photo": PHOTOS | {"steps": 7000},
+    "latent-cifar10-cpu": LATENT | {"bytes": 128, "tiles": 50_000, "global_batch": 16, "steps": 7000},
 }
+SEARCHES = {"fast": Search(20, 0, 64), "normal": Search(), "high": (HIGH := Search(200, 24, 1024)), "paper": HIGH}
+COMBINER_ONLY = (
+    "whole features frequencies hidden layers w0 c spread beta centre_lr scale_lr update_every pixel_share val_steps "
+    "block_bits block_size candidate_seed"
+)
+ONLY_FOR = {"combiner": COMBINER_ONLY.split(), "latent": ["width", "depth", "tiles", "gain_spread", "muon_lr"]}
 EFFORTS = {"fast": Effort(300, 4), "normal": Effort(1000, 15), "high": Effort(4000, 60), "paper": Effort(25_000, 12)}
 
 # cambridge-mlg/combiner's spellings; its config files go through `original.translate`. None: ignored with a warning.
@@ -173,8 +203,32 @@ def update_prior(net: PriorNet, q: Posteriors, tiles: int, world: World) -> None
 
 
 def train(cfg: Config, world: World) -> None:
-    """Learn a prior over the network's weights for one rate, or go on learning it."""
-    cfg, tiles, arch, payload = prepare_training(cfg, world)
+    """Learn a prior, or go on learning it."""
+    if cfg.data_dir is None and not cfg.builtin_data:
+        raise InputError("there is no data: give --data-dir (or try --config demo)")
+    if len(cfg.tile) not in (1, 2):
+        raise InputError("--tile takes one number or two")
+    for model, names in ONLY_FOR.items():
+        if model != cfg.model and (changed := [name for name in names if getattr(cfg, name) != getattr(Config, name)]):
+            raise InputError(f"{flag(changed[0])} is only for --model {model}. The latent-… presets are for latent.")
+    (train_latent if cfg.model == "latent" else train_combiner)(replace(cfg, tile=(cfg.tile * 2)[:2]), world)
+
+
+def train_combiner(cfg: Config, world: World) -> None:
+    """A prior over the network's weights, for one rate."""
+    if cfg.features % 4 or len(cfg.frequencies) != 2:
+        raise InputError("--features must be a multiple of 4, and --frequencies two numbers")
+    steps = math.ceil(cfg.epochs or cfg.steps)  # every step is a pass over the tiles
+    cfg = replace(cfg, steps=steps, epochs=None).resolved(cfg.global_batch, world.size)
+    arch = Architecture(
+        geometric(min(cfg.frequencies), max(cfg.frequencies), cfg.features // 4), cfg.hidden, cfg.layers
+    )
+    payload = cfg.bytes - overhead(cfg.tile) if cfg.bytes else None
+    payload = round(cfg.bpp * math.prod(cfg.tile) / 8) if cfg.bpp is not None else payload
+    if payload is not None and not 2 <= payload <= arch.weights:
+        problem = f"this network can carry 2 to {arch.weights} bytes a tile, not {payload}"
+        raise InputError(f"{problem}: see --bpp and --hidden")
+    tiles = load_tiles(cfg.data_dir, cfg.tile, cfg.global_batch, cfg.val_images)
     rate = f"{payload} bytes a tile" if payload else f"beta {cfg.beta:g}"
     world.print(f"{tiles}\n{arch.weights:,} weights at {rate}, {cfg.steps:,} steps, {world}: {cfg.run_dir}")
     if cfg.dry_run:
@@ -241,11 +295,72 @@ def train(cfg: Config, world: World) -> None:
             scores = {}
             if cfg.due(step, cfg.eval_every):
                 preview = cfg.run_dir / "samples" / f"step_{step:08d}.png"
-                scores = validate(current().prior, tiles.val.numpy(), cfg, preview, world)
+                prior, effort = cast(Prior, current().prior), Effort(cfg.val_steps, 0, cfg.lr)
+                scores = validate_combiner(prior, tiles.val.numpy(), effort, cfg.micro_batch, preview, world)
                 log.image(step, "samples", preview)
             log.add(step, **values, beta=shard.beta.clone(), grad_norm=grad_norm, **scores)
             checkpoints.save_if_due(step)
     write_prior(current(), cfg, world)
+
+
+def train_latent(cfg: Config, world: World) -> None:
+    """The networks of models/latent/network.py, end to end. An image's loss is its squared error plus its KL."""
+    if cfg.tile[0] % PATCH or cfg.tile[1] % PATCH or max(cfg.tile) > REGION:
+        raise InputError(f"the latent model needs a --tile that is a multiple of {PATCH}, up to {REGION}")
+    bpp = 8 * (cfg.bytes - overhead(cfg.tile)) / math.prod(cfg.tile) if cfg.bytes else cfg.bpp
+    if bpp is None or not 0.03 <= bpp <= 8:
+        raise InputError("the latent model needs a rate from 0.03 to 8 bits per pixel: see --bpp and --bytes")
+    tiles = load_tiles(cfg.data_dir, cfg.tile, cfg.tiles, cfg.val_images, once=bool(cfg.bytes))
+    crops, held_out = (Crops.of(x, bpp, cfg.gain_spread, from_photos=not cfg.bytes) for x in (tiles.train, tiles.val))
+    cfg = cfg.resolved(len(tiles.train), world.size)
+    seed_torch(cfg.seed, "weights")
+    net = LatentNet(cfg.width, cfg.depth).to(world.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    size = sum(parameter.numel() for parameter in net.parameters())
+    world.print(f"{tiles}\n{size:,} parameters around {bpp:.3g} bpp, {cfg.steps:,} steps, {world}: {cfg.run_dir}")
+    if cfg.dry_run:
+        return
+
+    kernels, turns = net.kernels(), list(net.transform.parameters())
+    optimizer = AdamAndMuon([[p for p in net.parameters() if p not in {*kernels, *turns}], turns], kernels)
+    guard, log, linear = StepGuard(optimizer, cfg, world), Logger(cfg, world), LinearModel(PATCH).fit(tiles.train)
+    facts = tiles.facts | {"bpp": bpp}
+    checkpoints = Checkpoints(cfg, world, facts, net=net, linear=linear, optimizer=optimizer, guard=guard, log=log)
+    done = checkpoints.resume()
+
+    def current() -> LatentPrior:
+        return LatentPrior.of(cfg.width, cfg.depth, net.state_dict(), bpp)
+
+    if done >= cfg.steps:
+        write_prior(PriorFile(current(), linear), cfg, world)
+        return
+
+    x, _, noise = (part.to(world.device) for part in held_out.unvaried(range(1)))
+    model: Any = data_parallel(net, world, example=(x, noise))
+    model = torch.compile(model) if cfg.compile else model
+    per_pixel = world.size / (cfg.global_batch * math.prod(cfg.tile))
+
+    with log.recording(done):
+        for step, (images, _, noises) in batches(crops, len(tiles.train), cfg, world, done):
+            decay = min(step / 20, 1, 0.01 + (1 - step / cfg.steps) / 0.62)
+            plain, turning, muon = optimizer.param_groups
+            plain["lr"], turning["lr"], muon["muon_lr"] = cfg.lr * decay, 2 * cfg.lr * decay, cfg.muon_lr * decay
+            totals = torch.zeros(2, device=world.device)
+            for x, noise in micro_batches(model, (images, noises), cfg.micro_batch):
+                with world.autocast():
+                    decoded, nats = model(x, noise)
+                terms = torch.stack([(decoded - x).square().sum() / 2, nats.sum()]) * per_pixel
+                guard.scale(terms.sum()).backward()
+                totals += terms.detach()
+            grad_norm = guard.step(step, max_norm=1)
+
+            scores = {}
+            if cfg.due(step, cfg.eval_every):
+                preview = cfg.run_dir / "samples" / f"step_{step:08d}.png"
+                scores = validate_latent(current(), held_out, preview, world)
+                log.image(step, "samples", preview)
+            log.add(step, loss=totals.sum(), kl_bpp=totals[1] / math.log(2), grad_norm=grad_norm, **scores)
+            checkpoints.save_if_due(step)
+    write_prior(PriorFile(current(), linear), cfg, world)
 
 
 def write_prior(file: PriorFile, cfg: Config, world: World) -> None:
@@ -253,48 +368,8 @@ def write_prior(file: PriorFile, cfg: Config, world: World) -> None:
     world.print(f"{cfg.run_dir / NAME}: fingerprint {file.prior.fingerprint.hex()[:12]}")
 
 
-def prepare_training(cfg: Config, world: World) -> tuple[Config, Tiles, Architecture, int | None]:
-    """The settled config, the data, the network's shape, and the bytes that a tile should cost."""
-    if cfg.data_dir is None and not cfg.builtin_data:
-        raise InputError("there is no data: give --data-dir (or try --config demo)")
-    if cfg.features % 4 or len(cfg.frequencies) != 2 or len(cfg.tile) not in (1, 2):
-        raise InputError("--features must be a multiple of 4, --frequencies two numbers, and --tile one or two")
-    steps = math.ceil(cfg.epochs or cfg.steps)  # every step is a pass over the tiles
-    cfg = replace(cfg, tile=(cfg.tile * 2)[:2], steps=steps, epochs=None).resolved(cfg.global_batch, world.size)
-    lowest, highest = sorted(cfg.frequencies)
-    arch = Architecture(geometric(lowest, highest, cfg.features // 4), cfg.hidden, cfg.layers)
-    payload = cfg.bytes - overhead(cfg.tile) if cfg.bytes else None
-    payload = round(cfg.bpp * math.prod(cfg.tile) / 8) if cfg.bpp is not None else payload
-    if payload is not None and not 2 <= payload <= arch.weights:
-        raise InputError(
-            f"this network can carry 2 to {arch.weights} bytes a tile, not {payload}: see --bpp and --hidden"
-        )
-    return cfg, load_tiles(cfg.data_dir, cfg.tile, cfg.global_batch, cfg.val_images), arch, payload
-
-
-def validate(prior: Prior, tiles: np.ndarray, cfg: Config, preview: Path, world: World) -> dict[str, float]:
-    """Fit held-out tiles briefly. The figures are estimates, from the posteriors; the preview is really coded."""
-
-    def measure(indices: range) -> tuple[Tensor, Tensor]:
-        jobs = [job for index in indices for job in jobs_of(prior, tiles[index], prior.payload)]
-        fitting = Fitting(prior, jobs, Effort(cfg.val_steps, 0, cfg.lr), world.device, world.autocast)
-        fitting.fit()
-        estimates = torch.stack([-10 * fitting.errors.log10(), fitting.q.kl().sum(1) / math.log(256)], dim=1).cpu()
-        decoded = [decoder.decode(prior, cfg.tile, prior.payload, row[None]) for row in fitting.code()]
-        return estimates, torch.from_numpy(np.stack(decoded))
-
-    estimates, decoded = map(
-        torch.cat, zip(*world.map(measure, len(tiles), cfg.micro_batch or len(tiles)), strict=True)
-    )
-    if world.is_main:
-        write_image(preview, grid(torch.cat([torch.from_numpy(tiles[:8]), decoded[:8]]), columns=len(decoded[:8])))
-    return dict(zip(("val_psnr_estimate", "val_kl_bytes"), estimates.double().mean(0).tolist(), strict=True))
-
-
 # ----------------------------------------------------------------------------------------------------------------------
 # Using a prior
-
-MARK = "decoded"  # in each PNG that we write, so that no other is ever overwritten
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -318,7 +393,9 @@ class PriorOptions(Options):
 class EncoderOptions(Blocks, PriorOptions):
     effort: Literal["fast", "normal", "high", "paper"] = option("normal", "each takes about 4 times the one before")
     fit_steps: int | None = option(None, "overrule the effort's steps of fitting", least=1)
-    refine_steps: int | None = option(None, "and its steps after each block", least=0)
+    side_steps: int | None = option(None, "the latent model's steps of fitting its side latents", least=0)
+    beam: int | None = option(None, "and the paths that its coder keeps", least=1, most=4096)
+    refine_steps: int | None = option(None, "COMBINER's steps after each block; the next five are its too", least=0)
     lr: float | None = option(None, "of the posteriors (default: as in training)", least=0)
     adjust_every: int | None = option(None, "steps between changes of the blocks' betas (default: 5)", least=1)
     adjust_most: float | None = option(None, "the largest factor of such a change (default: 1.05)", least=1)
@@ -349,12 +426,23 @@ class EvaluateConfig(EncoderOptions):
     data_dir: Path | None = option(None, "images to score: their test split, else all (default: the run's data)")
     bytes: tuple[int, ...] | None = option(None, "file sizes to score at (default: the prior's rate)", unsets="bpp")
     bpp: tuple[float, ...] | None = option(None, "or rates", unsets="bytes")
+    beside: Path | None = option(None, "another prior or run, to score at the same sizes")
+
+
+NOT_FOR = {
+    "COMBINER": "side_steps beam",
+    "latent": "refine_steps lr adjust_every adjust_most slack a_star block_bits block_size candidate_seed",
+}
 
 
 def open_prior(cfg: EncoderOptions) -> PriorFile:
     file = load_prior(cfg.source)
-    scheme = with_block_flags(file.prior.scheme, cfg.to_dict())
-    return replace(file, prior=replace(file.prior, scheme=scheme))
+    for name in () if getattr(cfg, "beside", None) else NOT_FOR[file.model].split():
+        if getattr(cfg, name) != getattr(EncoderOptions, name):
+            raise InputError(f"{flag(name)} is not for a {file.model} prior, which {cfg.source} is")
+    if isinstance(file.prior, LatentPrior):
+        return file
+    return replace(file, prior=replace(file.prior, scheme=with_block_flags(file.prior.scheme, cfg.to_dict())))
 
 
 def chosen(cfg: PriorOptions, items: Sequence[Any]) -> Sequence[Any]:
@@ -363,24 +451,15 @@ def chosen(cfg: PriorOptions, items: Sequence[Any]) -> Sequence[Any]:
     return items[cfg.image_id - 1 : cfg.image_id] if cfg.image_id else items
 
 
-def encode_tasks(tasks: Sequence[Task], prior: Prior, cfg: EncoderOptions, world: World) -> list[dict[str, Any]]:
-    """Each rank encodes its own batches, with no communication. Returns every file's record."""
-    given = {spec.name: value for spec in fields(Effort) if (value := getattr(cfg, spec.name)) is not None}
-    effort = replace(replace(EFFORTS[cfg.effort], lr=prior.lr), **given)
-    batches = list(in_batches(tasks, prior, cfg.batch_size))
-    patches = [sum(len(prior.patching(task.picture.size)) for task in batch) for batch in batches]
-    how: dict[str, Any] = {"autocast": world.autocast, "draw": torch.compile(render) if cfg.compile else render}
-    total, line = sum(patches[index] for index in world.share(len(batches))), "{l_bar}{bar}| [{elapsed}<{remaining}]"
-    with Progress(total=total, desc="encoding", bar_format=line, disable=not world.is_main) as bar:
-
-        def work(indices: range) -> list[dict[str, Any]]:
-            end, advance = bar.n + patches[indices.start], lambda share: bar.update(min(share, total - bar.n))
-            run = partial(encoder.encode, prior, effort=effort, device=world.device, tick=advance, **how)
-            records = encode_batch(batches[indices.start], prior, repr(effort), run)
-            advance(end - bar.n)  # past the files that were there already
-            return records
-
-        return [record for records in world.map(work, len(batches), 1) for record in records]
+def encode_tasks(tasks: Sequence[Task], prior: AnyPrior, cfg: EncoderOptions, world: World) -> list[dict[str, Any]]:
+    effort: Any = SEARCHES[cfg.effort] if isinstance(prior, LatentPrior) else replace(EFFORTS[cfg.effort], lr=prior.lr)
+    given = {spec.name: value for spec in fields(effort) if (value := getattr(cfg, spec.name)) is not None}
+    effort = replace(effort, **given)
+    if isinstance(prior, LatentPrior):
+        coder = latent_coder(prior, effort, world)
+    else:
+        coder = combiner_coder(prior, effort, world, cfg.compile)
+    return encode_all(list(in_batches(tasks, prior, cfg.batch_size)), prior, repr(effort), coder, world)
 
 
 def encode(cfg: EncodeConfig, world: World) -> None:
@@ -444,56 +523,56 @@ def evaluate(cfg: EvaluateConfig, world: World) -> None:
     pictures = list(chosen(cfg, pictures))
     rates: dict[str, tuple[int | None, float | None]] = {f"{size} bytes": (size, None) for size in cfg.bytes or ()}
     rates = rates or {f"{bpp:g} bpp": (None, bpp) for bpp in cfg.bpp or ()} or {"own rate": (None, None)}
-    tasks = {
-        rate: [
-            Task(p, payload_of(file.prior, p, *size), output / "files" / rate.replace(" ", "_") / f"{p.stem}.inr")
-            for p in pictures
-        ]
-        for rate, size in rates.items()
-    }
+    files = {file.model: file}
+    if cfg.beside:
+        other = load_prior(cfg.beside)
+        files[other.model if other.model != file.model else "other"] = other
+    tasks = {rate: [tasks_of(p, files, *size, output, rate) for p in pictures] for rate, size in rates.items()}
     world.print(f"{len(pictures)} images at {', '.join(rates)}, {world}: {output / 'report.png'}")
     if cfg.dry_run:
         return
 
     make_folder(output)
-    records = {rate: encode_tasks(tasks[rate], file.prior, cfg, world) for rate in rates}
+    records = {
+        (rate, model): encode_tasks([by_model[model] for by_model in tasks[rate]], files[model].prior, cfg, world)
+        for rate, model in product(rates, files)
+    }
 
     def work(indices: range) -> tuple[list[dict[str, Any]], dict[str, Any], dict[str, np.ndarray]]:
-        index, items, panels = indices.start, [], []
-        comparison = Comparison(pictures[index].read(), file.linear)
-        for rate in rates:
-            task, start = tasks[rate][index], time.perf_counter()
-            decoded = torch.from_numpy(decode_file(task.path, [file.prior]))
-            seconds = time.perf_counter() - start
-            write_image(png := task.path.with_suffix(".png"), decoded, MARK)
-            scores, shown = comparison.at(read_pixels(png), task.path.stat().st_size, task.payload)
-            record = {name: records[rate][index][name] for name in ("source", "size", "bytes", "bpp", "encode_seconds")}
-            items.append({"rate": rate, **record, "decode_seconds": seconds, "psnr": scores})
-            panels.append(shown)
-        return items, comparison.curves(), panels[len(panels) // 2] if index < SHOWN else {}
+        items, curves, panels = compare([tasks[rate][indices.start] for rate in rates], files, indices.start < SHOWN)
+        for rate, item in zip(rates, items, strict=True):
+            record = records[rate, file.model][indices.start]
+            item |= {"rate": rate} | {key: record[key] for key in ("source", "size", "bytes", "bpp", "encode_seconds")}
+        return items, curves, panels
 
     items, curves, panels = zip(*world.map(work, len(pictures), 1, "baselines"), strict=True)
     if not world.is_main:
         return
-    result = {
-        "version": 1,
-        "prior": {
-            "source": str(cfg.source),
-            "fingerprint": file.prior.fingerprint.hex(),
-            "bytes": len(file.to_bytes()),
-        },
-        "encoder": {"effort": cfg.effort, "a_star": cfg.a_star, "on": str(world)},
-        **summary([item for own in items for item in own], curves),
-    }
+    prior = {"source": str(cfg.source), "fingerprint": file.prior.fingerprint.hex(), "bytes": len(file.to_bytes())}
+    how = {"effort": cfg.effort, "a_star": cfg.a_star, "on": str(world)}
+    result = {"version": 1, "prior": prior, "encoder": how, **summary([item for own in items for item in own], curves)}
     write_json(output / "eval.json", result)
     write_report(output / "report.png", result, panels[:SHOWN], read_metrics(cfg.source))
     print(score_table(result))
 
 
+def with_latent_defaults(layer: Mapping[str, Any], settled: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Choosing the latent model brings a preset's values for all that is not given."""
+    given = {name: value for name, value in {**settled, **layer}.items() if str(value).lower() != "none"}
+    if str(layer.get("model")).lower() != "latent":
+        return layer
+    preset = PRESETS["latent-cifar10-cpu" if "bytes" in given else "latent-photo"]
+    taken = {*settled, *(spec.metadata["unsets"] for spec in fields(Config) if spec.name in given)}
+    return {name: value for name, value in preset.items() if name not in taken} | dict(layer)
+
+
 def main() -> None:
     argv = original.long_flags(sys.argv[1:])
     command = next((word for word in argv[:1] if word in OLD_FLAGS), "train")
-    translate = partial(original.translate, command, PRESETS["kodak"])
+
+    def translate(layer: Mapping[str, Any], settled: Mapping[str, Any]) -> Mapping[str, Any]:
+        return with_latent_defaults(original.translate(command, PRESETS["kodak"], layer, settled), settled)
+
     launch(*parse([train, encode, decode, evaluate], PRESETS, OLD_FLAGS, argv, translate, run_name="inr"))
 
 

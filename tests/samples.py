@@ -3,7 +3,7 @@
 import shutil
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageDraw
 
 from common.world import World
 from data.gifs.procedural import procedural_shape
@@ -33,3 +33,25 @@ def write_street_scenes(folder, count=5, seed=0):
     shutil.rmtree(folder, ignore_errors=True)
     write_streets(folder, Streets(count, 2, 12 + 12 * seed, 16 + 16 * seed), World())
     return folder
+
+
+def hard_images(side=128):
+    """uint8 (3, side, side) pictures that are nothing like a photo."""
+    rng, (down, across) = np.random.default_rng(0), np.mgrid[:side, :side]
+    text, lines = Image.new("RGB", (side, side), "white"), Image.new("RGB", (side, side), "white")
+    for top in range(0, side, 14):
+        ImageDraw.Draw(text).text((2, top), "Sphinx of black quartz, judge my vow"[top % 9 :], "black")
+    for colour in ("black", "red", "blue") * 3:
+        ImageDraw.Draw(lines).line(rng.integers(side, size=4).tolist(), colour, width=1)
+    corners = rng.integers(2, size=(side, side, 3)) * 255
+    images = {
+        "flat": np.full((side, side, 3), (250, 3, 77)),
+        "saturated": corners[down // 27, across // 41],
+        "noise": rng.integers(256, size=(side, side, 3)),
+        "text": np.array(text),
+        "lines": np.array(lines),
+        "ramp": np.stack([down, across, side - 1 - down], axis=2) * 255 // side,
+        "stripes": np.stack([across % 2 * 255] * 3, axis=2),
+        "dot": np.stack([(np.hypot(down - 50, across - 37) < 3) * 255] * 3, axis=2),
+    }
+    return {name: image.astype(np.uint8).transpose(2, 0, 1) for name, image in images.items()}

@@ -7,7 +7,7 @@ import hashlib
 import json
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,11 +18,14 @@ import numpy as np
 from common.errors import InputError
 from common.files import atomic_write, write_json
 from common.pixels import MOST_DB
-from data.inr.bitstream import MAX_BYTES, Stream, overhead, pack, read_stream, unpack
+from data.inr.bitstream import MAX_BYTES, Stream, overhead, read_stream, unpack
 from data.inr.pictures import Picture
-from models.inr.blocks import GROUP
+from data.inr.priors import AnyPrior, PriorFile
 from models.inr.decoder import decode
-from models.inr.prior import Prior
+from models.latent import decoder as latent_decoder
+from models.latent.prior import LatentPrior
+
+MARK = "decoded"  # in each PNG that we write, so that no other is ever overwritten
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,7 @@ class Task:
     path: Path
 
 
-def payload_of(prior: Prior, picture: Picture, file_bytes: int | None, bpp: float | None) -> int:
+def payload_of(prior: AnyPrior, picture: Picture, file_bytes: int | None, bpp: float | None) -> int:
     """For a file of exactly so many bytes, or the most that fit in so many bits per pixel; else at the prior's rate."""
     extra, pixels = overhead(picture.size), math.prod(picture.size)
     least, usual, most = prior.payloads(picture.size)
@@ -45,25 +48,24 @@ def payload_of(prior: Prior, picture: Picture, file_bytes: int | None, bpp: floa
             math.ceil(8000 * (least + extra) / pixels) / 1000,
             math.floor(8000 * (most + extra) / pixels) / 1000,
         )
+        advice = "" if isinstance(prior, LatentPrior) else " For another rate, train a prior with --bpp or --bytes."
         raise InputError(
             f"this prior cannot code {picture.source} in {wanted} bytes: it serves {least + extra} to"
-            f" {most + extra} bytes ({lowest:g} to {highest:g} bpp) at that size. For another rate, train a prior"
-            " with --bpp or --bytes."
+            f" {most + extra} bytes ({lowest:g} to {highest:g} bpp) at that size.{advice}"
         )
     return wanted - extra
 
 
-def in_batches(tasks: Sequence[Task], prior: Prior, most_images: int) -> Iterator[list[Task]]:
-    """Small images go together. A batch is what a stop can lose."""
-    batch: list[Task] = []
-    for task in tasks:
-        pixels = sum(math.prod(one.picture.size) for one in (*batch, task))
-        if batch and (len(batch) == most_images or pixels > GROUP * (1024 if prior.whole else math.prod(prior.tile))):
-            yield batch
-            batch = []
-        batch.append(task)
-    if batch:
-        yield batch
+def tasks_of(
+    picture: Picture, files: Mapping[str, PriorFile], file_bytes: int | None, bpp: float | None, output: Path, rate: str
+) -> dict[str, Task]:
+    """For `evaluate`: a task for each model, all at the size that the first has."""
+    tasks: dict[str, Task] = {}
+    for model, file in files.items():
+        folder = output / "files" / rate.replace(" ", "_") / (model if tasks else "")
+        tasks[model] = Task(picture, payload_of(file.prior, picture, file_bytes, bpp), folder / f"{picture.stem}.inr")
+        file_bytes = tasks[model].payload + overhead(picture.size)
+    return tasks
 
 
 def score(decoded: np.ndarray, image: np.ndarray) -> float:
@@ -75,9 +77,9 @@ def score(decoded: np.ndarray, image: np.ndarray) -> float:
 
 def encode_batch(
     tasks: Sequence[Task],
-    prior: Prior,
+    prior: AnyPrior,
     settings: str,
-    encode: Callable[[list[np.ndarray], list[int]], list[np.ndarray]],
+    encode: Callable[[list[Task], list[np.ndarray]], list[bytes]],
 ) -> list[dict[str, Any]]:
     """Write the files that are not there yet, and return each one's record. Its PSNR is that of decoding the file."""
     images = [task.picture.read() for task in tasks]
@@ -89,11 +91,11 @@ def encode_batch(
     ]
     records = [_finished(task.path, key) for task, key in zip(tasks, keys, strict=True)]
     missing, start = [number for number, record in enumerate(records) if not record], time.perf_counter()
-    coded = encode([images[number] for number in missing], [tasks[number].payload for number in missing])
+    coded = encode([tasks[number] for number in missing], [images[number] for number in missing]) if missing else []
     seconds = (time.perf_counter() - start) / max(len(missing), 1)
-    for number, indices in zip(missing, coded, strict=True):
+    for number, payload in zip(missing, coded, strict=True):
         task, size = tasks[number], tasks[number].picture.size
-        contents = Stream(size, pack(indices, prior.plan(size, task.payload).bits)).to_bytes(prior.fingerprint)
+        contents = Stream(size, payload).to_bytes(prior.fingerprint)
         with atomic_write(task.path) as file:
             file.write(contents)
         records[number] = {
@@ -123,7 +125,7 @@ def _finished(path: Path, key: str) -> dict[str, Any]:
     return {}
 
 
-def match_prior(path: Path, priors: Sequence[Prior]) -> tuple[Prior, Stream]:
+def match_prior(path: Path, priors: Sequence[AnyPrior]) -> tuple[AnyPrior, Stream]:
     """Check a file, without decoding it, and find which prior it was coded with."""
     contents, stream = read_stream(path)
     prior = next((prior for prior in priors if stream.to_bytes(prior.fingerprint) == contents), None)
@@ -138,8 +140,10 @@ def match_prior(path: Path, priors: Sequence[Prior]) -> tuple[Prior, Stream]:
     return prior, stream
 
 
-def decode_file(path: Path, priors: Sequence[Prior]) -> np.ndarray:
+def decode_file(path: Path, priors: Sequence[AnyPrior]) -> np.ndarray:
     """uint8 (3, H, W)."""
     prior, stream = match_prior(path, priors)
+    if isinstance(prior, LatentPrior):
+        return latent_decoder.decode(prior, stream.size, stream.payload)
     indices = unpack(stream.payload, prior.plan(stream.size, len(stream.payload)).bits)
     return decode(prior, stream.size, len(stream.payload), indices)

@@ -101,11 +101,15 @@ class Tiles:
         }
 
 
-def load_tiles(path: Path | None, tile: tuple[int, ...], count: int, val_count: int) -> Tiles:
-    """Tiles for validation come from the validation or test split, else from a fifth of the images at most."""
+def load_tiles(path: Path | None, tile: tuple[int, ...], count: int, val_count: int, once: bool = False) -> Tiles:
+    """Tiles for validation come from the validation or test split, else from a fifth of the images at most.
+
+    With `once`, no image gives more than one training tile.
+    """
     splits = _splits(path)
     source, held_out = splits["train"], splits.get("val") or splits.get("test")
     train, val = (_shuffled(source), _shuffled(held_out)) if held_out else _hold_out(source, val_count)
+    count = min(count, len(train)) if once else count
     tiles = _cut(source, train, tile, count), _cut(held_out or source, val, tile, val_count)
     return Tiles(str(path or "scikit-image's photos"), *tiles, min(len(train), count))
 

@@ -1,7 +1,8 @@
 """Priors on disk, and the one that a training run's state amounts to.
 
 A prior file, version 1, is a safetensors file. Its metadata has "quintet", JSON with the version, the model, the
-fingerprint and the settings. Its arrays are `centre`, `scale`, `loads` and `log_std`, and the linear baseline's.
+fingerprint and the settings. Its arrays are the linear baseline's, and either COMBINER's `centre`, `scale`, `loads` and
+`log_std`, or those of a `LatentPrior`.
 """
 
 import json
@@ -23,34 +24,30 @@ from models.inr.candidates import kl_bits
 from models.inr.linear import LinearModel
 from models.inr.network import Architecture
 from models.inr.prior import Prior
+from models.latent.prior import LatentPrior
 
 VERSION, NAME = 1, "prior.safetensors"
+AnyPrior = Prior | LatentPrior
 
 
 @dataclass(frozen=True)
 class PriorFile:
-    prior: Prior
+    prior: AnyPrior
     linear: LinearModel  # fitted to the same images, for `evaluate`
+
+    @property
+    def model(self) -> str:
+        """As reports name it."""
+        return "latent" if isinstance(self.prior, LatentPrior) else "COMBINER"
 
     @property
     def name(self) -> str:
         return f"prior-{self.prior.fingerprint.hex()[:12]}.safetensors"
 
     def to_bytes(self) -> bytes:
-        prior = self.prior
-        arrays = {name: getattr(prior, name) for name in ("centre", "scale", "log_std")}
-        arrays |= {"loads": np.array(prior.scheme.loads, np.int32)}
+        arrays, settings = _stored(self.prior)
         arrays |= {f"linear.{name}": tensor.numpy() for name, tensor in self.linear.state_dict().items()}
-        settings = {
-            "version": VERSION,
-            "model": "combiner",
-            "fingerprint": prior.fingerprint.hex(),
-            "architecture": asdict(prior.arch),
-            "blocks": {name: value for name, value in asdict(prior.scheme).items() if name != "loads"},
-            "settings": {
-                name: getattr(prior, name) for name in ("tile", "whole", "payload", "beta", "lr", "pixel_share")
-            },
-        }
+        settings = {"version": VERSION, "fingerprint": self.prior.fingerprint.hex()} | settings
         return require("safetensors.numpy").save(arrays, metadata={"quintet": json.dumps(settings)})
 
     def write(self, path: Path) -> None:
@@ -70,6 +67,9 @@ class PriorFile:
 
 def prior_of(config: Mapping[str, Any], facts: Mapping[str, Any], state: Mapping[str, Any]) -> PriorFile:
     """From the parts of a checkpoint."""
+    if config["model"] == "latent":
+        latent = LatentPrior.of(config["width"], config["depth"], state["net"], facts["bpp"])
+        return PriorFile(latent, _linear(state["linear"]))
     mean, log_std = state["posteriors"]["parameters"].double()
     cost = kl_bits(mean, log_std).mean(0)
     prior = Prior(
@@ -99,24 +99,41 @@ def _linear(state: Mapping[str, Tensor]) -> LinearModel:
     return linear
 
 
+def _stored(prior: AnyPrior) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    if isinstance(prior, LatentPrior):
+        return dict(prior.arrays), {"model": "latent", "width": prior.width, "depth": prior.depth, "bpp": prior.bpp}
+    arrays = {name: getattr(prior, name) for name in ("centre", "scale", "log_std")}
+    return arrays | {"loads": np.array(prior.scheme.loads, np.int32)}, {
+        "model": "combiner",
+        "architecture": asdict(prior.arch),
+        "blocks": {name: value for name, value in asdict(prior.scheme).items() if name != "loads"},
+        "settings": {name: getattr(prior, name) for name in ("tile", "whole", "payload", "beta", "lr", "pixel_share")},
+    }
+
+
+def _restored(arrays: dict[str, np.ndarray], stored: Mapping[str, Any]) -> AnyPrior:
+    if stored["model"] == "latent":
+        return LatentPrior(stored["width"], stored["depth"], arrays, stored["bpp"])
+    return Prior(
+        Architecture(**stored["architecture"]),
+        scheme=Scheme(tuple(arrays["loads"].tolist()), **stored["blocks"]),
+        **{name: arrays[name] for name in ("centre", "scale", "log_std")},
+        **stored["settings"] | {"tile": tuple(stored["settings"]["tile"])},
+    )
+
+
 def read_prior(path: Path) -> PriorFile:
     try:
         with require("safetensors").safe_open(path, "numpy") as file:
             stored = json.loads(file.metadata()["quintet"])
-            if stored["version"] > VERSION or stored["model"] != "combiner":
+            if stored["version"] > VERSION or stored["model"] not in ("combiner", "latent"):
                 raise InputError(f"{path} has format version {stored['version']} and a newer model: upgrade Quintet")
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
-        prior = Prior(
-            Architecture(**stored["architecture"]),
-            scheme=Scheme(tuple(arrays.pop("loads").tolist()), **stored["blocks"]),
-            **{name: arrays.pop(name) for name in ("centre", "scale", "log_std")},
-            **stored["settings"] | {"tile": tuple(stored["settings"]["tile"])},
-        )
+        linear = {name: torch.from_numpy(arrays.pop(f"linear.{name}")) for name in ("colour", "axes", "variances")}
+        prior = _restored(arrays, stored)
         if prior.fingerprint.hex() != stored["fingerprint"]:
             raise ValueError("its contents do not match its fingerprint")
-        return PriorFile(
-            prior, _linear({name.removeprefix("linear."): torch.from_numpy(x) for name, x in arrays.items()})
-        )
+        return PriorFile(prior, _linear(linear))
     except (InputError, MemoryError):
         raise
     except Exception as error:  # what a damaged file raises depends on where the damage is
@@ -136,7 +153,7 @@ def load_prior(path: Path) -> PriorFile:
         contents = read_weights(path)
     else:
         return read_prior(path)
-    if not is_checkpoint(contents, path) or "posteriors" not in contents["state"]:
+    if not is_checkpoint(contents, path) or "linear" not in contents["state"]:
         raise InputError(f"{path} is not a checkpoint of run_inr_compress.py; other code's priors cannot be used")
     return prior_of(contents["config"], contents["facts"], contents["state"])
 

@@ -1,6 +1,7 @@
 """What `evaluate` shows: our files beside the baselines at equal size, as eval.json, a table and report.png."""
 
 import math
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
@@ -9,14 +10,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from data.inr.folders import score
+from data.images import write_image
+from data.inr.folders import MARK, Task, decode_file, score
 from data.inr.other_codecs import SETTINGS, at_size, available, sweep
+from data.inr.pictures import read_pixels
+from data.inr.priors import PriorFile
 from data.report import new_figure, show_image, show_losses, show_text, write_figure
 from models.inr.linear import LinearModel
 
 SHOWN, SHOWN_SIDE = 3, 192  # images in the report, and the most pixels of each side
 CURVE_QUALITIES = (0, 5, 10, 20, 35, 50, 70)
-OURS, CODECS = "COMBINER", ("linear", *SETTINGS)
+CODECS = ("linear", *SETTINGS)
 CONVENTIONS = {
     "bpp": "8 x the file's bytes on disk, header included, over the pixels. The prior is not counted",
     "psnr": "over RGB, of the decoded 8-bit PNG, for each image and then averaged; at most 100",
@@ -24,7 +28,7 @@ CONVENTIONS = {
     "JPEG, WebP, AVIF": f"Pillow with {SETTINGS}, interpolated in log size between the two nearest qualities. null: no"
     " file of that codec is so small. A mean is over the images that have a figure, and `images` counts them",
     "curves": "mean bpp and PSNR at fixed qualities",
-    "seconds": "a batch's time to encode over its images; the time from the file to its pixels",
+    "seconds": "of the first model: a batch's time to encode over its images; the time from the file to its pixels",
 }
 
 
@@ -36,15 +40,13 @@ class Comparison:
         self.sweeps = {codec: sweep(codec, image) for codec in SETTINGS if available(codec, image)}
 
     def at(
-        self, decoded: np.ndarray, file_bytes: int, payload: int
+        self, decoded: Mapping[str, np.ndarray], file_bytes: int, payload: int
     ) -> tuple[dict[str, float | None], dict[str, np.ndarray]]:
-        """Each codec's PSNR at our file's size, and the middle of its picture under a title."""
-        linear = self.linear.transmit(self.image, payload)
-        scores: dict[str, float | None] = {OURS: score(decoded, self.image), "linear": score(linear, self.image)}
+        """Each codec's PSNR at the size of our models' files, and the middle of its picture under a title."""
+        ours = {**decoded, "linear": self.linear.transmit(self.image, payload)}
+        scores: dict[str, float | None] = {name: score(x, self.image) for name, x in ours.items()}
         panels = {"original": self.image}
-        panels |= {
-            f"{name}, {file_bytes} B, {scores[name]:.1f} dB": x for name, x in ((OURS, decoded), ("linear", linear))
-        }
+        panels |= {f"{name}, {file_bytes} B, {scores[name]:.1f} dB": x for name, x in ours.items()}
         for codec, at in self.sweeps.items():
             scores[codec], point = at_size(at, file_bytes)
             panels[f"{codec}, {point.size} B, {point.psnr:.1f} dB"] = point.decoded
@@ -60,12 +62,37 @@ class Comparison:
         }
 
 
+def compare(
+    tasks: Sequence[Mapping[str, Task]], files: Mapping[str, PriorFile], show: bool
+) -> tuple[list[dict[str, Any]], dict[str, Any], dict[str, np.ndarray]]:
+    """One image's files, by rate and then by model: the scores at each rate, the baselines' curves, and pictures."""
+    first = next(iter(files))
+    comparison, items, panels = Comparison(tasks[0][first].picture.read(), files[first].linear), [], []
+    for by_model in tasks:
+        decoded, seconds = {}, {}
+        for model, task in by_model.items():
+            start = time.perf_counter()
+            pixels = torch.from_numpy(decode_file(task.path, [files[model].prior]))
+            seconds[model] = time.perf_counter() - start
+            write_image(png := task.path.with_suffix(".png"), pixels, MARK)
+            decoded[model] = read_pixels(png)
+        scores, shown = comparison.at(decoded, by_model[first].path.stat().st_size, by_model[first].payload)
+        items.append({"decode_seconds": seconds[first], "psnr": scores})
+        panels.append(shown)
+    return items, comparison.curves(), panels[len(panels) // 2] if show else {}
+
+
+def _models(psnr: Mapping[str, Any]) -> list[str]:
+    return [name for name in psnr if name not in CODECS]
+
+
 def summary(items: Sequence[Mapping[str, Any]], curves: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """`items` has a row for each rate and image."""
     scores, seconds = {}, {}
     for rate in dict.fromkeys(item["rate"] for item in items):
         rows = [item for item in items if item["rate"] == rate]
-        found = {name: [x for row in rows if (x := row["psnr"].get(name)) is not None] for name in (OURS, *CODECS)}
+        names = (*_models(rows[0]["psnr"]), *CODECS)
+        found = {name: [x for row in rows if (x := row["psnr"].get(name)) is not None] for name in names}
         scores[rate] = {
             **{name: fmean(row[name] for row in rows) for name in ("bytes", "bpp")},
             "psnr": {name: fmean(values) for name, values in found.items() if values},
@@ -81,11 +108,12 @@ def summary(items: Sequence[Mapping[str, Any]], curves: Sequence[Mapping[str, An
 
 
 def score_table(result: Mapping[str, Any]) -> str:
-    titles = ("bytes", "bpp", OURS, *CODECS, "encode s", "decode ms")
+    names = (*_models(result["items"][0]["psnr"]), *CODECS)
+    titles = ("bytes", "bpp", *names, "encode s", "decode ms")
     lines, notes = ["".join(f"{title:>{max(len(title) + 1, 8)}}" for title in titles)], []
     for rate, row in result["scores"].items():
-        cells, total = [f"{row['bytes']:.0f}", f"{row['bpp']:.3f}"], row["images"][OURS]
-        for name in (OURS, *CODECS):
+        cells, total = [f"{row['bytes']:.0f}", f"{row['bpp']:.3f}"], row["images"][names[0]]
+        for name in names:
             cells.append(
                 f"{row['psnr'][name]:.2f}" + "*" * (row["images"][name] < total) if name in row["psnr"] else "-"
             )
@@ -100,9 +128,11 @@ def score_table(result: Mapping[str, Any]) -> str:
 def write_report(
     path: Path, result: Mapping[str, Any], panels: Sequence[Mapping[str, np.ndarray]], metrics: list[dict[str, Any]]
 ) -> None:
-    figure = new_figure(14, 2.5 * len(panels) + 4)
+    models = _models(result["items"][0]["psnr"])
+    figure = new_figure(12 + 2 * len(models), 2.5 * len(panels) + 4)
     above, below = figure.subfigures(2, 1, height_ratios=[2.5 * len(panels), 4])
-    for row, pictures in zip(above.subplots(len(panels), 2 + len(CODECS), squeeze=False), panels, strict=True):
+    rows_of_axes = above.subplots(len(panels), 1 + len(models) + len(CODECS), squeeze=False)
+    for row, pictures in zip(rows_of_axes, panels, strict=True):
         for axes in row:
             axes.set_axis_off()
         for axes, (title, image) in zip(row, pictures.items(), strict=False):
@@ -110,7 +140,7 @@ def write_report(
             axes.set_title(title, size=10)
     plot, losses, table = below.subplots(1, 3, width_ratios=[3, 2, 4])
     rows = sorted(result["scores"].values(), key=lambda row: row["bpp"])
-    for name in (OURS, "linear"):
+    for name in (*models, "linear"):
         plot.plot([row["bpp"] for row in rows], [row["psnr"][name] for row in rows], "o-", label=name)
     for name, points in result["curves"].items():
         plot.plot(*zip(*points, strict=True), ".--", label=name)

@@ -1,0 +1,72 @@
+"""The latent model's training batches: tiles, varied at random, each with a gain and the noise of its samples."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from torch import Generator, Tensor
+
+from common.loader import Batch, Draw
+from common.seeding import generator, randn
+from models.latent.network import noise_size
+from models.latent.transform import Transform, analyse
+
+SHIFT = 2  # most pixels by which a tile is moved
+
+
+def centred(x: Tensor) -> Tensor:
+    return x - x.mean((-2, -1), keepdim=True)
+
+
+@torch.no_grad()
+def gains_at(tiles: Tensor, bpp: float, each: bool) -> Tensor:
+    """(N,): roughly the gain at which uint8 tiles cost `bpp`, each or on average. It takes a DCT, and no network."""
+    matrices, gains = Transform()(), []
+    for some in tiles.split(256) if each else [tiles[:: -(-tiles[:, 0].numel() // 2**21)]]:
+        power = analyse(centred(some / 255), *matrices).square().view(len(some) if each else 1, -1)
+        gain = torch.full((len(power), 1), 0.05)
+        for _ in range(6):
+            cost = 3 * (power / gain**2).log1p().mean(1, keepdim=True) / math.log(4)
+            gain = (gain * (cost / bpp).clamp(0.2, 5) ** 0.8).clamp(0.004, 1)
+        gains.append(gain[:, 0])
+    return torch.cat(gains).expand(len(tiles))
+
+
+@dataclass(frozen=True)
+class Crops:
+    tiles: Tensor  # uint8 (N, 3, H, W)
+    gains: Tensor  # (N,)
+    spread: float  # a sample's gain is its tile's, times or over at most this
+    from_photos: bool  # a part of a photo is as good any way up and in other colours; a whole small image is not
+
+    @classmethod
+    def of(cls, tiles: Tensor, bpp: float, spread: float, from_photos: bool) -> Self:
+        return cls(tiles, gains_at(tiles, bpp, each=not from_photos), spread, from_photos)
+
+    def __call__(self, draw: Draw) -> Batch:
+        """The images (B, 3, H, W), centred and over their gains; the gains (B,); and the network's noise."""
+        tiles = F.pad(self.tiles[draw.items] / 255, (SHIFT,) * 4, mode="reflect")
+        x = torch.stack([self._varied(tile, rng) for tile, rng in zip(tiles, draw.rngs, strict=True)])
+        return self._batch(x, self.gains[draw.items], draw.rngs)
+
+    def unvaried(self, numbers: range) -> Batch:
+        """For validation: the same on every call."""
+        rngs = [generator("validation", number) for number in numbers]
+        return self._batch(self.tiles[list(numbers)] / 255, self.gains[list(numbers)], rngs)
+
+    def _batch(self, x: Tensor, gains: Tensor, rngs: list[Generator]) -> Batch:
+        gains = gains * self.spread ** torch.stack([2 * torch.rand((), generator=rng) - 1 for rng in rngs])
+        return centred(x) / gains.view(-1, 1, 1, 1), gains, randn(rngs, noise_size(*x.shape[2:]))
+
+    def _varied(self, tile: Tensor, rng: Generator) -> Tensor:
+        top, left, mirror, upend, turn, recolour, saturate = torch.rand(7, generator=rng).tolist()
+        rows, columns = self.tiles.shape[2:]
+        x = tile.narrow(1, int(top * (2 * SHIFT + 1)), rows).narrow(2, int(left * (2 * SHIFT + 1)), columns)
+        x = x.flip([2] * (mirror < 0.5) + [1] * (upend < (0.5 if self.from_photos else 0.25)))
+        if not self.from_photos:
+            return x
+        x = x.mT if turn < 0.5 and rows == columns else x
+        x = x[torch.randperm(3, generator=rng)] if recolour < 0.3 else x.flip(0) if recolour > 0.5 else x
+        return torch.lerp(x.mean(0), x, 2.4 ** (2 * saturate - 1))

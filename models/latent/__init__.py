@@ -1,0 +1,1 @@
+"""The latent codec: coded latents under shared networks."""

@@ -1,0 +1,238 @@
+"""Encoding: find the gain that fills the bytes, fit and code h, fit and code u, then decode the result to check it."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from common.seeding import generator
+from models.inr.candidates import kl_nats
+from models.latent import decoder, layout
+from models.latent.layout import Head, gain_byte, gain_of
+from models.latent.network import coefficient_nats
+from models.latent.prior import LatentPrior
+from models.latent.transform import MEANS, across_patches, analyse, is_detail, synthesise
+
+BYTE = math.log(256)  # in nats
+SMALL = 2**13  # pixels. A smaller image gets a wider beam and more samples, which then cost next to nothing
+REACH = 3.0  # deviations up to which there are candidates enough
+SHORTFALL_DB, RETRIES = 1.0, 3
+ULR, UM, PEN, HLR, HB, RESC, NOMEAN = 0.7, 0.5, 1.0, 0.1, 0.3, 1, 0
+
+
+@dataclass(frozen=True)
+class Search:
+    side_steps: int = 60  # of fitting q(h)
+    fit_steps: int = 8  # of fitting q(u) through S
+    beam: int = 256
+    seed: int = 0
+
+
+class Coded(NamedTuple):
+    payload: bytes
+    shortfall: float  # dB below a true sample of the posterior, in the worst region
+    retries: int
+
+
+class Encoder:
+    def __init__(
+        self,
+        prior: LatentPrior,
+        search: Search,
+        device: torch.device,
+        autocast: Callable[[], AbstractContextManager[Any]] = nullcontext,
+    ) -> None:
+        self.prior, self.search, self.device, self.autocast = prior, search, device, autocast
+        self.net = prior.network(device)
+        self.matrices = self.net.transform()
+
+    def encode(self, image: np.ndarray, payload: int, tick: Callable[[int], Any] = lambda _: None) -> Coded:
+        """An image (3, H, W) in exactly `payload` bytes. `tick` gets the pixels of each finished region."""
+        parts = [image[:, rows, columns] for rows, columns in layout.regions(image.shape[1:])]
+        results = []
+        for part, length in zip(
+            parts, self.share(parts, payload - layout.LENGTH_BYTES * (len(parts) - 1)), strict=True
+        ):
+            results.append(self.checked(part, length))
+            tick(part[0].size)
+        codes, shortfalls, retries = zip(*results, strict=True)
+        return Coded(layout.join(codes), max(shortfalls), sum(retries))
+
+    def share(self, parts: Sequence[np.ndarray], total: int) -> list[int]:
+        """Bytes for each region, such that all have about the same gain, and so the same quality."""
+        if len(parts) == 1:
+            return [total]
+        least, log_gains = np.array([layout.least_bytes(part.shape[1:]) for part in parts]), np.linspace(-7, 0, 8)
+        costs = np.array(  # (regions, gains)
+            [[region.cost(math.exp(log)) for log in log_gains] for region in (Region(self, part) for part in parts)]
+        )
+        wanted = np.interp(-math.log(total * BYTE), -np.log(costs.sum(0)), log_gains)
+        needs = np.array([math.exp(np.interp(wanted, log_gains, np.log(own))) / BYTE for own in costs])
+        beyond = np.concatenate([[0], np.maximum(needs - least, 1).cumsum()])
+        return (least + np.diff(np.rint(beyond / beyond[-1] * (total - least.sum())).astype(int))).tolist()
+
+    def checked(self, pixels: np.ndarray, length: int) -> Coded:
+        """A beam that runs dry leaves a coefficient far off. A posterior that asks for fewer bits leaves it room."""
+        region, tries = Region(self, pixels), []
+        for attempt in range(1 + RETRIES):
+            code, expected = region.code(length, 0.85**attempt, generator(self.search.seed, "latent", attempt))
+            error = squared_error(decoder.decode_region(self.prior, pixels.shape[1:], code), pixels)
+            tries.append((error, expected, code))
+            if decibels(error, expected) <= SHORTFALL_DB:
+                break
+        error, expected, code = min(tries)
+        return Coded(code, decibels(error, expected), len(tries) - 1)
+
+
+def squared_error(decoded: np.ndarray, pixels: np.ndarray) -> float:
+    return float(np.square(decoded.astype(np.float32) - pixels).mean())
+
+
+def decibels(error: float, expected: float) -> float:
+    """An error of a grey level is no failure, however little was expected."""
+    return 10 * math.log10((error + 1) / (expected + 1))
+
+
+class Region:
+    """A part of an image. `x` is it, centred and padded to whole patches; all else is in units of a gain."""
+
+    def __init__(self, encoder: Encoder, pixels: np.ndarray) -> None:
+        self.encoder, self.net, self.pixels, self.size = encoder, encoder.net, pixels, pixels.shape[1:]
+        self.small = max(SMALL // math.prod(layout.padded(self.size)), 1)
+        rows, columns = (whole - side for whole, side in zip(layout.padded(self.size), self.size, strict=True))
+        x = F.pad(torch.tensor(pixels, device=encoder.device)[None].float(), (0, columns, 0, rows), mode="replicate")
+        self.colour = x.mean((2, 3), keepdim=True).round()
+        self.x = (x - self.colour) / 255
+        self.plain = self.analyse(self.x)
+        self.detail = is_detail(self.plain)
+
+    def analyse(self, x: Tensor) -> Tensor:
+        return across_patches(analyse(x, *self.encoder.matrices))
+
+    def draw(self, received: Tensor, hint: Tensor) -> Tensor:
+        y = synthesise(across_patches(received, inverse=True), *self.encoder.matrices)
+        with self.encoder.autocast():
+            return self.net.after(y, hint)[..., : self.size[0], : self.size[1]]
+
+    def noise(self, shape: Sequence[int], rng: torch.Generator) -> Tensor:
+        return torch.randn(shape, generator=rng).to(self.x.device)
+
+    def cost(self, gain: float) -> float:
+        """Nats at this gain, roughly: nothing is fitted."""
+        t = self.plain / gain
+        mean, log_std = self.net.side(t)
+        return float(kl_nats(mean, log_std).sum() + self.nats(t, self.net.scales(mean, *t.shape[2:])[0]))
+
+    def nats(self, t: Tensor, log_scale: Tensor) -> Tensor:
+        """Of u. The patches' means are guessed at, as their scales are chosen last."""
+        return (coefficient_nats(t, log_scale[:1])[0] * self.detail).sum() + (2 * t[MEANS].square()).log1p().sum() / 2
+
+    def code(self, length: int, filled: float, rng: torch.Generator) -> tuple[bytes, float]:
+        """`length` bytes for a posterior that needs the share `filled` of them, and the squared error of its sample."""
+        room = length - sum(Head.widths(self.size, length))
+        gain, budget = 0.05, filled * room * BYTE
+        for _ in range(5):
+            gain = steered(gain, self.cost(gain) / budget, 1.0)
+        mean, log_std, unit_t, gain = self.fit_side(
+            self.analyse(self.net.before(self.x / gain)) * gain, gain, budget, rng
+        )
+        t = unit_t / gain
+
+        count = round(float(kl_nats(mean, log_std).sum()) / BYTE / filled + HB)
+        count = min(max(count, layout.least_side_bytes(self.size)), room // 2)
+        side, h = self.code_side(t, mean, log_std, count)
+        spectra = best_spectra(t[MEANS][0].cpu().numpy()) if layout.patch_count(self.size) > 1 else b""
+        head = Head(gain_byte(gain), bytes(self.colour.flatten().int().tolist()), spectra, count)
+        levels, exact_hint = decoder.levels_of(self.encoder.prior, head, h, self.size)
+
+        scale = torch.from_numpy(layout.scale_of(levels))[None].to(t)
+        hint = torch.from_numpy(exact_hint / decoder.ONE).permute(2, 0, 1)[None].to(t)
+        target, expected = self.fit(t, scale, hint, gain, rng)
+        code = head.to_bytes(self.size, length) + side
+        missing = target.flatten().double().cpu().numpy()
+        for part in layout.passes(levels.ravel(), room - count):
+            # log q/p is minus half the squared error, in units of what the pass may leave.
+            a, wanted = part.scales / part.left, missing[part.numbers] / part.left
+            code += (chosen := part.blocks.search(a * wanted, -a * a / 2, self.beam)[0])
+            missing[part.numbers] -= part.scales * part.blocks.decode(chosen)
+        return code, expected
+
+    @property
+    def beam(self) -> int:
+        return self.encoder.search.beam * self.small
+
+    def side_loss(self, t: Tensor, log_scale: Tensor) -> Tensor:
+        """(B,): u's rate plus its distortion without S, in closed form; and what lies beyond the candidates' reach."""
+        log_variance = F.softplus(2 * log_scale)
+        surprise = t.square() * (-log_variance).exp()
+        loss = (log_variance + surprise) / 2
+        if PEN:
+            loss = loss + PEN * F.relu(surprise - REACH**2) * log_variance / 8
+        return (loss * self.detail).sum((1, 2, 3))
+
+    def fit_side(
+        self, unit_t: Tensor, gain: float, budget: float, rng: torch.Generator
+    ) -> tuple[Tensor, Tensor, Tensor, float]:
+        """Fit q(h), while the gain follows the budget."""
+        steps = self.encoder.search.side_steps
+        mean, log_std = (part.clone().requires_grad_() for part in self.net.side(unit_t / gain))
+        optimizer = torch.optim.Adam([{"params": [mean]}, {"params": [log_std]}], betas=(0.8, 0.99), fused=True)
+        for step in range(steps):
+            for group, lr in zip(optimizer.param_groups, (HLR, HLR / 2), strict=True):
+                group["lr"] = lr * min(1, 0.05 + 1.5 * (1 - step / steps))
+            t, noise = unit_t / gain, self.noise((-(-self.small // 2), mean.shape[1]), rng)
+            noise = torch.cat([noise, -noise])[: self.small]
+            log_scale = self.net.scales(mean + log_std.exp() * noise, *t.shape[2:])[0]
+            side_nats = kl_nats(mean, log_std).sum()
+            optimizer.zero_grad()
+            (side_nats + self.side_loss(t, log_scale).mean()).backward()
+            optimizer.step()
+            if step % 3 == 0 and step < 0.85 * steps:
+                gain = steered(gain, float(side_nats.detach() + self.nats(t, log_scale.detach())) / budget, 0.5)
+        return mean.detach(), log_std.detach(), unit_t, gain_of(gain_byte(gain))
+
+    def code_side(self, t: Tensor, mean: Tensor, log_std: Tensor, count: int) -> tuple[bytes, np.ndarray]:
+        """Of the best codes under q(h), the one that serves the image best."""
+        blocks, precision = layout.side_blocks(self.size, count), (-2 * log_std).exp()
+        terms = (term[0].cpu().numpy() for term in (mean * precision, (1 - precision) / 2))
+        codes = blocks.search(*terms, width=self.beam, keep=self.small**2 * RESC or 1)
+        samples = np.stack([blocks.decode(code) for code in codes])
+        best = int(self.side_loss(t, self.net.scales(torch.from_numpy(samples).to(t), *t.shape[2:])[0]).argmin())
+        return codes[best], samples[best]
+
+    def fit(self, t: Tensor, scale: Tensor, hint: Tensor, gain: float, rng: torch.Generator) -> tuple[Tensor, float]:
+        """Move the coefficients to be coded so that S makes the best of them. Also gives a sample's squared error."""
+        variance = 1 / (1 + scale.square())
+        share, steps, velocity = 1 - variance, self.encoder.search.fit_steps * min(self.small, 4), torch.zeros_like(t)
+        x = self.x[..., : self.size[0], : self.size[1]] / gain
+        black, white = ((level - self.colour) / 255 / gain for level in (0.5, 254.5))
+        floor, ceiling = torch.where(x < black, 0, -math.inf), torch.where(x > white, 0, math.inf)
+        for step in range(steps):
+            noise = share.sqrt() * self.noise(t.shape, rng)
+            received = (share * t + noise).requires_grad_()
+            error = (self.draw(received, hint) - x).clamp(floor, ceiling)  # beyond black and white is no error
+            (gradient,) = torch.autograd.grad(error.square().sum() / 2, received)
+            # Newton's step if S did nothing. The noise would then be all that varies, so it is taken out.
+            velocity = UM * velocity + gradient - noise + variance * t
+            t = t - ULR * (1 - step / steps) * velocity
+        sample = self.draw(share * t + share.sqrt() * self.noise(t.shape, rng), hint) * (255 * gain) + self.colour
+        return t, squared_error(sample[0].round().clamp(0, 255).cpu().numpy(), self.pixels)
+
+
+def steered(gain: float, excess: float, speed: float) -> float:
+    """Towards the gain at which the cost, now `excess` times the budget, meets it."""
+    return min(max(gain * min(max(excess, 0.3), 3) ** speed, gain_of(0)), gain_of(255))
+
+
+def best_spectra(means: np.ndarray) -> bytes:
+    """For each plane (3, rows, columns), the byte whose scales code it best."""
+    scales = layout.scale_of(layout.mean_levels(bytes(range(256)), *means.shape[1:]))  # (256, rows, columns)
+    variance, size = 1 + scales**2, np.abs(means[:, None])
+    loss = np.log(variance) + size**2 / variance + np.maximum(size - REACH * np.sqrt(variance), 0) ** 2
+    return bytes(loss.reshape(3, 256, -1)[..., 1:].sum(2).argmin(1).tolist())

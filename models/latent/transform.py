@@ -1,0 +1,111 @@
+"""A learned orthogonal transform whose basis functions overlap, so that blocks leave no borders.
+
+An image (B, 3, H, W) becomes (B, 192, H/8, W/8): a channel for each colour and each of 8 x 8 bands. The three planes of
+block means are transformed again, 4 x 4 and in place. That leaves the mean of every 32 x 32 patch at `MEANS`.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+BLOCK, PATCH, BANDS = 8, 32, 192
+LOWEST = (slice(None), slice(None, None, BLOCK**2))  # the channels of the block means
+MEANS = (*LOWEST, slice(None, None, PATCH // BLOCK), slice(None, None, PATCH // BLOCK))
+DENSE_SIDE = 128  # up to here one matrix for a whole side is faster than the stages
+
+
+def dct(size: int) -> Tensor:
+    """Orthonormal, float64; a column for each frequency."""
+    position, frequency = torch.arange(size, dtype=torch.float64)[:, None] + 0.5, torch.arange(size)
+    return (math.pi / size * position * frequency).cos() * ((2 - (frequency == 0).double()) / size).sqrt()
+
+
+def rotation(free: Tensor) -> Tensor:
+    """Cayley's map from any square matrices to orthogonal ones; 0 gives the identity."""
+    skew, identity = free - free.mT, torch.eye(free.shape[-1], device=free.device)
+    return torch.linalg.solve_ex(identity + skew, identity - skew).result
+
+
+def in_blocks(x: Tensor, matrix: Tensor, across_borders: bool) -> Tensor:
+    """Multiply each block of the last axis by `matrix`, or each run from the middle of a block to that of the next."""
+    size = len(matrix)
+    if not across_borders:
+        return (x.unflatten(-1, (-1, size)) @ matrix).flatten(-2)
+    first, inner, last = x.split([size // 2, x.shape[-1] - size, size // 2], dim=-1)
+    return torch.cat([first, in_blocks(inner, matrix, False), last], dim=-1)
+
+
+def lapped(x: Tensor, stages: Tensor, inverse: bool = False) -> Tensor:
+    """Along both axes. `stages` (S, n, n) act across the borders and inside the blocks by turns, the last inside."""
+    steps = [(matrix, (len(stages) - number) % 2 == 0) for number, matrix in enumerate(stages)]
+    steps = [(matrix.T, across) for matrix, across in reversed(steps)] if inverse else steps
+
+    def along_rows(x: Tensor) -> Tensor:
+        for matrix, across_borders in steps:
+            x = in_blocks(x, matrix, across_borders)
+        return x
+
+    if x.shape[-2] == x.shape[-1] <= DENSE_SIDE:
+        whole = along_rows(torch.eye(x.shape[-1], device=x.device))
+        return whole.T @ (x @ whole)
+    return along_rows(along_rows(x).mT).mT
+
+
+class Stages(nn.Module):
+    """Each leaves a constant alone and the last ends in a DCT, so that a flat area has no coefficient but its mean."""
+
+    basis: Tensor
+
+    def __init__(self, size: int, count: int) -> None:
+        super().__init__()
+        self.free = nn.Parameter(torch.zeros(count, size - 1, size - 1))
+        self.register_buffer("basis", dct(size).float(), persistent=False)
+
+    def forward(self) -> Tensor:
+        turned = self.basis @ rotation(F.pad(self.free, (1, 0, 1, 0)))
+        return torch.cat([turned[:-1] @ self.basis.T, turned[-1:]])
+
+
+class Transform(nn.Module):
+    opponents: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.colour = nn.Parameter(torch.zeros(3, 3))
+        self.fine, self.coarse = Stages(BLOCK, 4), Stages(PATCH // BLOCK, 2)
+        self.register_buffer("opponents", dct(3).float(), persistent=False)  # brightness, red - blue, and the rest
+
+    def forward(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The matrices that `analyse` and `synthesise` take."""
+        return self.opponents @ rotation(self.colour), self.fine(), self.coarse()
+
+
+def analyse(x: Tensor, colour: Tensor, fine: Tensor, coarse: Tensor) -> Tensor:
+    t = F.pixel_unshuffle(lapped((colour.T @ x.flatten(2)).view_as(x), fine), BLOCK)
+    return with_lowest(t, lapped(t[LOWEST], coarse))
+
+
+def synthesise(t: Tensor, colour: Tensor, fine: Tensor, coarse: Tensor) -> Tensor:
+    x = lapped(F.pixel_shuffle(with_lowest(t, lapped(t[LOWEST], coarse, inverse=True)), BLOCK), fine, inverse=True)
+    return (colour @ x.flatten(2)).view(x.shape)
+
+
+def with_lowest(t: Tensor, planes: Tensor) -> Tensor:
+    return t.slice_scatter(planes, dim=1, step=BLOCK**2)
+
+
+def across_patches(t: Tensor, inverse: bool = False) -> Tensor:
+    """A DCT of all the patches' means, in place of them, so that no mean repeats what its neighbours say."""
+    down, across = (dct(side).to(t) for side in t[MEANS].shape[2:])
+    result = t.clone()
+    result[MEANS] = down @ t[MEANS] @ across.T if inverse else down.T @ t[MEANS] @ across
+    return result
+
+
+def is_detail(t: Tensor) -> Tensor:
+    """(1, 192, h, w): 0 at the patches' means, else 1."""
+    mask = torch.ones_like(t[:1])
+    mask[MEANS] = 0
+    return mask

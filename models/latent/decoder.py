@@ -127,6 +127,7 @@ def decode_region(prior: LatentPrior, size: Sequence[int], code: bytes) -> np.nd
     head, code = Head.read(code, size)
     side, code = code[: head.side_bytes], code[head.side_bytes :]
     levels, hint = levels_of(prior, head, layout.side_blocks(size, len(side)).decode(side), size)
+    head.escape(levels)
     t = np.zeros(levels.size)
     for part in layout.passes(levels.ravel(), len(code)):
         t[part.numbers] += part.scales * part.blocks.decode(code[: len(part)])

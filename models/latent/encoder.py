@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,8 +21,9 @@ from models.latent.transform import MEANS, across_patches, analyse, is_detail, s
 
 BYTE = math.log(256)  # in nats
 SMALL = 2**13  # pixels. A smaller image gets a wider beam and more samples, which then cost next to nothing
-REACH = 3.0  # deviations up to which there are candidates enough
+REACH = 3.3  # deviations up to which there are candidates enough
 SHORTFALL_DB, RETRIES = 1.0, 3
+HM,HS,GR=3.,-3.,2.
 ULR, UM, PEN, HLR, HB, RESC, NOMEAN = 0.7, 0.5, 1.0, 0.1, 0.3, 1, 0
 
 
@@ -131,11 +132,13 @@ class Region:
 
     def nats(self, t: Tensor, log_scale: Tensor) -> Tensor:
         """Of u. The patches' means are guessed at, as their scales are chosen last."""
-        return (coefficient_nats(t, log_scale[:1])[0] * self.detail).sum() + (2 * t[MEANS].square()).log1p().sum() / 2
+        details = coefficient_nats(t, log_scale[:1])[0].clamp(max=5 * BYTE)  # an escape costs no more
+        return (details * self.detail).sum() + (2 * t[MEANS].square()).log1p().sum() / 2
 
     def code(self, length: int, filled: float, rng: torch.Generator) -> tuple[bytes, float]:
         """`length` bytes for a posterior that needs the share `filled` of them, and the squared error of its sample."""
-        room = length - sum(Head.widths(self.size, length))
+        fixed, escape_bytes = Head.widths(self.size, length)
+        room = length - sum(fixed)
         gain, budget = 0.05, filled * room * BYTE
         for _ in range(5):
             gain = steered(gain, self.cost(gain) / budget, 1.0)
@@ -151,12 +154,16 @@ class Region:
         head = Head(gain_byte(gain), bytes(self.colour.flatten().int().tolist()), spectra, count)
         levels, exact_hint = decoder.levels_of(self.encoder.prior, head, h, self.size)
 
+        most = min((room - count) // 2 // escape_bytes, 2**16 - 1)
+        head = replace(head, escapes=best_escapes(t.cpu().numpy().ravel(), levels.ravel(), escape_bytes, most))
+        head.escape(levels)
+
         scale = torch.from_numpy(layout.scale_of(levels))[None].to(t)
         hint = torch.from_numpy(exact_hint / decoder.ONE).permute(2, 0, 1)[None].to(t)
         target, expected = self.fit(t, scale, hint, gain, rng)
         code = head.to_bytes(self.size, length) + side
         missing = target.flatten().double().cpu().numpy()
-        for part in layout.passes(levels.ravel(), room - count):
+        for part in layout.passes(levels.ravel(), length - len(code)):
             # log q/p is minus half the squared error, in units of what the pass may leave.
             a, wanted = part.scales / part.left, missing[part.numbers] / part.left
             code += (chosen := part.blocks.search(a * wanted, -a * a / 2, self.beam)[0])
@@ -193,6 +200,8 @@ class Region:
             optimizer.zero_grad()
             (side_nats + self.side_loss(t, log_scale).mean()).backward()
             optimizer.step()
+            mean.data.clamp_(-HM, HM)  # what the coder can hit
+            log_std.data.clamp_(min=HS)
             if step % 3 == 0 and step < 0.85 * steps:
                 gain = steered(gain, float(side_nats.detach() + self.nats(t, log_scale.detach())) / budget, 0.5)
         return mean.detach(), log_std.detach(), unit_t, gain_of(gain_byte(gain))
@@ -233,6 +242,19 @@ def steered(gain: float, excess: float, speed: float) -> float:
 def best_spectra(means: np.ndarray) -> bytes:
     """For each plane (3, rows, columns), the byte whose scales code it best."""
     scales = layout.scale_of(layout.mean_levels(bytes(range(256)), *means.shape[1:]))  # (256, rows, columns)
-    variance, size = 1 + scales**2, np.abs(means[:, None])
-    loss = np.log(variance) + size**2 / variance + np.maximum(size - REACH * np.sqrt(variance), 0) ** 2
-    return bytes(loss.reshape(3, 256, -1)[..., 1:].sum(2).argmin(1).tolist())
+    return bytes(real_loss(means[:, None], scales).reshape(3, 256, -1)[..., 1:].sum(2).argmin(1).tolist())
+
+
+def best_escapes(t: np.ndarray, levels: np.ndarray, bytes_each: int, most: int) -> tuple[tuple[int, int], ...]:
+    """The coefficients (n,) that gain more from a level of their own than it costs."""
+    scales = layout.scale_of(levels)
+    numbers = np.flatnonzero(t**2 > REACH**2 * (1 + scales**2))
+    own = np.rint(8 * np.log(np.abs(t[numbers]))).astype(int).clip(0, layout.LEVELS - 1)
+    gained = real_loss(t[numbers], scales[numbers]) - real_loss(t[numbers], layout.scale_of(own)) - bytes_each * BYTE
+    return tuple((int(numbers[i]), int(own[i])) for i in np.argsort(-gained)[:most] if gained[i] > 0)
+
+
+def real_loss(t: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    """Rate plus distortion in nats, with the error that stays where no candidate reaches."""
+    variance = 1 + scales**2
+    return (np.log(variance) + t**2 / variance + np.maximum(np.abs(t) - REACH * np.sqrt(variance), 0) ** 2) / 2

@@ -1,10 +1,12 @@
 """What each byte of a payload means. Whole numbers alone decide it, and any bytes at all mean something.
 
 payload:  the lengths of all regions' codes but the last, 3 bytes each | the codes
-code:     gain | mean colour (3) | the spectra of the patches' means (3, unless there is one patch) | the length of h's
-          bytes (1 to 3) | h's bytes | a coarse pass over the heavy coefficients, as often as needed | the last pass
+code:     gain | mean colour (3) | the spectra of the patches' means (3, unless there is one patch) | twice the number of
+          h's bytes, plus 1 if there are escapes (1 to 3) | their number (2), and each (3 or 4)
+          | h's bytes | a coarse pass over the heavy coefficients, as often as needed | the last pass
 """
 
+import io
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -89,22 +91,34 @@ class Head:
     colour: bytes
     spectra: bytes
     side_bytes: int
+    escapes: tuple[tuple[int, int], ...] = ()  # (a coefficient's number, its level): where h says far too little
 
     @staticmethod
-    def widths(size: Sequence[int], length: int) -> list[int]:
-        """Of its fields, in a code of `length` bytes. h never takes more than half of a code."""
-        return [1, 3, 3 * (patch_count(size) > 1), 1 + (length >= 2**9) + (length >= 2**17)]
+    def widths(size: Sequence[int], length: int) -> tuple[list[int], int]:
+        """Of the fixed fields, and of an escape, in a code of `length` bytes. h never takes more than half of it."""
+        fixed = [1, 3, 3 * (patch_count(size) > 1), 1 + (length >= 2**8) + (length >= 2**16)]
+        return fixed, 3 + (3 * math.prod(padded(size)) > 2**16)
 
     def to_bytes(self, size: Sequence[int], length: int) -> bytes:
-        side_bytes = self.side_bytes.to_bytes(self.widths(size, length)[-1], "little")
-        return bytes([self.gain]) + self.colour + self.spectra + side_bytes
+        fixed, each = self.widths(size, length)
+        numbers = [(2 * self.side_bytes + bool(self.escapes), fixed[-1])]
+        if self.escapes:
+            numbers += [(len(self.escapes), 2), *((256 * number + level, each) for number, level in self.escapes)]
+        return bytes([self.gain, *self.colour, *self.spectra]) + b"".join(x.to_bytes(n, "little") for x, n in numbers)
 
     @classmethod
     def read(cls, code: bytes, size: Sequence[int]) -> tuple[Self, bytes]:
-        """And the rest of the code."""
-        ends = list(accumulate(cls.widths(size, len(code)), initial=0))
-        gain, colour, spectra, side = (code[start:end].ljust(end - start, b"\0") for start, end in pairwise(ends))
-        return cls(gain[0], colour, spectra, int.from_bytes(side, "little")), code[ends[-1] :]
+        """And the rest of the code. Beyond its end come zeros."""
+        source, (fixed, each) = io.BytesIO(code), cls.widths(size, len(code))
+        gain, colour, spectra, side = (source.read(width).ljust(width, b"\0") for width in fixed)
+        side_bytes, escaped = divmod(int.from_bytes(side, "little"), 2)
+        entries = source.read(each * int.from_bytes(source.read(2 * escaped), "little"))
+        escapes = [divmod(int.from_bytes(entries[at : at + each], "little"), 256) for at in range(0, len(entries), each)]
+        return cls(gain[0], colour, spectra, side_bytes, tuple(escapes)), source.read()
+
+    def escape(self, levels: np.ndarray) -> None:
+        for number, level in self.escapes:
+            levels.flat[number % levels.size] = level % LEVELS
 
 
 def side_blocks(size: Sequence[int], count: int) -> Blocks:

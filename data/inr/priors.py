@@ -116,8 +116,10 @@ def _restored(arrays: dict[str, np.ndarray], stored: Mapping[str, Any]) -> AnyPr
         return LatentPrior(stored["width"], stored["depth"], arrays, stored["bpp"])
     return Prior(
         Architecture(**stored["architecture"]),
-        scheme=Scheme(tuple(arrays["loads"].tolist()), **stored["blocks"]),
-        **{name: arrays[name] for name in ("centre", "scale", "log_std")},
+        arrays["centre"],
+        arrays["scale"],
+        Scheme(tuple(arrays["loads"].tolist()), **stored["blocks"]),
+        log_std=arrays["log_std"],
         **stored["settings"] | {"tile": tuple(stored["settings"]["tile"])},
     )
 

@@ -53,9 +53,8 @@ class Blocks:
 def deal(loads: np.ndarray, blocks: int) -> Blocks:
     """Even out whole-number loads over the blocks: heaviest first, in rounds. A value of load 0 is in no block."""
     waiting = np.flatnonzero(loads)
-    waiting = waiting[
-        np.argsort(split_mix(0, waiting) >> np.uint64(16) | (~loads[waiting]).astype(np.uint64) << np.uint64(48))
-    ]
+    heaviest_first = (~loads[waiting]).astype(np.uint64) << np.uint64(48)
+    waiting = waiting[np.argsort(heaviest_first | split_mix(0, waiting) >> np.uint64(16), kind="stable")]
     totals, members = np.zeros(blocks, np.int64), np.full((blocks, MOST_VALUES), -1)
     if blocks > 1:  # the first block has only 256 candidates, and of the last only the best counts
         totals[[0, -1]] = np.array([1, -1]) * (2 * int(loads.sum()) // (5 * blocks))
@@ -92,7 +91,7 @@ def _highest(scores: np.ndarray, count: int) -> np.ndarray:
     """Their places. The maxima of a few times as many groups give a bar that few more than `count` pass."""
     if len(scores) <= count:
         return np.arange(len(scores))
-    places = np.arange(len(scores)) if len(scores) < 128 * count or len(scores) % 64 else None
-    if places is None:
-        places = np.flatnonzero(scores >= np.partition(scores.reshape(64, -1).max(0), -count)[-count])
+    if len(scores) < 128 * count:
+        return np.argpartition(scores, -count)[-count:]
+    places = np.flatnonzero(scores >= np.partition(scores.reshape(64, -1).max(0), -count)[-count])
     return places[np.argpartition(scores[places], -count)[-count:]]

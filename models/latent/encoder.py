@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Generator, Tensor
 
 from common.seeding import generator
 from models.inr.candidates import kl_nats
 from models.latent import decoder, layout
 from models.latent.layout import Head, gain_byte, gain_of
-from models.latent.network import coefficient_nats
+from models.latent.network import channels_last, coefficient_nats
 from models.latent.prior import LatentPrior
 from models.latent.transform import MEANS, across_patches, analyse, is_detail, synthesise
 
@@ -23,8 +23,7 @@ BYTE = math.log(256)  # in nats
 SMALL = 2**13  # pixels. A smaller image gets a wider beam and more samples, which then cost next to nothing
 REACH = 3.3  # deviations up to which there are candidates enough
 SHORTFALL_DB, RETRIES = 1.0, 3
-HM,HS,GR=3.,-3.,2.
-ULR, UM, PEN, HLR, HB, RESC, NOMEAN = 0.7, 0.5, 1.0, 0.1, 0.3, 1, 0
+SIDE_LR, FIT_LR, FIT_MOMENTUM = 0.07, 0.7, 0.5
 
 
 @dataclass(frozen=True)
@@ -56,10 +55,8 @@ class Encoder:
     def encode(self, image: np.ndarray, payload: int, tick: Callable[[int], Any] = lambda _: None) -> Coded:
         """An image (3, H, W) in exactly `payload` bytes. `tick` gets the pixels of each finished region."""
         parts = [image[:, rows, columns] for rows, columns in layout.regions(image.shape[1:])]
-        results = []
-        for part, length in zip(
-            parts, self.share(parts, payload - layout.LENGTH_BYTES * (len(parts) - 1)), strict=True
-        ):
+        lengths, results = self.share(parts, payload - layout.LENGTH_BYTES * (len(parts) - 1)), []
+        for part, length in zip(parts, lengths, strict=True):
             results.append(self.checked(part, length))
             tick(part[0].size)
         codes, shortfalls, retries = zip(*results, strict=True)
@@ -114,14 +111,14 @@ class Region:
         self.detail = is_detail(self.plain)
 
     def analyse(self, x: Tensor) -> Tensor:
-        return across_patches(analyse(x, *self.encoder.matrices))
+        return channels_last(across_patches(analyse(x, *self.encoder.matrices)))  # as the scales are
 
     def draw(self, received: Tensor, hint: Tensor) -> Tensor:
         y = synthesise(across_patches(received, inverse=True), *self.encoder.matrices)
         with self.encoder.autocast():
             return self.net.after(y, hint)[..., : self.size[0], : self.size[1]]
 
-    def noise(self, shape: Sequence[int], rng: torch.Generator) -> Tensor:
+    def noise(self, shape: Sequence[int], rng: Generator) -> Tensor:
         return torch.randn(shape, generator=rng).to(self.x.device)
 
     def cost(self, gain: float) -> float:
@@ -135,19 +132,18 @@ class Region:
         details = coefficient_nats(t, log_scale[:1])[0].clamp(max=5 * BYTE)  # an escape costs no more
         return (details * self.detail).sum() + (2 * t[MEANS].square()).log1p().sum() / 2
 
-    def code(self, length: int, filled: float, rng: torch.Generator) -> tuple[bytes, float]:
+    def code(self, length: int, filled: float, rng: Generator) -> tuple[bytes, float]:
         """`length` bytes for a posterior that needs the share `filled` of them, and the squared error of its sample."""
         fixed, escape_bytes = Head.widths(self.size, length)
         room = length - sum(fixed)
         gain, budget = 0.05, filled * room * BYTE
         for _ in range(5):
             gain = steered(gain, self.cost(gain) / budget, 1.0)
-        mean, log_std, unit_t, gain = self.fit_side(
-            self.analyse(self.net.before(self.x / gain)) * gain, gain, budget, rng
-        )
+        unit_t = self.analyse(self.net.before(self.x / gain)) * gain
+        mean, log_std, gain = self.fit_side(unit_t, gain, budget, rng)
         t = unit_t / gain
 
-        count = round(float(kl_nats(mean, log_std).sum()) / BYTE / filled + HB)
+        count = math.ceil(1.05 * float(kl_nats(mean, log_std).sum()) / BYTE / filled)  # the coder falls a little short
         count = min(max(count, layout.least_side_bytes(self.size)), room // 2)
         side, h = self.code_side(t, mean, log_std, count)
         spectra = best_spectra(t[MEANS][0].cpu().numpy()) if layout.patch_count(self.size) > 1 else b""
@@ -175,47 +171,43 @@ class Region:
         return self.encoder.search.beam * self.small
 
     def side_loss(self, t: Tensor, log_scale: Tensor) -> Tensor:
-        """(B,): u's rate plus its distortion without S, in closed form; and what lies beyond the candidates' reach."""
+        """(B,): u's rate plus its distortion without S, in closed form."""
         log_variance = F.softplus(2 * log_scale)
-        surprise = t.square() * (-log_variance).exp()
-        loss = (log_variance + surprise) / 2
-        if PEN:
-            loss = loss + PEN * F.relu(surprise - REACH**2) * log_variance / 8
-        return (loss * self.detail).sum((1, 2, 3))
+        return ((log_variance + t.square() * (-log_variance).exp()) * self.detail).sum((1, 2, 3)) / 2
 
-    def fit_side(
-        self, unit_t: Tensor, gain: float, budget: float, rng: torch.Generator
-    ) -> tuple[Tensor, Tensor, Tensor, float]:
-        """Fit q(h), while the gain follows the budget."""
+    def fit_side(self, unit_t: Tensor, gain: float, budget: float, rng: Generator) -> tuple[Tensor, Tensor, float]:
+        """Fit q(h), while the gain follows the budget. `unit_t` are the coefficients at a gain of 1."""
         steps = self.encoder.search.side_steps
         mean, log_std = (part.clone().requires_grad_() for part in self.net.side(unit_t / gain))
         optimizer = torch.optim.Adam([{"params": [mean]}, {"params": [log_std]}], betas=(0.8, 0.99), fused=True)
         for step in range(steps):
-            for group, lr in zip(optimizer.param_groups, (HLR, HLR / 2), strict=True):
+            for group, lr in zip(optimizer.param_groups, (SIDE_LR, SIDE_LR / 2), strict=True):
                 group["lr"] = lr * min(1, 0.05 + 1.5 * (1 - step / steps))
             t, noise = unit_t / gain, self.noise((-(-self.small // 2), mean.shape[1]), rng)
             noise = torch.cat([noise, -noise])[: self.small]
             log_scale = self.net.scales(mean + log_std.exp() * noise, *t.shape[2:])[0]
             side_nats = kl_nats(mean, log_std).sum()
             optimizer.zero_grad()
-            (side_nats + self.side_loss(t, log_scale).mean()).backward()
+            variance = log_scale.detach().mul(-2).sigmoid_()  # `side_loss`'s slope, at a third of autograd's cost
+            slope = (1 - variance).mul_(1 - t.square() * variance).mul_(self.detail / len(noise))
+            torch.autograd.backward([side_nats, log_scale], [None, slope])
             optimizer.step()
-            mean.data.clamp_(-HM, HM)  # what the coder can hit
-            log_std.data.clamp_(min=HS)
+            mean.data.clamp_(-3, 3)  # what the coder can hit
+            log_std.data.clamp_(min=-3)
             if step % 3 == 0 and step < 0.85 * steps:
                 gain = steered(gain, float(side_nats.detach() + self.nats(t, log_scale.detach())) / budget, 0.5)
-        return mean.detach(), log_std.detach(), unit_t, gain_of(gain_byte(gain))
+        return mean.detach(), log_std.detach(), gain_of(gain_byte(gain))
 
     def code_side(self, t: Tensor, mean: Tensor, log_std: Tensor, count: int) -> tuple[bytes, np.ndarray]:
         """Of the best codes under q(h), the one that serves the image best."""
         blocks, precision = layout.side_blocks(self.size, count), (-2 * log_std).exp()
-        terms = (term[0].cpu().numpy() for term in (mean * precision, (1 - precision) / 2))
-        codes = blocks.search(*terms, width=self.beam, keep=self.small**2 * RESC or 1)
+        linear, square = (term[0].cpu().numpy() for term in (mean * precision, (1 - precision) / 2))
+        codes = blocks.search(linear, square, self.beam, keep=self.small**2)
         samples = np.stack([blocks.decode(code) for code in codes])
         best = int(self.side_loss(t, self.net.scales(torch.from_numpy(samples).to(t), *t.shape[2:])[0]).argmin())
         return codes[best], samples[best]
 
-    def fit(self, t: Tensor, scale: Tensor, hint: Tensor, gain: float, rng: torch.Generator) -> tuple[Tensor, float]:
+    def fit(self, t: Tensor, scale: Tensor, hint: Tensor, gain: float, rng: Generator) -> tuple[Tensor, float]:
         """Move the coefficients to be coded so that S makes the best of them. Also gives a sample's squared error."""
         variance = 1 / (1 + scale.square())
         share, steps, velocity = 1 - variance, self.encoder.search.fit_steps * min(self.small, 4), torch.zeros_like(t)
@@ -228,8 +220,8 @@ class Region:
             error = (self.draw(received, hint) - x).clamp(floor, ceiling)  # beyond black and white is no error
             (gradient,) = torch.autograd.grad(error.square().sum() / 2, received)
             # Newton's step if S did nothing. The noise would then be all that varies, so it is taken out.
-            velocity = UM * velocity + gradient - noise + variance * t
-            t = t - ULR * (1 - step / steps) * velocity
+            velocity = FIT_MOMENTUM * velocity + gradient - noise + variance * t
+            t = t - FIT_LR * (1 - step / steps) * velocity
         sample = self.draw(share * t + share.sqrt() * self.noise(t.shape, rng), hint) * (255 * gain) + self.colour
         return t, squared_error(sample[0].round().clamp(0, 255).cpu().numpy(), self.pixels)
 

@@ -1,8 +1,8 @@
 """What each byte of a payload means. Whole numbers alone decide it, and any bytes at all mean something.
 
 payload:  the lengths of all regions' codes but the last, 3 bytes each | the codes
-code:     gain | mean colour (3) | the spectra of the patches' means (3, unless there is one patch) | twice the number of
-          h's bytes, plus 1 if there are escapes (1 to 3) | their number (2), and each (3 or 4)
+code:     gain | mean colour (3) | the spectra of the patches' means (3, unless there is one patch)
+          | twice the number of h's bytes, plus 1 if there are escapes (1 to 3) | their number (2), and each (3 or 4)
           | h's bytes | a coarse pass over the heavy coefficients, as often as needed | the last pass
 """
 
@@ -113,7 +113,7 @@ class Head:
         gain, colour, spectra, side = (source.read(width).ljust(width, b"\0") for width in fixed)
         side_bytes, escaped = divmod(int.from_bytes(side, "little"), 2)
         entries = source.read(each * int.from_bytes(source.read(2 * escaped), "little"))
-        escapes = [divmod(int.from_bytes(entries[at : at + each], "little"), 256) for at in range(0, len(entries), each)]
+        escapes = [divmod(int.from_bytes(entries[i : i + each], "little"), 256) for i in range(0, len(entries), each)]
         return cls(gain[0], colour, spectra, side_bytes, tuple(escapes)), source.read()
 
     def escape(self, levels: np.ndarray) -> None:

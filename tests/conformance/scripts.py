@@ -44,6 +44,9 @@ SCRIPTS = [
         has_loader=False,
         scoring=QUICKLY,
     ),
+    Script(
+        "run_inr_compress.py", "--val-images 2", scoring="--effort fast --count 4", preset="latent-smoke", kinked=True
+    ),
     GIFS := Script(
         "train_gifs.py",
         "--n-val 2",

@@ -22,6 +22,15 @@ from tests.samples import write_photos
 
 SCRIPT, FIXTURES = ROOT / "run_inr_compress.py", ROOT / "tests/fixtures"
 QUICK = ("--fit-steps", 100, "--refine-steps", 2)
+MACHINES = pytest.mark.parametrize(
+    "env",
+    [
+        {"OMP_NUM_THREADS": "1"},
+        {"OMP_NUM_THREADS": "2"},
+        {"OPENBLAS_CORETYPE": "Nehalem", "NPY_DISABLE_CPU_FEATURES": "X86_V3 X86_V4"},
+    ],
+    ids=["1 thread", "2 threads", "no AVX"],
+)
 
 
 @pytest.fixture
@@ -287,15 +296,7 @@ def test_bad_input_gets_one_message(inr, tmp_path, words, message):
     assert not (tmp_path / "encoded").exists()
 
 
-@pytest.mark.parametrize(
-    "env",
-    [
-        {"OMP_NUM_THREADS": "1"},
-        {"OMP_NUM_THREADS": "2"},
-        {"OPENBLAS_CORETYPE": "Nehalem", "NPY_DISABLE_CPU_FEATURES": "X86_V3 X86_V4"},
-    ],
-    ids=["1 thread", "2 threads", "no AVX"],
-)
+@MACHINES
 def test_the_golden_files_decode_to_the_golden_pixels_in_a_fresh_process(jobs, tmp_path, env):
     priors = [FIXTURES / f"inr_v1_{name}.safetensors" for name in ("prior", "whole_prior")]
     for name, prior in zip(("inr_v1", "inr_v1_whole"), priors, strict=True):

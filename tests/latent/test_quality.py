@@ -1,0 +1,32 @@
+"""Quality on images that neither training nor tuning has seen."""
+
+import json
+import sys
+
+import pytest
+
+from tests.jobs import ROOT
+
+SCRIPT = [sys.executable, ROOT / "run_inr_compress.py"]
+pytestmark = pytest.mark.slow
+
+
+def scored(jobs, *flags):
+    jobs.start(*SCRIPT, "evaluate", "--checkpoint", "run", *flags).succeeds(900)
+    return json.loads((jobs.folder / "run/eval.json").read_text())
+
+
+def test_cifar10_at_128_bytes_after_a_fifth_of_the_presets_training(jobs, outside_data):
+    data = ("--data-dir", outside_data("cifar10"))
+    jobs.start(*SCRIPT, "--config", "latent-cifar10-cpu", *data, "--steps", 1400, "--run-dir", "run").succeeds(1800)
+    result, unfitted = (scored(jobs, "--count", 32, *flags) for flags in ([], ["--fit-steps", 1]))
+    assert all(item["bytes"] == 128 and item["psnr"]["latent"] > item["psnr"]["linear"] for item in result["items"])
+    ours, without = (one["scores"]["own rate"]["psnr"]["latent"] for one in (result, unfitted))
+    assert ours >= 29.3 and ours > without
+
+
+def test_the_demos_prior_beats_webp_and_avif_on_a_textured_photo(jobs, outside_data):
+    jobs.start(*SCRIPT, "--config", "latent-demo", "--run-dir", "run").succeeds(1800)
+    photo = outside_data("kodak") / "kodim05.png"
+    scores = scored(jobs, "--data-dir", photo, "--bpp", 0.3)["scores"]["0.3 bpp"]["psnr"]
+    assert scores["latent"] > max(scores["WebP"] + 1, scores["AVIF"])

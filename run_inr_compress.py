@@ -23,6 +23,7 @@ from typing import Any, Literal, cast
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from common.checkpoints import Checkpoints
 from common.cli import parse
@@ -69,7 +70,7 @@ from models.latent.transform import PATCH
 from models.muon import AdamAndMuon
 
 # ----------------------------------------------------------------------------------------------------------------------
-# Learning a prior
+# Training
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -153,13 +154,11 @@ PRESETS: dict[str, Mapping[str, Any]] = {
     "latent-photo": PHOTOS | {"steps": 7000},
     "latent-cifar10-cpu": LATENT | {"bytes": 128, "tiles": 50_000, "global_batch": 16, "steps": 7000},
 }
-SEARCHES = {"fast": Search(20, 0, 64), "normal": Search(), "high": (HIGH := Search(200, 24, 1024)), "paper": HIGH}
 COMBINER_ONLY = (
     "whole features frequencies hidden layers w0 c spread beta centre_lr scale_lr update_every pixel_share val_steps "
     "block_bits block_size candidate_seed"
 )
 ONLY_FOR = {"combiner": COMBINER_ONLY.split(), "latent": ["width", "depth", "tiles", "gain_spread", "muon_lr"]}
-EFFORTS = {"fast": Effort(300, 4), "normal": Effort(1000, 15), "high": Effort(4000, 60), "paper": Effort(25_000, 12)}
 
 # cambridge-mlg/combiner's spellings; its config files go through `original.translate`. None: ignored with a warning.
 ANY = {"dataset": "dataset", "port_offset": None}
@@ -190,11 +189,18 @@ class Shard:
         self.beta.copy_(state["beta"])
 
 
+def over_ranks(part: Tensor, world: World) -> Tensor:
+    """The sum, in place and without the host waiting."""
+    if world.size > 1:
+        torch.distributed.all_reduce(part)
+    return part
+
+
 @torch.no_grad()
 def update_prior(net: PriorNet, q: Posteriors, tiles: int, world: World) -> None:
     """The Gaussian nearest to all ranks' posteriors, in closed form. They are whitened again, and so do not move."""
     moments = torch.stack([q.mean, q.mean**2 + (2 * q.log_std).exp()]).sum(1, dtype=torch.float64)
-    mean, square = world.sum(moments) / tiles
+    mean, square = over_ranks(moments, world) / tiles
     mean, deviation = mean.float(), (square - mean**2).sqrt().float()
     net.centre.addcmul_(net.log_scale.exp(), mean)
     net.log_scale.add_(deviation.log())
@@ -289,12 +295,12 @@ def train_combiner(cfg: Config, world: World) -> None:
             if step % cfg.update_every == 0:
                 update_prior(net, q, count, world)
                 if payload:  # steer beta towards the rate, which is approached from twice as high
-                    cost = world.sum(q.kl().sum(dtype=torch.float64)) / count / math.log(256)
+                    cost = over_ranks(q.kl().sum(dtype=torch.float64), world) / count / math.log(256)
                     shard.beta *= (cost / payload / max(2 - progress / 0.6, 1)).sqrt().clamp(1 / 1.1, 1.1)
 
             scores = {}
             if cfg.due(step, cfg.eval_every):
-                preview = cfg.run_dir / "samples" / f"step_{step:08d}.png"
+                preview = cfg.preview_path(step)
                 prior, effort = cast(Prior, current().prior), Effort(cfg.val_steps, 0, cfg.lr)
                 scores = validate_combiner(prior, tiles.val.numpy(), effort, cfg.micro_batch, preview, world)
                 log.image(step, "samples", preview)
@@ -315,7 +321,7 @@ def train_latent(cfg: Config, world: World) -> None:
     cfg = cfg.resolved(len(tiles.train), world.size)
     seed_torch(cfg.seed, "weights")
     net = LatentNet(cfg.width, cfg.depth).to(world.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    size = sum(parameter.numel() for parameter in net.parameters())
+    size = sum(map(torch.numel, net.parameters()))
     world.print(f"{tiles}\n{size:,} parameters around {bpp:.3g} bpp, {cfg.steps:,} steps, {world}: {cfg.run_dir}")
     if cfg.dry_run:
         return
@@ -355,7 +361,7 @@ def train_latent(cfg: Config, world: World) -> None:
 
             scores = {}
             if cfg.due(step, cfg.eval_every):
-                preview = cfg.run_dir / "samples" / f"step_{step:08d}.png"
+                preview = cfg.preview_path(step)
                 scores = validate_latent(current(), held_out, preview, world)
                 log.image(step, "samples", preview)
             log.add(step, loss=totals.sum(), kl_bpp=totals[1] / math.log(2), grad_norm=grad_norm, **scores)
@@ -369,11 +375,18 @@ def write_prior(file: PriorFile, cfg: Config, world: World) -> None:
 
 
 # ----------------------------------------------------------------------------------------------------------------------
-# Using a prior
+# Using a model
+
+EFFORTS = {"fast": Effort(300, 4), "normal": Effort(1000, 15), "high": Effort(4000, 60), "paper": Effort(25_000, 12)}
+SEARCHES = {"fast": Search(20, 0, 64), "normal": Search(), "high": (HIGH := Search(200, 24, 1024)), "paper": HIGH}
+NOT_FOR = {
+    "COMBINER": "side_steps beam",
+    "latent": "refine_steps lr adjust_every adjust_most slack a_star block_bits block_size candidate_seed",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
-class PriorOptions(Options):
+class ModelOptions(Options):
     checkpoint: Path | None = option(None, "a prior, a run folder or a checkpoint")
     run_dir: Path | None = option(None, "stands in for --checkpoint")
     output: Path | None = option(None, "folder to write to (default: inside the run's folder)")
@@ -390,7 +403,7 @@ class PriorOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EncoderOptions(Blocks, PriorOptions):
+class EncoderOptions(Blocks, ModelOptions):
     effort: Literal["fast", "normal", "high", "paper"] = option("normal", "each takes about 4 times the one before")
     fit_steps: int | None = option(None, "overrule the effort's steps of fitting", least=1)
     side_steps: int | None = option(None, "the latent model's steps of fitting its side latents", least=0)
@@ -415,7 +428,7 @@ class EncodeConfig(EncoderOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DecodeConfig(PriorOptions):
+class DecodeConfig(ModelOptions):
     inputs: tuple[Path, ...] = inputs(
         ".inr files, or folders of them. Without --checkpoint, priors beside them are tried"
     )
@@ -429,13 +442,7 @@ class EvaluateConfig(EncoderOptions):
     beside: Path | None = option(None, "another prior or run, to score at the same sizes")
 
 
-NOT_FOR = {
-    "COMBINER": "side_steps beam",
-    "latent": "refine_steps lr adjust_every adjust_most slack a_star block_bits block_size candidate_seed",
-}
-
-
-def open_prior(cfg: EncoderOptions) -> PriorFile:
+def open_model(cfg: EncoderOptions) -> PriorFile:
     file = load_prior(cfg.source)
     for name in () if getattr(cfg, "beside", None) else NOT_FOR[file.model].split():
         if getattr(cfg, name) != getattr(EncoderOptions, name):
@@ -445,7 +452,7 @@ def open_prior(cfg: EncoderOptions) -> PriorFile:
     return replace(file, prior=replace(file.prior, scheme=with_block_flags(file.prior.scheme, cfg.to_dict())))
 
 
-def chosen(cfg: PriorOptions, items: Sequence[Any]) -> Sequence[Any]:
+def chosen(cfg: ModelOptions, items: Sequence[Any]) -> Sequence[Any]:
     if cfg.image_id and cfg.image_id > len(items):
         raise InputError(f"--image-id {cfg.image_id}: there are only {len(items)} images")
     return items[cfg.image_id - 1 : cfg.image_id] if cfg.image_id else items
@@ -464,15 +471,13 @@ def encode_tasks(tasks: Sequence[Task], prior: AnyPrior, cfg: EncoderOptions, wo
 
 def encode(cfg: EncodeConfig, world: World) -> None:
     """Compress images to .inr files of an exact size. The same command goes on where it stopped."""
-    file, output = open_prior(cfg), cfg.folder("encoded")
+    file, output = open_model(cfg), cfg.folder("encoded")
     index, _, shards = cfg.shard.partition("/")
     if not (index.isdecimal() and shards.isdecimal() and int(index) < int(shards)):
         raise InputError(f"--shard must be like 0/4 to 3/4, not {cfg.shard!r}")
     files = find_inputs(cfg.inputs, lambda folder: natural_order(list_images(folder)), "images")[: cfg.count]
-    named = chosen(cfg, list(zip(files, unique_stems(path.stem for path in files), strict=True)))[
-        int(index) :: int(shards)
-    ]
-    pictures = pictures_of(named, speak=world.is_main)
+    named = chosen(cfg, list(zip(files, unique_stems(path.stem for path in files), strict=True)))
+    pictures = pictures_of(named[int(index) :: int(shards)], world)
     tasks = [Task(p, payload_of(file.prior, p, cfg.bytes, cfg.bpp), output / f"{p.stem}.inr") for p in pictures]
     world.print(f"{len(tasks)} images, {world}: {output}")
     if cfg.dry_run or not tasks:
@@ -486,10 +491,8 @@ def encode(cfg: EncodeConfig, world: World) -> None:
 
 def decode(cfg: DecodeConfig, world: World) -> None:
     """Turn .inr files into PNGs. That takes the prior and nothing else, and gives the same pixels everywhere."""
-    files = chosen(
-        cfg, find_inputs(cfg.inputs, lambda folder: natural_order(list(folder.rglob("[!.]*.inr"))), ".inr files")
-    )
-    source = cfg.checkpoint or cfg.run_dir
+    found = find_inputs(cfg.inputs, lambda folder: natural_order(list(folder.rglob("[!.]*.inr"))), ".inr files")
+    files, source = chosen(cfg, found), cfg.checkpoint or cfg.run_dir
     folders = [*filter(None, [source]), *(path.parent for path in files if not cfg.checkpoint)]
     priors = [load_prior(source).prior] if source else []
     priors += [read_prior(path).prior for path in priors_in(folders)]  # a run keeps those that it has replaced
@@ -513,13 +516,13 @@ def decode(cfg: DecodeConfig, world: World) -> None:
 
 def evaluate(cfg: EvaluateConfig, world: World) -> None:
     """Encode images, decode the files, and score them beside JPEG, WebP, AVIF and a linear model at equal size."""
-    file, output = open_prior(cfg), cfg.folder(".")
+    file, output = open_model(cfg), cfg.folder(".")
     if cfg.data_dir:
-        pictures = pictures_to_score(cfg.data_dir, cfg.count, world.is_main)
+        pictures = pictures_to_score(cfg.data_dir, cfg.count, world)
     else:
         trained = training_config(cfg.source)
         data_dir = trained["data_dir"] and Path(trained["data_dir"])
-        pictures = pictures_to_score(data_dir, cfg.count, world.is_main, held_out=trained["val_images"])
+        pictures = pictures_to_score(data_dir, cfg.count, world, held_out=trained["val_images"])
     pictures = list(chosen(cfg, pictures))
     rates: dict[str, tuple[int | None, float | None]] = {f"{size} bytes": (size, None) for size in cfg.bytes or ()}
     rates = rates or {f"{bpp:g} bpp": (None, bpp) for bpp in cfg.bpp or ()} or {"own rate": (None, None)}

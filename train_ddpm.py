@@ -124,9 +124,8 @@ OLD_FLAGS: dict[str, Mapping[str, str | None]] = {
 # fmt: on
 
 
-def learning_rate(cfg: Config, done: int) -> float:
-    """For the step that follows `done` steps."""
-    warmup = min(cfg.warmup_steps, cfg.steps // 2)
+def learning_rate(cfg: Config, step: int) -> float:
+    done, warmup = step - 1, min(cfg.warmup_steps, cfg.steps // 2)
     if done < warmup:
         return cfg.lr * (cfg.warmup_from + (1 - cfg.warmup_from) * done / warmup)
     progress = (done - warmup) / (cfg.steps - warmup)
@@ -157,7 +156,7 @@ def denoising_loss(net: Network, diffusion: Diffusion, batch: Batch, world: Worl
 def train(cfg: Config, world: World) -> None:
     """Train a model, or go on training it."""
     cfg, data, net, process = prepare_training(cfg, world)
-    parameters = sum(parameter.numel() for parameter in net.parameters())
+    parameters = sum(map(torch.numel, net.parameters()))
     world.print(f"{data}\n{parameters:,} parameters, {cfg.steps:,} steps of {cfg.global_batch}, {world}: {cfg.run_dir}")
     if cfg.dry_run:
         return
@@ -181,7 +180,7 @@ def train(cfg: Config, world: World) -> None:
     with log.recording(done):
         for step, batch in batches(load, len(data.train), cfg, world, done):
             seed_torch(cfg.seed, "dropout", step, world.rank)
-            lr = optimizer.param_groups[0]["lr"] = learning_rate(cfg, step - 1)
+            lr = optimizer.param_groups[0]["lr"] = learning_rate(cfg, step)
             loss = torch.zeros((), device=world.device)
             for part in micro_batches(model, batch, cfg.micro_batch):
                 # Through the wrapper, or the ranks drift apart. DDP takes their mean, hence the factor.
@@ -193,8 +192,10 @@ def train(cfg: Config, world: World) -> None:
 
             scores = {}
             if cfg.due(step, cfg.eval_every):
+                preview = cfg.preview_path(step)
                 scores = validate(ema, diffusion, data.held_out.subset(cfg.val_images), cfg, world)
-                log.image(step, "samples", preview(ema, process, step, cfg, world))
+                write_preview(ema, process, cfg, preview, world)
+                log.image(step, "samples", preview)
             log.add(step, loss=loss, grad_norm=grad_norm, lr=lr, **scores)
             checkpoints.save_if_due(step, score=scores.get("val_loss"))
 
@@ -247,14 +248,12 @@ def validate(net: UNet, diffusion: Diffusion, images: ImageSet, cfg: Config, wor
     return {"val_loss": torch.cat(world.map(losses, len(images), batch_size)).double().mean().item()}
 
 
-def preview(net: UNet, process: Process, step: int, cfg: Config, world: World) -> Path:
+def write_preview(net: UNet, process: Process, cfg: Config, path: Path, world: World) -> None:
     """A grid from the same 16 noises every time."""
     draw = partial(draw_samples, Sampler(net, process), net.arch, cfg.seed, world)
     images = torch.cat(world.map(draw, 16, cfg.micro_batch or 16))
-    path = cfg.run_dir / "samples" / f"step_{step:08d}.png"
     if world.is_main:
         write_image(path, grid(images))
-    return path
 
 
 # ----------------------------------------------------------------------------------------------------------------------

@@ -163,7 +163,7 @@ def shape_losses(prediction: Prediction, batch: Batch, cfg: Config) -> Tensor:
 def train(cfg: Config, world: World) -> None:
     """Train a network, or go on training it. What is not prepared yet is prepared first."""
     cfg, data, net = prepare_training(cfg, world)
-    size = f"{cfg.encoder} encoder, {sum(parameter.numel() for parameter in net.parameters()):,} parameters"
+    size = f"{cfg.encoder} encoder, {sum(map(torch.numel, net.parameters())):,} parameters"
     world.print(f"{describe(data.splits)}\n{size}, {cfg.steps:,} steps of {cfg.global_batch}, {world}: {cfg.run_dir}")
     if cfg.dry_run:
         return
@@ -195,7 +195,7 @@ def train(cfg: Config, world: World) -> None:
 
             scores = {}
             if cfg.due(step, cfg.eval_every):
-                preview = cfg.run_dir / "samples" / f"step_{step:08d}.png"
+                preview = cfg.preview_path(step)
                 scores = validate(net.eval(), data.val, cfg, world) | mesh_preview(net, data, cfg, preview, world)
                 log.image(step, "samples", preview)
                 net.train()
@@ -305,7 +305,7 @@ DEMO_RUN = Path("runs/demo/gifs")
 
 
 @dataclass(frozen=True, kw_only=True)
-class MeshOptions(Data):
+class ModelOptions(Data):
     checkpoint: Path | None = option(None, f"a run folder, a checkpoint, or the original's .tar (default: {DEMO_RUN})")
     run_dir: Path | None = option(None, "stands in for --checkpoint")
     output: Path | None = option(None, "folder to write to (default: in the run's folder)")
@@ -316,18 +316,13 @@ class MeshOptions(Data):
     split: Literal["train", "val", "test", "all"] | None = option(None, "default: test; all of a new --data-dir")
     count: int | None = option(None, "take only the first so many shapes of the split", least=1)
 
-    def open_model(self, world: World) -> Model:
-        if not (self.checkpoint or self.run_dir or run_checkpoints(DEMO_RUN)):
-            raise InputError("which model? Give --checkpoint, or first train the demo's: train_gifs.py --config demo")
-        return load_model(self.checkpoint or self.run_dir or DEMO_RUN, self, world.device)
-
     def extraction(self, net: Net, cloud: np.ndarray) -> Extraction:
         resolution = self.resolution or (suited_resolution(cloud) if isinstance(net, NearestNet) else 120)
         return Extraction(resolution, net.reach, self.agreement, self.clean, self.refine)
 
 
 @dataclass(frozen=True, kw_only=True)
-class GenerateConfig(MeshOptions):
+class GenerateConfig(ModelOptions):
     clouds: tuple[Path, ...] = inputs(
         ".ply, .xyz, .csv, .npy or .npz files, or folders (default: the data's test split)"
     )
@@ -336,8 +331,14 @@ class GenerateConfig(MeshOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvaluateConfig(MeshOptions):
+class EvaluateConfig(ModelOptions):
     score_samples: int = option(100_000, "of each surface; the floor falls as they rise", least=100, most=10**7)
+
+
+def open_model(cfg: ModelOptions, world: World) -> Model:
+    if not (cfg.checkpoint or cfg.run_dir or run_checkpoints(DEMO_RUN)):
+        raise InputError("which model? Give --checkpoint, or first train the demo's: train_gifs.py --config demo")
+    return load_model(cfg.checkpoint or cfg.run_dir or DEMO_RUN, cfg, world.device)
 
 
 def mesh_of(net: Net, cloud: np.ndarray, how: Extraction, world: World) -> Mesh:
@@ -348,7 +349,7 @@ def mesh_of(net: Net, cloud: np.ndarray, how: Extraction, world: World) -> Mesh:
     return extract(net.field(cloud, world.autocast), how, cloud)
 
 
-def chosen_shapes(cfg: MeshOptions, model: Model, world: World) -> tuple[list[Shape], Data]:
+def chosen_shapes(cfg: ModelOptions, model: Model, world: World) -> tuple[list[Shape], Data]:
     """Of the data that the model was trained on, unless --data-dir is other data. Flags overrule its settings."""
     names = [spec.name for spec in fields(Data) if spec.name not in vars(Options())]
     known = {name: model.training[name] for name in names if name in model.training}
@@ -382,7 +383,7 @@ def each_shape(work: Callable[[int], Any], count: int, world: World) -> list[Any
 
 def generate(cfg: GenerateConfig, world: World) -> None:
     """Turn point clouds into oriented meshes, each in its cloud's own frame and with a preview."""
-    model = cfg.open_model(world)
+    model = open_model(cfg, world)
     if cfg.clouds:
         files = find_inputs(cfg.clouds, list_clouds, "point clouds")
         if len(files) > 1 or cfg.dry_run:  # a bad file is refused before the work
@@ -419,7 +420,7 @@ def generate(cfg: GenerateConfig, world: World) -> None:
 
 def evaluate(cfg: EvaluateConfig, world: World) -> None:
     """Score meshes against the truth, beside the input cloud and the floor that sampling sets."""
-    model = cfg.open_model(world)
+    model = open_model(cfg, world)
     shapes, data = chosen_shapes(cfg, model, world)
     output = cfg.output or model.run_dir or Path()
     world.print(f"{len(shapes):,} shapes by {model.origin}, {world}: {output / 'report.png'}")

@@ -117,6 +117,10 @@ class Config(Data, RunConfig):
     eps: float = option(1e-8, "Adam's; a larger one keeps rounding noise from moving idle weights", least=0)
     ema: float = option(0.999, "decay of the average of the generator's weights", least=0, most=1)
 
+    def due(self, step: int, every: int) -> bool:
+        """The end of stage 1 is logged, validated and saved like the end of the run."""
+        return super().due(step, every) or step == self.sun_steps
+
 
 # fmt: off
 SMALL = {
@@ -237,7 +241,7 @@ def train(cfg: Config, world: World) -> None:
         optimizer = torch.optim.Adam(groups, betas=(beta1, 0.999), eps=cfg.eps, fused=True)
         guards[name] = StepGuard(optimizer, cfg, world)
         state |= {f"{name}_optimizer": optimizer, f"{name}_guard": guards[name]}
-    log, facts = Logger(cfg, world, also_at=boundary), {"checksum": data.checksum()} | model_facts(model.arch, data)
+    log, facts = Logger(cfg, world), {"checksum": data.checksum()} | model_facts(model.arch, data)
     checkpoints = Checkpoints(cfg, world, facts, model=model, gen=gen, disc=disc, log=log, **state)
     done = checkpoints.resume()
     if done >= cfg.steps:
@@ -256,8 +260,8 @@ def train(cfg: Config, world: World) -> None:
         stages.append(train_gan(model, gen, disc, perceptual, guards, later, example, cfg, world))
     with log.recording(done):
         for step, values in chain(*stages):
-            if cfg.due(step, cfg.eval_every) or step == boundary:
-                preview = cfg.run_dir / "samples" / f"step_{step:08d}.png"
+            if cfg.due(step, cfg.eval_every):
+                preview = cfg.preview_path(step)
                 values |= validate(model, step > boundary, data, preview, world)
                 log.image(step, "samples", preview)
             log.add(step, stage=1 + (step > boundary), **values)
@@ -402,14 +406,6 @@ class ModelOptions(Options):
     run_dir: Path | None = option(None, "stands in for --checkpoint")
     output: Path | None = option(None, "folder to write to (default: in the run's folder)")
 
-    def open_model(self, world: World) -> Model:
-        if not (path := self.checkpoint or self.run_dir):
-            raise InputError("which model? Give --checkpoint, a run folder or a file")
-        model = load_model(path, world.device)
-        if not model.paints and world.is_main:
-            warn(f"{model.origin} is of stage 1, so there are labels and disparity but no photos")
-        return model
-
 
 @dataclass(frozen=True, kw_only=True)
 class RenderConfig(ModelOptions):
@@ -425,12 +421,31 @@ class RenderConfig(ModelOptions):
     size: tuple[int, ...] = option((), "rows and columns of the frames (default: the map's)", least=1, most=8192)
 
 
+@dataclass(frozen=True, kw_only=True)
+class EvaluateConfig(ModelOptions):
+    data_dir: Path | None = option(None, "default: the model's own data")
+    classes: str | None = option(None, "if its maps have other ids or colours than the training data")
+    split: Literal["test", "val"] = option("test", "tune on val")
+    count: int | None = option(None, "take only so many scenes, evenly", least=1)
+    features: str | None = option("auto", "a timm network for the Frechet distance; auto is ResNet-18 if downloaded")
+    feature_weights: Path | None = option(None, "its weights, instead of the hub's")
+
+
+def open_model(cfg: ModelOptions, world: World) -> Model:
+    if not (path := cfg.checkpoint or cfg.run_dir):
+        raise InputError("which model? Give --checkpoint, a run folder or a file")
+    model = load_model(path, world.device)
+    if not model.paints and world.is_main:
+        warn(f"{model.origin} is of stage 1, so there are labels and disparity but no photos")
+    return model
+
+
 def render(cfg: RenderConfig, world: World) -> None:
     """Fly through label maps: photos, labels and disparity for each camera of a path, and a GIF."""
     if len(cfg.style) + len(cfg.style_seed) > 2 or len(cfg.size) not in (0, 2):
         raise InputError("give at most two styles, and --size as rows and columns")
     files = find_inputs(cfg.maps or ([cfg.data_dir] if cfg.data_dir else []), list_maps, "label maps")
-    poses, model = load_path(cfg.path, cfg.amplitude, cfg.frames), cfg.open_model(world)
+    poses, model = load_path(cfg.path, cfg.amplitude, cfg.frames), open_model(cfg, world)
     net, classes = model.net, read_classes(cfg.classes) if cfg.classes else model.classes
     model.check_classes(classes)
     world.map(lambda indices: len(read_labels(files[indices.start], classes)), len(files), 1)  # refuse before the work
@@ -460,19 +475,9 @@ def render(cfg: RenderConfig, world: World) -> None:
     world.map(work, 0 if cfg.dry_run else len(files), 1, "maps")
 
 
-@dataclass(frozen=True, kw_only=True)
-class EvaluateConfig(ModelOptions):
-    data_dir: Path | None = option(None, "default: the model's own data")
-    classes: str | None = option(None, "if its maps have other ids or colours than the training data")
-    split: Literal["test", "val"] = option("test", "tune on val")
-    count: int | None = option(None, "take only so many scenes, evenly", least=1)
-    features: str | None = option("auto", "a timm network for the Frechet distance; auto is ResNet-18 if downloaded")
-    feature_weights: Path | None = option(None, "its weights, instead of the hub's")
-
-
 def evaluate(cfg: EvaluateConfig, world: World) -> None:
     """Score photos, labels and disparity on unseen scenes, each beside its trivial baseline."""
-    model, name = cfg.open_model(world), cfg.features
+    model, name = open_model(cfg, world), cfg.features
     if name == "auto":
         name = "resnet18.a1_in1k" if cfg.feature_weights or is_downloaded("resnet18.a1_in1k") else None
     judge = load_perceptual(name, cfg.feature_weights, "see --features").to(world.device) if name else None

@@ -185,7 +185,7 @@ def hologram_loss(
 def train(cfg: Config, world: World) -> None:
     """Train a generator for one colour of one display, or go on training it."""
     cfg, photos, net, optics = prepare_training(cfg, world)
-    parameters = sum(parameter.numel() for parameter in net.parameters())
+    parameters = sum(map(torch.numel, net.parameters()))
     plan = f"{cfg.model}, {parameters:,} parameters, {cfg.steps:,} steps of {cfg.global_batch}, {world}: {cfg.run_dir}"
     world.print(f"{photos}\n{optics}\n{plan}")
     if cfg.dry_run:
@@ -220,7 +220,7 @@ def train(cfg: Config, world: World) -> None:
 
             scores = {}
             if cfg.due(step, cfg.eval_every):
-                preview = cfg.run_dir / "samples" / f"step_{step:08d}.png"
+                preview = cfg.preview_path(step)
                 scores = validate(net.eval(), photos, propagator, cfg, preview, world)
                 log.image(step, "samples", preview)
                 net.train()

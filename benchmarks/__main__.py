@@ -9,7 +9,7 @@ from benchmarks.measure import machine
 from common.config import Options
 from common.devices import configure_torch
 
-NAMES = ("ddpm", "gifs", "gvs", "holo", "inr", "runtime", "soak")
+NAMES = ("ddpm", "gifs", "gvs", "holo", "inr", "latent", "demos", "growth", "presets", "runtime", "soak")
 
 
 def main() -> None:

@@ -8,9 +8,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks.measure import Row, duration, interleaved, probe, ratio, speed_up
+from benchmarks.measure import Row, demo_run, duration, interleaved, probe, ratio, speed_up
 from benchmarks.plain_gifs import plain_extract
-from common.checkpoint_file import run_checkpoints
 from common.errors import require
 from common.world import World
 from data.gifs.dataset import Data
@@ -20,8 +19,8 @@ from data.meshes import read_mesh
 from models.gifs.extraction import Extraction, extract
 from models.gifs.scores import score_mesh
 from models.gifs.surface import Mesh, normalised
-from tests.jobs import ROOT, Jobs, outside_path
-from train_gifs import DEMO_RUN, MeshOptions, mesh_of
+from tests.jobs import Jobs, outside_path
+from train_gifs import ModelOptions, mesh_of
 
 REAL = ("spot.obj", "camelhead.off", "beetle.obj", "lilium.obj", "truck.obj", "chair_model.obj")
 
@@ -49,7 +48,7 @@ def against_poisson(name: str, truth: Mesh, net: Net, world: World) -> Row:
     cloud = truth.sample(10_000, np.random.default_rng(0))[0]
     neighbours = min((10, 20), key=lambda count: score_mesh(poisson(cloud, count), truth)["chamfer"])
     ways: list[Callable[[], Mesh]] = [
-        lambda: mesh_of(net, cloud, MeshOptions().extraction(net, cloud), world),
+        lambda: mesh_of(net, cloud, ModelOptions().extraction(net, cloud), world),
         partial(poisson, cloud, neighbours),
     ]
     seconds = interleaved({"ours": ways[0], "Poisson": ways[1]}, 3, world.device).values()
@@ -85,13 +84,11 @@ def large_scan(name: str, truth: Mesh, run: Path, jobs: Jobs, device: torch.devi
 
 
 def run(device: torch.device) -> Iterator[Row]:
-    """With the demo's model, which is trained first if `./run demo gifs` has not left one."""
     folder = outside_path("meshes")
     shapes = {name: normalised(read_mesh(folder / name))[0] for name in REAL} if folder else {}
     shapes = shapes or {f"made-up shape {index}": procedural_shape(f"test-{index:05d}") for index in range(3)}
     with tempfile.TemporaryDirectory() as scratch, Jobs(Path(scratch)) as jobs:
-        if not run_checkpoints(trained := ROOT / DEMO_RUN):
-            probe(jobs, "train_gifs.py", "--config", "demo", "--run-dir", trained := jobs.folder / "demo")
+        trained = demo_run("train_gifs.py", "demo", "gifs")
         net, world = load_model(trained, Data(), device).net, World(device=device)
         yield from (against_poisson(*shape, net, world) for shape in shapes.items())
         yield against_plain(*(first := next(iter(shapes.items()))), net, world)

@@ -1,4 +1,4 @@
-"""Fitting and block coding against a plain COMBINER; decoding; and memory as a photo grows."""
+"""Fitting and block coding against a plain COMBINER, and decoding against WebP."""
 
 import tempfile
 from collections.abc import Callable, Iterator
@@ -6,24 +6,19 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image
 from torch.distributions import Normal
 
-from benchmarks.measure import Row, interleaved, probe, speed_up
+from benchmarks.measure import Row, interleaved, speed_up
 from benchmarks.plain_combiner import PlainFit, a_star
-from benchmarks.runtime import memory
 from data.builtin import scikit_image_files
 from data.images import open_rgb
 from data.inr.bitstream import Stream
 from data.inr.folders import decode_file
-from data.inr.priors import PriorFile
 from models.inr.blocks import Scheme
 from models.inr.candidates import candidate_table, choose, log_arrival_times
 from models.inr.encoder import Effort, Fitting, jobs_of
-from models.inr.linear import LinearModel
 from models.inr.network import Architecture, PriorNet, geometric
 from models.inr.prior import Prior
-from tests.jobs import Jobs
 
 SHALLOW = Architecture(geometric(0.5, 12, 12), 32, 2)
 SMALL, KODAK = Architecture(geometric(0.5, 12, 8), 16, 4), Architecture(geometric(1, 1024, 16), 48, 6)
@@ -74,23 +69,11 @@ def decoding(folder: Path) -> Row:
     return speed_up("Decoding a 32 x 32 file", interleaved(variants, 31, torch.device("cpu")), "ours", "WebP")
 
 
-def growth(jobs: Jobs) -> Row:
-    """The whole `encode` command, which also decodes what it wrote. Few steps: their number costs no memory."""
-    PriorFile(untrained(SHALLOW, (32, 32), 32), LinearModel(32)).write(jobs.folder / "prior.safetensors")
-    runs = []
-    for size in ((1264, 948), (4000, 3000)):
-        open_rgb(scikit_image_files("coffee.png")[0]).resize(size, Image.Resampling.BICUBIC).save(jobs.folder / "a.bmp")
-        flags = ("--checkpoint", "prior.safetensors", "--fit-steps", 5, "--refine-steps", 0, "--device", "cpu")
-        runs.append(probe(jobs, "run_inr_compress.py", "encode", "a.bmp", *flags))
-    return memory("encoding 12 megapixels", "1.2 megapixels", *runs)
-
-
 def run(device: torch.device) -> Iterator[Row]:
     yield fitting("32 x 32, the presets' 1,667 weights in 2 layers", untrained(SHALLOW, (32, 32), 122), 64, 15, device)
     yield fitting("32 x 32, 1,123 weights in 4 layers", untrained(SMALL, (32, 32), 122), 64, 15, device)
     yield fitting("the same on 256 of the pixels", untrained(SMALL, (32, 32), 122, 0.25), 64, 15, device)
     yield fitting("the Kodak network on 98,304 pixels", untrained(KODAK, (512, 768), 1800, 0.25), 1, 5, device)
     yield from (coding(batch, device) for batch in (64, 1))
-    with tempfile.TemporaryDirectory() as folder, Jobs(Path(folder)) as jobs:
-        yield decoding(jobs.folder)
-        yield growth(jobs)
+    with tempfile.TemporaryDirectory() as folder:
+        yield decoding(Path(folder))

@@ -4,9 +4,11 @@ import json
 import os
 import platform
 import re
+import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
@@ -63,8 +65,17 @@ def speed_up(name: str, seconds: Mapping[str, Sequence[float]], ours: str, basel
     return Row(name, duration(seconds[ours]), f"{duration(seconds[baseline])}, {baseline}", times)
 
 
-def probe(jobs: Jobs, script: str, *flags: Any, last_step: int = 0) -> dict[str, float]:
-    """Run a script in a process of its own, and return what probe.py saw."""
-    env = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0"), "PROBE_LAST_STEP": str(last_step)}
+def probe(jobs: Jobs, script: str, *flags: Any, threads: int = 0, **options: Any) -> dict[str, Any]:
+    """Run a script in a process of its own, and return what probe.py saw. That lists the `options`."""
+    env = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0"), "PROBE": json.dumps(options)}
+    env |= {"OMP_NUM_THREADS": str(threads)} if threads else {}
     jobs.start(Path(__file__).with_name("probe.py"), ROOT / script, *flags, env=env).succeeds(3600)
     return json.loads((jobs.folder / "probe.json").read_text())
+
+
+@cache
+def demo_run(script: str, preset: str, name: str) -> Path:
+    """The folder in which `./run demo` trains that model. What is missing of its training is done first."""
+    with tempfile.TemporaryDirectory() as folder, Jobs(Path(folder)) as jobs:
+        probe(jobs, script, "--config", preset, "--run-dir", run := ROOT / "runs/demo" / name)
+    return run

@@ -1,4 +1,4 @@
-"""What `common/` costs: in a step, at a resume, and in memory as a run or its data grows. Always on the CPU."""
+"""What `common/` costs: in a step, at a resume, and in memory as a run grows. Always on the CPU."""
 
 import copy
 import io
@@ -87,25 +87,11 @@ def late_resume(jobs: Jobs) -> Row:
     return Row(name, duration(late), f"{duration(early)}, at step 10", f"{ratio(late, early):.2f}x the time")
 
 
-def memory(name: str, baseline: str, small: dict[str, float], large: dict[str, float]) -> Row:
-    growth = f"{large['mib'] / small['mib']:.2f}x the memory"
-    return Row(f"Peak memory, {name}", f"{large['mib']:.0f} MiB", f"{small['mib']:.0f} MiB, {baseline}", growth)
-
-
 def more_steps(jobs: Jobs) -> Row:
     often = ("--eval-every", 100, "--save-every", 100)
-    runs = [probe(jobs, *SMOKE, *often, "--run-dir", f"steps{steps}", "--steps", steps) for steps in (500, 5000)]
-    return memory("5,000 steps", "500 steps", *runs)
-
-
-def more_images(jobs: Jobs) -> Row:
-    """Each run builds its cache, then trains."""
-    runs = []
-    for count in (30_000, 300_000):
-        np.save(jobs.folder / "images.npy", np.random.default_rng(0).integers(0, 256, (count, 32, 32, 3), np.uint8))
-        data = ("--data-dir", "images.npy", "--cache-dir", "cache", "--image-size", 32, "--attention-at", 16)
-        runs.append(probe(jobs, *SMOKE, *data, "--run-dir", f"images{count}", "--steps", 100))
-    return memory("300,000 images of 32 x 32 (879 MiB)", "30,000 images", *runs)
+    few, many = (probe(jobs, *SMOKE, *often, "--run-dir", f"steps{n}", "--steps", n)["mib"] for n in (500, 5000))
+    growth = f"{many / few:.2f}x the memory"
+    return Row("Peak memory, 5,000 steps", f"{many:.0f} MiB", f"{few:.0f} MiB, 500 steps", growth)
 
 
 def run(_device: torch.device) -> Iterator[Row]:
@@ -113,4 +99,3 @@ def run(_device: torch.device) -> Iterator[Row]:
         yield step_overhead(jobs.folder)
         yield late_resume(jobs)
         yield more_steps(jobs)
-        yield more_images(jobs)

@@ -103,6 +103,9 @@ class RunConfig(Options):
         """True every so many steps, and at the last."""
         return step % every == 0 or step == self.steps
 
+    def preview_path(self, step: int) -> Path:
+        return self.run_dir / "samples" / f"step_{step:08d}.png"
+
 
 field_types: Callable[[type], dict[str, Any]] = cache(get_type_hints)
 

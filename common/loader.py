@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 from common import signals
 from common.config import RunConfig
 from common.errors import Failure
-from common.seeding import generator, generators
+from common.seeding import generators, shuffled
 from common.world import World
 
 Batch = tuple[Tensor, ...]
@@ -42,7 +42,7 @@ class Steps(Dataset[Batch]):
             epoch, offset = divmod(position, self.count)
             if epoch != self._epoch:
                 self._epoch = epoch
-                self._order = torch.randperm(self.count, generator=generator(self.seed, "order", epoch))
+                self._order = shuffled(self.count, self.seed, "order", epoch)
             parts.append(self._order[offset : offset + missing])
             position, missing = position + len(parts[-1]), missing - len(parts[-1])
         try:
@@ -63,6 +63,7 @@ def batches(
     dataset = Steps(load, count, cfg.global_batch, cfg.seed, world.share(cfg.global_batch))
     loaded: Iterator[Batch] = map(dataset.__getitem__, steps)
     if workers or on_gpu:
+        forks = workers and sys.platform == "linux"  # no second import of torch
         loader = DataLoader(
             dataset,
             batch_size=None,
@@ -70,9 +71,7 @@ def batches(
             num_workers=workers,
             pin_memory=on_gpu,
             worker_init_fn=signals.shield_loader_worker,
-            multiprocessing_context="fork"
-            if workers and sys.platform == "linux"
-            else None,  # no second import of torch
+            multiprocessing_context="fork" if forks else None,
             generator=Generator(),  # or starting the loader would draw from the global stream
         )
         with signals.blocked():

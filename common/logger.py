@@ -31,9 +31,8 @@ from common.world import World
 class Logger:
     """Call each method on all ranks; rank 0 writes. Checkpoint it, so a resumed run logs as an unbroken one does."""
 
-    def __init__(self, cfg: RunConfig, world: World, also_at: int = 0) -> None:
-        """`also_at` is one more step to write a line at, such as the last of a stage."""
-        self.cfg, self.world, self.also_at = cfg, world, also_at
+    def __init__(self, cfg: RunConfig, world: World) -> None:
+        self.cfg, self.world = cfg, world
         self.path = cfg.run_dir / "metrics.jsonl"
         self._on_device: dict[str, list[Tensor]] = {}  # values since the last line, not fetched yet
         self._window: dict[str, list[float]] = {}  # the fetched ones, averaged over the ranks
@@ -65,7 +64,7 @@ class Logger:
         for name, value in values.items():
             if isinstance(value, Tensor):
                 self._on_device.setdefault(name, []).append(value.detach())
-        if self.cfg.due(step, self.cfg.log_every) or self.cfg.due(step, self.cfg.eval_every) or step == self.also_at:
+        if self.cfg.due(step, self.cfg.log_every) or self.cfg.due(step, self.cfg.eval_every):
             self._write_line(step, {name: value for name, value in values.items() if not isinstance(value, Tensor)})
         if self.world.is_main:
             self._bar.update()

@@ -23,6 +23,10 @@ def generators(items: Iterable[int], *counters: int | str) -> list[Generator]:
     return [generator(*counters, item) for item in items]
 
 
+def shuffled(count: int, *counters: int | str) -> Tensor:
+    return torch.randperm(count, generator=generator(*counters), device="cpu")
+
+
 def randn(rngs: Sequence[Generator], *shape: int) -> Tensor:
     """(len(rngs), *shape) standard normal, on the CPU; row i comes from generator i."""
     return torch.stack([torch.randn(shape, generator=rng) for rng in rngs])

@@ -61,12 +61,6 @@ class World:
         dist.all_reduce(packed, dist.ReduceOp.MAX)
         return packed.tolist()
 
-    def sum(self, part: Tensor) -> Tensor:
-        """Over the ranks, in place and on the tensor's own device."""
-        if self.size > 1:
-            dist.all_reduce(part)
-        return part
-
     def share(self, count: int) -> range:
         """This rank's part of range(count). Nothing is padded, so parts may differ by one, or be empty."""
         return range(count * self.rank // self.size, count * (self.rank + 1) // self.size)

@@ -87,8 +87,10 @@ def npz_keys(path: Path) -> list[str]:
         return [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
 
 
-def read_array(path: Path, key: str | None = None, most_bytes: int = MAX_WHOLE_BYTES) -> np.ndarray:
-    """A .npy file, or one array of a .npz, whole. Nothing is unpickled."""
+def read_array(
+    path: Path, key: str | None = None, most_bytes: int = MAX_WHOLE_BYTES, most_rows: float = math.inf
+) -> np.ndarray:
+    """A .npy file, or one array of a .npz, whole. Nothing is unpickled. Its rows may lie along either end."""
     with reading(path), ExitStack() as stack:
         if key is None:
             file: IO[bytes] = stack.enter_context(path.open("rb"))
@@ -99,6 +101,8 @@ def read_array(path: Path, key: str | None = None, most_bytes: int = MAX_WHOLE_B
         shape, fortran_order, dtype = _npy_header(file)
         if dtype.hasobject:
             raise ValueError("it holds pickled objects: save plain numbers or text")
+        if max([math.prod(shape[:-1]), *shape]) > most_rows:
+            raise ValueError(f"its shape {shape} is over the limit of {most_rows:,} rows")
         if (size := math.prod(shape) * dtype.itemsize) > most_bytes:
             raise ValueError(f"it claims {size:,} bytes where the limit is {most_bytes:,}")
         return np.ndarray(shape, dtype, _read(file, size), order="F" if fortran_order else "C")

@@ -13,7 +13,7 @@ import numpy as np
 from common.errors import InputError
 from data import meshes
 from data.array_files import npz_keys, read_array, reading
-from data.text_lines import COMMENT, unquoted
+from data.text_lines import COMMENT, count_in, unquoted
 
 TEXT = (".xyz", ".csv", ".tsv", ".txt", ".pts", ".asc", ".xyzn", ".xyzrgb")
 SUFFIXES = (".ply", ".npy", ".npz", *TEXT)
@@ -37,13 +37,14 @@ def read_cloud(path: Path) -> Cloud:
         with reading(path):
             points = _read_text(path)
     elif suffix == ".npy":
-        points = _of_array(read_array(path), path)
+        points = _of_array(read_array(path, most_rows=meshes.MAX_ELEMENTS), path)
     elif suffix == ".npz":
         keys = npz_keys(path)
         key = next((key for key in KEYS if key in keys), keys[0] if len(keys) == 1 else None)
         if key is None:
             raise InputError(f"{path} has the arrays {', '.join(keys[:10]) or '(none)'}: name the cloud 'points'")
-        points, prepared = _of_array(read_array(path, key), path), "compressed_occupancies" in keys
+        points = _of_array(read_array(path, key, most_rows=meshes.MAX_ELEMENTS), path)
+        prepared = "compressed_occupancies" in keys
     elif suffix in meshes.SUFFIXES:
         points = meshes.read_geometry(path).vertices
     else:
@@ -62,14 +63,14 @@ def _of_array(values: np.ndarray, path: Path) -> np.ndarray:
         values = values.T
     if values.dtype.kind not in "fiu" or values.ndim not in (2, 3) or values.shape[-1] < 3:
         raise InputError(f"{path} holds {values.dtype} of shape {values.shape}, not N x 3 numbers")
-    if math.prod(values.shape[:-1]) > meshes.MAX_ELEMENTS:
-        raise InputError(f"{path} is over the limit of {meshes.MAX_ELEMENTS:,} points")
     return values[..., :3].reshape(-1, 3).astype(np.float64)
 
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
     if path.stat().st_size > meshes.MAX_BYTES:
         raise ValueError(f"it is over the limit of {meshes.MAX_BYTES // 2**30} GiB")
+    if count_in(path, b"\n") > meshes.MAX_ELEMENTS + MOST_TITLE_LINES:
+        raise ValueError(f"it is over the limit of {meshes.MAX_ELEMENTS:,} lines")
     with path.open("rb") as file:
         encoding = "utf-16" if file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
     with path.open(encoding=encoding, errors="replace") as file:

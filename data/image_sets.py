@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from common.errors import InputError
-from common.seeding import generator
+from common.seeding import shuffled
 from data.builtin import builtin_layout
 from data.image_cache import Cached, Preparation, cache_folder, load_cached
 from data.layouts import Layout, detect_layout
@@ -44,7 +44,7 @@ class ImageSet:
 
     def subset(self, count: int) -> "ImageSet":
         """At most `count` images, the same every time. Not the first ones: files often come sorted by class."""
-        return replace(self, rows=np.sort(self.rows[_shuffled(len(self), "subset")[:count]]))
+        return replace(self, rows=np.sort(self.rows[shuffled(len(self), "subset").numpy()[:count]]))
 
     def chunks(self, size: int) -> Iterator[Tensor]:
         return (self[range(start, min(start + size, len(self)))] for start in range(0, len(self), size))
@@ -111,7 +111,7 @@ class DataSpec:
 
         train, held_out = sets["train"], sets.get("val") or sets.get("test")
         if held_out is None:  # the same for every --seed, so that runs can be compared
-            order, count = _shuffled(len(train), "hold-out"), min(self.val_images, len(train) // 5)
+            order, count = shuffled(len(train), "hold-out").numpy(), min(self.val_images, len(train) // 5)
             train, held_out = replace(train, rows=np.sort(order[count:])), replace(train, rows=np.sort(order[:count]))
         labels = [split.cached.labels for split in sets.values() if split.cached.labels is not None]
         numbers = range(max(int(part.max()) for part in labels) + 1) if train.has_labels else ()
@@ -119,10 +119,6 @@ class DataSpec:
         return ImageData(
             str(self.data_dir or layout.kind), train, held_out, sets.get("test", held_out), classes, channels
         )
-
-
-def _shuffled(count: int, purpose: str) -> np.ndarray:
-    return torch.randperm(count, generator=generator(purpose)).numpy()
 
 
 def _own_channels(layout: Layout) -> int:

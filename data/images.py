@@ -2,7 +2,8 @@
 
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -58,28 +59,36 @@ def check_images(files: Sequence[Path], world: World) -> None:
     world.map(lambda indices: open_rgb(files[indices.start], least_side=1).close(), len(files), 1)
 
 
-def _decode(path: Path, least_side: int | None = None) -> Image.Image | np.ndarray:
-    """An RGB or RGBA image; or, for grey of more than 8 bits, which `convert` would clip to white, float (H, W, 3)."""
+@contextmanager
+def opened(path: Path, formats: Iterable[str], most_pixels: int, wanted: str) -> Iterator[Image.Image]:
+    """An image that is not decoded yet. What goes wrong with it becomes a message, which says what is `wanted`."""
     Image.init()
     try:
-        with Image.open(path, formats=[name for name in FORMATS if name in Image.OPEN]) as image:
-            if image.width * image.height > MAX_PIXELS:
+        with Image.open(path, formats=[name for name in formats if name in Image.OPEN]) as image:
+            if image.width * image.height > most_pixels:
                 raise Image.DecompressionBombError
-            if least_side:
-                image.draft(None, (least_side, least_side))
-            bits = getattr(image, "tag_v2", {}).get(TIFF_BITS_PER_SAMPLE, (16,))[0]
-            upright = ImageOps.exif_transpose(image)
-            if upright.mode.startswith(("I", "F")):
-                return _deep_grey(upright, bits)
-            return upright.convert("RGBA" if upright.has_transparency_data else "RGB")
+            yield image
     except Image.DecompressionBombError:
-        raise InputError(f"{path} is over the limit of {MAX_PIXELS:,} pixels: shrink it") from None
+        raise InputError(f"{path} is over the limit of {most_pixels:,} pixels: shrink it") from None
     except UnidentifiedImageError:
-        raise InputError(f"{path} is not an image that can be read: convert it to PNG (8 or 16 bits) or JPEG") from None
+        raise InputError(f"{path} is not {wanted}") from None
     except MemoryError:
         raise
     except Exception as error:  # decoders raise all sorts on a damaged file
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or first_line(error)}") from None
+
+
+def _decode(path: Path, least_side: int | None = None) -> Image.Image | np.ndarray:
+    """An RGB or RGBA image; or, for grey of more than 8 bits, which `convert` would clip to white, float (H, W, 3)."""
+    wanted = "an image that can be read: convert it to PNG (8 or 16 bits) or JPEG"
+    with opened(path, FORMATS, MAX_PIXELS, wanted) as image:
+        if least_side:
+            image.draft(None, (least_side, least_side))
+        bits = getattr(image, "tag_v2", {}).get(TIFF_BITS_PER_SAMPLE, (16,))[0]
+        upright = ImageOps.exif_transpose(image)
+        if upright.mode.startswith(("I", "F")):
+            return _deep_grey(upright, bits)
+        return upright.convert("RGBA" if upright.has_transparency_data else "RGB")
 
 
 def _deep_grey(image: Image.Image, bits: int) -> np.ndarray:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+from common.config_file import read_text
 from common.errors import InputError, warn
 from common.files import must_exist
 from data.array_files import Labelled, npz_keys, read_cifar, read_cifar_archive, read_idx, read_numpy, reading
@@ -153,17 +154,12 @@ def _celeba(path: Path) -> Layout | None:
 
 def _read_partition(path: Path) -> dict[str, str]:
     """Lines of "name split", or Kaggle's CSV of the same with a header."""
-    with reading(path):
-        raw = path.read_bytes()
-        lines = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").splitlines()
     partition: dict[str, str] = {}
-    for number, line in enumerate(lines, 1):
+    for number, line in enumerate(read_text(path, "split list", 2**25).splitlines(), 1):
         words = re.findall(r'[^\s,;"]+', line)
         if len(words) == 2 and words[1] in CELEBA_SPLITS:
             partition[words[0]] = CELEBA_SPLITS[words[1]]
-        elif words and (
-            partition or words[0].lower().endswith((".jpg", ".png"))
-        ):  # anything above the first is a title
+        elif words and (partition or words[0].lower().endswith((".jpg", ".png"))):  # else a title, above the first
             raise InputError(f"{path}, line {number}: expected a file name and 0, 1 or 2, not {line[:60]!r}")
     return partition
 

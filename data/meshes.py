@@ -17,10 +17,11 @@ import numpy as np
 
 from common.errors import InputError, first_line, require
 from common.files import atomic_write
+from data.text_lines import count_in
 from models.gifs.surface import EMPTY, Mesh, joined
 
 SUFFIXES = (".obj", ".off", ".ply", ".stl", ".glb", ".gltf")
-MAX_BYTES = 2**31
+MAX_BYTES, HEADER_BYTES = 2**31, 2**22
 MAX_ELEMENTS = 20_000_000  # vertices, points or triangles
 
 
@@ -80,6 +81,7 @@ def _mesh(coordinates: Sequence[float], corners: Sequence[int]) -> Mesh:
 
 
 def _read_obj(path: Path) -> Mesh:
+    _check_count(max(count_in(path, start) for start in (b"\nv ", b"\nf ")))
     coordinates, corners = array("d"), array("q")
     for number, (kind, *words) in _lines(path):
         try:
@@ -124,14 +126,18 @@ def _read_off(path: Path) -> Mesh:
 
 
 def _read_with_trimesh(path: Path) -> Mesh:
-    trimesh, kind, contents = require("trimesh"), path.suffix.lower()[1:], path.read_bytes()
+    trimesh, kind = require("trimesh"), path.suffix.lower()[1:]
     claimed: dict[bytes, int] = {}
-    if kind == "ply":
-        contents, claimed = _checked_ply(contents)
-    elif kind == "stl" and len(contents) >= 84 and b"facet" not in contents[:1000]:
-        (count,) = struct.unpack_from("<I", contents, 80)
-        if len(contents) != 84 + 50 * count:
-            raise ValueError(f"its size does not fit the {count:,} triangles that its header counts")
+    with path.open("rb") as file:
+        contents = file.read(HEADER_BYTES)
+        if kind == "ply":
+            contents, claimed = _checked_ply(contents)
+        elif kind == "stl" and len(contents) >= 84 and b"facet" not in contents[:1000]:
+            (count,) = struct.unpack_from("<I", contents, 80)
+            if path.stat().st_size != 84 + 50 * count:
+                raise ValueError(f"its size does not fit the {count:,} triangles that its header counts")
+            _check_count(count)
+        contents += file.read()
     try:
         near = trimesh.resolvers.FilePathResolver(str(path))  # a .gltf keeps its numbers in a file beside it
         scene = trimesh.load_scene(io.BytesIO(contents), kind, resolver=near, process=False, skip_materials=True)
@@ -153,7 +159,7 @@ def _placed(part: Any, matrix: np.ndarray) -> Mesh:
 
 
 def _checked_ply(contents: bytes) -> tuple[bytes, dict[bytes, int]]:
-    """The file as trimesh should see it, and the counts in its header."""
+    """The start of the file as trimesh should see it, and the counts in its header."""
     header, end, body = contents.removeprefix(b"\xef\xbb\xbf").partition(b"end_header")
     if not end or header[:3].lower() != b"ply":
         raise ValueError("it has no PLY header")

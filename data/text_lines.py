@@ -1,8 +1,16 @@
 """Lines of numbers as spreadsheets write them."""
 
 import re
+from functools import partial
+from pathlib import Path
 
 COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?])")  # not a cell such as #N/A or #DIV/0!
+
+
+def count_in(path: Path, text: bytes) -> int:
+    """At least so often is it in the file. That refuses a huge one in a second, where parsing would take a minute."""
+    with path.open("rb") as file:
+        return sum(part.count(text) for part in iter(partial(file.read, 2**22), b""))
 
 
 def unquoted(line: str) -> str:

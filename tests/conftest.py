@@ -20,6 +20,7 @@ settings.load_profile("quick")
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="also run the tests marked slow or cluster")
+    parser.addoption("--script", type=Path, help="run the conformance suite on this copy of a script instead")
 
 
 def pytest_collection_modifyitems(config, items):

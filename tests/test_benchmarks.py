@@ -4,7 +4,9 @@ import sys
 
 import pytest
 
+from benchmarks import presets
 from benchmarks.soak import soak
+from tests.in_process import meta_step
 from tests.jobs import ROOT
 
 
@@ -29,3 +31,19 @@ def test_the_soak_catches_a_script_that_forgets_its_optimiser(jobs, tmp_path):
     (tmp_path / "forgetful.py").write_text(source.replace("optimizer=optimizer, guard", "guard"))
     with pytest.raises(AssertionError, match="not equal"):
         soak(tmp_path / "forgetful.py", 6, 0, jobs)
+
+
+@pytest.mark.parametrize("script", presets.PRESETS)
+@pytest.mark.slow
+def test_each_paper_preset_passes_a_dry_run_and_a_meta_step_at_the_size_that_the_docs_give(script):
+    page = (ROOT / "docs/speed.md").read_text()
+    for preset in presets.PRESETS[script][0].split():
+        for row in presets.sizes(script, preset):
+            assert f"| {' | '.join(row)} |" in page
+
+
+def test_operations_are_counted_as_by_hand(tmp_path):
+    """COMBINER's 12 tiles of 16 x 16 have 8 features an axis and 16 units. No gradient goes to the features."""
+    by_axis, by_pixel = 2 * (12 * 16) * 8 * 16, 2 * 12 * (3 * 16) * (2 * 16) * 16
+    step = meta_step(ROOT / "run_inr_compress.py", "--config", "smoke", "--run-dir", tmp_path)
+    assert step.operations == 2 * 2 * by_axis + 3 * by_pixel

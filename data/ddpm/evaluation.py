@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from common.errors import InputError
-from common.seeding import generator
+from common.seeding import shuffled
 from common.world import World
 from data.ddpm.features import FeatureNet, fitting_subset, read_statistics, real_features
 from data.image_sets import ImageData, ImageSet
@@ -72,7 +72,7 @@ class Scorer:
         fit, others = fitting_subset(self.seen), self.others.subset(count)
         scored = {"gaussian": self.score(fit_gaussian(fit[range(len(fit))]), count)}
         if len(others) > 1:
-            order = torch.randperm(len(others), generator=generator("baseline"))  # not sorted by class
+            order = shuffled(len(others), "baseline")  # not sorted by class
             scored["real"] = self.score(lambda indices: others[order[list(indices)]], len(others))
         return scored
 

@@ -3,11 +3,12 @@
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, UnidentifiedImageError
+from PIL import Image
 
-from common.errors import InputError, first_line
+from common.errors import InputError
 from common.files import atomic_write
 from data.gvs.classes import IGNORED, Classes
+from data.images import opened
 
 MAX_PIXELS = 2**25
 SUFFIXES = {".png", ".tif", ".tiff", ".bmp", ".gif", ".pgm", ".ppm"}
@@ -16,21 +17,11 @@ CARLA_METRES = 1000 / (2**24 - 1)  # of one step of a depth file
 
 def read_raw(path: Path) -> tuple[np.ndarray, np.ndarray | None]:
     """Its values without alpha, (H, W) or (H, W, 3), and its palette (256, 3) if they are indices."""
-    try:
-        with Image.open(path, formats=["PNG", "TIFF", "BMP", "GIF", "PPM"]) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
-            if image.mode not in ("1", "L", "LA", "P", "RGB", "RGBA") and not image.mode.startswith("I"):
-                raise ValueError(f"its pixels are {image.mode}, not whole numbers")
-            values, listed = np.array(image), image.getpalette() if image.mode == "P" else None
-    except Image.DecompressionBombError:
-        raise InputError(f"{path} is over the limit of {MAX_PIXELS:,} pixels for a map") from None
-    except UnidentifiedImageError:
-        raise InputError(f"{path} is not a PNG, TIFF, BMP, GIF or PNM file. A map must be lossless.") from None
-    except MemoryError:
-        raise
-    except Exception as error:  # decoders raise all sorts on a damaged file
-        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or first_line(error)}") from None
+    wanted = "a PNG, TIFF, BMP, GIF or PNM file. A map must be lossless."
+    with opened(path, ("PNG", "TIFF", "BMP", "GIF", "PPM"), MAX_PIXELS, wanted) as image:
+        if image.mode not in ("1", "L", "LA", "P", "RGB", "RGBA") and not image.mode.startswith("I"):
+            raise ValueError(f"its pixels are {image.mode}, not whole numbers")
+        values, listed = np.array(image), image.getpalette() if image.mode == "P" else None
     values = values.astype(np.uint8) if values.dtype == bool else values
     if values.ndim == 3:
         values = values[..., 0] if values.shape[2] == 2 else values[..., :3]

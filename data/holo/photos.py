@@ -13,7 +13,7 @@ from torch import Tensor
 
 from common.errors import InputError, warn
 from common.files import must_exist
-from common.seeding import generator
+from common.seeding import shuffled
 from data.builtin import scikit_image_files
 from data.holo.original import read_data_file
 from data.image_cache import Cached, cache_folder, load_cached
@@ -105,7 +105,7 @@ def split_photos(path: Path | None, val_images: int) -> tuple[list[Path], list[P
 
 
 def _some(files: list[Path], count: int) -> list[Path]:
-    return [files[index] for index in sorted(torch.randperm(len(files), generator=generator("hold-out"))[:count])]
+    return [files[index] for index in sorted(shuffled(len(files), "hold-out")[:count])]
 
 
 @dataclass(frozen=True)

@@ -75,8 +75,8 @@ def encode_all(
     batches: Sequence[list[Task]], prior: AnyPrior, settings: str, coder: Coder, world: World
 ) -> list[dict[str, Any]]:
     """Each rank encodes its own batches, with no communication. Returns every file's record."""
-    total, line = sum(_pixels(batches[i]) for i in world.share(len(batches))), "{l_bar}{bar}| [{elapsed}<{remaining}]"
-    with Progress(total=total, desc="encoding", bar_format=line, disable=not world.is_main) as bar:
+    total = sum(_pixels(batches[i]) for i in world.share(len(batches)))
+    with Progress(total=total, desc="encoding", unit="px", unit_scale=True, disable=not world.is_main) as bar:
 
         def advance(pixels: float) -> None:
             bar.update(min(pixels, total - bar.n))

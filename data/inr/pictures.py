@@ -14,7 +14,8 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from common.errors import InputError, warn
-from common.seeding import generator
+from common.seeding import generator, shuffled
+from common.world import World
 from data.builtin import scikit_image_files
 from data.images import SUFFIXES, open_rgb
 from data.inputs import unique_stems
@@ -44,16 +45,16 @@ def read_pixels(path: Path) -> np.ndarray:
     return np.array(open_rgb(path)).transpose(2, 0, 1)
 
 
-def pictures_of(named: Sequence[tuple[Path, str]], speak: bool) -> list[Picture]:
+def pictures_of(named: Sequence[tuple[Path, str]], world: World) -> list[Picture]:
     """Of files and their stems. Each is read once here, so that a bad one is found before the long work."""
-    files = [file for file, _ in named]
-    sizes, converted = [open_rgb(file).size[::-1] for file in files], {}
+    files, converted = [file for file, _ in named], {}
+    sizes = world.map(lambda indices: open_rgb(files[indices.start]).size[::-1], len(files), 1)
     for file in files:
         with Image.open(file) as image:
             kind = "16-bit RGB" if image.mode == "RGB" and ";16" in str(image.tile) else image.mode
             if kind != "RGB" or image.has_transparency_data:
                 converted[file] = kind
-    if converted and speak:
+    if converted and world.is_main:
         some = ", ".join(f"{file.name} ({kind})" for file, kind in islice(converted.items(), 5))
         warn(f"{len(converted)} of the images are coded as 8-bit RGB, with transparency over white: {some}")
     return [
@@ -68,14 +69,14 @@ def _splits(path: Path | None) -> dict[str, Source]:
     return {"train": Source([path])} if path.suffix.lower() in SUFFIXES else detect_layout(path).splits
 
 
-def pictures_to_score(path: Path | None, count: int | None, speak: bool, held_out: int | None = None) -> list[Picture]:
+def pictures_to_score(path: Path | None, count: int | None, world: World, held_out: int | None = None) -> list[Picture]:
     """The first `count` of the test split, else the validation split, else all or those that training held out."""
     splits = _splits(path)
     source = splits.get("test") or splits.get("val") or splits["train"]
     unseen = _hold_out(source, held_out)[1] if held_out and len(splits) == 1 else None
     if source.read is None:
         files = natural_order(source.files if unseen is None else [source.files[number] for number in unseen])[:count]
-        return pictures_of(list(zip(files, unique_stems(file.stem for file in files), strict=True)), speak)
+        return pictures_of(list(zip(files, unique_stems(file.stem for file in files), strict=True)), world)
     wanted = ((i, x) for i, (x, _) in enumerate(source.read()) if unseen is None or i in unseen)
     arrays = {i: np.broadcast_to(x, (*x.shape[:2], 3)).transpose(2, 0, 1) for i, x in islice(wanted, count)}
     return [Picture(f"{i:06d}", f"{source.files[0]}, image {i}", x.shape[1:], x.copy) for i, x in arrays.items()]
@@ -124,7 +125,7 @@ def _shuffled(source: Source) -> list[int]:
     count = len(source.files) if source.read is None else sum(1 for _ in source.read())
     if not count:
         raise InputError(f"{source.files[0]} holds no images")
-    return torch.randperm(count, generator=generator("hold-out")).tolist()
+    return shuffled(count, "hold-out").tolist()
 
 
 def _cut(source: Source, numbers: list[int], tile: tuple[int, ...], count: int) -> Tensor:

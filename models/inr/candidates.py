@@ -9,8 +9,9 @@ from statistics import NormalDist
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+
+from models.inr.network import pointwise
 
 CPU_SCORES, GPU_SCORES = 2**18, 2**25  # at a time: what fits a CPU's cache, or a GPU's memory
 
@@ -85,10 +86,3 @@ def _column_maxima(scores: Tensor) -> tuple[Tensor, Tensor]:
     runs = scores.view(-1, min(len(scores), 128), scores.shape[1])
     values, run = runs.amax(1).max(0)
     return values, run * runs.shape[1] + runs[run, :, torch.arange(len(run), device=run.device)].argmax(1)
-
-
-def pointwise(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear` for many rows of few numbers. As a 1 x 1 convolution it is up to twice as fast on a CPU."""
-    if x.is_cuda or len(matrix) < 16:
-        return F.linear(x, matrix, bias)
-    return F.conv2d(x.contiguous()[None, None].movedim(3, 1), matrix[..., None, None], bias).movedim(1, 3)[0, 0]

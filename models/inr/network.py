@@ -6,9 +6,8 @@ from itertools import pairwise
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
-
-from models.inr.candidates import pointwise
 
 MOST_PIXELS = 2**19  # of one network in one step, which bounds the time and memory of a step on a huge image
 
@@ -47,6 +46,13 @@ def geometric(lowest: float, highest: float, count: int) -> tuple[float, ...]:
 def by_rows(device: torch.device, pixels: int) -> bool:
     """cuBLAS does not split a weight gradient's sum over all pixels, which leaves nearly all of a GPU idle."""
     return device.type == "cuda" and pixels > 64**2
+
+
+def pointwise(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` for many rows of few numbers. As a 1 x 1 convolution it is up to twice as fast on a CPU."""
+    if x.is_cuda or len(matrix) < 16:
+        return F.linear(x, matrix, bias)
+    return F.conv2d(x.contiguous()[None, None].movedim(3, 1), matrix[..., None, None], bias).movedim(1, 3)[0, 0]
 
 
 def render(arch: Architecture, weights: Tensor, rows: Tensor, columns: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.conformance.scripts import OTHER_NETWORKS, SCRIPTS
+from tests.conformance.scripts import OTHER_NETWORKS, SCRIPTS, copy_at
 from tests.jobs import TORCHRUN, Jobs, loopback_only, wait_until
 
 INJECT = Path(__file__).with_name("inject.py")
@@ -49,6 +49,8 @@ def pytest_generate_tests(metafunc):
     if "script" in metafunc.fixturenames:
         scripts = SCRIPTS[:1] if metafunc.definition.get_closest_marker("any_script") else SCRIPTS
         others = OTHER_NETWORKS if metafunc.definition.get_closest_marker("each_network") else []
+        if path := metafunc.config.getoption("--script"):
+            scripts, others = [copy_at(path)], []
         metafunc.parametrize("script", scripts + others, indirect=True, scope="session", ids=str)
 
 

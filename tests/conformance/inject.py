@@ -81,4 +81,5 @@ elif fault == "dump":
     Checkpoints.save_if_due = dumping_save_if_due
 
 sys.argv = sys.argv[2:]
+sys.path[0] = str(Path(sys.argv[0]).parent)  # as Python would have it
 runpy.run_path(sys.argv[0], run_name="__main__")

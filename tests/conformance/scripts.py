@@ -1,4 +1,4 @@
-"""The scripts that the conformance suite checks. A script joins with one line here.
+"""The scripts that the conformance suite checks. A script joins with one line here; `./run conform` checks a copy.
 
 Its `smoke` preset must run at least 20 steps of a global batch of at least 12, log every step, save every 5 and use no
 dropout.
@@ -6,6 +6,7 @@ dropout.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache
 
 from tests.jobs import ROOT
 from tests.samples import write_meshes, write_photos, write_street_scenes
@@ -30,7 +31,7 @@ class Script:
 
     @property
     def path(self):
-        return ROOT / self.file
+        return ROOT / self.file  # which may be absolute
 
 
 QUICKLY = "--fit-steps 5 --refine-steps 0 --count 4"
@@ -66,3 +67,11 @@ SCRIPTS = [
 ]
 # A script's other networks go through the same loop, so they take only the tests marked each_network.
 OTHER_NETWORKS = [replace(GIFS, preset="grid-smoke", heavy_operation="convolution"), replace(GVS, preset="spade-smoke")]
+
+
+@cache
+def copy_at(path):
+    """A user's script, described like the one that it shares the most lines with."""
+    lines = set(path.read_text().splitlines())
+    nearest = max(SCRIPTS, key=lambda script: len(lines & set(script.path.read_text().splitlines())))
+    return replace(nearest, file=str(path.absolute()))

@@ -1,34 +1,22 @@
 """What a CPU can show about the GPU path. Each check runs the script's own `train`, not a copy of its step."""
 
-import runpy
-import sys
-from contextlib import suppress
-
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from common import signals
-from common.guard import StepGuard
 from common.logger import Logger
 from common.world import World
+from tests.in_process import meta_step, run_here
 from tests.jobs import load_last, metrics, starts
 
 pytestmark = pytest.mark.each_network
 
 
 @pytest.fixture
-def train(script, tmp_path, monkeypatch):
-    """Run the script in this process, in the world given."""
-
+def train(script, tmp_path):
     def run(world, *flags):
         folder = tmp_path / f"run{len(list(tmp_path.iterdir()))}"
-        monkeypatch.setattr("common.launch.launch", lambda command, cfg: command(cfg, world))
-        monkeypatch.setattr(signals, "_deferred", False)
-        monkeypatch.setattr(
-            sys, "argv", [script.file, *map(str, ["--config", script.preset, "--run-dir", folder, *flags])]
-        )
-        runpy.run_path(str(script.path), run_name="__main__")
+        run_here(script.path, world, "--config", script.preset, "--run-dir", folder, *flags)
         return folder
 
     return run
@@ -53,28 +41,10 @@ class Operations(TorchDispatchMode):
         return result
 
 
-class FirstStepDone(Exception):
-    pass
-
-
-def test_a_step_runs_on_the_meta_device(train, stage, monkeypatch):
-    """Meta tensors raise when they meet a CPU tensor, and on anything that needs their values."""
-    gradients, logged = [], {}
-
-    def step(self, *_, **__):  # the fused kernels have no meta version
-        gradients.extend(parameter.grad for parameter in self.parameters)
-        return torch.zeros((), device="meta")
-
-    def add(self, step, **values):
-        logged.update(values)
-        raise FirstStepDone
-
-    monkeypatch.setattr(StepGuard, "step", step)
-    monkeypatch.setattr(Logger, "add", add)
-    with suppress(FirstStepDone):
-        train(World(device=torch.device("meta")), "--micro-batch", 5, *stage)
-    assert logged["loss"].is_meta
-    assert gradients and all(gradient is not None and gradient.is_meta for gradient in gradients)
+def test_a_step_runs_on_the_meta_device(script, stage, tmp_path):
+    step = meta_step(script.path, "--config", script.preset, "--run-dir", tmp_path, "--micro-batch", 5, *stage)
+    assert step.loss.is_meta and step.operations > 0
+    assert step.gradients and all(gradient is not None and gradient.is_meta for gradient in step.gradients)
 
 
 def test_a_whole_step_never_reads_a_value_back(train, stage, monkeypatch):

@@ -58,7 +58,7 @@ def cells(path, rows, columns):
 
 def test_the_rate_is_logged_and_the_average_moves_but_lags(run):
     cfg = Config(**yaml.safe_load((run / "config.yaml").read_text()))
-    assert [line["lr"] for line in metrics(run)] == [learning_rate(cfg, done) for done in range(500)]
+    assert [line["lr"] for line in metrics(run)] == [learning_rate(cfg, step) for step in range(1, 501)]
     state = load_last(run)["state"]
     assert state["optimizer"]["param_groups"][0]["lr"] == metrics(run)[-1]["lr"]
     raw, ema = (state[name]["head.2.weight"] for name in ("net", "ema"))

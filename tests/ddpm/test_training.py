@@ -28,8 +28,7 @@ def config(*argv):
 )
 def test_the_papers_presets(tmp_path, preset, parameters):
     cfg = config("--config", preset, "--data-dir", write_photos(tmp_path, 2))
-    with torch.device("meta"), pytest.MonkeyPatch.context() as patch:
-        patch.setattr("data.image_sets._shuffled", lambda count, _: torch.arange(count, device="cpu").numpy())
+    with torch.device("meta"):
         cfg, _, net, _ = prepare_training(cfg, World())
         x = torch.zeros(1, *net.arch.image_shape)
         assert net(x, torch.zeros(1, dtype=torch.long)).shape == x.shape
@@ -42,19 +41,19 @@ def test_the_cosine_rate_is_what_the_original_meant():
     timm = CosineLRScheduler(optimizer, 80, warmup_t=20, warmup_lr_init=3e-5, warmup_prefix=True, t_in_epochs=False)
     for done in range(100):
         timm.step_update(done)
-        assert learning_rate(Config(lr=3e-4, steps=100, warmup_steps=20), done) == pytest.approx(
+        assert learning_rate(Config(lr=3e-4, steps=100, warmup_steps=20), done + 1) == pytest.approx(
             optimizer.param_groups[0]["lr"]
         )
 
 
 def test_the_papers_rate_and_a_short_runs():
-    assert [learning_rate(config("--config", "cifar10"), done) for done in (0, 2500, 5000, 799_999)] == [
+    assert [learning_rate(config("--config", "cifar10"), step) for step in (1, 2501, 5001, 800_000)] == [
         0,
         1e-4,
         2e-4,
         2e-4,
     ]
-    assert learning_rate(Config(steps=10), 5) == learning_rate(Config(steps=1), 0) == Config.lr
+    assert learning_rate(Config(steps=10), 6) == learning_rate(Config(steps=1), 1) == Config.lr
 
 
 def test_the_average_follows_its_formula():

@@ -21,8 +21,8 @@ def test_cifar10_at_128_bytes_after_a_fifth_of_the_presets_training(jobs, outsid
     jobs.start(*SCRIPT, "--config", "latent-cifar10-cpu", *data, "--steps", 1400, "--run-dir", "run").succeeds(1800)
     result, unfitted = (scored(jobs, "--count", 32, *flags) for flags in ([], ["--fit-steps", 1]))
     assert all(item["bytes"] == 128 and item["psnr"]["latent"] > item["psnr"]["linear"] for item in result["items"])
-    ours, without = (one["scores"]["own rate"]["psnr"]["latent"] for one in (result, unfitted))
-    assert ours >= 29.3 and ours > without
+    scores, without = (one["scores"]["own rate"]["psnr"] for one in (result, unfitted))
+    assert scores["latent"] > max(scores["linear"] + 2, without["latent"])
 
 
 def test_the_demos_prior_beats_webp_and_avif_on_a_textured_photo(jobs, outside_data):

@@ -1,0 +1,88 @@
+"""The wheel and a git URL, each in a new venv outside the checkout. It borrows the dependencies of this Python."""
+
+import os
+import shutil
+import site
+import subprocess
+import sys
+import tomllib
+import zipfile
+
+import pytest
+
+from tests.conformance.conftest import free_port
+from tests.jobs import ROOT, TORCHRUN, loopback_only, starts
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("install")]
+COMMANDS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scripts"]
+SOURCES = [*ROOT.glob("*.py"), *(file for name in ("common", "data", "models") for file in (ROOT / name).rglob("*.py"))]
+
+
+def call(*words, folder=None):
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    result = subprocess.run(list(map(str, words)), cwd=folder, env=env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    """A git repository of the working tree."""
+    folder = tmp_path_factory.mktemp("project") / "quintet"
+    shutil.copytree(ROOT, folder, ignore=shutil.ignore_patterns(".*", "runs", "datasets", "build", "*.egg-info"))
+    for words in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "-m."]):
+        call("git", *words, folder=folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def wheel(project):
+    call(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", project.parent, project)
+    return next(project.parent.glob("quintet-*.whl"))
+
+
+def installed(requirement, folder):
+    """The new venv's bin folder. pip fails if a dependency is missing."""
+    call(sys.executable, "-m", "venv", "--without-pip", folder)
+    (next(folder.glob("lib/*/site-packages")) / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    call(folder / "bin/python", "-m", "pip", "install", requirement)
+    return folder / "bin"
+
+
+@pytest.fixture(scope="module")
+def from_wheel(wheel):
+    return installed(wheel, wheel.parent / "venv")
+
+
+@pytest.fixture
+def start(jobs):
+    """Beside a user's own packages of the same names."""
+    for name in ("common", "data", "models"):
+        (jobs.folder / name).mkdir()
+        (jobs.folder / name / "__init__.py").write_text("raise RuntimeError('the wrong package')")
+    return lambda *words: jobs.start(*words, env={"PYTHONPATH": ""})
+
+
+def test_the_wheel_holds_all_the_source_and_nothing_else(wheel):
+    held = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
+    assert held == {str(file.relative_to(ROOT)) for file in SOURCES}
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_a_command_runs_alone_with_procs_and_under_torchrun(from_wheel, start, tmp_path, command):
+    smoke = (from_wheel / command, "--config", "smoke", "--run-dir", "run", "--steps")
+    start(*smoke, 2).succeeds()
+    start(*smoke, 4, "--procs", 2).succeeds()
+    torchrun = (from_wheel / "python", "-P", *TORCHRUN[1:], f"--master-port={free_port()}", "--nproc-per-node=2")
+    start(*loopback_only(), *torchrun, "--no-python", *smoke, 6).succeeds()
+    assert [(one["step"], one["world_size"]) for one in starts(tmp_path / "run")] == [(0, 1), (2, 2), (4, 2)]
+
+
+def test_a_git_url_installs_the_same(project, from_wheel, start, tmp_path):
+    from_git = installed(f"git+file://{project}", tmp_path / "venv")
+    ours, theirs = (
+        {file.relative_to(venv): file.read_bytes() for file in venv.glob("lib/**/*.py")}
+        for venv in (from_git.parent, from_wheel.parent)
+    )
+    assert ours == theirs and len(ours) == len(SOURCES) and all((from_git / name).exists() for name in COMMANDS)
+    start(from_git / "train-ddpm", "--config", "smoke", "--steps", 2).succeeds()

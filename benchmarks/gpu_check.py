@@ -1,21 +1,22 @@
 """`./run gpu-check`: what only a GPU can show, for each script at its paper's size. It needs no network.
 
-The checks run side by side; then speed is measured with the card to itself. With `--device cpu` all of it runs at the
-size of the smoke presets.
+The checks run side by side; then each speed is measured with the card to itself. With `--device cpu` all of it runs at
+the size of the smoke presets. `latent` is run_inr_compress.py's second model.
 """
 
 import argparse
+import fcntl
 import json
-import multiprocessing
 import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from time import time
 from typing import Any, NamedTuple
 
 import torch
@@ -23,7 +24,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from benchmarks.measure import machine, probe
-from tests.conformance.scripts import SCRIPTS
+from tests.conformance.scripts import SCRIPTS, Script
 from tests.jobs import Jobs, assert_identical, metrics, saved_steps, starts
 
 
@@ -42,10 +43,11 @@ PAPER_SIZE = {
         "--slm 1088 1920 --roi 880 1600 --distance 20 --global-batch 4",
     ),
     "run_inr_compress.py": Size("--config kodak --builtin-data --val-images 1 --val-steps 2", "--global-batch 16"),
+    "latent": Size("--config latent-photo --tiles 64 --val-images 1", "--tile 256 256 --global-batch 16"),
     "train_gvs.py": Size(
         "--config carla --builtin-scenes 4 --test-scenes 1 --lambda-vgg 0 --sun-steps 1 --height 64 --width 64"
         " --eps 1e-3",
-        "--height 256 --width 256 --global-batch 8 --workers 8",
+        "--height 256 --width 256 --global-batch 8 --workers 8 --sun-steps 0",
     ),
     "train_gifs.py": Size(
         "--config shapenet-cars --builtin-shapes 4 --n-val 1 --val-meshes 0 --val-resolution 24 --input-res 64",
@@ -63,6 +65,11 @@ class Runs:
     jobs: Jobs
     script: str
     device: str
+    deadline: float
+
+    @property
+    def described(self) -> Script:
+        return next(one for one in SCRIPTS if self.script == one.file or one.preset == f"{self.script}-smoke")
 
     def train(self, *flags: Any, name: str | None = None) -> Path:
         run = self.jobs.folder / (name or "".join(map(str, ["run", *flags])))
@@ -70,10 +77,14 @@ class Runs:
             self.measure(run, "--steps", 3, "--global-batch", 2, "--log-every", 1, *flags)
         return run
 
-    def measure(self, run: Path, *flags: Any, last_step: int = 0) -> dict[str, float]:
-        size = PAPER_SIZE[self.script].flags if self.device == "cuda" else "--config smoke"
+    def measure(self, run: Path, *flags: Any, **options: Any) -> dict[str, float]:
+        size = PAPER_SIZE[self.script].flags if self.device == "cuda" else f"--config {self.described.preset}"
         base = [*size.split(), "--device", self.device, "--procs", 1, "--precision", "fp32", "--run-dir", run]
-        return probe(self.jobs, self.script, *base, *flags, last_step=last_step)
+        return self.start(*base, *flags, **options)
+
+    def start(self, *words: Any, **options: Any) -> dict[str, float]:
+        assert time() < self.deadline
+        return probe(self.jobs, self.described.file, *words, seconds=self.deadline - time(), **options)
 
 
 def follows(tolerance: float, flags: str, runs: Runs) -> str:
@@ -102,25 +113,25 @@ def resumes(then: str, runs: Runs) -> str:
 
 def scores_alike(runs: Runs) -> str:
     """`evaluate` goes through all that uses a model. The smoke preset is trained in the device's default precision."""
-    scoring = next(script.scoring for script in SCRIPTS if script.file == runs.script).split()
-    probe(runs.jobs, runs.script, "--config", "smoke", "--run-dir", "smoke", "--device", runs.device, "--procs", 1)
+    script = runs.described
+    runs.start("--config", script.preset, "--run-dir", "smoke", "--device", runs.device, "--procs", 1)
     scores = []
     for device, precision in (("cpu", "fp32"), (runs.device, "fp32"), (runs.device, "bf16")):  # bf16 only has to run
         flags = ("--checkpoint", "smoke", "--output", "scored", "--device", device, "--precision", precision)
-        probe(runs.jobs, runs.script, "evaluate", *flags, "--procs", 1, *scoring)
+        runs.start("evaluate", *flags, "--procs", 1, *script.scoring.split())
         scores.append(json.loads((runs.jobs.folder / "scored/eval.json").read_text())["scores"])
     torch.testing.assert_close(scores[1], scores[0], rtol=0.02, atol=0)
     return "the CPU's scores"
 
 
-def speed(flags: str, runs: Runs, steps: int = 30) -> str:
-    """Over the last 20 steps, from a log line to a log line: only there does the host wait for the device."""
+def speed(flags: str, turn: Path, runs: Runs, steps: int = 30) -> str:
+    """Over the last 20 steps, from a log line to a log line: only there does the host wait for the device.
+
+    Runs start up side by side, and compile in their first two steps. Then each waits to have the card to itself.
+    """
     size = PAPER_SIZE[runs.script].for_speed.split() if runs.device == "cuda" else []
-    length = ("--steps", 1000, "--log-every", 10)
-    seen = runs.measure(runs.jobs.folder / "speed", *length, *size, *flags.split(), last_step=steps)
-    shutil.rmtree(runs.jobs.folder / "speed")
-    if "steps_per_second" not in seen:
-        return "runs"
+    words = ("--steps", 1000, "--log-every", 10, "--eval-every", 1000, "--save-every", 1000, *size, *flags.split())
+    seen = runs.measure(runs.jobs.folder / "run", *words, last_step=steps, turn=[str(turn), 2 * ("compile" in flags)])
     return f"{seen['steps_per_second']:.3g} steps/s, {seen['mib']:,.0f} MiB at the peak"
 
 
@@ -139,44 +150,63 @@ def one_rank_group(runs: Runs) -> str:
 
 
 Checks = dict[str, Callable[[Runs], str]]
+Lane = tuple[str, Checks]  # a script, and checks that share its runs
 
 
-def lanes(device: str, compiles: bool) -> Iterator[Checks]:
-    """Checks that share runs are in one lane. The slowest come first."""
-    if compiles:
-        yield {"--compile": partial(follows, 1e-3, "--compile")}
-        yield {"--compile in bf16": partial(speed, "--precision bf16 --compile", steps=2)}  # fills the compiler's cache
+def lanes(scripts: list[str], device: str, compiles: bool) -> list[Lane]:
+    """The slowest come first."""
     shared_card = "0,0" if device == "cuda" else "cpu"
-    yield {
-        "against the CPU": partial(follows, 1e-3, "--device cpu"),
-        "bf16": partial(follows, 5e-2, "--precision bf16"),
-        "two gloo ranks on one device": partial(follows, 1e-3, f"--device {shared_card} --procs 2"),
-    }
-    yield {"resume": partial(resumes, ""), "resume on the CPU": partial(resumes, "--device cpu")}
-    yield {"evaluate": scores_alike}
+    kinds: list[Checks] = [{"--compile": partial(follows, 1e-3, "--compile")}] if compiles else []
+    kinds += [
+        {
+            "against the CPU": partial(follows, 1e-3, "--device cpu"),
+            "bf16": partial(follows, 5e-2, "--precision bf16"),
+            "two gloo ranks on one device": partial(follows, 1e-3, f"--device {shared_card} --procs 2"),
+        },
+        {"resume": partial(resumes, ""), "resume on the CPU": partial(resumes, "--device cpu")},
+        {"evaluate": scores_alike},
+    ]
+    own = [(script, checks) for checks in kinds for script in scripts]
+    return [*own, ("common", {"a process group of one rank": one_rank_group})]
 
 
-def passes(script: str, device: str, checks: Checks) -> bool:
-    failures = 0
+def passes(device: str, deadline: float, lane: Lane) -> bool:
+    (script, checks), failures = lane, 0
     with tempfile.TemporaryDirectory() as folder, Jobs(Path(folder)) as jobs:
         for name, check in checks.items():
             try:
-                print(f"ok      {script}, {name}: {check(Runs(jobs, script, device))}", flush=True)
+                print(f"ok      {script}, {name}: {check(Runs(jobs, script, device, deadline))}", flush=True)
             except Exception as error:  # one failure must not hide the rest
-                print(f"FAILED  {script}, {name}: {type(error).__name__}: {str(error)[-1500:]}", flush=True)
+                problem = f"{type(error).__name__}: {str(error)[-1500:]}"
+                problem = "out of time; name this script alone, or raise --minutes" if time() > deadline else problem
+                print(f"FAILED  {script}, {name}: {problem}", flush=True)
                 failures += 1
     return not failures
 
 
-def share_cores() -> None:
-    os.environ.setdefault("OMP_NUM_THREADS", str(THREADS))
-
-
-def side_by_side(device: str) -> ProcessPoolExecutor:
-    count = len(os.sched_getaffinity(0)) // THREADS
+def lanes_at_once(device: str) -> int:
+    count = len(os.sched_getaffinity(0))
     if device == "cuda":
-        count = min(count, torch.cuda.get_device_properties(0).total_memory // (LANE_GIB * 2**30))
-    return ProcessPoolExecutor(max(count, 1), multiprocessing.get_context("spawn"), share_cores)
+        count = min(count // THREADS, torch.cuda.get_device_properties(0).total_memory // (LANE_GIB * 2**30))
+    return max(count, 1)
+
+
+def check_all(scripts: list[str], device: str, compiles: bool, deadline: float) -> bool:
+    def timed(name: str, flags: str) -> list[Lane]:
+        return [(script, {f"speed in {name}": partial(speed, flags, Path(turn.name))}) for script in scripts]
+
+    check = partial(passes, device, deadline)
+    with (
+        ThreadPoolExecutor(len(scripts)) as compiler,
+        ThreadPoolExecutor(lanes_at_once(device)) as pool,
+        tempfile.NamedTemporaryFile() as turn,
+    ):
+        fcntl.flock(turn, fcntl.LOCK_EX)  # nothing is timed until the checks are done
+        compiled = compiler.map(check, timed("bf16, compiled", "--precision bf16 --compile") if compiles else [])
+        passed = list(pool.map(check, lanes(scripts, device, compiles)))
+        fcntl.flock(turn, fcntl.LOCK_UN)
+        passed += pool.map(check, timed("fp32", "") + timed("bf16", "--precision bf16"))
+        return all([*compiled, *passed])
 
 
 def main() -> None:
@@ -184,7 +214,8 @@ def main() -> None:
     parser.add_argument("scripts", nargs="*", metavar="SCRIPT", help=f"any of {', '.join(PAPER_SIZE)} (default: all)")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--no-compile", action="store_true", help="leave out the checks that take minutes to compile")
-    arguments = parser.parse_args()
+    parser.add_argument("--minutes", type=float, default=8, help="what has not passed by then fails (default: 8)")
+    arguments, start = parser.parse_args(), time()
     scripts, device, compiles = arguments.scripts or list(PAPER_SIZE), arguments.device, not arguments.no_compile
     if unknown := set(scripts) - set(PAPER_SIZE):
         parser.error(f"no script {min(unknown)!r}; choose from {', '.join(PAPER_SIZE)}")
@@ -192,18 +223,8 @@ def main() -> None:
         parser.error("torch sees no GPU here; --device cpu runs the checks at small size")
     print(machine(torch.device(device)), flush=True)
 
-    with side_by_side(device) as pool:
-        started = [pool.submit(passes, one, device, lane) for lane in lanes(device, compiles) for one in scripts]
-        passed = [lane.result() for lane in started]
-    passed.append(passes("common", device, {"a process group of one rank": one_rank_group}))
-    speeds = {"fp32": "", "bf16": "--precision bf16"} | (
-        {"bf16, compiled": "--precision bf16 --compile"} if compiles else {}
-    )
-    for script in scripts:
-        passed.append(
-            passes(script, device, {f"speed in {name}": partial(speed, flags) for name, flags in speeds.items()})
-        )
-    sys.exit(not all(passed))
+    os.environ.setdefault("OMP_NUM_THREADS", str(THREADS if device == "cuda" else 1))
+    sys.exit(not check_all(scripts, device, compiles, start + 60 * arguments.minutes - 5))
 
 
 if __name__ == "__main__":

@@ -65,11 +65,13 @@ def speed_up(name: str, seconds: Mapping[str, Sequence[float]], ours: str, basel
     return Row(name, duration(seconds[ours]), f"{duration(seconds[baseline])}, {baseline}", times)
 
 
-def probe(jobs: Jobs, script: str, *flags: Any, threads: int = 0, **options: Any) -> dict[str, Any]:
+def probe(
+    jobs: Jobs, script: str, *flags: Any, threads: int = 0, seconds: float = 3600, **options: Any
+) -> dict[str, Any]:
     """Run a script in a process of its own, and return what probe.py saw. That lists the `options`."""
     env = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0"), "PROBE": json.dumps(options)}
     env |= {"OMP_NUM_THREADS": str(threads)} if threads else {}
-    jobs.start(Path(__file__).with_name("probe.py"), ROOT / script, *flags, env=env).succeeds(3600)
+    jobs.start(Path(__file__).with_name("probe.py"), ROOT / script, *flags, env=env).succeeds(seconds)
     return json.loads((jobs.folder / "probe.json").read_text())
 
 

@@ -30,7 +30,7 @@ STAGES = {"train_gvs.py": {", stage 1": "--sun-steps 9", ", stage 2": "--sun-ste
 
 def without_weights(name: str, *_: Any, **__: Any) -> Any:
     with torch.device("meta"):
-        return require("timm").create_model(name)
+        return require("timm").create_model(name).to_empty(device="cpu")
 
 
 def sizes(script: str, preset: str) -> Iterator[Row]:
@@ -38,7 +38,7 @@ def sizes(script: str, preset: str) -> Iterator[Row]:
         words = ("--config", preset, "--steps", 10, *PRESETS[script][1].split(), *flags.split())
         no_download = patch("data.gvs.pretrained.load_timm", without_weights)
         with tempfile.TemporaryDirectory() as folder, chdir(folder), no_download:
-            write_photos(Path("photos"), 2)
+            write_photos(Path("photos"), 24)  # so that the first step does not end an epoch
             with redirect_stdout(plan := io.StringIO()), redirect_stderr(io.StringIO()):
                 run_here(ROOT / script, World(), *words, "--dry-run")
                 assert "10 steps" in plan.getvalue() and not Path("runs").exists()

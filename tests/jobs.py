@@ -7,9 +7,10 @@ import runpy
 import signal
 import subprocess
 import sys
+import threading
 import time
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -20,6 +21,12 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.
 # Importing torch takes longer than a smoke run, so most jobs are forked from a server that has done nothing else.
 _SERVER = multiprocessing.get_context("forkserver")
 _SERVER.set_forkserver_preload(["torch", "torch._dynamo"])
+_POLLING = threading.Lock()  # an exit code can be read only once, and each start polls all the others
+
+
+def _exit_code(process):
+    with _POLLING:
+        return process.exitcode
 
 
 def outside_path(name):
@@ -69,8 +76,9 @@ class Job:
         log.touch()
         if argv[0].endswith(".py"):
             process = _SERVER.Process(target=_run_forked, args=(argv, folder, env, log))
-            process.start()
-            self.poll = lambda: process.exitcode
+            with _POLLING:
+                process.start()
+            self.poll = partial(_exit_code, process)
         else:
             with log.open("a") as file:
                 process = subprocess.Popen(

@@ -9,11 +9,26 @@ from benchmarks.soak import soak
 from tests.in_process import meta_step
 from tests.jobs import ROOT
 
+GPU_CHECK = (sys.executable, "-m", "benchmarks.gpu_check", "--device", "cpu")
+
 
 @pytest.mark.slow
 def test_the_gpu_check_passes_on_the_cpu(jobs):
-    job = jobs.start(sys.executable, "-m", "benchmarks.gpu_check", "--device", "cpu", "--no-compile").succeeds(900)
-    assert "train_ddpm.py, resume: bit-identical" in job.output and "FAILED" not in job.output
+    job = jobs.start(*GPU_CHECK, "--no-compile", "--minutes", 20).succeeds(1300)
+    assert job.output.count("resume: bit-identical") == 6 and "FAILED" not in job.output
+
+
+@pytest.mark.slow
+def test_the_gpu_check_compiles_with_torchs_own_compiler(jobs):
+    """One small network stands for all: each takes a minute on a CPU."""
+    output = jobs.start(*GPU_CHECK, "run_inr_compress.py").succeeds(900).output
+    assert "--compile: losses within" in output and "speed in bf16, compiled" in output
+
+
+def test_the_gpu_check_keeps_its_time_and_names_all_that_it_did_not_get_to(jobs):
+    job = jobs.start(*GPU_CHECK, "train_holo.py", "--minutes", 0.1)
+    assert job.wait() == 1 and job.output.count("out of time") == 10
+    jobs.assert_none_left()
 
 
 def test_the_gpu_check_never_passes_without_a_gpu(jobs):

@@ -150,7 +150,7 @@ PRESETS: dict[str, Mapping[str, Any]] = {
         "tile": (32, 32), "tiles": 12, "gain_spread": 1.1, "width": 8, "depth": 1, "global_batch": 12, "val_images": 4,
         "steps": 20, "log_every": 1, "eval_every": 10, "save_every": 5,
     },
-    "latent-demo": PHOTOS | {"steps": 1200},
+    "latent-demo": PHOTOS | {"steps": 800},
     "latent-photo": PHOTOS | {"steps": 7000},
     "latent-cifar10-cpu": LATENT | {"bytes": 128, "tiles": 50_000, "global_batch": 16, "steps": 7000},
 }
@@ -199,7 +199,7 @@ def over_ranks(part: Tensor, world: World) -> Tensor:
 @torch.no_grad()
 def update_prior(net: PriorNet, q: Posteriors, tiles: int, world: World) -> None:
     """The Gaussian nearest to all ranks' posteriors, in closed form. They are whitened again, and so do not move."""
-    moments = torch.stack([q.mean, q.mean**2 + (2 * q.log_std).exp()]).sum(1, dtype=torch.float64)
+    moments = torch.stack([part.sum(0, dtype=torch.float64) for part in (q.mean, q.mean**2 + (2 * q.log_std).exp())])
     mean, square = over_ranks(moments, world) / tiles
     mean, deviation = mean.float(), (square - mean**2).sqrt().float()
     net.centre.addcmul_(net.log_scale.exp(), mean)
@@ -290,7 +290,7 @@ def train_combiner(cfg: Config, world: World) -> None:
             gradients = q.gradients(torch.cat(by_sample).div_(unit), noise, shard.beta)
             q.step(gradients.masked_fill_(~healthy, 0), healthy * cfg.lr * decay, most_bits=16)
 
-            nats = q.kl().sum() * world.size / count  # the logger takes the mean over the ranks
+            nats = q.total_kl() * world.size / count  # the logger takes the mean over the ranks
             values = {"loss": error + shard.beta * nats, "mse": error, "kl_bytes": nats / math.log(256)}
             if step % cfg.update_every == 0:
                 update_prior(net, q, count, world)

@@ -142,7 +142,7 @@ PRESETS: dict[str, Mapping[str, Any]] = {
     "spade-smoke": SMOKE | {"mpi_encoder_features": 8, "eps": 1e-3, "lr": 1e-3, "gen_lr": 5e-4},
     "demo": CPU | {
         "builtin_scenes": 360, "height": 64, "width": 64, "num_planes": 16, "sun_widths": (16, 32, 48, 64), "lr": 4e-3,
-        "class_balance": 0.6, "sun_steps": 700, "steps": 1600,
+        "class_balance": 0.6, "sun_steps": 800, "steps": 1800,
     },
     "camvid": CPU | {"classes": "camvid", "height": 48, "width": 64, "val_scenes": 6, "flip": True, "steps": 1300},
     "carla": {},

@@ -1,6 +1,8 @@
 """A scene is one moment seen by a rig of parallel cameras. This reads its views at the networks' size."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +14,8 @@ from torch import Generator, Tensor
 from data.gvs.classes import IGNORED, Classes
 from data.gvs.maps import nearest, read_inverse_depth, read_labels
 from data.images import open_rgb
+
+KEPT_PIXELS = 2**25  # of decoded files: all of a small data set, where decoding would be a fifth of a step
 
 
 class Shot(NamedTuple):
@@ -70,23 +74,34 @@ def read_photo(path: str | Path, size: tuple[int, int]) -> Tensor:
 class Reader:
     classes: Classes
     size: tuple[int, int]
+    _kept: dict[str, np.ndarray] = field(default_factory=dict, compare=False, repr=False)
 
     def sample(self, scene: Scene, pair: tuple[int, int], depth: bool = True, photos: bool = True) -> Sample:
         (source, target), scale = (scene.shots[index] for index in pair), scene.camera[0] * scene.baseline
         t = np.subtract(source.position, target.position)
         labels, rho = self.labels(source), np.full(self.size, np.nan, np.float32)
         if source.depth and (depth or not target.labels):
-            rho = nearest(read_inverse_depth(Path(source.depth), scene.encoding, scale), self.size)
+            rho = self._once(
+                source.depth, lambda path: nearest(read_inverse_depth(path, scene.encoding, scale), self.size)
+            )
             if "sky" in self.classes.names:  # where stereo matching finds nothing, or nonsense
                 rho[labels == self.classes.names.index("sky")] = 0
         shifts = self.size[1] * scene.camera[0] * t[0] * rho
         target_labels = self.labels(target) if target.labels else warped_labels(labels, shifts)
-        pictures = (read_photo(shot.photo, self.size) if photos else torch.empty(0) for shot in (source, target))
+        pictures = (self.photo(shot) if photos else torch.empty(0) for shot in (source, target))
         numbers = (torch.tensor(np.array(x, np.float32)) for x in (scene.camera, t, scale, rho[: None if depth else 0]))
         return Sample(torch.from_numpy(labels), torch.from_numpy(target_labels), *numbers, *pictures)
 
     def labels(self, shot: Shot) -> np.ndarray:
-        return nearest(read_labels(Path(str(shot.labels)), self.classes), self.size)
+        return self._once(str(shot.labels), lambda path: nearest(read_labels(path, self.classes), self.size))
+
+    def photo(self, shot: Shot) -> Tensor:
+        return torch.from_numpy(self._once(shot.photo, lambda path: read_photo(path, self.size).numpy()))
+
+    def _once(self, file: str, read: Callable[[Path], np.ndarray]) -> np.ndarray:
+        if file not in self._kept and len(self._kept) < KEPT_PIXELS / math.prod(self.size):
+            self._kept[file] = read(Path(file))
+        return self._kept[file].copy() if file in self._kept else read(Path(file))
 
 
 def warped_labels(labels: np.ndarray, shifts: np.ndarray) -> np.ndarray:

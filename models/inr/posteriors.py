@@ -43,6 +43,11 @@ class Posteriors:
     def kl(self) -> Tensor:
         return kl_nats(self.mean, self.log_std)
 
+    def total_kl(self) -> Tensor:
+        """`kl().sum()` from norms, in a third of the passes over memory."""
+        squares = sum(torch.linalg.vector_norm(x, dim=1).square() for x in (self.mean, self.log_std.exp()))
+        return ((squares - self.mean.shape[1]) / 2 - self.log_std.sum(1)).sum()
+
     def sample(self, noise: Tensor) -> Tensor:
         return torch.addcmul(self.mean, self.log_std.exp(), noise)
 

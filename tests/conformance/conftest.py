@@ -47,11 +47,21 @@ class Smoke:
 
 def pytest_generate_tests(metafunc):
     if "script" in metafunc.fixturenames:
-        scripts = SCRIPTS[:1] if metafunc.definition.get_closest_marker("any_script") else SCRIPTS
         others = OTHER_NETWORKS if metafunc.definition.get_closest_marker("each_network") else []
-        if path := metafunc.config.getoption("--script"):
-            scripts, others = [copy_at(path)], []
-        metafunc.parametrize("script", scripts + others, indirect=True, scope="session", ids=str)
+        scripts = [copy_at(path)] if (path := metafunc.config.getoption("--script")) else SCRIPTS + others
+        metafunc.parametrize("script", scripts, indirect=True, scope="session", ids=str)
+
+
+def pytest_collection_modifyitems(items):
+    def repeats(item):
+        return item.get_closest_marker("any_script") and item.callspec.params["script"] in SCRIPTS[1:] + OTHER_NETWORKS
+
+    items[:] = [item for item in items if not repeats(item)]
+
+
+def once(*values):
+    """A case that differs from its neighbours only inside common/."""
+    return pytest.param(*values, marks=pytest.mark.any_script)
 
 
 @pytest.fixture(scope="session")

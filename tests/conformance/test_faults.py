@@ -8,6 +8,7 @@ import sys
 import pytest
 import torch
 
+from tests.conformance.conftest import once
 from tests.jobs import assert_identical, load_last, metrics, saved_steps, snapshot, starts
 
 
@@ -25,7 +26,7 @@ def flip_a_bit(path):
     torch.load(path, weights_only=True)
 
 
-@pytest.mark.parametrize("damage", [truncate, flip_a_bit])
+@pytest.mark.parametrize("damage", [truncate, once(flip_a_bit)])
 def test_a_damaged_checkpoint_is_skipped_and_kept(interrupted, unbroken, damage):
     damage(newest := interrupted.run / "checkpoints/step_00000015.pt")
     (interrupted.run / "checkpoints/step_final.pt").write_text("a stray file")
@@ -45,7 +46,7 @@ def test_only_damaged_checkpoints_never_restart_the_run(interrupted):
     assert snapshot(interrupted.run) == before
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [once(1), 2])
 def test_a_full_disk_keeps_the_old_checkpoints(interrupted, unbroken, ranks):
     """On a real file system, with room for the log but for only half a checkpoint."""
     unshare = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
@@ -89,7 +90,7 @@ def test_one_nan_on_one_rank_skips_the_step_on_all(smoke, precision):
     assert counts == {8}
 
 
-@pytest.mark.parametrize("steps", [20, 40], ids=["to the end", "beyond patience"])
+@pytest.mark.parametrize("steps", [20, once(40)], ids=["to the end", "beyond patience"])
 def test_lasting_nan_stops_the_run_and_spares_the_checkpoints(smoke, steps):
     smoke.start("--steps", steps, "--save-every", 1, ranks=2, fault="nan:7-99").fails(1, "non-finite", "step 7")
     assert saved_steps(smoke.run) == [4, 5, 6]
@@ -135,14 +136,14 @@ def test_resumes_in_another_precision(smoke, first, second):
     ("flags", "words"),
     [
         (["--stepz", 3], ["--stepz", "did you mean --steps"]),
-        (["--ste", 3], ["--ste"]),
-        (["--steps", "many"], ["--steps", "whole number"]),
-        (["--steps", 0], ["--steps", "at least 1"]),
-        (["--set", "kep=1"], ["kep", "did you mean keep"]),
+        once(["--ste", 3], ["--ste"]),
+        once(["--steps", "many"], ["--steps", "whole number"]),
+        once(["--steps", 0], ["--steps", "at least 1"]),
+        once(["--set", "kep=1"], ["kep", "did you mean keep"]),
         (["--config", "smoek"], ["smoek", "smoke"]),
         (["--data-dir", "nowhere"], ["nowhere", "does not exist"]),
-        (["--data-dir", ""], ["--data-dir", "no value"]),
-        (["--device", "cuda"], ["0 GPUs", "--device cpu"]),
+        once(["--data-dir", ""], ["--data-dir", "no value"]),
+        once(["--device", "cuda"], ["0 GPUs", "--device cpu"]),
         (["--global-batch", 1], ["--global-batch", "2 ranks"]),
         (["--run-dir", "job0.log/run"], ["job0.log/run"]),
     ],

@@ -2,13 +2,13 @@
 
 import os
 import time
+from operator import attrgetter
 from signal import SIGINT, SIGKILL, SIGTERM, SIGUSR1, SIGUSR2
 
 import pytest
 
+from tests.conformance.conftest import once
 from tests.jobs import assert_identical, metrics, saved_steps, starts, wait_until
-
-SIGNALS = pytest.mark.parametrize("number", [SIGUSR1, SIGUSR2, SIGTERM, SIGINT], ids=lambda number: number.name)
 
 
 def finish(smoke, unbroken, ranks, resumes_at, *flags):
@@ -20,7 +20,7 @@ def finish(smoke, unbroken, ranks, resumes_at, *flags):
 
 
 # Three ranks, because two addends commute: a change in the order of DDP's sum shows only with more.
-@pytest.mark.parametrize(("ranks", "step"), [(1, 3), (1, 13), (3, 13), (3, 19)])
+@pytest.mark.parametrize(("ranks", "step"), [once(1, 3), (1, 13), (3, 13), once(3, 19)])
 @pytest.mark.each_network
 def test_sigkill_of_the_whole_job(smoke, unbroken, ranks, step):
     job = smoke.start(ranks=ranks, fault=f"pause:{step}")
@@ -41,7 +41,7 @@ def test_sigkill_with(smoke, unbroken, flags):
     finish(smoke, unbroken, 1, 15, *flags)
 
 
-@pytest.mark.parametrize(("ranks", "save", "resumes_at"), [(1, 1, 0), (1, 2, 5), (3, 2, 5)])
+@pytest.mark.parametrize(("ranks", "save", "resumes_at"), [once(1, 1, 0), once(1, 2, 5), (3, 2, 5)])
 def test_sigkill_in_the_middle_of_a_save(smoke, unbroken, ranks, save, resumes_at):
     job = smoke.start(ranks=ranks, fault=f"pause-save:{save}")
     smoke.paused(1)
@@ -50,7 +50,7 @@ def test_sigkill_in_the_middle_of_a_save(smoke, unbroken, ranks, save, resumes_a
     finish(smoke, unbroken, ranks, resumes_at)
 
 
-@pytest.mark.parametrize("victim", [0, 2])
+@pytest.mark.parametrize("victim", [once(0), 2])
 def test_sigkill_of_a_rank(smoke, unbroken, victim):
     job = smoke.start("--workers", 1, ranks=3, fault="pause:13")
     os.kill(smoke.paused(3)[victim], SIGKILL)
@@ -60,7 +60,7 @@ def test_sigkill_of_a_rank(smoke, unbroken, victim):
     finish(smoke, unbroken, 3, resumes_at=10)
 
 
-@pytest.mark.parametrize("ranks", [1, 3])
+@pytest.mark.parametrize("ranks", [once(1), 3])
 def test_sigkill_of_the_launcher(smoke, unbroken, ranks):
     job = smoke.start("--workers", 1, ranks=ranks, fault="pause:13")
     smoke.paused(ranks)
@@ -92,8 +92,10 @@ def test_sigkill_of_torchrun_while_its_ranks_start(smoke):
     assert not smoke.run.exists()
 
 
-@SIGNALS
-@pytest.mark.parametrize(("ranks", "send"), [(1, os.killpg), (2, os.killpg), (2, os.kill)], ids=["1", "2", "launcher"])
+@pytest.mark.parametrize("number", [once(SIGUSR1), once(SIGUSR2), SIGTERM, once(SIGINT)], ids=attrgetter("name"))
+@pytest.mark.parametrize(
+    ("ranks", "send"), [(1, os.killpg), (2, os.killpg), once(2, os.kill)], ids=["1", "2", "launcher"]
+)
 def test_a_signal_loses_no_step(smoke, unbroken, number, ranks, send):
     job = smoke.start("--workers", 2, ranks=ranks, fault="pause:7")
     smoke.paused(ranks)
@@ -107,7 +109,7 @@ def test_a_signal_loses_no_step(smoke, unbroken, number, ranks, send):
 
 
 @pytest.mark.slow
-@SIGNALS
+@pytest.mark.parametrize("number", [SIGUSR1, SIGUSR2, SIGTERM, SIGINT], ids=attrgetter("name"))
 @pytest.mark.any_script
 def test_a_signal_to_torchrun_loses_no_step(smoke, unbroken, number):
     job = smoke.start("--workers", 1, ranks=2, torchrun=True, fault="pause:7")
@@ -148,7 +150,10 @@ def test_a_second_interrupt_exits_at_once(smoke, ranks):
     smoke.jobs.assert_none_left()
 
 
-@pytest.mark.parametrize(("ranks", "torchrun"), [(1, False), (3, False), pytest.param(2, True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("ranks", "torchrun"),
+    [once(1, False), (3, False), pytest.param(2, True, marks=[pytest.mark.slow, pytest.mark.any_script])],
+)
 def test_a_rank_that_raises_ends_the_job_with_its_error(smoke, unbroken, ranks, torchrun):
     job = smoke.start("--workers", 1, ranks=ranks, torchrun=torchrun, fault="raise:13")
     assert job.wait() == 1

@@ -123,7 +123,10 @@ def _columns(titles: list[str], cells: list[str], dialect: _Dialect) -> list[int
             if set(axes) <= set(names):
                 unnamed = len(cells) == len(names) + 1 and cells[0].isdecimal() and bool(cells[-1].strip())
                 return [names.index(axis) + unnamed for axis in axes]  # R writes no title above its row numbers
-    return [index for index, cell in enumerate(cells) if _is_number(cell)][:3]
+    numeric = [index for index, cell in enumerate(cells) if _is_number(cell)]
+    if len(numeric) < 3 < len(cells):
+        raise ValueError("its first point lacks a number: mend it, or add a header line that names the columns x, y, z")
+    return numeric[:3] if len(numeric) >= 3 else [0, 1, 2]
 
 
 def _read_text(path: Path) -> np.ndarray:
@@ -133,18 +136,20 @@ def _read_text(path: Path) -> np.ndarray:
         comment = line.lstrip().startswith("//") or COMMENT.match(line.lstrip())
         if columns is None:
             dialect = _Dialect.of(line)
-            if comment or sum(map(_is_number, dialect.cells(line))) < 3:
+            numbers = list(filter(_is_number, cells := dialect.cells(line)))
+            damaged = len(numbers) == 2 < len(cells) and all("." in number for number in numbers)  # so it is no title
+            if comment or (len(numbers) < 3 and not damaged):
                 titles.append(line)
                 if sum(not title.startswith(("#", "//")) for title in titles) > MOST_TITLE_LINES:
                     break
                 continue
-            x, y, z = columns = _columns(titles, dialect.cells(line), dialect)
+            x, y, z = columns = _columns(titles, cells, dialect)
         if not comment:
             cells = dialect.cells(line)
             try:
                 coordinates.extend((_number(cells[x]), _number(cells[y]), _number(cells[z])))
             except (ValueError, IndexError):
-                raise ValueError(f"line {number} is not a point like those above it: {line[:60]!r}") from None
+                raise ValueError(f"line {number} is not a point like the others: {line[:60]!r}") from None
             if len(coordinates) > 3 * meshes.MAX_ELEMENTS:
                 raise ValueError(f"it is over the limit of {meshes.MAX_ELEMENTS:,} points")
     if columns is None:

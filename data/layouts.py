@@ -10,7 +10,7 @@ from common.config_file import read_text
 from common.errors import InputError, warn
 from common.files import must_exist
 from data.array_files import Labelled, npz_keys, read_cifar, read_cifar_archive, read_idx, read_numpy, reading
-from data.images import list_images
+from data.images import SUFFIXES, list_images
 
 CIFAR_CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
 SPLIT_NAMES = {"train": "train", "training": "train", "val": "val", "valid": "val", "validation": "val"}
@@ -157,10 +157,14 @@ def _read_partition(path: Path) -> dict[str, str]:
     partition: dict[str, str] = {}
     for number, line in enumerate(read_text(path, "split list", 2**25).splitlines(), 1):
         words = re.findall(r'[^\s,;"]+', line)
-        if len(words) == 2 and words[1] in CELEBA_SPLITS:
-            partition[words[0]] = CELEBA_SPLITS[words[1]]
-        elif words and (partition or words[0].lower().endswith((".jpg", ".png"))):  # else a title, above the first
+        names = [word for word in words if Path(word).suffix.lower() in SUFFIXES]
+        splits = [CELEBA_SPLITS[word] for word in words if word in CELEBA_SPLITS]
+        if len(names) == len(splits) == 1:
+            partition[names[0]] = splits[0]
+        elif words and (partition or names):  # else a title, above the first
             raise InputError(f"{path}, line {number}: expected a file name and 0, 1 or 2, not {line[:60]!r}")
+    if not partition:
+        raise InputError(f"{path} lists no image: it needs lines of a file name and 0, 1 or 2")
     return partition
 
 

@@ -56,9 +56,9 @@ def test_arrays(tmp_path):
 
 
 def test_what_is_dropped_is_counted(tmp_path):
-    (tmp_path / "a.csv").write_text("1,2,0\nnan,1,1\n1,2,-0.0\n4,,6\n7,inf,9\n4,5,6\n1,2,0")
+    (tmp_path / "a.csv").write_text("n/a,0.5,1.5\n1,2,0\nnan,1,1\n1,2,-0.0\n4,,6\n7,inf,9\n4,5,6\n1,2,0")
     cloud = read_cloud(tmp_path / "a.csv")
-    assert (cloud.points.tolist(), cloud.not_finite, cloud.duplicates) == ([[1, 2, 0], [4, 5, 6]], 3, 2)
+    assert (cloud.points.tolist(), cloud.not_finite, cloud.duplicates) == ([[1, 2, 0], [4, 5, 6]], 4, 2)
 
 
 @pytest.mark.parametrize(
@@ -68,6 +68,8 @@ def test_what_is_dropped_is_counted(tmp_path):
         ('"1,000",2,3', "thousands comma"),
         ("1 2\n3 4", "no lines"),
         ("1 2 3\n4 5", "line 2"),
+        ("x,y,z\nabout 1.5,2.5,3.5\n4,5,6", "line 2"),
+        ("P1,#REF!,2.5,3.5\nP2,4,5,6", "first point"),
         (lines("{i} {} {} {}"), "counts the rows"),
     ],
 )

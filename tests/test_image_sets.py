@@ -189,7 +189,12 @@ def celeba(tmp_path):
 
 @pytest.mark.parametrize(
     ("suffix", "head", "line"),
-    [("txt", "", "{} {}\n"), ("txt", "\ufeff", "{}\t{}\r\n\r\n"), ("csv", "image_id,partition\n", "{},{}\n")],
+    [
+        ("txt", "", "{} {}\n"),
+        ("txt", "\ufeff", "{}\t{}\r\n\r\n"),
+        ("csv", "image_id,partition\n", "{},{}\n"),
+        ("csv", "", "{1};{0};ok\n"),
+    ],
 )
 def test_celeba(tmp_path, celeba, suffix, head, line):
     text = head + "".join(line.format(f"{i:06d}.jpg", split) for i, split in enumerate("00122", 1))
@@ -210,6 +215,9 @@ def test_celeba_says_what_is_missing(tmp_path, celeba, capsys):
     assert "1 images of list_eval_partition.txt are missing" in capsys.readouterr().err
     partition.write_text("000001.jpg 0\n000002.jpg 7\n")
     with pytest.raises(InputError, match="line 2"):
+        load(tmp_path, 8)
+    partition.write_text("image_id,partition\n")
+    with pytest.raises(InputError, match="lists no image"):
         load(tmp_path, 8)
 
 

@@ -53,6 +53,8 @@ def parse_classes(text: str, origin: str | Path) -> Classes:
             raise InputError(f"{origin}, line {number}: a class is a name, then red, green and blue from 0 to 255")
         if cells[0].isdecimal() and len(values) > 3:
             raise InputError(f"{origin}, line {number}: put the name first, then the colour, then the ids")
+        if not cells[0].isdecimal() and not cells[-1].isdecimal():
+            raise InputError(f"{origin}, line {number}: words stand on both sides of the colour; start notes with #")
         ids.append(tuple(values[3:]) or (len(names),))
         colours.append(tuple(values[:3]))
         names.append(name)

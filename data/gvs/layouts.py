@@ -84,13 +84,15 @@ def _listed(root: Path, scenes: list[Scene]) -> list[Scene]:
     by_photo = {"/".join(Path(shot.photo).parts[-5:]): (scene, shot) for scene in scenes for shot in scene.shots}
     pairs = []
     for number, line in enumerate(read_text(root / TEST_LIST, "test list", 2**26).splitlines(), 1):
-        names = ["/".join(re.split(r"[/\\]", cell)[-5:]) for cell in re.findall(r"[^\s,;\"]+\.png", line)]
+        names = ["/".join(re.split(r"[/\\]", cell)[-5:]) for cell in re.findall(r"[^\s,;\"]+\.png", line, re.I)]
         if not names:
             continue
         ends = [by_photo[name] for name in names if name in by_photo]
         if len(names) != 2 or len(ends) != 2 or ends[0][0] is not ends[1][0]:
             raise InputError(f"{root / TEST_LIST}, line {number}: not two photos of one scene in {root / 'test'}")
         pairs.append(ends[0][0]._replace(shots=(ends[0][1], ends[1][1])))
+    if not pairs:
+        raise InputError(f"{root / TEST_LIST} lists no pair of photos: fill it, or remove it")
     return pairs
 
 

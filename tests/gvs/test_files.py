@@ -108,6 +108,7 @@ def test_a_table_remaps_ids(tmp_path):
         "0 a 0 0 0\n1 b 1 1 1",
         "a 0 0 0\nb 0 0 256",
         "a nan 0 0\nb 1 1 1\nc 2 2 2",
+        "a 0 0 0 checked\nb 1 1 1 checked",
         "name b g r\na 0 0 0\nb 1 1 1",
     ):
         with pytest.raises(InputError):
@@ -194,6 +195,9 @@ def test_carla_is_scanned_not_assumed(tmp_path, capsys):
     assert data.reader.sample(listed, listed.fixed_pair).t.tolist() == pytest.approx([0, 0, 1.08])
     (root / "carla_test_frames.txt").write_text(f"{pair[0]},Town09/a/b/rgb/0.png")
     with pytest.raises(InputError, match="line 1"):
+        scenes(root)
+    (root / "carla_test_frames.txt").write_text("source,target")
+    with pytest.raises(InputError, match="lists no pair"):
         scenes(root)
 
 

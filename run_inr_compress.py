@@ -148,7 +148,7 @@ PRESETS: dict[str, Mapping[str, Any]] = {
     },
     "latent-smoke": PHOTOS | {
         "tile": (32, 32), "tiles": 12, "gain_spread": 1.1, "width": 8, "depth": 1, "global_batch": 12, "val_images": 4,
-        "steps": 20, "log_every": 1, "eval_every": 10, "save_every": 5,
+        "lr": 0.01, "steps": 20, "log_every": 1, "eval_every": 10, "save_every": 5,
     },
     "latent-demo": PHOTOS | {"steps": 800},
     "latent-photo": PHOTOS | {"steps": 7000},

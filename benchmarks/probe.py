@@ -49,7 +49,7 @@ class Profile:
         else:
             self.profiler.__exit__(None, None, None)
             for event in self.profiler.key_averages():
-                self.operations[event.key] += event.self_cpu_time_total / 1e6  # type: ignore[assignment]
+                self.operations[event.key] += event.self_cpu_time_total / 1e6
         self.since = time.perf_counter()
 
 

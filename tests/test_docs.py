@@ -36,7 +36,8 @@ def test_every_command_parses(script):
 def test_every_link_leads_to_a_file_and_a_heading(page):
     for link in re.findall(r"\]\((?!https://)([^)]+)\)", page.read_text()):
         file, _, anchor = link.partition("#")
-        assert (target := page.parent / file if file else page).exists(), link
+        target = page.parent / file if file else page
+        assert target.exists(), link
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
             assert anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings], link

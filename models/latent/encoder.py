@@ -110,13 +110,19 @@ class Region:
         self.plain = self.analyse(self.x)
         self.detail = is_detail(self.plain)
 
+    def call(self, network: Callable[..., Any], *inputs: Any) -> Any:
+        with self.encoder.autocast():
+            return network(*inputs)
+
+    def log_scales(self, h: Tensor) -> Tensor:
+        return self.call(self.net.scales, h, *self.plain.shape[2:])[0]
+
     def analyse(self, x: Tensor) -> Tensor:
         return channels_last(across_patches(analyse(x, *self.encoder.matrices)))  # as the scales are
 
     def draw(self, received: Tensor, hint: Tensor) -> Tensor:
         y = synthesise(across_patches(received, inverse=True), *self.encoder.matrices)
-        with self.encoder.autocast():
-            return self.net.after(y, hint)[..., : self.size[0], : self.size[1]]
+        return self.call(self.net.after, y, hint)[..., : self.size[0], : self.size[1]]
 
     def noise(self, shape: Sequence[int], rng: Generator) -> Tensor:
         return torch.randn(shape, generator=rng).to(self.x.device)
@@ -124,8 +130,8 @@ class Region:
     def cost(self, gain: float) -> float:
         """Nats at this gain, roughly: nothing is fitted."""
         t = self.plain / gain
-        mean, log_std = self.net.side(t)
-        return float(kl_nats(mean, log_std).sum() + self.nats(t, self.net.scales(mean, *t.shape[2:])[0]))
+        mean, log_std = self.call(self.net.side, t)
+        return float(kl_nats(mean, log_std).sum() + self.nats(t, self.log_scales(mean)))
 
     def nats(self, t: Tensor, log_scale: Tensor) -> Tensor:
         """Of u. The patches' means are guessed at, as their scales are chosen last."""
@@ -139,7 +145,7 @@ class Region:
         gain, budget = 0.05, filled * room * BYTE
         for _ in range(5):
             gain = steered(gain, self.cost(gain) / budget, 1.0)
-        unit_t = self.analyse(self.net.before(self.x / gain)) * gain
+        unit_t = self.analyse(self.call(self.net.before, self.x / gain)) * gain
         mean, log_std, gain = self.fit_side(unit_t, gain, budget, rng)
         t = unit_t / gain
 
@@ -178,14 +184,14 @@ class Region:
     def fit_side(self, unit_t: Tensor, gain: float, budget: float, rng: Generator) -> tuple[Tensor, Tensor, float]:
         """Fit q(h), while the gain follows the budget. `unit_t` are the coefficients at a gain of 1."""
         steps = self.encoder.search.side_steps
-        mean, log_std = (part.clone().requires_grad_() for part in self.net.side(unit_t / gain))
+        mean, log_std = (part.clone().requires_grad_() for part in self.call(self.net.side, unit_t / gain))
         optimizer = torch.optim.Adam([{"params": [mean]}, {"params": [log_std]}], betas=(0.8, 0.99), fused=True)
         for step in range(steps):
             for group, lr in zip(optimizer.param_groups, (SIDE_LR, SIDE_LR / 2), strict=True):
                 group["lr"] = lr * min(1, 0.05 + 1.5 * (1 - step / steps))
             t, noise = unit_t / gain, self.noise((-(-self.small // 2), mean.shape[1]), rng)
             noise = torch.cat([noise, -noise])[: self.small]
-            log_scale = self.net.scales(mean + log_std.exp() * noise, *t.shape[2:])[0]
+            log_scale = self.log_scales(mean + log_std.exp() * noise)
             side_nats = kl_nats(mean, log_std).sum()
             optimizer.zero_grad()
             variance = log_scale.detach().mul(-2).sigmoid_()  # `side_loss`'s slope, at a third of autograd's cost
@@ -204,7 +210,7 @@ class Region:
         linear, square = (term[0].cpu().numpy() for term in (mean * precision, (1 - precision) / 2))
         codes = blocks.search(linear, square, self.beam, keep=self.small**2)
         samples = np.stack([blocks.decode(code) for code in codes])
-        best = int(self.side_loss(t, self.net.scales(torch.from_numpy(samples).to(t), *t.shape[2:])[0]).argmin())
+        best = int(self.side_loss(t, self.log_scales(torch.from_numpy(samples).to(t))).argmin())
         return codes[best], samples[best]
 
     def fit(self, t: Tensor, scale: Tensor, hint: Tensor, gain: float, rng: Generator) -> tuple[Tensor, float]:

@@ -54,7 +54,7 @@ def two_ranks(name: str, demo: Demo, jobs: Jobs) -> Row:
     seconds: dict[int, list[float]] = {1: [], 2: []}
     for ranks in (1, 2, 2, 1, 1, 2):
         flags = ("--procs", ranks, "--global-batch", ranks * demo.batch)
-        seen = steps_of(demo, jobs, *flags, last_step=demo.steps + 20, threads=1)
+        seen = steps_of(demo, jobs, *flags, last_step=3 * demo.steps, timed=2 * demo.steps, threads=1)
         seconds[ranks].append(1 / seen["steps_per_second"])
     gain = f"{2 * ratio(seconds[1], seconds[2]):.2f}x the throughput"
     return Row(f"{name} demo: a step on two ranks", duration(seconds[2]), f"{duration(seconds[1])}, one rank", gain)

@@ -2,6 +2,7 @@
 
 PROBE, in the environment, is JSON with any of these:
     last_step   end the run there, before it validates and saves
+    timed       how many of the last steps give the speed (default: 20)
     turn        [file, step]: after that step, wait for the file's lock and keep it, so as to be timed alone
     profile     take turns at so many plain steps and so many under torch's profiler
 """
@@ -26,7 +27,7 @@ from common.logger import Logger
 OPTIONS = json.loads(os.environ.get("PROBE", "{}"))
 RESULT = Path("probe.json")
 peak_mib, start = 0.0, time.perf_counter()
-step_ends: deque[float] = deque(maxlen=21)
+step_ends: deque[float] = deque(maxlen=1 + OPTIONS.get("timed", 20))
 add, recording = Logger.add, Logger.recording
 
 

@@ -4,6 +4,8 @@ import ctypes
 import os
 import platform
 import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 
 import torch
 
@@ -56,6 +58,20 @@ def configure_torch(cfg: Options, device: torch.device, local_ranks: int) -> Non
     if cfg.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
+
+
+@contextmanager
+def patient_threads() -> Iterator[None]:
+    """Threads that start in here do not interrupt a running thread when they wake up (Linux's SCHED_BATCH).
+
+    Where ranks fill every core, gloo's threads otherwise get in each other's way, and a collective takes 3 ms for 1.
+    """
+    with ExitStack() as stack:
+        with suppress(AttributeError, OSError):
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def keep_freed_memory() -> None:

@@ -5,7 +5,7 @@ import os
 import socket
 import sys
 import traceback
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
@@ -17,7 +17,7 @@ import torch.distributed as dist
 from common import signals, slurm
 from common.cli import Command
 from common.config import Options
-from common.devices import configure_torch, gpu_of_rank, requested_gpus, resolve_precision
+from common.devices import configure_torch, gpu_of_rank, patient_threads, requested_gpus, resolve_precision
 from common.errors import Failure, InputError, first_line, warn
 from common.signals import Stopped
 from common.spawn import spawn
@@ -137,7 +137,8 @@ def _join(cfg: Options, gpus: list[int], placement: Placement, store: dist.Store
             warn(f"{len(gpus)} GPUs are visible on this node, but only {placement.local_size} of them get a rank")
         nccl = bool(gpus) and len(set(gpus)) == len(gpus)  # only gloo lets ranks share a card: --device 0,0
         backend, wait = "cpu:gloo,cuda:nccl" if nccl else "gloo", timedelta(seconds=cfg.timeout)
-        dist.init_process_group(backend, store=store, rank=world.rank, world_size=world.size, timeout=wait)
+        with nullcontext() if gpus else patient_threads():
+            dist.init_process_group(backend, store=store, rank=world.rank, world_size=world.size, timeout=wait)
         if bound and len(set(world.gather(str(torch.cuda.get_device_properties(device).uuid)))) < world.size:
             raise InputError("several tasks got the same GPU: ask SLURM for as many GPUs as tasks on each node")
     return world

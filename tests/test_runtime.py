@@ -1,7 +1,9 @@
 """Small parts of common/, and the layout's rules."""
 
 import ast
+import os
 import tomllib
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ from skimage.metrics import peak_signal_noise_ratio
 
 from common import trackers
 from common.config import RunConfig
-from common.devices import gpu_of_rank, requested_gpus
+from common.devices import gpu_of_rank, patient_threads, requested_gpus
 from common.errors import InputError, require
 from common.pixels import grid_coordinates, psnr
 from common.world import World
@@ -33,6 +35,15 @@ def test_grid_coordinates_are_pixel_centres():
     expected = F.affine_grid(torch.eye(2, 3)[None], [1, 1, 3, 5], align_corners=False)[0]
     torch.testing.assert_close(grid_coordinates(3, 5).flip(-1), expected)
     assert grid_coordinates(1, 1, 2).tolist() == [[[[0, 0, -0.5], [0, 0, 0.5]]]]
+
+
+def test_only_the_threads_started_inside_stay_patient():
+    before = os.sched_getscheduler(0)
+    with ThreadPoolExecutor(1) as inside:
+        with patient_threads():
+            inside.submit(int).result()
+        assert inside.submit(os.sched_getscheduler, 0).result() == os.SCHED_BATCH
+    assert os.sched_getscheduler(0) == before
 
 
 def test_devices(monkeypatch):

@@ -102,7 +102,8 @@ def report() -> None:
 
 if __name__ == "__main__":
     RESULT.unlink(missing_ok=True)
-    threading.Thread(target=watch_memory, daemon=True).start()
+    if not {"timed", "profile"} & set(OPTIONS):  # it would slow the steps down
+        threading.Thread(target=watch_memory, daemon=True).start()
     Logger.add, Logger.recording = timed_add, waiting_recording  # type: ignore[method-assign]
     sys.argv = sys.argv[1:]
     with suppress(Enough):

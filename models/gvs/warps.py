@@ -36,8 +36,9 @@ class Shift:
         rows, columns = ((x >= -0.5) & (x <= x.shape[2] - 0.5) for x in (self.rows, self.columns))
         return rows[..., None] & columns[:, :, None]
 
-    def __call__(self, planes: Tensor, part: slice = slice(None)) -> Tensor:
-        """`planes` are that part of the D."""
+    def __call__(self, planes: Tensor, part: slice | None = None) -> Tensor:
+        """`planes` are that part of the D, or all."""
+        part = slice(None) if part is None else part  # torch 2.11 cannot compile a slice as a default
         rows, height, width = self.rows[:, part], planes.shape[2], planes.shape[4]
         if planes.is_cpu:  # a GPU has products to spare; here it pays to pick the two rows that count
             picked, weights = (values.mT.reshape(-1, height, 2) for values in _two_taps(rows))
@@ -87,7 +88,8 @@ class Turn:
     def inside(self) -> Tensor:
         return (self.grid.abs() <= 1).all(-1)
 
-    def __call__(self, planes: Tensor, part: slice = slice(None)) -> Tensor:
+    def __call__(self, planes: Tensor, part: slice | None = None) -> Tensor:
+        part = slice(None) if part is None else part
         pictures, grid = planes.flatten(0, 1).transpose(1, 2), self.grid[:, part].flatten(0, 1)
         moved = F.grid_sample(pictures, grid, padding_mode="border", align_corners=False)
         return moved.transpose(1, 2).unflatten(0, planes.shape[:2])

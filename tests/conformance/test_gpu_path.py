@@ -90,7 +90,8 @@ def test_compile_makes_one_graph_per_network_and_uses_it(train, unbroken, monkey
     monkeypatch.setattr(torch, "compile", lambda net: networks.append(net) or compile(net, backend=eager))
     run = train(World(), "--compile")
     assert not torch._dynamo.utils.counters["graph_break"]
-    assert len(graphs) == len(networks) > 0 and len(calls) >= 20
+    assert 0 < len(set(networks)) <= len(graphs) <= len(networks)  # a network compiled again may reuse its graph
+    assert len(calls) >= 20 and min(map(calls.count, graphs)) >= 10  # a stage's steps
     assert metrics(run) == metrics(unbroken(1))
 
 

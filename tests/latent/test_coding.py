@@ -65,7 +65,10 @@ def test_a_wider_beam_nears_shannons_bound_for_a_gaussian():
         ((a * blocks.decode(blocks.search(a * t, 0 * t - a * a / 2, width)[0]) - t) ** 2).mean() for width in (1, 256)
     ]
     greedy, wide = 10 * np.log10(np.array(errors) / (t.var() / 4))
-    assert 0 < wide < greedy / 3 < 0.5  # dB above the bound
+    codebooks = a * np.random.default_rng(1).normal(size=(500, 256, 8))  # without a beam, each block is on its own
+    alone = np.square(codebooks - t.reshape(500, 1, 8)).mean(2).min(1).mean()
+    assert errors[0] == pytest.approx(alone, rel=0.05)
+    assert 0 < wide < min(greedy / 3, 0.5)  # dB above the bound
 
 
 @pytest.mark.parametrize("level", [layout.HEAVY, 60, 90])

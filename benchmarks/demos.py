@@ -42,7 +42,7 @@ def steps_of(demo: Demo, jobs: Jobs, *flags: Any, **options: Any) -> dict[str, A
 
 
 def heavy_share(name: str, demo: Demo, jobs: Jobs) -> Row:
-    shares = steps_of(demo, jobs, last_step=5 * demo.steps, profile=demo.steps)["shares"]
+    shares = steps_of(demo, jobs, last_step=demo.steps + 30, profile=demo.steps)["shares"]
     heavy = sum(share for operation, share in shares.items() if HEAVY.match(operation))
     rest = sorted((one for one in shares if one.startswith("aten::") and not HEAVY.match(one)), key=shares.get)
     largest = ", ".join(f"{one.removeprefix('aten::')} {shares[one]:.0%}" for one in rest[:-4:-1])

@@ -4,7 +4,7 @@ PROBE, in the environment, is JSON with any of these:
     last_step   end the run there, before it validates and saves
     timed       how many of the last steps give the speed (default: 20)
     turn        [file, step]: after that step, wait for the file's lock and keep it, so as to be timed alone
-    profile     take turns at so many plain steps and so many under torch's profiler
+    profile     after this step, run every other one under torch's profiler
 """
 
 import fcntl
@@ -15,9 +15,10 @@ import runpy
 import sys
 import threading
 import time
-from collections import Counter, deque
+from collections import deque
 from contextlib import suppress
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -36,22 +37,23 @@ class Enough(SystemExit):
 
 
 class Profile:
-    """The profiler slows a step down, so the operations' seconds are set against those of as many plain steps."""
+    """Each operation's share of a step. The profiler's own work counts as part of the step, so shares err low."""
 
     def __init__(self) -> None:
-        self.operations: Counter[str] = Counter()
-        self.plain_seconds, self.since = 0.0, time.perf_counter()
+        self.steps: list[dict[str, float]] = []
 
-    def after(self, blocks: int) -> None:
-        """The first block warms up. Then come a profiled one and a plain one, by turns."""
-        if blocks % 2:
-            self.plain_seconds += (time.perf_counter() - self.since) * (blocks > 1)
+    def after(self, step: int) -> None:
+        """One step at a time: a long record grows the heap, and the operations would pay for its page faults."""
+        if step % 2:
             self.profiler = torch.autograd.profiler.profile(use_kineto=False).__enter__()
+            self.since = time.perf_counter()
         else:
+            microseconds = 1e6 * (time.perf_counter() - self.since)
             self.profiler.__exit__(None, None, None)
-            for event in self.profiler.key_averages():
-                self.operations[event.key] += event.self_cpu_time_total / 1e6
-        self.since = time.perf_counter()
+            self.steps.append({one.key: one.self_cpu_time_total / microseconds for one in self.profiler.key_averages()})
+
+    def shares(self) -> dict[str, float]:
+        return {name: fmean(step.get(name, 0.0) for step in self.steps) for name in set().union(*self.steps)}
 
 
 profile = Profile()
@@ -83,8 +85,8 @@ def timed_add(self: Logger, step: int, **values: Any) -> None:
     if step < self.cfg.steps:  # the last step validates
         step_ends.append(time.perf_counter())
     wait_for_turn(step)
-    if (block := OPTIONS.get("profile")) and step % block == 0:
-        profile.after(step // block)
+    if step > OPTIONS.get("profile", step):
+        profile.after(step - OPTIONS["profile"])
     if step == OPTIONS.get("last_step"):
         self.world.from_main(report)
         raise Enough
@@ -96,7 +98,7 @@ def report() -> None:
         seen["steps_per_second"] = (len(step_ends) - 1) / (step_ends[-1] - step_ends[0])
     if torch.cuda.is_initialized():
         seen["mib"] = torch.cuda.max_memory_allocated() / 2**20
-    seen["shares"] = {name: seconds / profile.plain_seconds for name, seconds in profile.operations.items()}
+    seen["shares"] = profile.shares()
     RESULT.write_text(json.dumps(seen))
 
 

@@ -5,6 +5,8 @@ import sys
 import pytest
 
 from benchmarks import presets
+from benchmarks.demos import HEAVY
+from benchmarks.measure import probe
 from benchmarks.soak import soak
 from tests.in_process import meta_step
 from tests.jobs import ROOT
@@ -62,3 +64,8 @@ def test_operations_are_counted_as_by_hand(tmp_path):
     by_axis, by_pixel = 2 * (12 * 16) * 8 * 16, 2 * 12 * (3 * 16) * (2 * 16) * 16
     step = meta_step(ROOT / "run_inr_compress.py", "--config", "smoke", "--run-dir", tmp_path)
     assert step.operations == 2 * 2 * by_axis + 3 * by_pixel
+
+
+def test_the_shares_of_a_step_add_up_to_no_more_than_the_step(jobs):
+    shares = probe(jobs, "train_ddpm.py", "--config", "smoke", "--device", "cpu", profile=2, last_step=8)["shares"]
+    assert 0 < sum(share for name, share in shares.items() if HEAVY.match(name)) < sum(shares.values()) <= 1

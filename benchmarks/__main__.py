@@ -2,12 +2,14 @@
 
 import argparse
 import importlib
+import sys
 
 import torch
 
 from benchmarks.measure import machine
 from common.config import Options
 from common.devices import configure_torch
+from common.errors import Failure
 
 NAMES = ("ddpm", "gifs", "gvs", "holo", "inr", "latent", "demos", "growth", "presets", "runtime", "soak")
 
@@ -23,9 +25,14 @@ def main() -> None:
     configure_torch(Options(), device, local_ranks=1)  # as the scripts do, and for the baselines too
 
     print(f"{machine(device)}\n\n| Benchmark | Measured | Baseline | Ratio |\n|---|---|---|---|", flush=True)
+    unfinished = []
     for name in arguments.names or NAMES:
-        for row in importlib.import_module(f"benchmarks.{name}").run(device):
-            print(f"| {' | '.join(row)} |", flush=True)
+        try:
+            for row in importlib.import_module(f"benchmarks.{name}").run(device):
+                print(f"| {' | '.join(row)} |", flush=True)
+        except (Failure, ImportError) as error:  # a peer that does not load should not cost the other benchmarks
+            unfinished.append(f"error: {name} did not finish: {error}")
+    sys.exit("\n".join(unfinished) or 0)
 
 
 if __name__ == "__main__":

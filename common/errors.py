@@ -39,4 +39,6 @@ def require(module: str, package: str | None = None) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         package = package or module.partition(".")[0]
+        if not isinstance(error, ModuleNotFoundError):  # such as a missing system library, which pip cannot bring
+            raise InputError(f"{package} is installed, but does not load: {first_line(error)}") from None
         raise InputError(f"this needs {package} ({first_line(error)}): pip install {package}") from None

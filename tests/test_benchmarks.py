@@ -69,3 +69,12 @@ def test_operations_are_counted_as_by_hand(tmp_path):
 def test_the_shares_of_a_step_add_up_to_no_more_than_the_step(jobs):
     shares = probe(jobs, "train_ddpm.py", "--config", "smoke", "--device", "cpu", profile=2, last_step=8)["shares"]
     assert 0 < sum(share for name, share in shares.items() if HEAVY.match(name)) < sum(shares.values()) <= 1
+
+
+def test_a_peer_that_does_not_load_is_named_and_stops_no_other_benchmark(jobs, tmp_path):
+    for peer in ("odak", "diffusers"):
+        (tmp_path / f"{peer}.py").write_text("raise ImportError('libpeer.so: cannot open shared object file')")
+    job = jobs.start(sys.executable, "-m", "benchmarks", "holo", "ddpm", env={"PYTHONPATH": f"{tmp_path}:{ROOT}"})
+    assert job.wait() == 1 and "Traceback" not in job.output and "pip install" not in job.output
+    assert "holo did not finish: odak is installed, but does not load: libpeer.so" in job.output
+    assert "ddpm did not finish" in job.output

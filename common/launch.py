@@ -1,5 +1,6 @@
 """Starting a command as one process, as `--procs` ranks, under torchrun or under srun, and ending it cleanly."""
 
+import gc
 import io
 import os
 import socket
@@ -13,6 +14,7 @@ from typing import NoReturn
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # before any group exists, or its default arguments keep that group alive for ever
 
 from common import signals, slurm
 from common.cli import Command
@@ -94,8 +96,7 @@ def _run_rank(command: Command, cfg: Options, gpus: list[int], placement: Placem
         command(cfg, _join(cfg, gpus, placement, store))
         signals.defer()  # the work is done, so a late signal has nothing to stop or requeue
         if store is not None:
-            dist.all_reduce(torch.zeros(1))  # rank 0 may host the store, so it must not leave early
-            dist.destroy_process_group()
+            _leave()
     except (Exception, Stopped) as error:
         signals.defer()
         # No collective from here on: the other ranks may be anywhere.
@@ -142,6 +143,13 @@ def _join(cfg: Options, gpus: list[int], placement: Placement, store: dist.Store
         if bound and len(set(world.gather(str(torch.cuda.get_device_properties(device).uuid)))) < world.size:
             raise InputError("several tasks got the same GPU: ask SLURM for as many GPUs as tasks on each node")
     return world
+
+
+def _leave() -> None:
+    """Gloo's threads end only once nothing refers to the group. One that outlives Python can abort the process."""
+    gc.collect()  # a finished command's DDP model may sit in a reference cycle
+    dist.all_reduce(torch.zeros(1))  # rank 0 may host the store, so it must not leave early
+    dist.destroy_process_group()
 
 
 def _report(error: BaseException) -> int:

@@ -6,14 +6,17 @@ raise:STEP     the last rank raises in that step
 nan:A-B        the last rank's loss is NaN in steps A to B
 bypass         the script's forward skips DDP
 dump           after each step each rank writes its weights to weights.RANK
+census         each rank says whether gloo had threads in training, and whether it has when the script has ended
 """
 
+import gc
 import io
 import itertools
 import os
 import runpy
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -32,6 +35,14 @@ def is_last_rank():
     return not distributed.is_initialized() or distributed.get_rank() == distributed.get_world_size() - 1
 
 
+def gloo_has_threads():
+    for name in Path("/proc/self/task").glob("*/comm"):
+        with suppress(OSError):  # it ended meanwhile
+            if "gloo" in name.read_text():
+                return True
+    return False
+
+
 def pause(rank):
     Path(f"pid.{rank}").write_text(str(os.getpid()))
     Path(f"pid.{rank}").rename(f"paused.{rank}")
@@ -42,6 +53,7 @@ def pause(rank):
 
 def faulty_add(self, step, **values):
     position["done"] = step
+    position["threads"] = fault == "census" and gloo_has_threads()
     if fault == "raise" and step == int(argument) and is_last_rank():
         raise ZeroDivisionError("the injected fault")
     add(self, step, **values)
@@ -79,7 +91,11 @@ elif fault == "bypass":
     common.world.data_parallel = lambda net, *_, **__: net
 elif fault == "dump":
     Checkpoints.save_if_due = dumping_save_if_due
+elif fault == "census":
+    gc.disable()  # or a timely collection could hide a cycle that holds the group
 
 sys.argv = sys.argv[2:]
 sys.path[0] = str(Path(sys.argv[0]).parent)  # as Python would have it
 runpy.run_path(sys.argv[0], run_name="__main__")
+if fault == "census":
+    print(f"gloo's threads in training: {position['threads']}, after it: {gloo_has_threads()}")

@@ -66,9 +66,13 @@ def test_unequal_numbers_of_micro_batches_run_or_are_refused(smoke):
         job.fails(2, "equally many micro-batches")
 
 
-def test_torchrun_equals_procs(smoke, unbroken):
-    smoke.start(ranks=2, torchrun=True).succeeds()
+@pytest.mark.each_network
+def test_torchrun_equals_procs_and_leaves_no_threads(smoke, unbroken):
+    """A thread of gloo's that is still there when Python shuts down aborts the process, now and then."""
+    output = smoke.start(ranks=2, torchrun=True, fault="census").succeeds().output
     assert_identical(smoke.run, unbroken(2))
+    if sys.platform == "linux":
+        assert output.count("gloo's threads in training: True, after it: False") == 2, output
 
 
 def test_ranks_hold_equal_weights(smoke):

@@ -20,7 +20,7 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.
 
 # Importing torch takes longer than a smoke run, so most jobs are forked from a server that has done nothing else.
 _SERVER = multiprocessing.get_context("forkserver")
-_SERVER.set_forkserver_preload(["torch", "torch._dynamo"])
+_SERVER.set_forkserver_preload(["torch", "torch._dynamo", "PIL.Image", "scipy.spatial", "yaml", "tests.frozen"])
 _POLLING = threading.Lock()  # an exit code can be read only once, and each start polls all the others
 
 

@@ -15,6 +15,7 @@ GPU_CHECK = (sys.executable, "-m", "benchmarks.gpu_check", "--device", "cpu")
 
 
 @pytest.mark.slow
+@pytest.mark.every_ci
 def test_the_gpu_check_passes_on_the_cpu(jobs):
     job = jobs.start(*GPU_CHECK, "--no-compile", "--minutes", 20).succeeds(1300)
     assert job.output.count("resume: bit-identical") == 6 and "FAILED" not in job.output

@@ -13,7 +13,7 @@ import pytest
 from tests.conformance.conftest import free_port
 from tests.jobs import ROOT, TORCHRUN, loopback_only, starts
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("install")]
+pytestmark = [pytest.mark.slow, pytest.mark.every_ci, pytest.mark.xdist_group("install")]
 COMMANDS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scripts"]
 SOURCES = [*ROOT.glob("*.py"), *(file for name in ("common", "data", "models") for file in (ROOT / name).rglob("*.py"))]
 

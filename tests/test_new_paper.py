@@ -43,6 +43,7 @@ def test_the_copy_learns_digits_better_than_a_gaussian(flow, jobs):
     assert scores["model"]["frechet"] < scores["gaussian"]["frechet"] / 2
 
 
+@pytest.mark.slow
 @pytest.mark.cluster
 def test_the_copy_passes_the_conformance_suite(flow, conform):
     """Without the tests that only one script takes, because no script plays a part in them."""

@@ -70,6 +70,7 @@ def test_sigkill_of_the_launcher(smoke, unbroken, ranks):
 
 
 @pytest.mark.slow
+@pytest.mark.every_ci
 @pytest.mark.any_script
 def test_sigkill_of_torchrun(smoke, unbroken):
     job = smoke.start("--workers", 1, ranks=2, torchrun=True, fault="pause:13")
@@ -81,6 +82,7 @@ def test_sigkill_of_torchrun(smoke, unbroken):
 
 
 @pytest.mark.slow
+@pytest.mark.every_ci
 @pytest.mark.any_script
 def test_sigkill_of_torchrun_while_its_ranks_start(smoke):
     job = smoke.start(ranks=2, torchrun=True)
@@ -109,6 +111,7 @@ def test_a_signal_loses_no_step(smoke, unbroken, number, ranks, send):
 
 
 @pytest.mark.slow
+@pytest.mark.every_ci
 @pytest.mark.parametrize("number", [SIGUSR1, SIGUSR2, SIGTERM, SIGINT], ids=attrgetter("name"))
 @pytest.mark.any_script
 def test_a_signal_to_torchrun_loses_no_step(smoke, unbroken, number):
@@ -152,7 +155,11 @@ def test_a_second_interrupt_exits_at_once(smoke, ranks):
 
 @pytest.mark.parametrize(
     ("ranks", "torchrun"),
-    [once(1, False), (3, False), pytest.param(2, True, marks=[pytest.mark.slow, pytest.mark.any_script])],
+    [
+        once(1, False),
+        (3, False),
+        pytest.param(2, True, marks=[pytest.mark.slow, pytest.mark.every_ci, pytest.mark.any_script]),
+    ],
 )
 def test_a_rank_that_raises_ends_the_job_with_its_error(smoke, unbroken, ranks, torchrun):
     job = smoke.start("--workers", 1, ranks=ranks, torchrun=torchrun, fault="raise:13")

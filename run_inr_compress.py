@@ -32,7 +32,7 @@ from common.errors import InputError
 from common.files import make_folder, write_json
 from common.guard import StepGuard
 from common.launch import launch
-from common.loader import batches
+from common.loader import batches, seeded_steps
 from common.logger import Logger, read_metrics
 from common.seeding import generator, seed_torch
 from common.world import World, data_parallel, micro_batches
@@ -263,7 +263,7 @@ def train_combiner(cfg: Config, world: World) -> None:
     model = torch.compile(model) if cfg.compile else model
 
     with log.recording(done):
-        for step in range(done + 1, cfg.steps + 1):
+        for step in seeded_steps(cfg, world, done):
             rng, progress = generator(cfg.seed, "step", step), step / cfg.steps
             decay = min(1, 0.05 + 1.9 * (1 - progress))
             for group, lr in zip(optimizer.param_groups, (cfg.centre_lr, cfg.scale_lr), strict=True):

@@ -179,7 +179,6 @@ def train(cfg: Config, world: World) -> None:
 
     with log.recording(done):
         for step, batch in batches(load, len(data.train), cfg, world, done):
-            seed_torch(cfg.seed, "dropout", step, world.rank)
             lr = optimizer.param_groups[0]["lr"] = learning_rate(cfg, step)
             loss = torch.zeros((), device=world.device)
             for part in micro_batches(model, batch, cfg.micro_batch):

@@ -4,7 +4,7 @@ Version 1 is a `torch.save` of plain containers and tensors, so it loads with `w
 
     format, version   "quintet", 1
     step              optimiser steps done
-    best              the lowest validation score so far, or None
+    best              the best validation score so far, or None
     config            the resolved config
     facts             what else a resume must find unchanged, such as a checksum of the data
     state             a state dict for each named object: bare networks, optimisers, ...

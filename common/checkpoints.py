@@ -6,8 +6,10 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 from common import signals
 from common.checkpoint_file import Checkpoint, read_checkpoint, read_first_intact, step_files, write_checkpoint
@@ -26,7 +28,10 @@ class Checkpoints:
     """
 
     def __init__(self, cfg: RunConfig, world: World, facts: dict[str, Any], **objects: Any) -> None:
-        self.cfg, self.world, self.facts, self.objects = cfg, world, facts, objects
+        self.cfg = cfg
+        self.world = world
+        self.facts = _without_numpy(facts)
+        self.objects = objects
         self.folder = cfg.run_dir / "checkpoints"
         self.best: float | None = None
         self._next_save = time.monotonic() + 60 * cfg.save_minutes
@@ -45,18 +50,25 @@ class Checkpoints:
         signals.defer()  # there is now work to save before stopping
         return done
 
-    def save_if_due(self, step: int, score: float | None = None) -> None:
-        """Call last in every step. The lowest `score` is kept as best.pt. A stop signal saves, then ends the run."""
+    def save_if_due(self, step: int, score: float | None = None, higher_is_better: bool = False) -> None:
+        """Call last in every step. The best `score` is kept as best.pt. A stop signal saves, then ends the run."""
         # Signals and clocks differ between ranks, so they agree on both, in one message.
         stop, overdue = self.world.max(signals.received(), time.monotonic() >= self._next_save)
         regular = bool(stop or overdue or self.cfg.due(step, self.cfg.save_every))
-        best = score is not None and score < (math.inf if self.best is None else self.best)
-        if best:
-            self.best = score
+        best = False
+        if score is not None and self._is_best(score, higher_is_better):
+            best = True
+            self.best = float(score)
         if regular or best:
             self._save(step, regular, best, final=bool(stop) or step == self.cfg.steps)
         if stop and step < self.cfg.steps:
             raise Stopped(stop, f"; step {step} of {self.cfg.steps} is saved, and the same command resumes")
+
+    def _is_best(self, score: float, higher_is_better: bool) -> bool:
+        """NaN never is."""
+        if higher_is_better:
+            return score > (-math.inf if self.best is None else self.best)
+        return score < (math.inf if self.best is None else self.best)
 
     def _save(self, step: int, regular: bool, best: bool, final: bool) -> None:
         healthy = not any(item.skipped_in_a_row for item in self.objects.values() if isinstance(item, StepGuard))
@@ -65,7 +77,7 @@ class Checkpoints:
             if not best:
                 return
         self._check_weights(step)
-        state = {name: item.state_dict() for name, item in self.objects.items()}
+        state = {name: _state_of(item) for name, item in self.objects.items()}
         contents = {"step": step, "best": self.best, "config": self.cfg.to_dict(), "facts": self.facts, "state": state}
 
         def write() -> None:
@@ -140,6 +152,16 @@ class Checkpoints:
                 raise InputError(f"{problem}: choose another --run-dir") from None
             if isinstance(item, torch.optim.Optimizer):
                 _match_layout(item)
+
+
+def _state_of(item: Any) -> Any:
+    state = item.state_dict()
+    return state if isinstance(item, nn.Module) else _without_numpy(state)
+
+
+def _without_numpy(values: Any) -> Any:
+    """A checkpoint holds plain numbers. A learning rate that came from `np.cos` is not one, and would not load."""
+    return tree_map_only(np.generic, np.generic.item, values)
 
 
 def _match_layout(optimizer: torch.optim.Optimizer) -> None:

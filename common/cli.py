@@ -195,7 +195,7 @@ def _build_parser(
     aliases: Mapping[str, str | None],
 ) -> argparse.ArgumentParser:
     is_default = command is next(iter(commands.values()))
-    summaries = [f"  {name:10}{(inspect.getdoc(other) or ' ').splitlines()[0]}" for name, other in commands.items()]
+    summaries = [f"  {name:12} {(inspect.getdoc(other) or ' ').splitlines()[0]}" for name, other in commands.items()]
     config = _config_class(command)
     words = ["[command]" if is_default else command.__name__, *["INPUT..."] * bool(_positional(config)), "[flags]"]
     parser = _Parser(

@@ -1,5 +1,6 @@
 """Options as dataclass fields: one declaration gives the default, the flag, the help and the checks."""
 
+import inspect
 import math
 import os
 import types
@@ -54,6 +55,14 @@ class Options:
     deterministic: bool = option(False, "use only repeatable CUDA kernels, for a bit-exact resume on GPUs", free=True)
     timeout: int = option(1800, "seconds that a rank waits for the others", least=1, most=10**7, free=True)
     dry_run: bool = option(False, "check the config and the data, print the plan and stop", free=True)
+
+    def __init_subclass__(cls) -> None:
+        """`steps: int = 500` in a subclass changes only the default: the help, the limits and `free` stay."""
+        inherited = {spec.name: spec for spec in fields(cls)}
+        for name in inspect.get_annotations(cls).keys() & inherited.keys() & vars(cls).keys():
+            default = vars(cls)[name]
+            if not isinstance(default, Field | types.MemberDescriptorType):  # the second, of slots=True
+                setattr(cls, name, field(default=default, metadata=inherited[name].metadata))
 
     def __post_init__(self) -> None:
         for spec in fields(self):

@@ -13,17 +13,28 @@ from common.world import World
 PATIENCE = 20  # skipped steps in a row that end the run; fp16 needs a few to find its scale
 
 
+def make_scaler(world: World) -> torch.amp.GradScaler:
+    """A loss scale for fp16. In any other precision it does nothing."""
+    # From torch's first scale of 2^16, a loss above 1 overflows for several steps, which looks like divergence.
+    return torch.amp.GradScaler(world.device.type, 2.0**10, enabled=world.precision == "fp16")
+
+
 class StepGuard:
     """Used like GradScaler, in any precision: scales an fp16 loss, clips, and skips a step with a non-finite gradient.
 
     The gradient is already averaged, so all ranks skip together. With a fused optimiser the host never waits for it.
+    A `scaler` may be shared with other guards; whoever passes one calls its `update`.
     """
 
-    def __init__(self, optimizer: torch.optim.Optimizer, cfg: RunConfig, world: World) -> None:
-        self.optimizer, self.cfg = optimizer, cfg
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, cfg: RunConfig, world: World, scaler: torch.amp.GradScaler | None = None
+    ) -> None:
+        self.optimizer = optimizer
+        self.cfg = cfg
+        self.world = world
         self.parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        # From torch's first scale of 2^16, a loss above 1 overflows for several steps, which looks like divergence.
-        self.scaler = torch.amp.GradScaler(world.device.type, 2.0**10, enabled=world.precision == "fp16")
+        self.scaler = scaler or make_scaler(world)
+        self._owns_scaler = scaler is None
         self.skipped_in_a_row = torch.zeros((), device=world.device)
 
     def scale(self, loss: Tensor) -> Tensor:
@@ -36,13 +47,15 @@ class StepGuard:
         bad = (~norm.isfinite()).float()
         if self.scaler.is_enabled():
             self.scaler.step(self.optimizer)
-            self.scaler.update()
+            if self._owns_scaler:
+                self.scaler.update()
         elif self.optimizer.defaults.get("fused"):
             self.optimizer.found_inf = bad  # type: ignore[attr-defined]  # how GradScaler tells the kernel to skip
             self.optimizer.step()
         elif not bad:
             self.optimizer.step()
         self.optimizer.zero_grad()
+        self.world.broadcast_buffers(self.parameters)
         self.skipped_in_a_row = (self.skipped_in_a_row + 1) * bad
         if self.cfg.due(step, self.cfg.log_every):  # the logger is about to wait for the device anyway
             self._check(step)

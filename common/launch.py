@@ -6,6 +6,7 @@ import os
 import socket
 import sys
 import traceback
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -16,11 +17,12 @@ import torch
 import torch.distributed as dist
 import torch.distributed.nn  # before any group exists, or its default arguments keep that group alive for ever
 
-from common import signals, slurm
-from common.cli import Command
+from common import debugger, signals, slurm
+from common.cli import Command, Settings, parse
 from common.config import Options
 from common.devices import configure_torch, gpu_of_rank, patient_threads, requested_gpus, resolve_precision
 from common.errors import Failure, InputError, first_line, warn
+from common.seeding import seed_all
 from common.signals import Stopped
 from common.spawn import spawn
 from common.world import World
@@ -35,6 +37,20 @@ class Placement:
     local_rank: int = 0
     local_size: int = 1
     url: str = ""  # where the ranks meet
+
+
+def run_command(commands: Sequence[Command], presets: Mapping[str, Settings] | None = None) -> None:
+    """A script's `main`: read the command line, and run the command that it names (else the first) on every rank.
+
+    The global generators start from --seed, alike on all ranks, so that all build the same network and splits.
+    """
+    command, cfg = parse(commands, presets or {})
+    launch(partial(_run_seeded, command), cfg)
+
+
+def _run_seeded(command: Command, cfg: Options, world: World) -> None:
+    seed_all(cfg.seed, "weights")
+    command(cfg, world)
 
 
 def launch(command: Command, cfg: Options) -> None:
@@ -93,12 +109,15 @@ def _run_rank(command: Command, cfg: Options, gpus: list[int], placement: Placem
             _exit_with_torchrun()
         if placement.size > 1:
             store = _meet(placement, cfg.timeout)
+            debugger.install(store, placement.rank)
         command(cfg, _join(cfg, gpus, placement, store))
         signals.defer()  # the work is done, so a late signal has nothing to stop or requeue
         if store is not None:
             _leave()
     except (Exception, Stopped) as error:
         signals.defer()
+        if placement.size == 1 and not isinstance(error, Failure | Stopped):
+            raise  # a bug in the script: as in any program, Python shows it and a debugger can catch it
         # No collective from here on: the other ranks may be anywhere.
         _exit(_report(error) if store is None else _report_once(error, store, placement.rank))
 

@@ -93,7 +93,7 @@ class Logger:
             line[name] = sum(finite) / len(finite) if finite else math.nan
             if len(finite) < len(values):
                 line["non_finite_steps"] = max(line.get("non_finite_steps", 0), len(values) - len(finite))
-        line |= numbers
+        line |= {name: value if isinstance(value, int) else float(value) for name, value in numbers.items()}  # numpy's
         with write_errors(self.path), self.path.open("a") as file:  # JSON has no NaN
             file.write(json.dumps({name: v if math.isfinite(v) else None for name, v in line.items()}) + "\n")
 

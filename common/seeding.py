@@ -2,8 +2,10 @@
 
 import hashlib
 import operator
+import random
 from collections.abc import Iterable, Sequence
 
+import numpy as np
 import torch
 from torch import Generator, Tensor
 
@@ -43,3 +45,16 @@ def seed_torch(*counters: int | str) -> None:
     torch.default_generator.manual_seed(seed)
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed(seed)
+
+
+def seed_host(seed: int) -> None:
+    """Seed the global generators of torch on the CPU, numpy and `random`, from a `key`."""
+    torch.default_generator.manual_seed(seed)  # it uses the low 32 bits
+    np.random.seed(seed >> 32)  # the high ones: numpy has the same algorithm, and would draw the same numbers
+    random.seed(seed)
+
+
+def seed_all(*counters: int | str) -> None:
+    """Seed the global generators of torch on every device, numpy and `random`."""
+    seed_host(key(*counters))
+    seed_torch(*counters)

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from types import FrameType
 from typing import Any
 
@@ -58,6 +59,8 @@ def spawn(run_rank: Callable[[int, str], None], procs: int, fork: bool) -> None:
 
 def _child(run_rank: Callable[[int, str], None], rank: int, url: str, parent: int) -> None:
     signals.exit_with_parent(parent)
+    with suppress(OSError):  # multiprocessing gives its children an empty stdin, and a debugger needs the real one
+        sys.stdin = open(0, closefd=False)  # noqa: SIM115
     run_rank(rank, url)
 
 

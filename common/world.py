@@ -1,9 +1,12 @@
 """This process's place among the ranks, and the few collectives that scripts need besides DDP's."""
 
 import inspect
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -11,11 +14,15 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from common.datasets import Collate, load_evaluation_batch
 from common.progress import Progress
+from common.seeding import seed_all
+from common.workers import prefetch
 
 T = TypeVar("T")
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+BROADCAST_BYTES = 250 * 2**20  # in one message, as in DDP
 
 
 @dataclass(frozen=True)
@@ -26,6 +33,7 @@ class World:
     size: int = 1
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     precision: str = "fp32"
+    _replicas: list["_Replica"] = field(default_factory=list, init=False, repr=False, compare=False)
 
     def __str__(self) -> str:
         return f"{self.size} rank{'s' * (self.size > 1)} on {self.device.type} in {self.precision}"
@@ -49,6 +57,10 @@ class World:
             dist.all_gather_object(values, value)
         return values
 
+    def concat(self, items: list[T]) -> list[T]:
+        """All ranks' lists as one, on every rank. Results made from `batches` come out in the data set's order."""
+        return [item for theirs in self.gather(items) for item in theirs]
+
     def from_main(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0 while the others wait, and give all of them its result."""
         return self.gather(work() if self.is_main else None)[0]  # type: ignore[return-value]
@@ -70,20 +82,64 @@ class World:
         mine = self.share(count)
         parts = [mine[start : start + batch] for start in range(0, len(mine), batch)]
         results = [work(part) for part in Progress(parts, desc=label, disable=not (label and self.is_main))]
-        return [result for theirs in self.gather(results) for result in theirs]
+        return self.concat(results)
+
+    def batches(
+        self, dataset: Any, batch_size: int, workers: int | None = None, collate_fn: Collate | None = None
+    ) -> Iterator[Any]:
+        """This rank's part of a map-style `dataset`, on the device. Over all ranks each item comes exactly once."""
+        mine = self.share(len(dataset))
+        parts = [mine[start : start + batch_size] for start in range(0, len(mine), batch_size)]
+        load = partial(load_evaluation_batch, dataset, collate_fn)
+        for part, batch in zip(parts, prefetch(load, parts, self.device, workers), strict=True):
+            seed_all("evaluation batch", part.start)
+            yield batch
+
+    def broadcast_buffers(self, parameters: Iterable[Tensor]) -> None:
+        """Copy rank 0's buffers to the other ranks, in the wrapped networks that hold any of these `parameters`.
+
+        A plain batch norm gathers other statistics on each rank, and a checkpoint holds rank 0's. DDP would copy them
+        before the next forward; after the step, validation too sees what is saved.
+        """
+        for replica in self._replicas:
+            if not replica.parameter_ids.isdisjoint(map(id, parameters)):
+                buffers = [replica.net.get_buffer(name) for name in replica.buffer_names]
+                dist._broadcast_coalesced(dist.group.WORLD, buffers, BROADCAST_BYTES, 0)  # type: ignore[arg-type]
 
 
-def data_parallel(net: nn.Module, world: World, example: tuple[Any, ...]) -> nn.Module:
+class _Replica:
+    """A network that every rank holds a copy of."""
+
+    def __init__(self, net: nn.Module) -> None:
+        saved = net.state_dict().keys()
+        self.net = net
+        self.parameter_ids = {id(parameter) for parameter in net.parameters()}
+        self.buffer_names = [name for name, _ in net.named_buffers() if name in saved]
+
+
+def data_parallel(net: nn.Module, world: World, example: tuple[Any, ...] | None = None) -> nn.Module:
     """`net` wrapped so that backward averages gradients over the ranks. Every training forward must go through it.
 
-    `example` is any valid input. DDP re-lays its buckets after its first backward, which changes the order of the sum
-    over three or more ranks. A throw-away pass gets that over with, so a resumed first step rounds like any other.
+    DDP re-lays its buckets after its first backward, which changes the order of the sum over three or more ranks, so
+    a resumed first step would round differently. There are two ways round that:
+
+    - With no `example`, DDP looks for unused parameters in every step. Then it never re-lays, and any network works.
+    - With an `example`, any valid input, a throw-away pass gets it over with. That saves the search, but every
+      parameter must take part in every step.
     """
     if world.size == 1:
         return net
+    replica = _Replica(net)
+    if replica.buffer_names:
+        world._replicas.append(replica)
+
     # Sending buffers would make every forward a collective. torch 2.13 renamed the switch.
     renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
     no_buffers: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
+    if example is None:
+        _silence_unused_parameter_warning(world.device)
+        return DistributedDataParallel(net, find_unused_parameters=True, **no_buffers)
+
     wrapped = DistributedDataParallel(net, **no_buffers)
     buffers = [buffer.clone() for buffer in net.buffers()]
     with world.autocast():
@@ -93,6 +149,23 @@ def data_parallel(net: nn.Module, world: World, example: tuple[Any, ...]) -> nn.
     for buffer, before in zip(net.buffers(), buffers, strict=True):
         buffer.copy_(before)
     return wrapped
+
+
+def _silence_unused_parameter_warning(device: torch.device) -> None:
+    """If DDP finds no unused parameter, each rank advises turning the search off, which would break exact resume.
+
+    It says so once a process, from C++, where no Python filter reaches. So let it say so here, to nobody.
+    """
+    one = torch.ones(1, device=device)
+    decoy = DistributedDataParallel(nn.PReLU(device=device), find_unused_parameters=True)
+    stderr = os.dup(2)
+    try:
+        with Path(os.devnull).open("w") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+            decoy(one)
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)
 
 
 def _tensors(output: Any) -> Iterator[Tensor]:

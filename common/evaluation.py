@@ -1,0 +1,69 @@
+"""The flags and files of an `evaluate` command: which checkpoint to read, and where its scores go."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from common.checkpoint_file import read_checkpoint, read_first_intact, run_checkpoints, run_of
+from common.config import Options, RunConfig, field_types, option
+from common.errors import InputError
+from common.files import make_folder, must_exist, write_json
+
+Config = TypeVar("Config", bound=RunConfig)
+
+
+@dataclass(frozen=True)
+class SavedRun(Generic[Config]):
+    """A checkpoint, as it was read."""
+
+    path: Path
+    step: int
+    config: Config  # that it was trained with
+    metadata: dict[str, Any]
+    state: dict[str, Any]  # a state dict for each object, under the name that `Run` was given
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluateConfig(Options):
+    """What every `evaluate` takes. A script may add fields in a subclass."""
+
+    checkpoint: Path | None = option(None, "a checkpoint, or a run folder: its best checkpoint, else its last")
+    run_dir: Path | None = option(None, "a run folder, used if there is no --checkpoint")
+    data_dir: Path | None = option(None, "data to score on (default: what was held out in training)")
+    output: Path | None = option(None, "folder to write eval.json to (default: the run's folder)")
+    batch_size: int = option(64, "samples in a forward pass on each rank", least=1)
+    workers: int | None = option(None, "loader processes per rank (default: 4 with a GPU, else 0)", least=0)
+
+    def load_checkpoint(self, config_class: type[Config]) -> SavedRun[Config]:
+        """Read the checkpoint that the flags name. `config_class` is the script's training config."""
+        path = self.checkpoint or self.run_dir
+        if path is None:
+            raise InputError("which model? Give --checkpoint, for example a run's folder")
+        must_exist(path, "--checkpoint")
+        if not path.is_dir():
+            contents = read_checkpoint(path)
+        elif run_checkpoints(path):
+            path, contents = read_first_intact(run_checkpoints(path))
+        else:
+            raise InputError(f"{path} holds no checkpoint: give the folder of a run that has saved one")
+
+        unknown = sorted(contents["config"].keys() - field_types(config_class).keys())
+        if unknown:
+            raise InputError(f"{path} has the setting {unknown[0]}, which this script lacks: use the one that made it")
+        config = config_class(**contents["config"])
+        saved = SavedRun(path, contents["step"], config, contents["facts"], contents["state"])
+        if not self.dry_run:
+            make_folder(self._folder(saved))  # a place that cannot be written is refused before the work
+        return saved
+
+    def write_scores(self, saved: SavedRun[Any], scores: dict[str, Any], **details: Any) -> None:
+        """Write eval.json and print the scores. Call it on rank 0. `details` become further keys of the file."""
+        path = self._folder(saved) / "eval.json"
+        weights = f"{saved.path}, step {saved.step}"
+        write_json(path, {"version": 1, "weights": weights, "scores": scores, **details})
+        print(f"{weights}: {path}")
+        for name, score in scores.items():
+            print(f"  {name}: {score}")
+
+    def _folder(self, saved: SavedRun[Any]) -> Path:
+        return self.output or run_of(saved.path) or Path()

@@ -1,0 +1,70 @@
+"""A user's work with a release, at the smallest size: each command of each script, and the data that they need.
+
+pin.py runs these with the released code and stores the folder. test_stored_files.py runs them again in that folder.
+"""
+
+import numpy as np
+import trimesh
+from PIL import Image
+
+from data.meshes import write_mesh
+from models.gifs.surface import Mesh
+
+# Every run takes four steps. The stored folder has only the checkpoint of the second, so that it can be resumed.
+BUDGET = "--steps 4 --save-every 2 --eval-every 2 --global-batch 4"
+MESHES = "--data-dir meshes --n-val 1 --n-test 1 --num-points 200 --pairs 100 --input-res 8"
+STREETS = "--data-dir streets --builtin-scenes 2 --test-scenes 1"
+LABEL_MAP = "streets/train/Town01/weather_00/HorizontalCameras_00/semantic_segmentation/000000.png"
+
+PREPARING = {
+    "gifs": f"train_gifs.py prepare {MESHES}",
+    "gvs": f"train_gvs.py prepare --config smoke {STREETS}",
+}
+TRAINING = {  # each into runs/NAME
+    "ddpm": "train_ddpm.py --config smoke --data-dir photos --widths 4 --attention-at 8",
+    "holo": "train_holo.py --config smoke --data-dir photos",
+    "inr": "run_inr_compress.py --config smoke --data-dir photos",
+    "latent": "run_inr_compress.py --config latent-smoke --data-dir photos --width 2 --depth 0 --val-images 1",
+    "gifs": f"train_gifs.py --config grid-smoke {MESHES} --widths 2 --hidden 4",
+    "gvs": f"train_gvs.py --config smoke {STREETS} --sun-steps 1 --sun-widths 2,2 --ndf 2 --num-d 1",
+}
+EVALUATING = {  # each with runs/NAME, into scores/NAME
+    "ddpm": "train_ddpm.py evaluate --data-dir photos --count 8 --sample-steps 3 --features random-cnn",
+    "holo": "train_holo.py evaluate --data-dir photos --count 1 --methods net double-phase",
+    "inr": "run_inr_compress.py evaluate --data-dir photos --count 1 --fit-steps 5 --refine-steps 0",
+    "latent": "run_inr_compress.py evaluate --data-dir photos --count 1 --bytes 60 --effort fast",
+    "gifs": "train_gifs.py evaluate --data-dir meshes --n-test 1 --split test --resolution 12 --score-samples 500",
+    "gvs": "train_gvs.py evaluate --data-dir streets --features none",
+}
+USING = {  # each into out/NAME
+    "samples": "train_ddpm.py sample --checkpoint runs/ddpm --count 2 --sample-steps 3",
+    "exported": "train_ddpm.py export --checkpoint runs/ddpm",
+    "holograms": "train_holo.py generate photos/0.png --checkpoint runs/holo",
+    "reconstructed": "train_holo.py reconstruct out/holograms",
+    "inr": "run_inr_compress.py encode photos/0.png --checkpoint runs/inr --fit-steps 5 --refine-steps 0",
+    "inr-decoded": "run_inr_compress.py decode out/inr",
+    "latent": "run_inr_compress.py encode photos/0.png --checkpoint runs/latent --bytes 60 --effort fast",
+    "latent-decoded": "run_inr_compress.py decode out/latent",
+    "meshes": "train_gifs.py generate cloud.xyz --checkpoint runs/gifs --resolution 12",
+    "views": f"train_gvs.py render {LABEL_MAP} --checkpoint runs/gvs --frames 2",
+}
+
+
+def write_inputs(folder):
+    """Ten smooth colour pictures, three meshes and a cloud."""
+    rng = np.random.default_rng(0)
+    (folder / "photos").mkdir()
+    for index in range(10):
+        corners = Image.fromarray(rng.integers(256, size=(2, 2, 3), dtype=np.uint8))
+        corners.resize((32, 32), Image.Resampling.BILINEAR).save(folder / f"photos/{index}.png")
+    for index in range(3):
+        box = trimesh.creation.box(extents=(1, 0.5 + 0.1 * index, 0.3))
+        write_mesh(folder / f"meshes/{index}.obj", Mesh(box.vertices, box.faces))
+    points = rng.normal(size=(300, 3))
+    np.savetxt(folder / "cloud.xyz", points / np.linalg.norm(points, axis=1, keepdims=True), "%.3f")
+
+
+def start(jobs, scripts, command, *flags):
+    """Run one of the commands above with the script of that name in the folder `scripts`."""
+    script, *words = command.split()
+    return jobs.start(scripts / script, *words, *flags)

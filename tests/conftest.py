@@ -1,11 +1,21 @@
+"""The tiers of tests, and the fixtures that all share. Marks alone decide a test's tier, never the clock.
+
+quick   ./run test          no mark
+CI      ./run test --ci     marked ci or cluster, or uses outside_data
+all     ./run test --all    marked slow, or quality(METHOD); --quality METHOD runs those alone
+"""
+
 import os
+import re
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tests.jobs import Jobs, outside_path
+from tests.jobs import Jobs, outside_path, preload_the_project
+
+pytest_plugins = ["tests.conformance.rules", "tests.smoke", "tests.cluster"]
 
 settings.register_profile(
     "quick",
@@ -18,33 +28,65 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+METHODS = ("ddpm", "holo", "inr", "latent", "gifs", "gvs")
+QUICK, CI, ALL = range(3)
+
+
 def pytest_addoption(parser):
-    parser.addoption("--all", action="store_true", help="also run the tests marked slow or cluster")
-    parser.addoption("--script", type=Path, help="run the conformance suite on this copy of a script instead")
+    parser.addoption("--ci", action="store_true", help="also run the second tier: SLURM, installing, outside data")
+    parser.addoption("--all", action="store_true", help="run every test, on every script, and the quality bars")
+    parser.addoption("--quality", choices=METHODS, action="append", help="run only this method's quality bars")
+    parser.addoption("--script", type=Path, help="run the conformance suite on this file instead")
+    parser.addoption("--preset", default="smoke", help="with --script: its preset that trains in seconds")
+    parser.addoption("--evaluate-flags", default="", help="with --script: flags that keep its evaluate short")
+
+
+def tier_of(item):
+    marks = {mark.name for mark in item.iter_markers()}
+    if marks & {"slow", "quality"}:
+        return ALL
+    if marks & {"ci", "cluster"} or "outside_data" in item.fixturenames:
+        return CI
+    return QUICK
+
+
+def is_wanted(item, option):
+    if item.get_closest_marker("not_for_copies"):
+        return False
+    if option("--quality"):
+        return any(mark.args[0] in option("--quality") for mark in item.iter_markers("quality"))
+    return tier_of(item) <= (ALL if option("--all") else CI if option("--ci") else QUICK)
 
 
 def pytest_collection_modifyitems(config, items):
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item, config.getoption)])
+    items[:] = [item for item in items if is_wanted(item, config.getoption)]
     for item in items:
-        if not config.getoption("--all") and {"slow", "cluster"} & {mark.name for mark in item.iter_markers()}:
-            item.add_marker(pytest.mark.skip(reason="runs with --all"))
         if item.get_closest_marker("gpu") and not torch.cuda.device_count():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 
 
+def libraries_of(script):
+    """What a user's script imports at its top. Those that lie beside it are not found by the server, and left out."""
+    text = script.read_text() if script else ""
+    return re.findall(r"(?m)^(?:import|from) ([\w.]+)", text)
+
+
 @pytest.fixture(scope="session", autouse=True)
-def _quiet_environment(tmp_path_factory):
+def _quiet_environment(request, shared_folder):
     """One thread (tests run side by side), a cache of our own, no tracker traffic, and no launcher's leftovers."""
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith(("SLURM_", "WANDB_")) or name == "RANK"]:
             patch.delenv(name)
         patch.setenv("OMP_NUM_THREADS", "1")
-        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("XDG_CACHE_HOME", str(shared_folder / "cache"))
         for name, folder in {"HF_HOME": "huggingface", "MPLCONFIGDIR": "matplotlib"}.items():  # slow to fill
             patch.setenv(name, os.environ.get(name, str(Path.home() / ".cache" / folder)))
         patch.setenv("WANDB_MODE", "disabled")
         patch.setenv("WANDB_ERROR_REPORTING", "false")
         patch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
         torch.set_num_threads(1)
+        preload_the_project(*libraries_of(request.config.getoption("--script")))
         yield
 
 

@@ -16,12 +16,18 @@ from pathlib import Path
 import torch
 
 ROOT = Path(__file__).parent.parent
+PACKAGES = ("common", "data", "models", "pipelines")
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
 
 # Importing torch takes longer than a smoke run, so most jobs are forked from a server that has done nothing else.
 _SERVER = multiprocessing.get_context("forkserver")
 _SERVER.set_forkserver_preload(["torch", "torch._dynamo", "PIL.Image", "scipy.spatial", "yaml", "tests.frozen"])
 _POLLING = threading.Lock()  # an exit code can be read only once, and each start polls all the others
+
+
+def preload_the_project(*libraries):
+    """Quicker still, but it needs all of the tests' libraries. Call it before the first job."""
+    _SERVER.set_forkserver_preload(["tests.preload", *libraries, "tests.frozen"])
 
 
 def _exit_code(process):
@@ -43,7 +49,7 @@ def wait_until(condition, seconds=180, explain=lambda: ""):
     return result
 
 
-def _run_forked(argv, folder, env, log):
+def _run_forked(argv, folder, env, log, root):
     os.setsid()
     os.chdir(folder)
     os.environ.clear()
@@ -52,7 +58,10 @@ def _run_forked(argv, folder, env, log):
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
     sys.argv = argv
-    sys.path[:0] = [str(Path(argv[0]).parent), str(ROOT)]
+    sys.path[:0] = [str(Path(argv[0]).parent), str(root)]
+    if root != ROOT:  # another commit's packages, not those that are already imported
+        for name in [name for name in sys.modules if name.partition(".")[0] in PACKAGES]:
+            del sys.modules[name]
     runpy.run_path(argv[0], run_name="__main__")
 
 
@@ -70,12 +79,12 @@ def loopback_only():
 class Job:
     """A command in a session of its own. One that starts with a Python file is forked, not started afresh."""
 
-    def __init__(self, argv, folder, log, env):
+    def __init__(self, argv, folder, log, env, root):
         argv, self.log = [str(word) for word in argv], log
-        env = os.environ | {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""} | env
+        env = os.environ | {"PYTHONPATH": str(root), "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""} | env
         log.touch()
         if argv[0].endswith(".py"):
-            process = _SERVER.Process(target=_run_forked, args=(argv, folder, env, log))
+            process = _SERVER.Process(target=_run_forked, args=(argv, folder, env, log, root))
             with _POLLING:
                 process.start()
             self.poll = partial(_exit_code, process)
@@ -116,10 +125,15 @@ class Job:
 
 
 class Jobs:
-    """Starts jobs in one folder. A process whose working directory is that folder is therefore ours."""
+    """Starts jobs in one folder. A process whose working directory is that folder is therefore ours.
 
-    def __init__(self, folder):
-        self.folder, self.started = folder, []
+    They import the project's packages from `root`.
+    """
+
+    def __init__(self, folder, root=ROOT):
+        self.folder = folder
+        self.root = root
+        self.started = []
 
     def __enter__(self):
         return self
@@ -130,7 +144,8 @@ class Jobs:
                 os.kill(pid, signal.SIGKILL)
 
     def start(self, *argv, env=None):
-        self.started.append(Job(argv, self.folder, self.folder / f"job{len(self.started)}.log", env or {}))
+        log = self.folder / f"job{len(self.started)}.log"
+        self.started.append(Job(argv, self.folder, log, env or {}, self.root))
         return self.started[-1]
 
     def processes(self):
@@ -165,13 +180,29 @@ def snapshot(folder):
     return {path: (path.stat().st_mtime_ns, path.read_bytes()) for path in folder.rglob("*") if path.is_file()}
 
 
+def assert_same_state(ours, theirs, where="state"):
+    """Nests of tensors and plain values, bit for bit. torch's own comparison takes no strings."""
+    if isinstance(theirs, dict):
+        assert ours.keys() == theirs.keys(), f"{where} has other keys"
+        for key in theirs:
+            assert_same_state(ours[key], theirs[key], f"{where}.{key}")
+    elif isinstance(theirs, list | tuple):
+        assert len(ours) == len(theirs), f"{where} has another length"
+        for index, parts in enumerate(zip(ours, theirs, strict=True)):
+            assert_same_state(*parts, f"{where}.{index}")
+    elif torch.is_tensor(theirs):
+        assert ours.dtype == theirs.dtype and torch.equal(ours, theirs), f"{where} is not equal"
+    else:
+        assert ours == theirs, f"{where} is not equal"
+
+
 def assert_identical(run, twin):
     """Bit for bit: weights, averages and optimisers, the best checkpoint, the log and the previews."""
     pairs = [(load_last(run), load_last(twin))]
     if (twin / "checkpoints/best.pt").exists():
         pairs.append([torch.load(folder / "checkpoints/best.pt", weights_only=True) for folder in (run, twin)])
     for ours, theirs in pairs:
-        torch.testing.assert_close(ours["state"], theirs["state"], rtol=0, atol=0)
+        assert_same_state(ours["state"], theirs["state"])
         assert (ours["step"], ours["best"]) == (theirs["step"], theirs["best"]), "another step or best score"
     assert metrics(run) == metrics(twin), "the logs differ"
     previews = [{path.name: path.read_bytes() for path in folder.glob("samples/*")} for folder in (run, twin)]

@@ -22,6 +22,12 @@ def write_photos(folder, count=30, seed=0):
     return folder
 
 
+def write_classes(folder, count=10, seed=0):
+    for index, name in enumerate(("cat", "dog")):
+        write_photos(folder / name, count, seed=2 * seed + index)
+    return folder
+
+
 def write_meshes(folder, count=10, seed=0):
     for index in range(count):
         write_mesh(folder / f"{index:03d}.ply", procedural_shape(f"{seed}-{index}"))

@@ -1,21 +1,27 @@
 """The checks in benchmarks/ run, and can fail. Nothing here is timed."""
 
+import shutil
+import signal
 import sys
+import time
 
 import pytest
 
 from benchmarks import presets
+from benchmarks.compare import all_identical
 from benchmarks.demos import HEAVY
+from benchmarks.gpu_check import passes
 from benchmarks.measure import probe
 from benchmarks.soak import soak
+from tests.conformance.scripts import TEMPLATE
+from tests.edits import edited
 from tests.in_process import meta_step
-from tests.jobs import ROOT
+from tests.jobs import PACKAGES, ROOT
 
 GPU_CHECK = (sys.executable, "-m", "benchmarks.gpu_check", "--device", "cpu")
 
 
 @pytest.mark.slow
-@pytest.mark.every_ci
 def test_the_gpu_check_passes_on_the_cpu(jobs):
     job = jobs.start(*GPU_CHECK, "--no-compile", "--minutes", 20).succeeds(1300)
     assert job.output.count("resume: bit-identical") == 6 and "FAILED" not in job.output
@@ -28,10 +34,28 @@ def test_the_gpu_check_compiles_with_torchs_own_compiler(jobs):
     assert "--compile: losses within" in output and "speed in bf16, compiled" in output
 
 
-def test_the_gpu_check_keeps_its_time_and_names_all_that_it_did_not_get_to(jobs):
-    job = jobs.start(*GPU_CHECK, "train_holo.py", "--minutes", 0.1)
-    assert job.wait() == 1 and job.output.count("out of time") == 10
-    jobs.assert_none_left()
+@pytest.mark.ci
+def test_the_gpu_check_passes_on_the_cpu_for_one_script(jobs):
+    job = jobs.start(*GPU_CHECK, "train_holo.py", "--no-compile", "--minutes", 60).succeeds(3600)
+    assert job.output.count("resume: bit-identical") == 1 and "FAILED" not in job.output
+
+
+@pytest.mark.ci
+def test_the_gpu_check_with_no_time_fails_and_names_every_check(jobs):
+    job = jobs.start(*GPU_CHECK, "train_holo.py", "--minutes", 0)
+    assert job.wait() == 1 and job.output.count("train_holo.py, ") == job.output.count("out of time") == 10
+
+
+def test_a_check_that_would_never_end_is_ended_at_the_deadline(capsys):
+    started = []
+
+    def endless(runs):
+        started.append(runs.jobs)
+        runs.jobs.start("sleep", "infinity").wait(runs.deadline - time.time())
+
+    assert not passes("cpu", time.time(), ("script", {"endless": endless}))
+    assert "FAILED  script, endless: out of time" in capsys.readouterr().out
+    assert started[0].started[0].wait() == -signal.SIGKILL
 
 
 def test_the_gpu_check_never_passes_without_a_gpu(jobs):
@@ -67,11 +91,13 @@ def test_operations_are_counted_as_by_hand(tmp_path):
     assert step.operations == 2 * 2 * by_axis + 3 * by_pixel
 
 
+@pytest.mark.ci
 def test_the_shares_of_a_step_add_up_to_no_more_than_the_step(jobs):
     shares = probe(jobs, "train_ddpm.py", "--config", "smoke", "--device", "cpu", profile=2, last_step=8)["shares"]
     assert 0 < sum(share for name, share in shares.items() if HEAVY.match(name)) < sum(shares.values()) <= 1
 
 
+@pytest.mark.ci
 def test_a_peer_that_does_not_load_is_named_and_stops_no_other_benchmark(jobs, tmp_path):
     for peer in ("odak", "diffusers"):
         (tmp_path / f"{peer}.py").write_text("raise ImportError('libpeer.so: cannot open shared object file')")
@@ -79,3 +105,23 @@ def test_a_peer_that_does_not_load_is_named_and_stops_no_other_benchmark(jobs, t
     assert job.wait() == 1 and "Traceback" not in job.output and "pip install" not in job.output
     assert "holo did not finish: odak is installed, but does not load: libpeer.so" in job.output
     assert "ddpm did not finish" in job.output
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize(
+    ("edits", "verdict"),
+    [([], "identical"), ([("squares / count - mean**2", "(squares - total * mean) / count + 1e-9")], "DIFFERENT")],
+    ids=["a copy", "rounds otherwise"],
+)
+def test_compare_notices_a_change_in_the_last_bits_of_a_package(tmp_path, capsys, edits, verdict):
+    for folder in (*PACKAGES, "examples"):
+        if (ROOT / folder).exists():
+            shutil.copytree(ROOT / folder, tmp_path / "tree" / folder)
+    file = tmp_path / "tree/models/batch_norm.py"
+    file.write_text(edited(file.read_text(), *edits))
+    assert all_identical(ROOT, tmp_path / "tree", [TEMPLATE], tmp_path) == (verdict == "identical")
+    assert capsys.readouterr().out.startswith(verdict)
+
+
+def test_compare_names_a_commit_that_does_not_exist(jobs):
+    jobs.start(ROOT / "benchmarks/compare.py", "no-such-commit").fails(2, "no-such-commit")

@@ -11,7 +11,7 @@ import pytest
 from tests.jobs import ROOT
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
-SCRIPTS = sorted(ROOT.glob("*.py"))
+SCRIPTS = [*sorted(ROOT.glob("*.py")), *ROOT.glob("examples/*.py")]
 
 
 def commands_of(script):
@@ -25,11 +25,10 @@ def commands_of(script):
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.name)
 def test_every_command_parses(script):
     with patch("common.launch.launch") as launch:
-        main = runpy.run_path(str(script))["main"]
         for words in commands_of(script):
             with patch.object(sys, "argv", [script.name, *words]):
-                main()
-    assert launch.call_count > 5
+                runpy.run_path(str(script), run_name="__main__")
+    assert launch.call_count >= 3
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,35 +1,24 @@
 """The wheel and a git URL, each in a new venv outside the checkout. It borrows the dependencies of this Python."""
 
-import os
-import shutil
-import site
-import subprocess
 import sys
 import tomllib
 import zipfile
 
 import pytest
 
-from tests.conformance.conftest import free_port
 from tests.jobs import ROOT, TORCHRUN, loopback_only, starts
+from tests.smoke import free_port
+from tests.venvs import call, copy_project, make_venv
 
-pytestmark = [pytest.mark.slow, pytest.mark.every_ci, pytest.mark.xdist_group("install")]
+pytestmark = [pytest.mark.ci, pytest.mark.xdist_group("install")]
 COMMANDS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scripts"]
 SOURCES = [*ROOT.glob("*.py"), *(file for name in ("common", "data", "models") for file in (ROOT / name).rglob("*.py"))]
-
-
-def call(*words, folder=None):
-    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    result = subprocess.run(list(map(str, words)), cwd=folder, env=env, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
 
 
 @pytest.fixture(scope="module")
 def project(tmp_path_factory):
     """A git repository of the working tree."""
-    folder = tmp_path_factory.mktemp("project") / "quintet"
-    shutil.copytree(ROOT, folder, ignore=shutil.ignore_patterns(".*", "runs", "datasets", "build", "*.egg-info"))
+    folder = copy_project(tmp_path_factory.mktemp("project") / "quintet")
     for words in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "-m."]):
         call("git", *words, folder=folder)
     return folder
@@ -43,9 +32,7 @@ def wheel(project):
 
 def installed(requirement, folder):
     """The new venv's bin folder. pip fails if a dependency is missing."""
-    call(sys.executable, "-m", "venv", "--without-pip", folder)
-    (next(folder.glob("lib/*/site-packages")) / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
-    call(folder / "bin/python", "-m", "pip", "install", requirement)
+    call(make_venv(folder) / "python", "-m", "pip", "install", requirement)
     return folder / "bin"
 
 

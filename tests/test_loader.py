@@ -1,3 +1,5 @@
+import random
+
 import numpy as np
 import pytest
 import torch
@@ -38,10 +40,20 @@ def test_epochs_seeds_and_samples_differ():
     assert len({*draws.tolist(), *later_draws.tolist()}) == 100
 
 
-def test_workers_change_neither_the_batches_nor_the_global_stream():
-    state = torch.get_rng_state()
-    torch.testing.assert_close(stream(20, 6, 8, workers=2), stream(20, 6, 8), rtol=0, atol=0)
-    assert torch.equal(state, torch.get_rng_state())
+def global_draws():
+    return torch.tensor([torch.rand(()).item(), np.random.rand(), random.random()])
+
+
+def test_the_global_generators_follow_the_step_and_the_rank_in_loading_and_in_the_loop():
+    def draws(rank=0, done=0, workers=0):
+        cfg = RunConfig(global_batch=6, steps=8, workers=workers)
+        loaded = batches(lambda draw: (draw.items, global_draws()), 20, cfg, World(rank, 2), done)
+        return [(items, torch.cat([in_loading, global_draws()])) for _, (items, in_loading) in loaded]
+
+    torch.testing.assert_close(draws(workers=2), draws(), rtol=0, atol=0)
+    torch.testing.assert_close(draws(done=3, workers=2), draws()[3:], rtol=0, atol=0)
+    every_draw = torch.cat([values for rank in (0, 1) for _, values in draws(rank, workers=2)])
+    assert len(every_draw.unique()) == 2 * 8 * 6
 
 
 def test_a_late_step_needs_no_replay():

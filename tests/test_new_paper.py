@@ -1,63 +1,63 @@
-"""docs/new-paper.md, followed to the letter in a folder outside the checkout."""
+"""docs/new-paper.md, followed to the letter: its commands in a shell, and its edits in the copy."""
 
 import json
-import os
 import re
-import sys
-from pathlib import Path
+import shlex
 
 import pytest
 
-from tests.jobs import ROOT
+from tests.edits import blocks_of, edit_of, edited
+from tests.jobs import ROOT, metrics, starts
+from tests.venvs import copy_project, make_venv
+
+BLOCKS = blocks_of(ROOT / "docs/new-paper.md")
 
 
-@pytest.fixture
-def flow(tmp_path):
-    source = (ROOT / "train_ddpm.py").read_text()
-    for diff in re.findall(r"```diff\n(.*?)```", (ROOT / "docs/new-paper.md").read_text(), re.S):
-        old, new = ("".join(line[1:] for line in diff.splitlines(True) if line[0] != sign) for sign in "+-")
-        assert source.count(old) == 1, old
-        source = source.replace(old, new)
-    (path := tmp_path / "train_flow.py").write_text(source)
-    return path
+def final_script():
+    edits = [edit_of(text) for language, text in BLOCKS if language == "diff"]
+    return edited((ROOT / "examples/train_template.py").read_text(), *edits)
 
 
-@pytest.fixture
-def conform(jobs):
-    env = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "PYTEST_ADDOPTS": "-p no:cacheprovider"}
-    return lambda *words: jobs.start(ROOT / "run", "conform", *words, f"--basetemp={jobs.folder}/tests", env=env)
+def as_shell_script(folder):
+    """The page's commands, but for sbatch. Each edit becomes a `cp` of the script as it is after that edit."""
+    source = (ROOT / "examples/train_template.py").read_text()
+    lines = ["set -ex"]
+    for number, (language, text) in enumerate(BLOCKS):
+        if language == "diff":
+            source = edited(source, edit_of(text))
+            (folder / f"edit{number}.txt").write_text(source)
+            lines.append(f"cp {folder}/edit{number}.txt train_mine.py")
+        elif language == "bash" and not text.startswith("sbatch"):
+            lines.append(text)
+    return "\n".join(lines)
 
 
-def test_the_copy_trains_in_a_folder_of_its_own_name_and_samples(flow, jobs):
-    jobs.start(flow, "--config", "smoke").succeeds()
-    jobs.start(flow, "sample", "--checkpoint", "runs/smoke/flow", "--count", 2).succeeds()
-    assert (jobs.folder / "runs/smoke/flow/generated/000001.png").exists()
-    jobs.start(flow, "export", "--checkpoint", "runs/smoke/flow").fails(2, "unknown command")
+def test_the_edits_fit_the_template_and_the_result_trains(jobs):
+    (jobs.folder / "train_mine.py").write_text(final_script())
+    jobs.start(jobs.folder / "train_mine.py", "--config", "smoke", "--steps", 2).succeeds()
+    assert {"loss", "accuracy", "val_accuracy"} <= metrics(jobs.folder / "runs/smoke/mine")[-1].keys()
 
 
-@pytest.mark.slow
-def test_the_copy_learns_digits_better_than_a_gaussian(flow, jobs):
-    jobs.start(flow, "--config", "demo", "--steps", 400).succeeds(900)
-    jobs.start(flow, "evaluate", "--checkpoint", "runs/demo/flow", "--count", 500).succeeds()
-    scores = json.loads((jobs.folder / "runs/demo/flow/eval.json").read_text())["scores"]
-    assert scores["model"]["frechet"] < scores["gaussian"]["frechet"] / 2
+@pytest.mark.ci
+def test_every_step_of_the_page_works(jobs):
+    project = copy_project(jobs.folder / "quintet")
+    make_venv(project / ".venv")
+    env = {"PYTHONPATH": "", "PYTEST_ADDOPTS": f"--basetemp={jobs.folder}/conform"}
+    job = jobs.start("env", "--chdir=quintet", "bash", "-c", as_shell_script(jobs.folder), env=env).succeeds(3000)
+    runs = jobs.folder / "my-paper/runs"
+    assert [(start["step"], start["world_size"]) for start in starts(runs / "first")] == [(0, 1), (20, 2)]
+    assert json.loads((runs / "first/eval.json").read_text())["images"] == 100
+    summary = job.output.strip().splitlines()[-1]  # of ./run conform
+    assert int(re.findall(r"(\d+) passed", summary)[0]) > 60 and "failed" not in summary, summary
 
 
-@pytest.mark.slow
 @pytest.mark.cluster
-def test_the_copy_passes_the_conformance_suite(flow, conform):
-    """Without the tests that only one script takes, because no script plays a part in them."""
-    output = conform(flow.name, "--all", "-m", "not any_script", "--numprocesses=0", "-v").succeeds(3000).output
-    assert "test_a_warned_job_requeues_itself_and_ends_identical[train_flow] PASSED" in output or "SLURM" in output
-    assert "train_ddpm" not in output and int(re.findall(r"(\d+) passed", output)[-1]) > 50
-
-
-@pytest.mark.slow
-def test_the_suite_catches_a_copy_that_forgets_its_optimiser(flow, conform):
-    flow.write_text(flow.read_text().replace("optimizer=optimizer, guard", "guard"))
-    job = conform(flow.name, "-k", "test_sigkill_of_the_whole_job and 1-13", "--numprocesses=0")
-    assert job.wait() == 1 and "1 failed" in job.output and "not equal" in job.output
-
-
-def test_a_missing_script_is_refused(conform):
-    conform("nowhere.py").fails(2, "give your script")
+@pytest.mark.xdist_group("slurm")
+def test_the_pages_sbatch_line_trains_on_two_nodes(cluster, tmp_path):
+    (tmp_path / "train_mine.py").write_text(final_script())
+    (line,) = [text for _, text in BLOCKS if text.startswith("sbatch")]
+    words = shlex.split(line.replace("\\\n", " ").replace("$QUINTET", str(ROOT)))[1:]
+    small = ("--config", "smoke", "--device", "cpu")  # this cluster's GPUs are pretend
+    log = cluster.wait(cluster.submit(tmp_path, "", *words, *small), tmp_path)
+    assert [start["world_size"] for start in starts(tmp_path / "runs/big")] == [4], log
+    assert metrics(tmp_path / "runs/big")[-1]["step"] == 20, log

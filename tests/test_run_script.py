@@ -5,6 +5,8 @@ import shutil
 import subprocess
 import zipfile
 
+import pytest
+
 from tests.jobs import ROOT
 
 
@@ -16,6 +18,7 @@ def write_wheel(folder, name):
         wheel.writestr(f"{name}-1.dist-info/RECORD", "")
 
 
+@pytest.mark.ci
 def test_the_venv_is_built_once_stamped_on_success_and_follows_the_requirements(tmp_path):
     shutil.copy(ROOT / "run", tmp_path)
     (tmp_path / "train_ddpm.py").write_text("import first")

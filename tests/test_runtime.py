@@ -101,6 +101,7 @@ def imports(path):
 def test_imports_go_one_way():
     scripts = {path.stem for path in ROOT.glob("*.py")}
     forbidden = {"common/**/*.py": {"data", "models"}, "models/**/*.py": {"data"}, "data/**/*.py": set(), "*.py": set()}
+    forbidden["examples/*.py"] = set()
     for pattern, names in forbidden.items():
         for path in ROOT.glob(pattern):
             assert not (names | scripts | {"tests", "diffusers"}) & set(imports(path)), path

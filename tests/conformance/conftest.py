@@ -1,97 +1,46 @@
-import shutil
-import socket
-from functools import cache
-from pathlib import Path
+"""Which scripts take which conformance test. tests/conftest.py says what the tiers are.
+
+The template takes every test. The five scripts take those marked `each_script` from that mark's tier on, and all of
+them with --all. Their other networks take the marked ones a tier later. With --script, that file takes every test but
+those marked `ours`, and no other script runs.
+"""
 
 import pytest
 
-from tests.conformance.scripts import OTHER_NETWORKS, SCRIPTS, copy_at
-from tests.jobs import TORCHRUN, Jobs, loopback_only, wait_until
+from tests.conformance.rules import RULES
+from tests.conformance.scripts import OTHER_NETWORKS, SCRIPTS, TEMPLATE, Script
 
-INJECT = Path(__file__).with_name("inject.py")
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
-class Smoke:
-    """Runs a script's smoke preset for 20 steps, in the folder `run`."""
-
-    def __init__(self, script, jobs):
-        self.script, self.jobs, self.run = script, jobs, jobs.folder / "run"
-
-    def command(self, *flags, fault=None):
-        injected = [INJECT, fault] if fault else []
-        usual = ["--config", self.script.preset, "--steps", 20, "--run-dir", self.run]
-        return [*injected, self.script.path, *usual, *flags]
-
-    def start(self, *flags, ranks=1, torchrun=False, fault=None, env=None):
-        command = self.command(*flags, fault=fault)
-        if torchrun:
-            launcher = [*loopback_only(), *TORCHRUN, f"--master-port={free_port()}", f"--nproc-per-node={ranks}"]
-            return self.jobs.start(*launcher, *command, env=env)
-        return self.jobs.start(*command, "--procs", ranks, env=env)
-
-    def paused(self, ranks, explain=None):
-        """Wait for a pause fault, and return the ranks' pids."""
-        files = [self.jobs.folder / f"paused.{rank}" for rank in range(ranks)]
-        wait_until(lambda: all(map(Path.exists, files)), explain=explain or (lambda: self.jobs.started[-1].output))
-        return [int(file.read_text()) for file in files]
-
-    def go(self):
-        (self.jobs.folder / "go").touch()
+TIER_MARKS = {"quick": [], "ci": [pytest.mark.ci], "all": [pytest.mark.slow]}
 
 
 def pytest_generate_tests(metafunc):
-    if "script" in metafunc.fixturenames:
-        others = OTHER_NETWORKS if metafunc.definition.get_closest_marker("each_network") else []
-        scripts = [copy_at(path)] if (path := metafunc.config.getoption("--script")) else SCRIPTS + others
-        metafunc.parametrize("script", scripts, indirect=True, scope="session", ids=str)
+    def mark(name):
+        return metafunc.definition.get_closest_marker(name)
 
-
-def pytest_collection_modifyitems(items):
-    def repeats(item):
-        return item.get_closest_marker("any_script") and item.callspec.params["script"] in SCRIPTS[1:] + OTHER_NETWORKS
-
-    items[:] = [item for item in items if not repeats(item)]
-
-
-def once(*values):
-    """A case that differs from its neighbours only inside common/."""
-    return pytest.param(*values, marks=pytest.mark.any_script)
-
-
-@pytest.fixture(scope="session")
-def script(request):
-    return request.param
+    if path := metafunc.config.getoption("--script"):
+        options = metafunc.config.getoption
+        copy = Script(str(path.absolute()), options("--preset"), options("--evaluate-flags"), is_copy=True)
+        marks = [pytest.mark.not_for_copies] if mark("ours") else []
+        if mark("rule").args[0] == RULES["gpu"]:  # speed, not correctness: it is reported, and fails nothing
+            marks.append(pytest.mark.xfail(reason="advice"))
+        cases = [pytest.param(copy, marks=marks)]
+    else:
+        tier = mark("each_script").args[0] if mark("each_script") else "all"
+        cases = [TEMPLATE, *(pytest.param(script, marks=TIER_MARKS[tier]) for script in SCRIPTS)]
+        if mark("each_script"):
+            later_tier = "ci" if tier == "quick" else "all"
+            cases += [pytest.param(script, marks=TIER_MARKS[later_tier]) for script in OTHER_NETWORKS]
+    metafunc.parametrize("script", cases, ids=str)
 
 
 @pytest.fixture
-def smoke(script, jobs):
-    return Smoke(script, jobs)
+def evaluate(script, jobs):
+    """Starts the script's `evaluate`. A user's script need not have one."""
 
+    def start(*flags):
+        job = jobs.start(script.path, "evaluate", *flags, *script.scoring.split())
+        if script.is_copy and job.wait() == 2 and "unknown command 'evaluate'" in job.output:
+            pytest.skip("the script has no evaluate command")
+        return job
 
-@pytest.fixture(scope="session")
-def unbroken(script, tmp_path_factory):
-    """The folder of a run on so many ranks that nothing disturbed."""
-
-    @cache
-    def run(ranks, *flags):
-        with Jobs(tmp_path_factory.mktemp("unbroken")) as jobs:
-            smoke = Smoke(script, jobs)
-            smoke.start(*flags, ranks=ranks).succeeds()
-        return smoke.run
-
-    return run
-
-
-@pytest.fixture
-def interrupted(smoke, unbroken):
-    """`smoke`, whose folder holds one rank's run as if killed after its last step but before its last save."""
-    shutil.copytree(unbroken(1), smoke.run)
-    for name in ("step_00000020.pt", "best.pt"):
-        (smoke.run / "checkpoints" / name).unlink(missing_ok=True)
-    return smoke
+    return start

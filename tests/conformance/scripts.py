@@ -1,30 +1,32 @@
-"""The scripts that the conformance suite checks. A script joins with one line here; `./run conform` checks a copy.
+"""The scripts that the conformance suite checks. A script joins with one line here; `./run conform` needs none.
 
-Its `smoke` preset must run at least 20 steps of a global batch of at least 12, log every step, save every 5 and use no
-dropout.
+The suite itself asks only for a preset named `smoke`. The other fields let it ask more of the project's own scripts.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import cache
+from dataclasses import dataclass, field, replace
 
 from tests.jobs import ROOT
-from tests.samples import write_meshes, write_photos, write_street_scenes
+from tests.samples import write_classes, write_meshes, write_photos, write_street_scenes
 
 
 @dataclass(frozen=True)
 class Script:
     file: str
-    two_validation_items: str  # flags
-    write_data: Callable = write_photos  # (folder, seed=) fills a --data-dir
+    preset: str = "smoke"
+    scoring: str = ""  # flags that keep `evaluate` short
+    is_copy: bool = False  # a user's, of which nothing below is known
+
+    write_data: Callable = field(default=write_photos, repr=False)  # (folder, seed=) fills a --data-dir
+    two_validation_items: str = "--val-images 2"  # flags
+    later_stage: str = ""  # flags that make a run start with its second stage
     heavy_operation: str = "convolution"  # which mixed precision must run in bf16
     has_loader: bool = True  # whether --workers starts processes
-    scoring: str = ""  # flags that keep `evaluate` short
-    preset: str = "smoke"
-    # Whether its gradient jumps when rounding moves an input of ReLU, abs or max across the kink. Most seeds meet no
-    # such jump, but which do depends on the processor. Only a stage's first step is then held to 1e-5 across ranks.
+    has_pictures: bool = True  # previews, and a report.png
+    refuses_unequal_passes: bool = False  # whether ranks must have equally many micro-batches
+    # Whether its gradient jumps when rounding moves an input of ReLU, abs or max across the kink. Two runs that differ
+    # by rounding then part for good, so only single steps from the same weights can be compared.
     kinked: bool = False
-    later_stage: str = ""  # flags that make a run start with its second stage
 
     def __str__(self):
         return f"{self.path.stem}-{self.preset}".removesuffix("-smoke")
@@ -34,44 +36,34 @@ class Script:
         return ROOT / self.file  # which may be absolute
 
 
-QUICKLY = "--fit-steps 5 --refine-steps 0 --count 4"
-SCRIPTS = [
-    Script("train_ddpm.py", two_validation_items="--val-images 2"),
-    Script("train_holo.py", two_validation_items="--val-images 2"),
-    Script(
-        "run_inr_compress.py",
-        two_validation_items="--val-images 2",
-        heavy_operation="bmm",
-        has_loader=False,
-        scoring=QUICKLY,
-    ),
-    Script(
-        "run_inr_compress.py", "--val-images 2", scoring="--effort fast --count 4", preset="latent-smoke", kinked=True
-    ),
-    GIFS := Script(
-        "train_gifs.py",
-        "--n-val 2",
-        write_meshes,
-        "addmm",
-        scoring="--resolution 24 --score-samples 2000",
-        kinked=True,
-    ),
-    GVS := Script(
-        "train_gvs.py",
-        "--val-scenes 2",
-        write_street_scenes,
-        scoring="--features none",
-        later_stage="--sun-steps 0",
-        kinked=True,
-    ),
+TEMPLATE = Script("examples/train_template.py", write_data=write_classes, two_validation_items="", has_pictures=False)
+DDPM = Script("train_ddpm.py", scoring="--count 20 --sample-steps 4")
+HOLO = Script("train_holo.py", scoring="--iterations 5")
+COMBINER = Script(
+    "run_inr_compress.py", scoring="--fit-steps 5 --refine-steps 0 --count 4", heavy_operation="bmm", has_loader=False
+)
+LATENT = Script("run_inr_compress.py", "latent-smoke", scoring="--effort fast --count 4", kinked=True)
+GIFS = Script(
+    "train_gifs.py",
+    scoring="--resolution 24 --score-samples 2000",
+    write_data=write_meshes,
+    two_validation_items="--n-val 2",
+    heavy_operation="addmm",
+    kinked=True,
+)
+GVS = Script(
+    "train_gvs.py",
+    scoring="--features none",
+    write_data=write_street_scenes,
+    two_validation_items="--val-scenes 2",
+    later_stage="--sun-steps 0",
+    refuses_unequal_passes=True,
+    kinked=True,
+)
+SCRIPTS = [DDPM, HOLO, COMBINER, LATENT, GIFS, GVS]
+
+# A script's other networks go through the same loop, so they take only the tests marked each_script.
+OTHER_NETWORKS = [
+    replace(GIFS, preset="grid-smoke", heavy_operation="convolution", refuses_unequal_passes=True),
+    replace(GVS, preset="spade-smoke"),
 ]
-# A script's other networks go through the same loop, so they take only the tests marked each_network.
-OTHER_NETWORKS = [replace(GIFS, preset="grid-smoke", heavy_operation="convolution"), replace(GVS, preset="spade-smoke")]
-
-
-@cache
-def copy_at(path):
-    """A user's script, described like the one that it shares the most lines with."""
-    lines = set(path.read_text().splitlines())
-    nearest = max(SCRIPTS, key=lambda script: len(lines & set(script.path.read_text().splitlines())))
-    return replace(nearest, file=str(path.absolute()))

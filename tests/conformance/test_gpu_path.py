@@ -6,28 +6,28 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from common.logger import Logger
 from common.world import World
+from tests.conformance.rules import rule
 from tests.in_process import meta_step, run_here
 from tests.jobs import load_last, metrics, starts
+from tests.smoke import SCHEDULE
 
-pytestmark = pytest.mark.each_network
+pytestmark = [rule("gpu"), pytest.mark.each_script("ci")]
+HEAVY_OPERATIONS = {"convolution", "addmm", "mm", "bmm"}
 
 
 @pytest.fixture
 def train(script, tmp_path):
     def run(world, *flags):
         folder = tmp_path / f"run{len(list(tmp_path.iterdir()))}"
-        run_here(script.path, world, "--config", script.preset, "--run-dir", folder, *flags)
+        run_here(script.path, world, "--config", script.preset, *SCHEDULE.split(), "--run-dir", folder, *flags)
         return folder
 
     return run
 
 
-@pytest.fixture(params=["first stage", "later stage"])
-def stage(script, request):
-    """Flags that put that stage first."""
-    if request.param == "first stage":
-        return []
-    return script.later_stage.split() or pytest.skip("it has one stage")
+def stages(script):
+    """For each stage, flags that put it first."""
+    return [[], script.later_stage.split()] if script.later_stage else [[]]
 
 
 class Operations(TorchDispatchMode):
@@ -41,13 +41,18 @@ class Operations(TorchDispatchMode):
         return result
 
 
-def test_a_step_runs_on_the_meta_device(script, stage, tmp_path):
-    step = meta_step(script.path, "--config", script.preset, "--run-dir", tmp_path, "--micro-batch", 5, *stage)
-    assert step.loss.is_meta and step.operations > 0
-    assert step.gradients and all(gradient is not None and gradient.is_meta for gradient in step.gradients)
+@pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler")  # the optimiser's step is left out here
+def test_a_step_runs_on_the_meta_device(script, tmp_path):
+    for stage in stages(script):
+        flags = ("--config", script.preset, *SCHEDULE.split(), "--run-dir", tmp_path, "--micro-batch", 5, *stage)
+        step = meta_step(script.path, *flags)
+        gradients = [gradient for gradient in step.gradients if gradient is not None]
+        assert step.loss.is_meta and step.operations > 0
+        assert gradients and all(gradient.is_meta for gradient in gradients)
+        assert script.is_copy or len(gradients) == len(step.gradients)  # ours have no unused parameters
 
 
-def test_a_whole_step_never_reads_a_value_back(train, stage, monkeypatch):
+def test_a_whole_step_never_reads_a_value_back(script, train, monkeypatch):
     """Covers what the meta device cannot: the optimiser, clipping, the average, logging and the stop flag."""
     marks, add = {}, Logger.add
 
@@ -56,12 +61,14 @@ def test_a_whole_step_never_reads_a_value_back(train, stage, monkeypatch):
         marks[step] = len(operations.seen)
 
     monkeypatch.setattr(Logger, "add", marking_add)
-    with Operations() as operations:
-        train(World(), "--steps", 4, "--log-every", 100, *stage)
-    names = [name for name, _ in operations.seen]
-    assert len(names[marks[2] : marks[3]]) > 50
-    assert not {"_local_scalar_dense", "nonzero", "equal"} & set(names[marks[2] : marks[3]])
-    assert "_local_scalar_dense" in names[marks[3] :]  # the last step does log, so the probe works
+    for stage in stages(script):
+        with Operations() as operations:
+            # A worker loads, as on a GPU: what a Dataset reads back is on the CPU anyway.
+            train(World(), "--steps", 4, "--log-every", 100, "--workers", 1, *stage)
+        names = [name for name, _ in operations.seen]
+        assert len(names[marks[2] : marks[3]]) > 10
+        assert not {"_local_scalar_dense", "nonzero", "equal"} & set(names[marks[2] : marks[3]])
+        assert "_local_scalar_dense" in names[marks[3] :]  # the last step does log, so the probe works
 
 
 def test_bf16_runs_the_networks_in_bf16_and_follows_fp32(script, train, unbroken, monkeypatch):
@@ -69,7 +76,10 @@ def test_bf16_runs_the_networks_in_bf16_and_follows_fp32(script, train, unbroken
     monkeypatch.setattr(Logger, "recording", lambda self, done: operations.seen.clear() or recording(self, done))
     with Operations() as operations:
         run = train(World(precision="bf16"))
-    assert {dtype for name, dtype in operations.seen if name == script.heavy_operation} == {torch.bfloat16}
+    if script.is_copy:
+        assert torch.bfloat16 in {dtype for name, dtype in operations.seen if name in HEAVY_OPERATIONS}
+    else:
+        assert {dtype for name, dtype in operations.seen if name == script.heavy_operation} == {torch.bfloat16}
     losses = [[line["loss"] for line in metrics(folder)] for folder in (run, unbroken(1))]
     assert losses[0] != losses[1] and losses[0] == pytest.approx(losses[1], rel=0.02)
     tensors = [

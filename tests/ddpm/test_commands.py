@@ -21,7 +21,7 @@ from tests.samples import write_photos
 from train_ddpm import Config, learning_rate
 
 SCRIPT = ROOT / "train_ddpm.py"
-pytestmark = pytest.mark.xdist_group("ddpm commands")
+pytestmark = [pytest.mark.ci, pytest.mark.xdist_group("ddpm commands")]
 
 
 @pytest.fixture(scope="module")

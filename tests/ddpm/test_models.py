@@ -63,7 +63,7 @@ def test_export_is_the_same_function_and_imports_back(tmp_path, changes):
         ("linear", "v", 50, "small"),
         ("cosine", "noise", 50, "small"),
         ("cosine", "v", 50, "small"),
-        ("linear", "noise", 1000, "large"),
+        pytest.param("linear", "noise", 1000, "large", marks=pytest.mark.ci),
     ],
 )
 def test_the_exported_pipeline_draws_our_images(tmp_path, schedule, prediction, steps, variance):
@@ -161,7 +161,7 @@ def published():
         pytest.skip(str(error))
 
 
-@pytest.mark.slow
+@pytest.mark.quality("ddpm")
 @pytest.mark.xdist_group("hub")
 def test_the_published_model_is_the_papers_network_and_the_same_function(published):
     assert published.arch == Architecture(dropout=0.0)
@@ -169,7 +169,7 @@ def test_the_published_model_is_the_papers_network_and_the_same_function(publish
     assert_same_output(published.network(CPU)(*batch), theirs(*batch).sample)
 
 
-@pytest.mark.slow
+@pytest.mark.quality("ddpm")
 @pytest.mark.xdist_group("hub")
 def test_the_published_model_draws_what_looks_like_cifar(published, outside_data):
     """To an ImageNet network, its samples are far nearer to real images than a fitted Gaussian's are."""

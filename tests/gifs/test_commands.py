@@ -21,6 +21,7 @@ from tests.jobs import ROOT, Jobs, load_last, metrics
 FIXTURES = ROOT / "tests/fixtures"
 SCALE, OFFSET = 37.0, np.array([412_345.0, 5_412_345, 250])
 CLOUD = lopsided().sample(3000, np.random.default_rng(0))[0]
+pytestmark = [pytest.mark.ci, pytest.mark.xdist_group("gifs commands")]
 
 
 @pytest.fixture(scope="module")

@@ -60,6 +60,7 @@ def test_prepared_files_are_the_originals(jobs):
     assert snapshot(data) == before
 
 
+@pytest.mark.ci
 def test_chunks_workers_and_a_kill_give_the_same_files(jobs):
     whole, chunked, killed = (write_meshes(jobs.folder / name, 12) for name in ("whole", "chunked", "killed"))
     jobs.start(SCRIPT, "prepare", "--data-dir", whole, *SMALL).succeeds()
@@ -76,6 +77,7 @@ def test_chunks_workers_and_a_kill_give_the_same_files(jobs):
         np.testing.assert_equal(prepared(other), prepared(whole))
 
 
+@pytest.mark.ci
 def test_jobs_that_start_together_share_the_work_safely(jobs):
     data = write_meshes(jobs.folder / "data", 30)
     for job in [jobs.start(SCRIPT, "prepare", "--data-dir", data, *SMALL) for _ in range(3)]:
@@ -83,6 +85,7 @@ def test_jobs_that_start_together_share_the_work_safely(jobs):
     assert len(prepared(data)) == 60
 
 
+@pytest.mark.ci
 def test_a_bad_mesh_is_listed_and_left_out_until_it_is_mended(jobs):
     data = write_meshes(jobs.folder / "data", 5)
     (data / "000.obj").write_text("v 0 0 0\nv 1 1 1\nv 2 2 2\nf 1 2 3")  # shares its stem with 000.ply
@@ -128,6 +131,7 @@ def theirs(jobs):
 
 
 @pytest.mark.parametrize("with_meshes", [True, False])
+@pytest.mark.ci
 def test_the_originals_data_config_and_commands(jobs, theirs, with_meshes):
     for mesh in [] if with_meshes else theirs.rglob("model.obj"):
         mesh.unlink()
@@ -157,6 +161,7 @@ def test_a_missing_key_is_named_with_its_file(jobs, theirs):
     jobs.start(SCRIPT, *flags).fails(2, "car 1/labels_gifs.npz", "'labels'")
 
 
+@pytest.mark.ci
 def test_prepared_files_can_stay_apart_and_serve_alone(jobs):
     data = write_meshes(jobs.folder / "data", 8)
     before = snapshot(data)

@@ -23,14 +23,14 @@ def scores_of(preset, names, jobs, meshes):
     return {item["shape"]: item for item in json.loads((jobs.folder / "run/eval.json").read_text())["items"]}
 
 
-@pytest.mark.slow
+@pytest.mark.quality("gifs")
 def test_the_demo_is_level_with_poisson_or_ahead(jobs, outside_data):
     scores = scores_of("demo", MOST_CHAMFER, jobs, outside_data("meshes"))
     assert {name: item["mesh"] for name, item in scores.items() if item["mesh"]["chamfer"] > MOST_CHAMFER[name]} == {}
     assert len(scores) == 6 and scores["spot.obj"]["mesh"]["boundary_edges"] <= 50
 
 
-@pytest.mark.slow
+@pytest.mark.quality("gifs")
 def test_the_papers_model_beats_its_input_cloud(jobs, outside_data):
     scores = scores_of("grid-cpu", ["spot.obj", "camelhead.off"], jobs, outside_data("meshes"))
     assert [item["mesh"]["f_0.005"] > item["input cloud"]["f_0.005"] for item in scores.values()] == [True, True]

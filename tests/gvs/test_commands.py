@@ -20,6 +20,7 @@ SCRIPT, FIXTURES = ROOT / "train_gvs.py", ROOT / "tests/fixtures"
 SMOKE = (SCRIPT, "--config", "smoke")
 STREET = np.repeat(np.uint8([0, 1, 7]), 10)[:, None].repeat(50, 1)  # sky, houses and road
 STREET[12:24, 20:30] = 10
+pytestmark = [pytest.mark.ci, pytest.mark.xdist_group("gvs commands")]
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,7 @@ from PIL import Image
 from tests.jobs import ROOT
 
 SCRIPT = [sys.executable, ROOT / "train_gvs.py"]
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.quality("gvs")
 
 
 def scores_of(jobs, *flags):

@@ -19,6 +19,7 @@ from tests.samples import write_photos
 
 SCRIPT, FIXTURES, PHOTO = ROOT / "train_holo.py", ROOT / "tests/fixtures", PHOTOS[0]
 SMOKE = ("--config", "smoke")
+pytestmark = [pytest.mark.ci, pytest.mark.xdist_group("holo commands")]
 
 
 @pytest.fixture
@@ -203,7 +204,7 @@ def test_pretrained_weights_are_the_start_and_not_needed_again(holo, runs, tmp_p
     torch.testing.assert_close(load_last(tmp_path / "run")["state"]["net"], load_last(runs["g"])["state"]["net"])
 
 
-@pytest.mark.slow
+@pytest.mark.quality("holo")
 @pytest.mark.parametrize("model", DEFAULTS)
 def test_each_model_learns(holo, tmp_path, model):
     size = ("--slm", 32, "--roi", 26, "--distance", 0.5, "--width", 8, "--depth", 3, "--global-batch", 2)

@@ -158,7 +158,7 @@ def test_any_bytes_parse_within_the_limits_or_are_refused(tail):
         assert stream.payload and 0 < math.prod(stream.size) <= 10**8
 
 
-@pytest.mark.slow
+@pytest.mark.quality("inr")
 def test_the_linear_model_reaches_its_known_figures(outside_data):
     """The coder with no optimiser, at 61 blocks. The figures are from an independent prototype."""
     train, test = (

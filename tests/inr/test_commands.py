@@ -31,6 +31,7 @@ MACHINES = pytest.mark.parametrize(
     ],
     ids=["1 thread", "2 threads", "no AVX"],
 )
+pytestmark = [pytest.mark.ci, pytest.mark.xdist_group("inr commands")]
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from tests.jobs import ROOT
 SCRIPT = [sys.executable, ROOT / "run_inr_compress.py"]
 
 
-@pytest.mark.slow
+@pytest.mark.quality("inr")
 def test_cifar10_at_128_bytes(jobs, outside_data, tmp_path):
     jobs.start(*SCRIPT, "--config", "cifar10-cpu", "--data-dir", outside_data("cifar10"), "--run-dir", "run").succeeds(
         1800

@@ -141,6 +141,7 @@ def test_any_size_and_any_rate_within_the_range_is_met_exactly(encoder, size, sh
     assert there_and_back(encoder, image, round(least * (most / least) ** share)) > score(mean_colour, image) - 0.5
 
 
+@pytest.mark.ci
 def test_more_bytes_are_better_from_the_least_to_the_most_and_beat_the_linear_model(encoder):
     image = PHOTO[:, 100:196, 200:296]
     payloads = (115, 300, 600, 1150, 3000, 9216)  # 0.1 to 8 bpp
@@ -157,6 +158,7 @@ def test_noise_gains_what_it_can(encoder):
 
 
 @pytest.mark.parametrize("name", [name for name in hard_images() if name != "noise"])
+@pytest.mark.ci
 def test_pictures_unlike_photos_gain_from_more_bytes_and_beat_the_linear_model(encoder, name):
     image = hard_images(96)[name]
     low, high = (there_and_back(encoder, image, payload) for payload in (576, 2304))  # 0.5 and 2 bpp

@@ -20,6 +20,7 @@ from tests.inr.test_commands import FIXTURES, MACHINES, SCRIPT, photo, pixels, r
 from tests.jobs import load_last
 
 PRIOR, COMBINER = FIXTURES / "latent_v1_prior.safetensors", FIXTURES / "inr_v1_prior.safetensors"
+pytestmark = pytest.mark.ci
 
 
 @pytest.fixture

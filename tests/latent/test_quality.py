@@ -8,7 +8,7 @@ import pytest
 from tests.jobs import ROOT
 
 SCRIPT = [sys.executable, ROOT / "run_inr_compress.py"]
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.quality("latent")
 
 
 def scored(jobs, *flags):

@@ -10,7 +10,7 @@ from tests.jobs import ROOT
 SCRIPT = [sys.executable, ROOT / "train_holo.py"]
 
 
-@pytest.mark.slow
+@pytest.mark.quality("holo")
 def test_the_demo_beats_double_phase_on_kodak(jobs, outside_data, tmp_path):
     kodak = outside_data("kodak")
     jobs.start(*SCRIPT, "--config", "demo", "--run-dir", "run").succeeds(1800)
@@ -21,7 +21,7 @@ def test_the_demo_beats_double_phase_on_kodak(jobs, outside_data, tmp_path):
     assert psnr["sgd"] >= 34 and psnr["net+sgd"] > psnr["net"] + 1
 
 
-@pytest.mark.slow
+@pytest.mark.quality("holo")
 def test_twenty_sgd_steps_at_full_hd(jobs, outside_data, tmp_path):
     flags = ["--method", "sgd", "--iterations", 20, "--slm", 1072, 1920, "--output", "."]
     jobs.start(*SCRIPT, "generate", outside_data("kodak") / "kodim23.png", *flags).succeeds(600)

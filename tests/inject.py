@@ -6,28 +6,38 @@ raise:STEP     the last rank raises in that step
 nan:A-B        the last rank's loss is NaN in steps A to B
 bypass         the script's forward skips DDP
 dump           after each step each rank writes its weights to weights.RANK
+draw           each step logs a draw from the global generators of torch, numpy and random, as dropout would make one
+record         each optimiser step's gradients go to the folder `gradients`
+follow:DIR     each step notes in errors.jsonl how far its gradient is from the one recorded in DIR, and uses the
+               recorded one. So every step starts from the weights that the recorded run had.
 census         each rank says whether gloo had threads in training, and whether it has when the script has ended
 """
 
 import gc
 import io
 import itertools
+import json
 import os
+import random
 import runpy
 import sys
 import time
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-import common.world
 from common.checkpoints import Checkpoints
 from common.logger import Logger
 
 fault, _, argument = sys.argv[1].partition(":")
 add, backward, save, save_if_due = Logger.add, torch.Tensor.backward, torch.save, Checkpoints.save_if_due
-saves, position = itertools.count(1), {"done": 0}
+recording = Logger.recording
+saves, position = itertools.count(1), {"done": 0, "optimiser steps": 0}
+squares = Counter()  # sums over this step's gradients
 
 
 def is_last_rank():
@@ -51,11 +61,52 @@ def pause(rank):
         time.sleep(0.01)
 
 
+def counting_recording(self, done):
+    position["done"] = done
+    if fault in ("record", "follow"):  # not before: a script may fit a baseline first
+        register_optimizer_step_pre_hook(record if fault == "record" else follow)
+    return recording(self, done)
+
+
+def next_gradients(optimizer):
+    """The optimiser's parameters, and the name of this step's file. A step may have several optimisers."""
+    position["optimiser steps"] += 1
+    name = f"{position['done'] + 1}-{position['optimiser steps']}.pt"
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]], name
+
+
+def record(optimizer, *_):
+    parameters, name = next_gradients(optimizer)
+    Path("gradients").mkdir(exist_ok=True)
+    save([parameter.grad for parameter in parameters], Path("gradients", name))
+
+
+def follow(optimizer, *_):
+    parameters, name = next_gradients(optimizer)
+    for parameter, recorded in zip(parameters, torch.load(Path(argument, name)), strict=True):
+        assert (parameter.grad is None) == (recorded is None), "other parameters are used than on one rank"
+        if recorded is not None:
+            squares["error"] += float((parameter.grad - recorded).abs().double().square().sum())
+            squares["norm"] += float(recorded.abs().double().square().sum())
+            parameter.grad.copy_(recorded)
+
+
+def note_gradient_error(step):
+    with Path("errors.jsonl").open("a") as file:
+        file.write(json.dumps({"step": step, "error": (squares["error"] / squares["norm"]) ** 0.5}) + "\n")
+    squares.clear()
+
+
 def faulty_add(self, step, **values):
     position["done"] = step
+    position["optimiser steps"] = 0
+    if squares["norm"]:
+        note_gradient_error(step)
     position["threads"] = fault == "census" and gloo_has_threads()
     if fault == "raise" and step == int(argument) and is_last_rank():
         raise ZeroDivisionError("the injected fault")
+    if fault == "draw":
+        values |= {"torch": torch.rand(()).item(), "numpy": np.random.rand(), "random": random.random()}
     add(self, step, **values)
     if fault == "pause" and step == int(argument):
         pause(self.world.rank)
@@ -76,19 +127,20 @@ def faulty_save(contents, file, **kwargs):
     pause(0)
 
 
-def dumping_save_if_due(self, step, **kwargs):
+def dumping_save_if_due(self, step, *args, **kwargs):
     nets = {name: item.state_dict() for name, item in self.objects.items() if isinstance(item, torch.nn.Module)}
     save(nets, f"weights.{self.world.rank}")
-    save_if_due(self, step, **kwargs)
+    save_if_due(self, step, *args, **kwargs)
 
 
 Logger.add = faulty_add
+Logger.recording = counting_recording
 if fault == "nan":
     torch.Tensor.backward = faulty_backward
 elif fault == "pause-save":
     torch.save = faulty_save
 elif fault == "bypass":
-    common.world.data_parallel = lambda net, *_, **__: net
+    torch.nn.parallel.DistributedDataParallel.forward = lambda self, *args, **kwargs: self.module(*args, **kwargs)
 elif fault == "dump":
     Checkpoints.save_if_due = dumping_save_if_due
 elif fault == "census":

@@ -10,7 +10,7 @@ from tests.ddpm.test_models import pipeline_error
 from tests.jobs import ROOT
 
 
-@pytest.mark.slow
+@pytest.mark.quality("ddpm")
 def test_the_demo_beats_a_gaussian_fourfold_without_copying(jobs, outside_data, tmp_path):
     mnist, script = outside_data("mnist"), [sys.executable, ROOT / "train_ddpm.py"]
     jobs.start(*script, "--config", "demo", "--run-dir", "run").succeeds(1800)

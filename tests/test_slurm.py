@@ -1,99 +1,16 @@
-"""The wrappers in slurm/ on a real, private SLURM of two nodes. Its GPUs only set CUDA_VISIBLE_DEVICES."""
+"""The wrappers in slurm/ on a real SLURM. No script plays a part in these tests, so the template stands for all."""
 
 import json
-import os
-import re
-import shutil
-import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
 import pytest
 
-from tests.jobs import ROOT, assert_identical, loopback_only, saved_steps, starts, wait_until
+from tests.cluster import read_log, signal_when_paused, warn_and_compare
+from tests.jobs import ROOT, assert_identical, saved_steps, starts, wait_until
 
 pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("slurm")]
-
-
-class Cluster:
-    def __init__(self, enter, env):
-        self.enter, self.env = enter, env
-
-    def __call__(self, *command, folder=ROOT):
-        command = [*self.enter, "env", f"--chdir={folder}", *map(str, command)]
-        result = subprocess.run(command, env=self.env, capture_output=True, text=True, timeout=120)
-        assert result.returncode == 0, result.stderr
-        return result.stdout.strip()
-
-    def submit(self, folder, options, *command):
-        return self("sbatch", "--parsable", "--output=slurm.log", *options.split(), *command, folder=folder)
-
-    def field(self, job, name):
-        return re.findall(rf"\b{name}=(\S+)", self("scontrol", "show", "job", job))
-
-    def wait(self, job, folder):
-        """Until the job has ended for good. Returns its log."""
-
-        def ended():
-            time.sleep(0.3)
-            return not self("squeue", "--noheader", "--job", job)
-
-        wait_until(ended, 300, lambda: read_log(folder))
-        return read_log(folder)
-
-
-def read_log(folder):
-    return "".join(path.read_text() for path in folder.glob("slurm.log"))
-
-
-@pytest.fixture(scope="session")
-def _cluster():
-    if not shutil.which("slurmctld", path=os.environ["PATH"] + ":/usr/sbin"):
-        assert not os.environ.get("CI"), "CI must install SLURM"
-        pytest.skip("needs SLURM: apt-get install slurm-wlm munge iproute2")
-    if not loopback_only():
-        assert not os.environ.get("CI"), "CI must allow namespaces"
-        pytest.skip("needs Linux namespaces: see `man unshare`")
-    # SLURM picks the processes to kill by walking /proc, so it gets a process namespace and can see only its own.
-    # bash reaps that namespace's orphans. When the pipe to `cat` closes, everything inside ends.
-    private = ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child", "bash", "-c", "echo; cat; exit"]
-    with subprocess.Popen([*loopback_only(), *private], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
-        assert holder.stdout.readline(), "the namespaces could not be made"
-        pids = f"--pid=/proc/{holder.pid}/ns/pid_for_children"
-        enter = ["nsenter", f"--target={holder.pid}", "--net", "--mount", pids]
-        enter += ["--user", "--preserve-credentials"] if os.geteuid() else []
-        with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # short, because it holds sockets
-            path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-            env = {"SLURM_CONF": f"{folder}/slurm.conf", "PATH": path, "PYTHONPATH": str(ROOT)}
-            env |= {"GLOO_SOCKET_IFNAME": "lo", "LOCAL_SLURM_KILLWAIT": "60"}
-            cluster = Cluster(enter, os.environ | env)
-            cluster(ROOT / "tests/local_slurm.sh", "up", folder)
-            yield cluster
-            cluster(ROOT / "tests/local_slurm.sh", "down", folder)
-
-
-@pytest.fixture
-def cluster(_cluster):
-    yield _cluster
-    _cluster("scancel", "--partition=local", "--signal=KILL")
-
-
-@pytest.fixture
-def submit(cluster, smoke):
-    def start(wrapper, options, *flags, fault=None):
-        command = smoke.command("--device", "cpu", *flags, fault=fault)
-        return cluster.submit(smoke.jobs.folder, options, ROOT / "slurm" / wrapper, *command)
-
-    return start
-
-
-def signal_when_paused(cluster, smoke, ranks, *command):
-    smoke.paused(ranks, lambda: read_log(smoke.jobs.folder))
-    cluster(*command)
-    time.sleep(2)  # SLURM delivers it in the background
-    smoke.go()
 
 
 @pytest.mark.parametrize(
@@ -103,28 +20,10 @@ def signal_when_paused(cluster, smoke, ranks, *command):
         ("torchrun.sbatch", "--nodes=2 --gpus-per-node=1", 2, "--signal=USR1"),
     ],
 )
-@pytest.mark.any_script
 def test_each_wrapper_requeues(cluster, submit, smoke, unbroken, wrapper, options, ranks, scancel):
     warn_and_compare(cluster, submit, smoke, unbroken, wrapper, options, ranks, scancel)
 
 
-def test_a_warned_job_requeues_itself_and_ends_identical(cluster, submit, smoke, unbroken):
-    warn_and_compare(cluster, submit, smoke, unbroken, "train.sbatch", "--nodes=2 --ntasks=3", 3, "-s USR2 --batch")
-
-
-def warn_and_compare(cluster, submit, smoke, unbroken, wrapper, options, ranks, scancel):
-    job = submit(wrapper, options, "--workers", 1, fault="pause:7")
-    signal_when_paused(cluster, smoke, ranks, "scancel", *scancel.split(), job)
-    log = cluster.wait(job, smoke.jobs.folder)
-    assert cluster.field(job, "JobState") + cluster.field(job, "Restarts") == ["COMPLETED", "1"], log
-    assert cluster.field(job, "NumNodes") == ["2"]
-    assert "step 7 of 20 is saved" in log  # the requeue did not erase the log
-    assert [(start["step"], start["world_size"]) for start in starts(smoke.run)] == [(0, ranks), (7, ranks)]
-    assert_identical(smoke.run, unbroken(ranks))
-    smoke.jobs.assert_none_left()
-
-
-@pytest.mark.any_script
 def test_a_job_that_a_more_urgent_one_displaces_ends_identical(cluster, submit, smoke, unbroken):
     job = submit("train.sbatch", "--nodes=2", "--workers", 1, fault="pause:7")
     urgent = ["sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=true"]
@@ -140,7 +39,6 @@ def test_a_job_that_a_more_urgent_one_displaces_ends_identical(cluster, submit, 
 
 
 @pytest.mark.parametrize("scancel", ["", "--signal=INT"], ids=["TERM", "INT"])
-@pytest.mark.any_script
 def test_a_cancelled_job_saves_and_stays_cancelled(cluster, submit, smoke, scancel):
     job = submit("train.sbatch", "--nodes=2", "--workers", 1, fault="pause:7")
     signal_when_paused(cluster, smoke, 2, "scancel", *scancel.split(), job)
@@ -150,7 +48,6 @@ def test_a_cancelled_job_saves_and_stays_cancelled(cluster, submit, smoke, scanc
     assert saved_steps(smoke.run)[-1] == 7, log
 
 
-@pytest.mark.any_script
 def test_a_refused_requeue_says_how_to_go_on(cluster, submit, smoke):
     job = submit("train.sbatch", "--no-requeue", fault="pause:7")
     signal_when_paused(cluster, smoke, 1, "scancel", "--signal=USR1", job)
@@ -158,7 +55,6 @@ def test_a_refused_requeue_says_how_to_go_on(cluster, submit, smoke):
     assert saved_steps(smoke.run)[-1] == 7
 
 
-@pytest.mark.any_script
 def test_a_warning_during_start_up_requeues_too(cluster, submit, smoke):
     job = submit("train.sbatch", "", fault="pause:7")
 
@@ -181,7 +77,6 @@ def _quietly(look):
         return False
 
 
-@pytest.mark.any_script
 def test_a_rank_that_raises_fails_the_job(cluster, submit, smoke):
     job = submit("train.sbatch", "--nodes=2", fault="raise:7")
     log = cluster.wait(job, smoke.jobs.folder)
@@ -189,7 +84,6 @@ def test_a_rank_that_raises_fails_the_job(cluster, submit, smoke):
     assert log.count("Traceback") == 1 and "the injected fault" in log, log
 
 
-@pytest.mark.any_script
 def test_requeueing_the_last_array_task_leaves_the_other_alone(cluster, submit, smoke, unbroken):
     """The last task's SLURM_JOB_ID is the array's own."""
     folder = smoke.jobs.folder
@@ -207,7 +101,6 @@ def test_requeueing_the_last_array_task_leaves_the_other_alone(cluster, submit, 
     assert_identical(folder / "run1", unbroken(2))
 
 
-@pytest.mark.any_script
 def test_a_batch_shell_without_srun_runs_one_rank(cluster, smoke, unbroken):
     command = " ".join(map(str, [sys.executable, *smoke.command("--device", "cpu")]))
     job = cluster.submit(smoke.jobs.folder, "--nodes=2 --ntasks=4", f"--wrap={command}")

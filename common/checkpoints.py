@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 from common import signals
 from common.checkpoint_file import Checkpoint, read_checkpoint, read_first_intact, step_files, write_checkpoint
 from common.config import RunConfig, convert, field_types, flag
-from common.errors import Failure, InputError, first_line
+from common.errors import Failure, InputError, first_line, warn
 from common.files import PARTIAL, lock
 from common.guard import StepGuard
 from common.signals import Stopped
@@ -30,7 +30,7 @@ class Checkpoints:
     def __init__(self, cfg: RunConfig, world: World, facts: dict[str, Any], **objects: Any) -> None:
         self.cfg = cfg
         self.world = world
-        self.facts = _without_numpy(facts)
+        self.facts = facts
         self.objects = objects
         self.folder = cfg.run_dir / "checkpoints"
         self.best: float | None = None
@@ -78,13 +78,16 @@ class Checkpoints:
                 return
         self._check_weights(step)
         state = {name: _state_of(item) for name, item in self.objects.items()}
-        contents = {"step": step, "best": self.best, "config": self.cfg.to_dict(), "facts": self.facts, "state": state}
+        facts = _without_numpy(self.facts)
+        contents = {"step": step, "best": self.best, "config": self.cfg.to_dict(), "facts": facts, "state": state}
 
         def write() -> None:
             if best:
                 write_checkpoint(self.folder / "best.pt", contents)
             if regular:
-                write_checkpoint(self.folder / f"step_{step:08d}.pt", contents)
+                path = self.folder / f"step_{step:08d}.pt"
+                write_checkpoint(path, contents)
+                _warn_if_unreadable(path)
                 for old in step_files(self.folder)[self.cfg.keep :] if healthy else []:
                     old.unlink()
 
@@ -148,6 +151,8 @@ class Checkpoints:
             try:
                 item.load_state_dict(saved["state"][name])
             except (KeyError, RuntimeError, ValueError) as error:
+                if name in saved["state"] and not isinstance(item, nn.Module | torch.optim.Optimizer):
+                    raise  # from the script's own load_state_dict, whose author needs the traceback
                 problem = f"{path} does not fit this script's {name} ({first_line(error)})"
                 raise InputError(f"{problem}: choose another --run-dir") from None
             if isinstance(item, torch.optim.Optimizer):
@@ -162,6 +167,16 @@ def _state_of(item: Any) -> Any:
 def _without_numpy(values: Any) -> Any:
     """A checkpoint holds plain numbers. A learning rate that came from `np.cos` is not one, and would not load."""
     return tree_map_only(np.generic, np.generic.item, values)
+
+
+def _warn_if_unreadable(path: Path) -> None:
+    """Say it at the save, not days later at the resume. This reads the file's index, not its tensors."""
+    refused = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    if refused:
+        warn(
+            f"{path} cannot be resumed from, because it holds a {refused[0]}. Make every state_dict and the metadata"
+            " tensors and plain values: numbers, strings, lists and dicts."
+        )
 
 
 def _match_layout(optimizer: torch.optim.Optimizer) -> None:

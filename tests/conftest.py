@@ -67,9 +67,12 @@ def pytest_collection_modifyitems(config, items):
 
 
 def libraries_of(script):
-    """What a user's script imports at its top. Those that lie beside it are not found by the server, and left out."""
-    text = script.read_text() if script else ""
-    return re.findall(r"(?m)^(?:import|from) ([\w.]+)", text)
+    """What a user's script imports at its top. Its own modules, which lie beside it, are left to each job."""
+    if script is None:
+        return []
+    own = {path.stem for path in script.absolute().parent.iterdir()}
+    names = re.findall(r"(?m)^(?:import|from) ([\w.]+)", script.read_text())
+    return [name for name in names if name.partition(".")[0] not in own]
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -3,6 +3,7 @@ import io
 import json
 import zipfile
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -72,6 +73,37 @@ def test_best_is_the_lowest_score_across_resumes(tmp_path):
         for step, score in enumerate(scores, checkpoints.resume() + 1):
             checkpoints.save_if_due(step, score)
     assert step == 8 and read_checkpoint(tmp_path / "checkpoints/best.pt")["step"] == 2
+
+
+class Counts:
+    """A user's own stateful object, with a bug in its loading."""
+
+    def __init__(self, counts):
+        self.counts = counts
+
+    def state_dict(self):
+        return {"counts": self.counts}
+
+    def load_state_dict(self, state):
+        self.counts = state["cuonts"]
+
+
+@pytest.mark.parametrize(("counts", "warns"), [([np.int64(1)], False), (np.ones(2), True)])
+def test_state_that_would_not_load_is_named_when_it_is_saved(tmp_path, capsys, counts, warns):
+    Checkpoints(RunConfig(run_dir=tmp_path, steps=1), World(), {}, counts=Counts(counts)).save_if_due(1)
+    assert ("cannot be resumed from, because it holds a numpy" in capsys.readouterr().err) == warns
+    if not warns:
+        assert read_checkpoint(tmp_path / "checkpoints/step_00000001.pt")["state"]["counts"] == {"counts": [1]}
+
+
+def test_a_bug_in_a_users_loading_is_not_taken_for_another_scripts_checkpoint(tmp_path):
+    cfg = RunConfig(run_dir=tmp_path, steps=1)
+    Checkpoints(cfg, World(), {}, counts=Counts([1]), net=nn.Linear(1, 1)).save_if_due(1)
+    with pytest.raises(KeyError, match="cuonts"):
+        Checkpoints(cfg, World(), {}, counts=Counts([])).resume()
+    for objects in ({"other": Counts([])}, {"net": nn.Linear(2, 1)}):
+        with pytest.raises(InputError, match="does not fit this script's"):
+            Checkpoints(cfg, World(), {}, **objects).resume()
 
 
 def test_non_finite_weights_are_never_saved(tmp_path):

@@ -48,7 +48,8 @@ def test_every_step_of_the_page_works(jobs):
     assert [(start["step"], start["world_size"]) for start in starts(runs / "first")] == [(0, 1), (20, 2)]
     assert json.loads((runs / "first/eval.json").read_text())["images"] == 100
     summary = job.output.strip().splitlines()[-1]  # of ./run conform
-    assert int(re.findall(r"(\d+) passed", summary)[0]) > 60 and "failed" not in summary, summary
+    assert int(re.findall(r"(\d+) passed", summary)[0]) > 60, summary
+    assert "what the script breaks" not in job.output, job.output[-3000:]  # not even advice
 
 
 @pytest.mark.cluster

@@ -7,7 +7,6 @@ those marked `ours`, and no other script runs.
 
 import pytest
 
-from tests.conformance.rules import RULES
 from tests.conformance.scripts import OTHER_NETWORKS, SCRIPTS, TEMPLATE, Script
 
 TIER_MARKS = {"quick": [], "ci": [pytest.mark.ci], "all": [pytest.mark.slow]}
@@ -21,8 +20,6 @@ def pytest_generate_tests(metafunc):
         options = metafunc.config.getoption
         copy = Script(str(path.absolute()), options("--preset"), options("--evaluate-flags"), is_copy=True)
         marks = [pytest.mark.not_for_copies] if mark("ours") else []
-        if mark("rule").args[0] == RULES["gpu"]:  # speed, not correctness: it is reported, and fails nothing
-            marks.append(pytest.mark.xfail(reason="advice"))
         cases = [pytest.param(copy, marks=marks)]
     else:
         tier = mark("each_script").args[0] if mark("each_script") else "all"

@@ -82,7 +82,15 @@ def pytest_runtest_makereport(item, call):
         broken = getattr(call.excinfo.value, "rule", mark.args[0])
         report.user_properties.append(("rule", tuple(broken)))
         report.sections.append(("broken", f"{broken.title}\n{broken.usual_cause}"))
+        if broken == RULES["gpu"] and item.config.getoption("--script"):  # speed, not correctness: it fails nothing
+            report.outcome = "skipped"
+            report.wasxfail = call.excinfo.exconly().splitlines()[0][:200]
     return report
+
+
+def name_of(report):
+    """Advice has no traceback above the summary, so its line says what was seen."""
+    return f"{report.head_line}: {report.wasxfail}" if hasattr(report, "wasxfail") else report.head_line
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -92,7 +100,7 @@ def pytest_terminal_summary(terminalreporter):
         for report in terminalreporter.stats.get(outcome, []):
             broken = dict(getattr(report, "user_properties", [])).get("rule")
             if broken:
-                tests.setdefault(Rule(*broken), []).append(report.head_line)
+                tests.setdefault(Rule(*broken), []).append(name_of(report))
     if not tests:
         return
     terminalreporter.section("what the script breaks")

@@ -67,7 +67,7 @@ def test_a_whole_step_never_reads_a_value_back(script, train, monkeypatch):
             train(World(), "--steps", 4, "--log-every", 100, "--workers", 1, *stage)
         names = [name for name, _ in operations.seen]
         assert len(names[marks[2] : marks[3]]) > 10
-        assert not {"_local_scalar_dense", "nonzero", "equal"} & set(names[marks[2] : marks[3]])
+        assert not {"_local_scalar_dense", "nonzero", "equal"} & set(names[marks[2] : marks[3]]), "it reads a value"
         assert "_local_scalar_dense" in names[marks[3] :]  # the last step does log, so the probe works
 
 
@@ -81,7 +81,9 @@ def test_bf16_runs_the_networks_in_bf16_and_follows_fp32(script, train, unbroken
     else:
         assert {dtype for name, dtype in operations.seen if name == script.heavy_operation} == {torch.bfloat16}
     losses = [[line["loss"] for line in metrics(folder)] for folder in (run, unbroken(1))]
-    assert losses[0] != losses[1] and losses[0] == pytest.approx(losses[1], rel=0.02)
+    assert losses[0] != losses[1], "bf16 changes nothing"
+    steps = 1 if script.is_copy else 20  # a user's network may be chaotic enough to part from fp32 within a few
+    assert losses[0][:steps] == pytest.approx(losses[1][:steps], rel=0.02), "the loss in bf16 is not fp32's"
     tensors = [
         value for state in load_last(run)["state"].values() for value in state.values() if torch.is_tensor(value)
     ]
@@ -99,7 +101,7 @@ def test_compile_makes_one_graph_per_network_and_uses_it(train, unbroken, monkey
     torch._dynamo.utils.counters.clear()
     monkeypatch.setattr(torch, "compile", lambda net: networks.append(net) or compile(net, backend=eager))
     run = train(World(), "--compile")
-    assert not torch._dynamo.utils.counters["graph_break"]
+    assert not torch._dynamo.utils.counters["graph_break"], "the compiled graph has breaks"
     assert 0 < len(set(networks)) <= len(graphs) <= len(networks)  # a network compiled again may reuse its graph
     assert len(calls) >= 20 and min(map(calls.count, graphs)) >= 10  # a stage's steps
     assert metrics(run) == metrics(unbroken(1))

@@ -132,9 +132,11 @@ def test_changed_data_is_named_and_moved_data_is_not(script, smoke):
     smoke.start("--data-dir", moved).fails(2, "checksum", "the data that it began with")
 
 
+@pytest.mark.ours
 @pytest.mark.each_script("ci")
 @rule("folder")
 def test_more_steps_extend_a_run(smoke, unbroken):
+    """Not asked of a user's script, whose schedule may have a fixed length."""
     shutil.copytree(unbroken(1), smoke.run)
     smoke.start("--steps", 25).succeeds()
     assert metrics(smoke.run)[:20] == metrics(unbroken(1))
@@ -145,7 +147,8 @@ def test_more_steps_extend_a_run(smoke, unbroken):
 @rule("folder")
 def test_resumes_in_another_precision(smoke, first, second):
     """As after a move between a CPU and a GPU: only one side has a loss scale."""
-    smoke.start("--precision", first, "--steps", 2).succeeds()
+    smoke.start("--precision", first, "--steps", 4, "--save-every", 2).succeeds()
+    (smoke.run / "checkpoints/step_00000004.pt").unlink()
     smoke.start("--precision", second, "--steps", 4).succeeds()
     assert [start["step"] for start in starts(smoke.run)] == [0, 2]
 

@@ -196,8 +196,19 @@ def assert_same_state(ours, theirs, where="state"):
         assert ours == theirs, f"{where} is not equal"
 
 
+class RunsDiffer(AssertionError):
+    pass
+
+
 def assert_identical(run, twin):
     """Bit for bit: weights, averages and optimisers, the best checkpoint, the log and the previews."""
+    try:
+        _compare_runs(run, twin)
+    except AssertionError as difference:
+        raise RunsDiffer(f"the runs are not bit-identical: {difference}") from None
+
+
+def _compare_runs(run, twin):
     pairs = [(load_last(run), load_last(twin))]
     if (twin / "checkpoints/best.pt").exists():
         pairs.append([torch.load(folder / "checkpoints/best.pt", weights_only=True) for folder in (run, twin)])

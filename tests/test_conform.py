@@ -77,6 +77,13 @@ def test_a_wrong_edit_of_the_template_is_caught(conform, jobs, name):
 
 
 @pytest.mark.ci
+def test_a_script_that_does_not_run_is_told_so_once(conform, jobs):
+    job = conform(edited_template(jobs.folder, ("optimizer=optimizer, ", "")).path)
+    assert job.wait(600) == 1 and "1 error" in job.output and "passed" not in job.output, job.output
+    assert named_rules(job.output) == {"resumes"} and "a resume would lose its state" in job.output
+
+
+@pytest.mark.ci
 def test_what_is_only_slow_on_a_gpu_gets_advice_and_passes(conform, jobs):
     script = edited_template(jobs.folder, (", fused=True", ""))
     output = conform(script.path, "-k", "never_reads_a_value_back").succeeds(600).output

@@ -7,6 +7,7 @@ those marked `ours`, and no other script runs.
 
 import pytest
 
+from tests.conformance.rules import SmokeRunFailed
 from tests.conformance.scripts import OTHER_NETWORKS, SCRIPTS, TEMPLATE, Script
 
 TIER_MARKS = {"quick": [], "ci": [pytest.mark.ci], "all": [pytest.mark.slow]}
@@ -28,6 +29,17 @@ def pytest_generate_tests(metafunc):
             later_tier = "ci" if tier == "quick" else "all"
             cases += [pytest.param(script, marks=TIER_MARKS[later_tier]) for script in OTHER_NETWORKS]
     metafunc.parametrize("script", cases, ids=str)
+
+
+@pytest.fixture(autouse=True)
+def _a_copy_runs_at_all(request, script, unbroken):
+    """If it does not, every test would fail and blame its own rule. So say that once, and stop."""
+    if script.is_copy:
+        try:
+            unbroken(1)
+        except SmokeRunFailed:
+            request.session.shouldfail = "the smoke preset does not run"
+            raise
 
 
 @pytest.fixture

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import pytest
 
+from tests.jobs import RunsDiffer
+
 
 class Rule(NamedTuple):
     title: str
@@ -67,11 +69,21 @@ def rule(name):
 
 
 class SmokeRunFailed(AssertionError):
-    """A run that nothing disturbed has failed. That breaks the rule it names, whichever test needed the run."""
+    """A run that nothing disturbed has failed. That breaks the first rule, whichever test needed the run."""
 
     def __init__(self, ranks, output):
         super().__init__(f"the smoke preset fails on {ranks} rank(s):\n{output}")
-        self.rule = RULES["ranks" if "the ranks hold different weights" in output else "runs"]
+
+
+def broken_by(error, checked):
+    """The rule that a test `checked`, unless it failed for a reason that belongs to another."""
+    if "the ranks hold different weights" in str(error):
+        return RULES["ranks"]
+    if "optimiser is not in the checkpoint" in str(error):
+        return RULES["resumes"]
+    if isinstance(error, RunsDiffer):  # most tests end with that comparison
+        return RULES["repeats" if checked in (RULES["runs"], RULES["repeats"]) else "resumes"]
+    return RULES["runs"] if isinstance(error, SmokeRunFailed) else checked
 
 
 @pytest.hookimpl(wrapper=True)
@@ -79,7 +91,7 @@ def pytest_runtest_makereport(item, call):
     report = yield
     mark = item.get_closest_marker("rule")
     if mark and call.excinfo and not call.excinfo.errisinstance(pytest.skip.Exception):
-        broken = getattr(call.excinfo.value, "rule", mark.args[0])
+        broken = broken_by(call.excinfo.value, mark.args[0])
         report.user_properties.append(("rule", tuple(broken)))
         report.sections.append(("broken", f"{broken.title}\n{broken.usual_cause}"))
         if broken == RULES["gpu"] and item.config.getoption("--script"):  # speed, not correctness: it fails nothing
@@ -104,6 +116,8 @@ def pytest_terminal_summary(terminalreporter):
     if not tests:
         return
     terminalreporter.section("what the script breaks")
+    if len(tests) > 1:
+        terminalreporter.line("One mistake can break several rules. Start with the first.")
     for broken in sorted(tests, key=list(RULES.values()).index):
         terminalreporter.line(broken.title, bold=True)
         terminalreporter.line(f"    Usual cause: {broken.usual_cause}")

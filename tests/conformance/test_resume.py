@@ -200,7 +200,7 @@ def test_a_second_interrupt_exits_at_once(smoke, ranks):
 def test_a_rank_that_raises_ends_the_job_with_its_error(smoke, unbroken, ranks, torchrun):
     job = smoke.start("--workers", 1, ranks=ranks, torchrun=torchrun, fault="raise:13")
     assert job.wait() == 1
-    assert job.output.count("ZeroDivisionError: the injected fault") == 1
+    assert job.output.count("ZeroDivisionError: the injected fault") == 1, job.output
     assert torchrun or job.output.count("Traceback") == 1, job.output
     finish(smoke, unbroken, ranks, resumes_at=10)
 

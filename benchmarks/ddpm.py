@@ -18,7 +18,8 @@ from models.ddpm.diffusion import Diffusion, Process
 from models.ddpm.sampler import Sampler
 from models.ddpm.unet import Architecture, UNet
 from models.ema import update_ema
-from train_ddpm import Config, denoising_loss, draw_samples
+from pipelines.ddpm.apply import draw_samples
+from train_ddpm import Config, denoising_loss
 
 DEMO = Architecture(16, 1, (16, 32, 32), blocks=1, attention_levels=(), groups=4, dropout=0)
 

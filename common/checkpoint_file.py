@@ -3,6 +3,7 @@
 Version 1 is a `torch.save` of plain containers and tensors, so it loads with `weights_only=True`:
 
     format, version   "quintet", 1
+    script            the name of the script that made it, such as train_ddpm; None or absent if that is not known
     step              optimiser steps done
     best              the best validation score so far, or None
     config            the resolved config
@@ -12,6 +13,7 @@ Version 1 is a `torch.save` of plain containers and tensors, so it loads with `w
 
 import pickle
 import re
+import sys
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -82,6 +84,20 @@ def read_checkpoint(path: Path) -> Checkpoint:
     if not is_checkpoint(contents, path):
         raise DamagedCheckpoint(f"{path} is not a Quintet checkpoint")
     return contents
+
+
+def check_script(made_by: str | None, checkpoint: object, script: str | None, also: str | None) -> None:
+    """Refuse a checkpoint of another script: a copy may give the same weights another meaning.
+
+    `script` is the one that asks, and `also` is its --made-by. If either script is not known, anything goes.
+    """
+    running = Path(sys.argv[0]).stem  # it may have imported the asking command from another script
+    if script is None or made_by in (None, script, running, also and Path(also).stem):
+        return
+    raise InputError(
+        f"{checkpoint}: made by {made_by}.py, and this is {script}.py. Use that script; or, if this one is the same"
+        f" under a new name, pass --made-by {made_by}"
+    )
 
 
 def step_files(folder: Path) -> list[Path]:

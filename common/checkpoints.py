@@ -12,7 +12,14 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from common import signals
-from common.checkpoint_file import Checkpoint, read_checkpoint, read_first_intact, step_files, write_checkpoint
+from common.checkpoint_file import (
+    Checkpoint,
+    check_script,
+    read_checkpoint,
+    read_first_intact,
+    step_files,
+    write_checkpoint,
+)
 from common.config import RunConfig, convert, field_types, flag
 from common.errors import Failure, InputError, first_line, warn
 from common.files import PARTIAL, lock
@@ -78,8 +85,14 @@ class Checkpoints:
                 return
         self._check_weights(step)
         state = {name: _state_of(item) for name, item in self.objects.items()}
-        facts = _without_numpy(self.facts)
-        contents = {"step": step, "best": self.best, "config": self.cfg.to_dict(), "facts": facts, "state": state}
+        contents = {
+            "script": self.world.script,
+            "step": step,
+            "best": self.best,
+            "config": self.cfg.to_dict(),
+            "facts": _without_numpy(self.facts),
+            "state": state,
+        }
 
         def write() -> None:
             if best:
@@ -123,6 +136,7 @@ class Checkpoints:
         if not candidates:
             return None
         path, self._saved = read_first_intact(candidates)
+        check_script(self._saved.get("script"), path, self.world.script, self.cfg.made_by)
         self._check_same_run(self._saved)
         for damaged in candidates[: candidates.index(path)]:  # out of the count of files to keep, but not lost
             damaged.replace(damaged.with_suffix(".damaged"))

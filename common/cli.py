@@ -10,6 +10,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin, get_type_hints
 
+from common import __version__
 from common.config import BOOLEANS, Options, RunConfig, convert, field_types, flag, without_none
 from common.config_file import read_config_file
 from common.errors import InputError, did_you_mean, warn
@@ -208,6 +209,7 @@ def _build_parser(
     )
     parser.add_argument("--config", metavar="NAME|FILE", help=f"a YAML file or a preset: {', '.join(presets)}")
     parser.add_argument("--set", metavar="KEY=VALUE", action="append", help="overrule any setting; may be repeated")
+    parser.add_argument("--version", action="version", version=f"Quintet {__version__}")
     parser.add_argument("--local-rank", help=argparse.SUPPRESS)
 
     own = field_types(config).keys() - field_types(RunConfig).keys()

@@ -54,6 +54,9 @@ class Options:
     compile: bool = option(False, "torch.compile the networks", free=True)
     deterministic: bool = option(False, "use only repeatable CUDA kernels, for a bit-exact resume on GPUs", free=True)
     timeout: int = option(1800, "seconds that a rank waits for the others", least=1, most=10**7, free=True)
+    made_by: str | None = option(
+        None, "also take checkpoints of the script with this name, as after a rename", free=True
+    )
     dry_run: bool = option(False, "check the config and the data, print the plan and stop", free=True)
 
     def __init_subclass__(cls) -> None:

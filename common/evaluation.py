@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from common.checkpoint_file import read_checkpoint, read_first_intact, run_checkpoints, run_of
+from common.checkpoint_file import check_script, read_checkpoint, read_first_intact, run_checkpoints, run_of
 from common.config import Options, RunConfig, field_types, option
 from common.errors import InputError
 from common.files import make_folder, must_exist, write_json
+from common.world import World
 
 Config = TypeVar("Config", bound=RunConfig)
 
@@ -34,7 +35,7 @@ class EvaluateConfig(Options):
     batch_size: int = option(64, "samples in a forward pass on each rank", least=1)
     workers: int | None = option(None, "loader processes per rank (default: 4 with a GPU, else 0)", least=0)
 
-    def load_checkpoint(self, config_class: type[Config]) -> SavedRun[Config]:
+    def load_checkpoint(self, config_class: type[Config], world: World) -> SavedRun[Config]:
         """Read the checkpoint that the flags name. `config_class` is the script's training config."""
         path = self.checkpoint or self.run_dir
         if path is None:
@@ -47,6 +48,7 @@ class EvaluateConfig(Options):
         else:
             raise InputError(f"{path} holds no checkpoint: give the folder of a run that has saved one")
 
+        check_script(contents.get("script"), path, world.script, self.made_by)
         unknown = sorted(contents["config"].keys() - field_types(config_class).keys())
         if unknown:
             raise InputError(f"{path} has the setting {unknown[0]}, which this script lacks: use the one that made it")

@@ -1,6 +1,7 @@
 """Starting a command as one process, as `--procs` ranks, under torchrun or under srun, and ending it cleanly."""
 
 import gc
+import inspect
 import io
 import os
 import socket
@@ -8,10 +9,11 @@ import sys
 import traceback
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import partial
-from typing import NoReturn
+from pathlib import Path
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -110,7 +112,8 @@ def _run_rank(command: Command, cfg: Options, gpus: list[int], placement: Placem
         if placement.size > 1:
             store = _meet(placement, cfg.timeout)
             debugger.install(store, placement.rank)
-        command(cfg, _join(cfg, gpus, placement, store))
+        world = _join(cfg, gpus, placement, store)
+        command(cfg, replace(world, script=_script_of(command)))
         signals.defer()  # the work is done, so a late signal has nothing to stop or requeue
         if store is not None:
             _leave()
@@ -120,6 +123,14 @@ def _run_rank(command: Command, cfg: Options, gpus: list[int], placement: Placem
             raise  # a bug in the script: as in any program, Python shows it and a debugger can catch it
         # No collective from here on: the other ranks may be anywhere.
         _exit(_report(error) if store is None else _report_once(error, store, placement.rank))
+
+
+def _script_of(command: Any) -> str | None:
+    """The name of the file that defines `command`, if it is a function in a file."""
+    if isinstance(command, partial) and command.func is _run_seeded:
+        command = command.args[0]
+    code = getattr(inspect.unwrap(command), "__code__", None)
+    return Path(code.co_filename).stem if code and code.co_filename.endswith(".py") else None
 
 
 def _exit_with_torchrun() -> None:

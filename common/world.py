@@ -33,6 +33,7 @@ class World:
     size: int = 1
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     precision: str = "fp32"
+    script: str | None = None  # whose command is running, such as train_ddpm
     _replicas: list["_Replica"] = field(default_factory=list, init=False, repr=False, compare=False)
 
     def __str__(self) -> str:

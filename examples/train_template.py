@@ -142,7 +142,7 @@ def classify(net: nn.Module, dataset: Dataset, batch_size: int, workers: int | N
 
 def evaluate(cfg: EvaluateConfig, world: World) -> None:
     """Score a checkpoint, beside the baseline of always naming the commonest class."""
-    saved = cfg.load_checkpoint(Config)
+    saved = cfg.load_checkpoint(Config, world)
     folder = read_image_folder(cfg.data_dir or saved.config.data_dir, saved.config.skip_unreadable)
     samples = folder.samples_to_score(saved.metadata)
     world.print(f"{len(samples):,} images to score, {world}")

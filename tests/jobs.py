@@ -62,6 +62,7 @@ def _run_forked(argv, folder, env, log, root):
     if root != ROOT:  # another commit's packages, not those that are already imported
         for name in [name for name in sys.modules if name.partition(".")[0] in PACKAGES]:
             del sys.modules[name]
+        sys.meta_path[:] = [finder for finder in sys.meta_path if type(finder).__module__ != "pipelines.moved"]
     runpy.run_path(argv[0], run_name="__main__")
 
 

@@ -7,10 +7,11 @@ import pkgutil
 import common
 import data
 import models
+import pipelines
 
 for name in ("torch._dynamo", "torchvision.transforms", "trimesh", "igl", "imageio.v3", "safetensors.numpy"):
     importlib.import_module(name)
-for package in (common, data, models):
+for package in (common, data, models, pipelines):
     for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
         importlib.import_module(module.name)
 

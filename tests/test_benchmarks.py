@@ -115,8 +115,7 @@ def test_a_peer_that_does_not_load_is_named_and_stops_no_other_benchmark(jobs, t
 )
 def test_compare_notices_a_change_in_the_last_bits_of_a_package(tmp_path, capsys, edits, verdict):
     for folder in (*PACKAGES, "examples"):
-        if (ROOT / folder).exists():
-            shutil.copytree(ROOT / folder, tmp_path / "tree" / folder)
+        shutil.copytree(ROOT / folder, tmp_path / "tree" / folder)
     file = tmp_path / "tree/models/batch_norm.py"
     file.write_text(edited(file.read_text(), *edits))
     assert all_identical(ROOT, tmp_path / "tree", [TEMPLATE], tmp_path) == (verdict == "identical")

@@ -6,13 +6,13 @@ import zipfile
 
 import pytest
 
-from tests.jobs import ROOT, TORCHRUN, loopback_only, starts
+from tests.jobs import PACKAGES, ROOT, TORCHRUN, loopback_only, starts
 from tests.smoke import free_port
 from tests.venvs import call, copy_project, make_venv
 
 pytestmark = [pytest.mark.ci, pytest.mark.xdist_group("install")]
 COMMANDS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scripts"]
-SOURCES = [*ROOT.glob("*.py"), *(file for name in ("common", "data", "models") for file in (ROOT / name).rglob("*.py"))]
+SOURCES = [*ROOT.glob("*.py"), *(file for name in PACKAGES for file in (ROOT / name).rglob("*.py"))]
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +44,7 @@ def from_wheel(wheel):
 @pytest.fixture
 def start(jobs):
     """Beside a user's own packages of the same names."""
-    for name in ("common", "data", "models"):
+    for name in PACKAGES:
         (jobs.folder / name).mkdir()
         (jobs.folder / name / "__init__.py").write_text("raise RuntimeError('the wrong package')")
     return lambda *words: jobs.start(*words, env={"PYTHONPATH": ""})

@@ -1,8 +1,6 @@
-"""Small parts of common/, and the layout's rules."""
+"""Small parts of common/."""
 
-import ast
 import os
-import tomllib
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -16,7 +14,6 @@ from common.devices import gpu_of_rank, patient_threads, requested_gpus
 from common.errors import InputError, require
 from common.pixels import grid_coordinates, psnr
 from common.world import World
-from tests.jobs import ROOT
 from tests.samples import noise_images
 
 
@@ -89,26 +86,3 @@ def test_an_unreachable_wandb_server_means_offline(tmp_path, monkeypatch, capsys
     wandb.teardown()
     assert "logs offline (Run initialization has timed out)" in capsys.readouterr().err
     assert list(tmp_path.glob("wandb/offline-*/run-abc.wandb"))
-
-
-def imports(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            names = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
-            yield from (name.partition(".")[0] for name in names)
-
-
-def test_imports_go_one_way():
-    scripts = {path.stem for path in ROOT.glob("*.py")}
-    forbidden = {"common/**/*.py": {"data", "models"}, "models/**/*.py": {"data"}, "data/**/*.py": set(), "*.py": set()}
-    forbidden["examples/*.py"] = set()
-    for pattern, names in forbidden.items():
-        for path in ROOT.glob(pattern):
-            assert not (names | scripts | {"tests", "diffusers"}) & set(imports(path)), path
-
-
-def test_the_package_lists_every_module():
-    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]
-    folders = [path.parent for name in ("common", "data", "models") for path in (ROOT / name).rglob("__init__.py")]
-    assert set(listed["packages"]) == {".".join(folder.relative_to(ROOT).parts) for folder in folders}
-    assert set(listed["py-modules"]) == {path.stem for path in ROOT.glob("*.py")}

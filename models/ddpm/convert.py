@@ -43,7 +43,8 @@ ATTENTION_LAYERS = {
     "out": ("to_out.0", "proj"),
 }
 OLD_DIFFUSERS_NAMES = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"}
-DIFFUSERS, ORIGINAL = 0, 1
+DIFFUSERS = 0  # places in the pairs above
+ORIGINAL = 1
 
 # Settings that change the function without always changing a tensor, and the only value of each that we implement.
 FIXED_UNET_SETTINGS = {
@@ -107,9 +108,11 @@ def _foreign_keys(arch: Architecture, dialect: int) -> Iterator[tuple[str, torch
 
 
 def _import(foreign: Weights, arch: Architecture, dialect: int) -> Weights:
-    weights, unused = {}, dict(foreign)
+    weights = {}
+    unused = dict(foreign)
     for key, shape, sources in _foreign_keys(arch, dialect):
-        if missing := [source for source in sources if source not in unused]:
+        missing = [source for source in sources if source not in unused]
+        if missing:
             raise InputError(f"the weights lack {missing[0]}")
         tensor = torch.cat([unused.pop(source) for source in sources])
         if tensor.shape not in (shape, (*shape, 1, 1)):  # a 1x1 convolution is a matrix
@@ -122,7 +125,7 @@ def _import(foreign: Weights, arch: Architecture, dialect: int) -> Weights:
 
 def to_diffusers(weights: Weights, arch: Architecture) -> tuple[Json, Weights]:
     """The config and tensors of the same UNet2DModel."""
-    attention = ["Attn" * (level in arch.attention_levels) for level in range(len(arch.widths))]
+    attention = ["Attn" if level in arch.attention_levels else "" for level in range(len(arch.widths))]
     config = {
         "_class_name": "UNet2DModel",
         "sample_size": arch.image_size,
@@ -160,6 +163,7 @@ def without_labels(weights: Weights, arch: Architecture) -> tuple[Weights, Archi
 
 
 def to_diffusers_scheduler(process: Process, variance: str) -> Json:
+    """The config of the same DDPMScheduler."""
     return {
         "_class_name": "DDPMScheduler",
         "num_train_timesteps": process.timesteps,
@@ -187,7 +191,7 @@ def from_diffusers(config: Json, tensors: Weights, classes: tuple[str, ...] = ()
     _require(config, "num_class_embeds", [len(classes) + 1 if classes else None], None)
     size = config["sample_size"][0] if isinstance(config["sample_size"], list) else config["sample_size"]
     _require(config, "sample_size", [size, [size, size]], None)
-    attention = ["Attn" * kind.startswith("Attn") for kind in config["down_block_types"]]
+    attention = ["Attn" if kind.startswith("Attn") else "" for kind in config["down_block_types"]]
     _require(config, "down_block_types", [[f"{kind}DownBlock2D" for kind in attention]], None)
     _require(config, "up_block_types", [[f"{kind}UpBlock2D" for kind in reversed(attention)]], None)
     arch = Architecture(
@@ -216,6 +220,7 @@ def from_diffusers(config: Json, tensors: Weights, classes: tuple[str, ...] = ()
 
 
 def from_diffusers_scheduler(config: Json) -> Process:
+    """The inverse of `to_diffusers_scheduler`."""
     for name, value in FIXED_SCHEDULER_SETTINGS.items():
         _require(config, name, [value], value)
     if "beta_schedule" not in config:
@@ -234,12 +239,16 @@ def from_diffusers_scheduler(config: Json) -> Process:
 def from_original(contents: Any, image_size: int) -> tuple[Weights, Architecture, Process]:
     """KimRass/DDPM's `ckpt.pth` or bare state dict. It records no config, so its tensors' shapes have to tell."""
     state = contents.get("model", contents) if isinstance(contents, dict) else None
-    state = state if isinstance(state, dict) else {}
+    if not isinstance(state, dict):
+        state = {}
     tensors = {re.sub(r"^((module|_orig_mod|model)\.)+", "", str(key)): value for key, value in state.items()}
     table = tensors.pop("time_embedding.timembedding.0.weight", None)  # its sinusoids, which we compute
     if table is None:
         raise InputError("it is neither a checkpoint of this script nor one of KimRass/DDPM")
-    downsamples = sorted(int(m[1]) for key in tensors if (m := re.fullmatch(r"downblocks\.(\d+)\.main\.bias", key)))
+
+    # Its down blocks lie in one list, with a downsampling layer after each level's blocks.
+    matches = [re.fullmatch(r"downblocks\.(\d+)\.main\.bias", key) for key in tensors]
+    downsamples = sorted(int(match[1]) for match in matches if match)
     blocks = downsamples[0]
     firsts = [f"downblocks.{level * (blocks + 1)}" for level in range(len(downsamples) + 1)]
     arch = Architecture(

@@ -15,6 +15,8 @@ from common.errors import InputError
 
 @dataclass(frozen=True)
 class Process:
+    """The settings of the forward process, and what the network is asked to predict."""
+
     timesteps: int = 1000
     schedule: str = "linear"  # or cosine (arXiv 2102.09672)
     prediction: str = "noise"  # or v (arXiv 2202.00512)
@@ -59,7 +61,9 @@ class Diffusion(nn.Module):
 
     def target(self, x0: Tensor, t: Tensor, noise: Tensor) -> Tensor:
         """What the network should answer at x_t."""
-        return noise if self.process.prediction == "noise" else self.signal[t] * noise - self.noise[t] * x0
+        if self.process.prediction == "noise":
+            return noise
+        return self.signal[t] * noise - self.noise[t] * x0  # v
 
 
 def to_unit(pixels: Tensor) -> Tensor:

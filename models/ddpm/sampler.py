@@ -1,7 +1,6 @@
 """Ancestral, DDIM and DPM-Solver++ sampling: one loop over a descending list of steps."""
 
 import math
-from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,11 +14,14 @@ from models.ddpm.diffusion import Process
 Network = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # (x_t, t, labels) -> noise or v
 Noise = Callable[[], Tensor]  # each call: fresh standard normal noise, shaped like x
 
+DEFAULT_STEPS = {"dpm++": 20, "ddim": 50}  # ancestral sampling takes every step
 LOWEST_LOG_SNR = -5.06  # where the linear schedule ends; the cosine one dives to -9.9, and steps spent there are wasted
 
 
 @dataclass(frozen=True)
 class Sampler:
+    """Turns noise into images. For another sampler, subclass it and override `trajectory`: all else uses that."""
+
     net: Network
     process: Process
     method: str = "dpm++"  # or ddim, ancestral
@@ -40,27 +42,39 @@ class Sampler:
             raise InputError("--eta belongs to --sampler ddim")
 
     def __str__(self) -> str:
-        detail = {"ddim": f", eta {self.eta}", "ancestral": f", {self.variance} variance"}.get(self.method, "")
-        return f"{self.method}, {len(self.step_list())} steps{detail}"
+        """What logs and eval.json call it."""
+        steps = f"{len(self.step_list())} steps"
+        if type(self) is not Sampler:  # `method` says nothing about a subclass
+            return f"{type(self).__name__}, {steps}"
+        if self.method == "ddim":
+            return f"ddim, {steps}, eta {self.eta}"
+        if self.method == "ancestral":
+            return f"ancestral, {steps}, {self.variance} variance"
+        return f"{self.method}, {steps}"
 
     @cached_property
     def alpha_bar(self) -> list[float]:
-        return self.process.alpha_bar().tolist()  # host scalars: float64, and no device to wait for
+        """As Python numbers: they are float64, and there is no device to wait for."""
+        return self.process.alpha_bar().tolist()
 
     def levels(self, t: int) -> tuple[float, float]:
         """The signal and noise levels at step t."""
         return math.sqrt(self.alpha_bar[t]), math.sqrt(1 - self.alpha_bar[t])
 
     def log_snr(self, t: int) -> float:
+        """The log of signal over noise at step t: DPM-Solver's lambda."""
         signal, noise = self.levels(t)
         return math.log(signal / noise)
 
     def step_list(self, start: int | None = None) -> list[int]:
         """The steps to visit, from `start` (default: the noisiest) down."""
         span = self.process.timesteps if start is None else start + 1
-        count = min(self.steps or {"dpm++": 20, "ddim": 50}.get(self.method, span), span)
-        if (self.spacing or ("logsnr" if self.method == "dpm++" else "trailing")) == "trailing":
+        count = min(self.steps or DEFAULT_STEPS.get(self.method, span), span)
+        spacing = self.spacing or ("logsnr" if self.method == "dpm++" else "trailing")
+        if spacing == "trailing":
             return [round(span - i * span / count) - 1 for i in range(count)]
+
+        # Even in log-SNR, each rounded to the nearest step.
         table = torch.tensor([self.log_snr(t) for t in range(span)], dtype=torch.float64)
         wanted = torch.linspace(max(table[-1].item(), LOWEST_LOG_SNR), table[0].item(), count, dtype=torch.float64)
         nearest = (table[None] - wanted[:, None]).abs().argmin(1).tolist()
@@ -75,7 +89,8 @@ class Sampler:
         if labels is not None and self.guidance != 1:  # classifier-free guidance (arXiv 2207.12598)
             output = self.net(x, times, None).to(x.dtype).lerp(output, self.guidance)
         signal, noise = self.levels(t)
-        x0 = (x - noise * output) / signal if self.process.prediction == "noise" else signal * x - noise * output
+        predicts_noise = self.process.prediction == "noise"  # or v
+        x0 = (x - noise * output) / signal if predicts_noise else signal * x - noise * output
         return x0.clamp(-1, 1) if self.clip else x0
 
     @torch.no_grad()
@@ -95,20 +110,28 @@ class Sampler:
         previous: tuple[Tensor, float] | None = None  # DPM-Solver++'s last estimate and step size
         for t, p in zip(steps, [*steps[1:], None], strict=True):  # from t to the next listed step, not to t - 1
             x0 = self.estimate(x, t, labels)
-            x0 = constrain(x0) if constrain else x0
+            if constrain:
+                x0 = constrain(x0)
+
             if p is None:
                 x = x0
             elif self.method == "dpm++":  # the multistep second-order solver (arXiv 2211.01095, algorithm 2)
                 h = self.log_snr(p) - self.log_snr(t)
-                slope = x0 if previous is None else x0 + h / (2 * previous[1]) * (x0 - previous[0])
-                (_, noise_t), (signal_p, noise_p) = self.levels(t), self.levels(p)
-                x, previous = noise_p / noise_t * x - signal_p * math.expm1(-h) * slope, (x0, h)
+                extrapolated = x0
+                if previous is not None:
+                    previous_x0, previous_h = previous
+                    extrapolated = x0 + h / (2 * previous_h) * (x0 - previous_x0)
+                _, noise_t = self.levels(t)
+                signal_p, noise_p = self.levels(p)
+                x = noise_p / noise_t * x - signal_p * math.expm1(-h) * extrapolated
+                previous = x0, h
             else:
                 x = self._first_order_step(x, x0, t, p, noise)
             yield x, x0
 
     def _first_order_step(self, x: Tensor, x0: Tensor, t: int, p: int, noise: Noise) -> Tensor:
-        (signal_t, noise_t), (signal_p, noise_p) = self.levels(t), self.levels(p)
+        signal_t, noise_t = self.levels(t)
+        signal_p, noise_p = self.levels(p)
         beta = 1 - self.alpha_bar[t] / self.alpha_bar[p]
         posterior_variance = beta * noise_p**2 / noise_t**2  # eq. 7
         if self.method == "ancestral":
@@ -128,7 +151,9 @@ class Sampler:
         constrain: Callable[[Tensor], Tensor] | None = None,
     ) -> Tensor:
         """The end of `trajectory`."""
-        return deque(self.trajectory(x, noise, labels, start, constrain), maxlen=1)[0][0]
+        for state, _estimate in self.trajectory(x, noise, labels, start, constrain):
+            x = state
+        return x
 
     def inpaint(self, image: Tensor, hole: Tensor, noise: Noise, labels: Tensor | None = None) -> Tensor:
         """Fill `image` where `hole` is true. Each estimate gets the known pixels back (DDNM, arXiv 2212.00490)."""
@@ -147,5 +172,6 @@ class Sampler:
         if t < 0:
             return pair[0].lerp(pair[1], weights)
         signal, level = self.levels(t)
-        noised = signal * pair + level * (noise() if shared else torch.cat([noise(), noise()]))
+        first_noise = noise() if shared else torch.cat([noise(), noise()])
+        noised = signal * pair + level * first_noise
         return self.denoise(noised[0].lerp(noised[1], weights), noise, labels, start=t)

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
@@ -43,10 +42,12 @@ class Architecture:
 
     @property
     def image_shape(self) -> tuple[int, int, int]:
+        """(C, H, W)."""
         return self.channels, self.image_size, self.image_size
 
     @property
     def attention_at(self) -> tuple[int, ...]:
+        """The sides of the feature maps that have attention. Each level halves the side."""
         return tuple(self.image_size >> level for level in self.attention_levels)
 
 
@@ -70,6 +71,7 @@ class Attention(nn.Module):
         self.out = nn.Linear(width, width)
 
     def forward(self, x: Tensor) -> Tensor:
+        """(B, C, H, W) to the same shape."""
         B, C, H, W = x.shape
         tokens = self.norm(x).permute(0, 2, 3, 1)  # (B, H, W, C): no copy in channels_last
         q, k, v = self.qkv(tokens).reshape(B, H * W, 3, self.heads, -1).permute(2, 0, 3, 1, 4)  # (B, heads, HW, c)
@@ -92,18 +94,24 @@ class Block(nn.Module):
         self.attention = Attention(width, arch) if attention else nn.Identity()
 
     def forward(self, x: Tensor, time: Tensor) -> Tensor:
+        """x: (B, width_in, H, W); time: (B, D), the embedding of t and the label. Returns (B, width, H, W)."""
         h = self.conv1(F.silu(self.norm1(x))) + self.time(time)[:, :, None, None]
         h = self.conv2(self.dropout(F.silu(self.norm2(h))))
         return self.attention(h + self.shortcut(x))
 
 
 class UNet(nn.Module):
+    """Down through the levels and up again. Each block on the way up also gets an output from the way down."""
+
     frequencies: Tensor
 
     def __init__(self, arch: Architecture) -> None:
         super().__init__()
         self.arch = arch
-        base, deepest = arch.widths[0], arch.widths[-1]
+        base = arch.widths[0]
+        deepest = arch.widths[-1]
+
+        # t comes in as sines and cosines, like a position in a Transformer.
         exponents = -math.log(10_000) * torch.arange(base // 2) / (base // 2 - arch.frequency_shift)
         self.register_buffer("frequencies", exponents.exp(), persistent=False)
         self.time = nn.Sequential(nn.Linear(base, 4 * base), nn.SiLU(), nn.Linear(4 * base, 4 * base))
@@ -111,7 +119,9 @@ class UNet(nn.Module):
         self.stem = nn.Conv2d(arch.channels, base, 3, padding=1)
 
         # Blocks lie in flat lists in the order that they run: `blocks` a level going down, one more going up.
-        self.down, self.downsample, skips = nn.ModuleList(), nn.ModuleList(), [base]
+        self.down = nn.ModuleList()
+        self.downsample = nn.ModuleList()
+        skips = [base]  # the widths of the outputs that the way up will take
         for level, width in enumerate(arch.widths):
             for _ in range(arch.blocks):
                 self.down.append(Block(skips[-1], width, arch, level in arch.attention_levels))
@@ -119,13 +129,18 @@ class UNet(nn.Module):
             if level < len(arch.widths) - 1:
                 self.downsample.append(nn.Conv2d(width, width, 3, stride=2, padding=arch.downsample_padding))
                 skips.append(width)
-        self.middle = nn.ModuleList([Block(deepest, deepest, arch, True), Block(deepest, deepest, arch, False)])
-        self.up, current = nn.ModuleList(), deepest
+
+        self.middle = nn.ModuleList()
+        self.middle.append(Block(deepest, deepest, arch, attention=True))
+        self.middle.append(Block(deepest, deepest, arch, attention=False))
+
+        self.up = nn.ModuleList()
+        current = deepest
         for level, width in reversed(list(enumerate(arch.widths))):
             for _ in range(arch.blocks + 1):
                 self.up.append(Block(current + skips.pop(), width, arch, level in arch.attention_levels))
                 current = width
-        self.upsample = nn.ModuleList(nn.Conv2d(width, width, 3, padding=1) for width, _ in pairwise(arch.widths[::-1]))
+        self.upsample = nn.ModuleList(nn.Conv2d(width, width, 3, padding=1) for width in reversed(arch.widths[1:]))
         self.head = nn.Sequential(_norm(base, arch), nn.SiLU(), nn.Conv2d(base, arch.channels, 3, padding=1))
         self._initialise()
 
@@ -134,7 +149,8 @@ class UNet(nn.Module):
             if isinstance(layer, nn.Conv2d | nn.Linear):
                 # Each residual branch, and the whole network, starts at about zero.
                 gain = 1e-5 if name.endswith(("conv2", "attention.out", "head.2")) else 1.0
-                for matrix in layer.weight.detach().chunk(3 if name.endswith("qkv") else 1):
+                matrices = 3 if name.endswith("qkv") else 1  # q, k and v are three layers in one
+                for matrix in layer.weight.detach().chunk(matrices):
                     nn.init.xavier_uniform_(matrix, gain)
                 nn.init.zeros_(layer.get_parameter("bias"))
         if self.label is not None:
@@ -145,7 +161,9 @@ class UNet(nn.Module):
         angles = t[:, None] * self.frequencies
         time = self.time(torch.cat([angles.sin(), angles.cos()], dim=1))  # (B, 4 base)
         if self.label is not None:
-            time = time + self.label(torch.full_like(t, len(self.arch.classes)) if labels is None else labels)
+            if labels is None:
+                labels = torch.full_like(t, len(self.arch.classes))
+            time = time + self.label(labels)
         time = F.silu(time)  # what every block takes
 
         h = self.stem(x).contiguous(memory_format=torch.channels_last)
@@ -153,14 +171,17 @@ class UNet(nn.Module):
         for index, block in enumerate(self.down, 1):
             h = block(h, time)
             skips.append(h)
-            if index % self.arch.blocks == 0 and index < len(self.down):
-                h = h if self.arch.downsample_padding else F.pad(h, (0, 1, 0, 1))
-                h = self.downsample[index // self.arch.blocks - 1](h)
+            levels_done, blocks_into_next = divmod(index, self.arch.blocks)
+            if blocks_into_next == 0 and index < len(self.down):
+                if not self.arch.downsample_padding:
+                    h = F.pad(h, (0, 1, 0, 1))
+                h = self.downsample[levels_done - 1](h)
                 skips.append(h)
         for block in self.middle:
             h = block(h, time)
         for index, block in enumerate(self.up, 1):
             h = block(torch.cat([h, skips.pop()], dim=1), time)
-            if index % (self.arch.blocks + 1) == 0 and index < len(self.up):
-                h = self.upsample[index // (self.arch.blocks + 1) - 1](F.interpolate(h, scale_factor=2.0))
+            levels_done, blocks_into_next = divmod(index, self.arch.blocks + 1)
+            if blocks_into_next == 0 and index < len(self.up):
+                h = self.upsample[levels_done - 1](F.interpolate(h, scale_factor=2.0))
         return self.head(h)

@@ -12,8 +12,8 @@ import torch
 import yaml
 from PIL import Image
 
-from data.ddpm.model_files import load_model
 from data.image_sets import DataSpec
+from pipelines.ddpm.checkpoint import load_model
 from tests.ddpm.helpers import inputs
 from tests.ddpm.original_unet import OriginalUNet
 from tests.jobs import ROOT, Jobs, load_last, metrics, wait_until

@@ -9,10 +9,11 @@ from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
 from safetensors.torch import load_file
 
 from common.errors import InputError
-from data.ddpm.model_files import load_model, write_pipeline
 from models.ddpm.diffusion import Process
 from models.ddpm.sampler import Sampler
 from models.ddpm.unet import Architecture, UNet
+from pipelines.ddpm.checkpoint import load_model
+from pipelines.ddpm.export import write_pipeline
 from tests.ddpm.helpers import TINY, inputs, random_model, randomise
 from tests.ddpm.original_unet import OriginalUNet
 
@@ -174,10 +175,10 @@ def test_the_published_model_is_the_papers_network_and_the_same_function(publish
 def test_the_published_model_draws_what_looks_like_cifar(published, outside_data):
     """To an ImageNet network, its samples are far nearer to real images than a fitted Gaussian's are."""
     from common.world import World
-    from data.ddpm.features import load_feature_net
     from data.image_sets import DataSpec
     from models.ddpm.scores import fit_gaussian, kernel_distance
-    from train_ddpm import draw_samples
+    from pipelines.ddpm.apply import draw_samples
+    from pipelines.ddpm.features import load_feature_net
 
     real = DataSpec(outside_data("cifar10")).load(32)
     net = load_feature_net("resnet18.a1_in1k", None, real, World())

@@ -7,9 +7,9 @@ from torch_fidelity.metric_kid import kid_features_to_metric
 
 from common.errors import InputError
 from common.world import World
-from data.ddpm.features import INCEPTION_FILE, load_feature_net, real_features
 from data.image_sets import DataSpec
 from models.ddpm.scores import fit_gaussian, frechet_distance, kernel_distance, nearest, statistics
+from pipelines.ddpm.features import INCEPTION_FILE, load_feature_net, real_features
 from tests.samples import noise_images, write_photos
 
 

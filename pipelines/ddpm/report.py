@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from data.ddpm.evaluation import Scored
 from data.pictures import grid
 from data.report import new_figure, show_image, show_losses, show_text, write_figure
+from pipelines.ddpm.scoring import Scored
 
 COLUMNS = {"frechet": ".4g", "kid": ".4g", "rarest_class": ".1%", "confidence": ".2f", "novelty": ".2f"}
 
@@ -29,8 +29,14 @@ def score_table(result: dict[str, Any]) -> str:
 
 def write_report(path: Path, result: dict[str, Any], scored: dict[str, Scored], metrics: list[dict[str, Any]]) -> None:
     """Strips of images, each under its title, then the training curves beside the scores."""
-    panels = {"samples": scored["model"].images, "the nearest training image to each": scored["model"].neighbours}
-    panels |= {f"baseline: {source}": part.images for source, part in scored.items() if source != "model"}
+    panels = {
+        "samples": scored["model"].images,
+        "the nearest training image to each": scored["model"].neighbours,
+    }
+    for source, baseline in scored.items():
+        if source != "model":
+            panels[f"baseline: {source}"] = baseline.images
+
     figure = new_figure(12, 1.75 * len(panels) + 3)
     cells = figure.add_gridspec(len(panels) + 1, 3, height_ratios=[1] * len(panels) + [1.5])
     for row, (title, images) in enumerate(panels.items()):

@@ -21,7 +21,7 @@ from common.world import World
 from data.array_files import reading
 from data.image_sets import ImageData, ImageSet
 from data.pretrained import load_timm
-from models.ddpm.judges import Classifier, RandomConvNet
+from models.ddpm.feature_nets import Classifier, RandomConvNet
 from models.ddpm.scores import Statistics
 
 INCEPTION_FILE = "weights-inception-2015-12-05-6726825d.pth"  # as torch-fidelity downloads it
@@ -30,6 +30,8 @@ FIT_VALUES = 2**27  # pixel values that the classifier and the Gaussian are fitt
 
 @dataclass(frozen=True)
 class FeatureNet:
+    """A network whose features are compared, whichever kind it is."""
+
     name: str
     extract: Callable[[Tensor], Tensor]
     device: torch.device
@@ -43,15 +45,22 @@ class FeatureNet:
 
 
 def fitting_subset(images: ImageSet) -> ImageSet:
-    return images.subset(min(10_000, max(FIT_VALUES // images[[0]].numel(), 2)))
+    """As many of the images as a classifier or a Gaussian is fitted on."""
+    fit_in_memory = max(FIT_VALUES // images[[0]].numel(), 2)
+    return images.subset(min(10_000, fit_in_memory))
 
 
 def load_feature_net(name: str, weights: Path | None, real: ImageData, world: World) -> FeatureNet:
     """`name` is inception, mlp, random-cnn, a timm model, or auto: the first of the three that needs no download."""
     inception = weights or Path(torch.hub.get_dir()) / "checkpoints" / INCEPTION_FILE
     if name == "auto":
-        has_inception = weights or (inception.is_file() and importlib.util.find_spec("torch_fidelity"))
-        name = "inception" if has_inception else "mlp" if len(real.classes) > 1 else "random-cnn"
+        if weights or (inception.is_file() and importlib.util.find_spec("torch_fidelity")):
+            name = "inception"
+        elif len(real.classes) > 1:
+            name = "mlp"
+        else:
+            name = "random-cnn"
+
     if name == "inception":
         return _inception(inception, world.device)
     if name == "random-cnn":
@@ -60,9 +69,10 @@ def load_feature_net(name: str, weights: Path | None, real: ImageData, world: Wo
         return _timm(name, weights, world.device)
     if len(real.classes) < 2:
         raise InputError(f"--features mlp needs labels, and {real.name} has none: use random-cnn or a timm model")
-    fit = fitting_subset(real.train)
-    judge = world.from_main(lambda: Classifier(fit[range(len(fit))], fit.labels(range(len(fit))), len(real.classes)))
-    return FeatureNet(name, judge, torch.device("cpu"), _digest(judge), judge.head)
+    images = fitting_subset(real.train)
+    all_of_them = range(len(images))
+    mlp = world.from_main(lambda: Classifier(images[all_of_them], images.labels(all_of_them), len(real.classes)))
+    return FeatureNet(name, mlp, torch.device("cpu"), _digest(mlp), mlp.head)
 
 
 def _digest(net: torch.nn.Module) -> str:
@@ -91,7 +101,8 @@ def _timm(name: str, weights: Path | None, device: torch.device) -> FeatureNet:
     remedy = "--features takes inception, mlp, random-cnn or a model of timm's"
     net = load_timm(name, weights, remedy, num_classes=0).to(device).eval()
     config = require("timm").data.resolve_model_data_config(net)
-    mean, std = (torch.tensor(config[key], device=device).view(-1, 1, 1) for key in ("mean", "std"))
+    mean = torch.tensor(config["mean"], device=device).view(-1, 1, 1)
+    std = torch.tensor(config["std"], device=device).view(-1, 1, 1)
 
     def extract(images: Tensor) -> Tensor:
         resized = F.interpolate(images / 255, config["input_size"][1:], mode="bilinear", antialias=True)
@@ -125,12 +136,15 @@ def read_statistics(path: Path, dimensions: int) -> Statistics:
         if not {"mu.npy", "sigma.npy"} <= set(archive.namelist()):
             raise ValueError("it needs the arrays mu and sigma")
         with np.load(path) as file:
-            mean, covariance = (torch.from_numpy(file[key].astype(np.float64)) for key in ("mu", "sigma"))
+            mean = torch.from_numpy(file["mu"].astype(np.float64))
+            covariance = torch.from_numpy(file["sigma"].astype(np.float64))
     if mean.shape != (dimensions,) or covariance.shape != (dimensions, dimensions):
         raise InputError(f"{path} describes {mean.numel()} features and the network gives {dimensions}: see --features")
     return mean, covariance
 
 
 def write_statistics(path: Path, statistics: Statistics) -> None:
+    """In the format that `read_statistics` reads."""
+    mean, covariance = statistics
     with atomic_write(path) as file:
-        np.savez(file, mu=statistics[0].numpy(), sigma=statistics[1].numpy())
+        np.savez(file, mu=mean.numpy(), sigma=covariance.numpy())

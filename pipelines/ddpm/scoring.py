@@ -11,9 +11,9 @@ from torch import Tensor
 from common.errors import InputError
 from common.seeding import shuffled
 from common.world import World
-from data.ddpm.features import FeatureNet, fitting_subset, read_statistics, real_features
 from data.image_sets import ImageData, ImageSet
 from models.ddpm.scores import Statistics, fit_gaussian, frechet_distance, kernel_distance, nearest, statistics
+from pipelines.ddpm.features import FeatureNet, fitting_subset, read_statistics, real_features
 
 NOVELTY_IMAGES = 1000  # of each source, whose nearest training image is looked up
 SHOWN = 32  # of each source, in the report
@@ -31,6 +31,8 @@ CONVENTIONS = {
 
 @dataclass(frozen=True)
 class Scored:
+    """The result for one source of images: the model, or a baseline."""
+
     scores: dict[str, float]
     items: dict[str, list[Any]]  # for each of the first images
     images: Tensor  # the first few
@@ -52,8 +54,14 @@ class Scorer:
         batch: int,
         world: World,
     ) -> None:
-        self.net, self.real, self.seen, self.batch, self.world = net, real, seen, batch, world
-        reference, self.others = (real.train, real.held_out) if against == "train" else (real.held_out, real.train)
+        self.net = net
+        self.real = real
+        self.seen = seen
+        self.batch = batch
+        self.world = world
+        reference = real.train if against == "train" else real.held_out
+        self.others = real.held_out if against == "train" else real.train  # the "real" baseline
+
         self.features: Tensor | None = None
         if stats is not None:
             self.statistics = read_statistics(stats, net(real.train[[0]]).shape[1])
@@ -64,13 +72,20 @@ class Scorer:
             self.features = real_features(net, reference, cache, batch, world)
             self.statistics = statistics(self.features)
             self.description = f"{len(reference):,} {against} images of {real.name}"
+
+        # How far an image that was not trained on lies from the nearest one that was.
+        self.typical_distance = 0.0
         unseen = real.held_out.subset(NOVELTY_IMAGES)
-        self.typical_distance = float(self._nearest(unseen[range(len(unseen))])[0].median()) if len(unseen) else 0.0
+        if len(unseen):
+            distances, _ = self._nearest(unseen[range(len(unseen))])
+            self.typical_distance = float(distances.median())
 
     def baselines(self, count: int) -> dict[str, Scored]:
         """With as many images as the model gets, because a Frechet distance shrinks with the count."""
-        fit, others = fitting_subset(self.seen), self.others.subset(count)
-        scored = {"gaussian": self.score(fit_gaussian(fit[range(len(fit))]), count)}
+        training_images = fitting_subset(self.seen)
+        draw_gaussian = fit_gaussian(training_images[range(len(training_images))])
+        scored = {"gaussian": self.score(draw_gaussian, count)}
+        others = self.others.subset(count)
         if len(others) > 1:
             order = shuffled(len(others), "baseline")  # not sorted by class
             scored["real"] = self.score(lambda indices: others[order[list(indices)]], len(others))
@@ -81,9 +96,10 @@ class Scorer:
 
         def measure(indices: range) -> tuple[Tensor, Tensor]:
             images = draw(indices)
-            return self.net(images), images[: max(NOVELTY_IMAGES - indices.start, 0)].clone()
+            kept = max(NOVELTY_IMAGES - indices.start, 0)
+            return self.net(images), images[:kept].clone()
 
-        features, images = map(torch.cat, zip(*self.world.map(measure, count, self.batch, label), strict=True))
+        features, images = _concatenated(self.world.map(measure, count, self.batch, label))
         distances, neighbours = self._nearest(images)
         own = statistics(features)
         scores = {"count": count} | self.world.from_main(lambda: self._distances(own, features))
@@ -114,12 +130,15 @@ class Scorer:
         images = self.real.held_out.subset(2000)
         if self.net.classify is None or not images.has_labels or not len(images):
             return None
-        predicted = self.net.classify(torch.cat([self.net(chunk) for chunk in images.chunks(self.batch)])).argmax(1)
+        features = torch.cat([self.net(chunk) for chunk in images.chunks(self.batch)])
+        predicted = self.net.classify(features).argmax(1)
         return float((predicted == images.labels(range(len(images)))).float().mean())
 
     def _distances(self, own: Statistics, features: Tensor) -> dict[str, float]:
         scores = {"frechet": frechet_distance(own, self.statistics)}
-        return scores if self.features is None else scores | {"kid": kernel_distance(features, self.features)}
+        if self.features is not None:  # a file of statistics has none
+            scores["kid"] = kernel_distance(features, self.features)
+        return scores
 
     def _nearest(self, images: Tensor) -> tuple[Tensor, Tensor]:
         chunk = max(2**24 // images[0].numel(), 1)  # bounds the memory at any image size
@@ -127,5 +146,10 @@ class Scorer:
         def search(indices: range) -> tuple[Tensor, Tensor]:
             return nearest(images[list(indices)].to(self.world.device), self.seen.chunks(min(chunk, 4096)))
 
-        distances, indices = map(torch.cat, zip(*self.world.map(search, len(images), chunk), strict=True))
-        return distances, indices
+        return _concatenated(self.world.map(search, len(images), chunk))
+
+
+def _concatenated(pairs: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    """Pairs of tensors, one for each batch, as one pair."""
+    firsts, seconds = zip(*pairs, strict=True)
+    return torch.cat(firsts), torch.cat(seconds)

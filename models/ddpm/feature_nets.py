@@ -14,15 +14,18 @@ class Classifier(nn.Module):
 
     def __init__(self, images: Tensor, labels: Tensor, classes: int) -> None:
         super().__init__()
-        seed_torch("judge")  # the same judge for every model that is scored on these images
+        seed_torch("judge")  # a fixed seed, so that every model is scored by the same classifier
         inputs = self._inputs(images)
         self.body = nn.Sequential(nn.Linear(inputs.shape[1], 128), nn.ReLU(), nn.Linear(128, 64), nn.ReLU())
         self.head = nn.Linear(64, classes)
-        optimizer, rng = torch.optim.Adam(self.parameters(), lr=2e-3, fused=True), generator("judge", "batches")
+
+        optimizer = torch.optim.Adam(self.parameters(), lr=2e-3, fused=True)
+        rng = generator("judge", "batches")
         with torch.enable_grad():
             for _ in range(1000):
                 batch = torch.randint(len(inputs), (128,), generator=rng)
-                F.cross_entropy(self.head(self.body(inputs[batch])), labels[batch]).backward()
+                logits = self.head(self.body(inputs[batch]))
+                F.cross_entropy(logits, labels[batch]).backward()
                 optimizer.step()
                 optimizer.zero_grad()
         self.requires_grad_(False)
@@ -32,6 +35,7 @@ class Classifier(nn.Module):
         return F.adaptive_avg_pool2d(images / 127.5 - 1, min(images.shape[-1], 32)).flatten(1)
 
     def forward(self, images: Tensor) -> Tensor:
+        """The features, (B, 64). `head` turns them into logits."""
         return self.body(self._inputs(images))
 
 
@@ -40,14 +44,17 @@ class RandomConvNet(nn.Module):
 
     def __init__(self, channels: int) -> None:
         super().__init__()
-        rng, widths = generator("random-cnn"), (channels, 32, 64, 128)
-        self.kernels = nn.ParameterList(
-            torch.randn(out, into, 3, 3, generator=rng) * (2 / (9 * into)) ** 0.5 for into, out in pairwise(widths)
-        )
+        rng = generator("random-cnn")
+        self.kernels = nn.ParameterList()
+        for width_in, width in pairwise((channels, 32, 64, 128)):
+            he_scale = (2 / (9 * width_in)) ** 0.5
+            self.kernels.append(torch.randn(width, width_in, 3, 3, generator=rng) * he_scale)
         self.requires_grad_(False)
 
     def forward(self, images: Tensor) -> Tensor:
-        h, pooled = images / 127.5 - 1, []
+        """The mean of each channel of each layer: (B, 32 + 64 + 128)."""
+        h = images / 127.5 - 1
+        pooled = []
         for index, kernel in enumerate(self.kernels):
             h = F.conv2d(h, kernel, stride=2 if index else 1, padding=1).relu()
             pooled.append(h.mean((2, 3)))

@@ -1,1 +1,0 @@
-"""The files that only train_ddpm.py reads and writes."""

@@ -1,0 +1,34 @@
+"""A trained diffusion model in a notebook, with no flags, files or process group.
+
+from pipelines import ddpm
+
+model = ddpm.load("runs/demo/ddpm")
+images = model.sample(16, seed=0)  # uint8 (16, C, H, W)
+"""
+
+from pathlib import Path
+
+import torch
+
+from pipelines.ddpm.apply import Pipeline
+from pipelines.ddpm.checkpoint import DDPM, Method, check_made_by, load_model
+
+__all__ = ["Method", "Pipeline", "load"]
+
+
+def load(
+    checkpoint: str | Path,
+    device: str | torch.device = "cpu",
+    *,
+    method: Method | None = None,
+    image_size: int | None = None,
+    ema: bool = True,
+) -> Pipeline:
+    """Load a run folder, a checkpoint, a diffusers folder or hub name, or KimRass/DDPM's weights.
+
+    For a checkpoint of your own copy of the script, pass that copy's `METHOD`.
+    """
+    model = load_model(checkpoint, image_size, ema, method or DDPM)
+    if method is None:
+        check_made_by(model, "train_ddpm", remedy="pass that script's METHOD as method=")
+    return Pipeline(model, torch.device(device))

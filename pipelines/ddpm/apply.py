@@ -1,0 +1,126 @@
+"""Drawing images from a trained model. Previews, `sample`, `evaluate` and the Python API all come through here."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from common.errors import InputError, did_you_mean
+from common.seeding import generators, randn
+from common.world import World
+from data.image_sets import DataSpec, ImageData
+from data.images import write_image
+from data.pictures import grid
+from models.ddpm.diffusion import to_pixels
+from models.ddpm.sampler import Noise, Sampler
+from models.ddpm.unet import Architecture
+from pipelines.ddpm.checkpoint import Model
+from pipelines.ddpm.options import SamplerName, SamplerOptions
+
+PREVIEW_IMAGES = 16
+
+
+class Pipeline:
+    """A trained model on a device. `pipelines.ddpm.load` makes one."""
+
+    def __init__(self, model: Model, device: torch.device) -> None:
+        self.model = model
+        self.device = device
+        self.net = model.network(device)
+        self.classes = model.arch.classes
+
+    def sample(
+        self,
+        count: int = 16,
+        *,
+        seed: int = 0,
+        label: str | None = None,
+        guidance: float = 1.0,
+        sampler: SamplerName | None = None,
+        steps: int | None = None,
+        batch_size: int = 64,
+    ) -> Tensor:
+        """uint8 (count, C, H, W) on the CPU: the images that the `sample` command draws in fp32 with these flags."""
+        if count < 1:
+            raise InputError(f"count must be at least 1, not {count}")
+        cfg = SamplerOptions(
+            seed=seed, label=label, guidance=guidance, sampler=sampler, sample_steps=steps, batch_size=batch_size
+        )
+        world = World(device=self.device)
+        chosen = _sampler_for(self.net, cfg, self.model, "dpm++")
+        draw = partial(draw_samples, chosen, self.model.arch, seed, world, label=cfg.label)
+        return torch.cat(world.map(draw, count, batch_size))
+
+
+def build_sampler(cfg: SamplerOptions, model: Model, world: World, default: str = "dpm++") -> Sampler:
+    """The model's network on this rank's device, inside the sampler that the flags ask for."""
+    net = model.network(world.device)
+    if cfg.compile:
+        net = torch.compile(net)
+    return _sampler_for(net, cfg, model, default)
+
+
+def _sampler_for(net: Any, cfg: SamplerOptions, model: Model, default: str) -> Sampler:
+    classes = model.arch.classes
+    if not classes and (cfg.label is not None or cfg.guidance != 1):
+        raise InputError("--label and --guidance need a model that was trained with --conditional")
+    if cfg.label is not None and cfg.label not in classes:
+        raise InputError(f"no class {cfg.label!r}{did_you_mean(cfg.label, classes)} among {', '.join(classes[:20])}")
+    return model.method.sampler(
+        net,
+        model.process,
+        method=cfg.sampler or default,
+        steps=cfg.sample_steps,
+        spacing=cfg.spacing,
+        eta=cfg.eta,
+        variance=cfg.variance,
+        guidance=cfg.guidance,
+    )
+
+
+def seeded_inputs(
+    arch: Architecture, seed: int, world: World, indices: range, label: str | None
+) -> tuple[Noise, Tensor | None]:
+    """The noise and labels of these samples. They depend on the seed and the index alone, not on batches or ranks."""
+    rngs = generators(indices, seed, "image")
+
+    def noise() -> Tensor:
+        return randn(rngs, *arch.image_shape).to(world.device)
+
+    if not arch.classes:
+        return noise, None
+    labels = torch.tensor(indices, device=world.device) % len(arch.classes)  # each class in turn
+    if label:
+        labels.fill_(arch.classes.index(label))
+    return noise, labels
+
+
+def draw_samples(
+    sampler: Sampler, arch: Architecture, seed: int, world: World, indices: range, label: str | None = None
+) -> Tensor:
+    """The samples with these indices: uint8 (len(indices), C, H, W)."""
+    noise, labels = seeded_inputs(arch, seed, world, indices, label)
+    with world.autocast():
+        return to_pixels(sampler.denoise(noise(), noise, labels))
+
+
+def write_grid(
+    sampler: Sampler, arch: Architecture, seed: int, batch_size: int | None, path: Path, world: World
+) -> None:
+    """A preview for training: the same few samples every time, shared among the ranks."""
+    draw = partial(draw_samples, sampler, arch, seed, world)
+    images = torch.cat(world.map(draw, PREVIEW_IMAGES, batch_size or PREVIEW_IMAGES))
+    if world.is_main:
+        write_image(path, grid(images))
+
+
+def real_data(cfg: SamplerOptions, model: Model, data_dir: Path | None) -> ImageData:
+    """`data_dir`, or else the model's training data, prepared as in training."""
+    settings = dict(model.training)
+    if data_dir:
+        settings["data_dir"] = data_dir
+    if cfg.cache_dir:
+        settings["cache_dir"] = cfg.cache_dir
+    return DataSpec.of(settings).load(model.arch.image_size, model.arch.channels)

@@ -1,0 +1,216 @@
+"""Loading a trained model: our checkpoints, diffusers folders and hub names, and the weights of KimRass/DDPM."""
+
+import json
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from common.checkpoint_file import (
+    Checkpoint,
+    check_script,
+    is_checkpoint,
+    read_first_intact,
+    read_weights,
+    run_checkpoints,
+    run_of,
+)
+from common.config import RunConfig, field_types
+from common.errors import InputError, first_line, require
+from common.world import World
+from models.ddpm import convert
+from models.ddpm.diffusion import Process
+from models.ddpm.sampler import Sampler
+from models.ddpm.unet import Architecture, UNet
+from pipelines.ddpm.options import ModelOptions
+
+LABELLED_UNET = "unet_with_labels"  # in a diffusers folder, beside `unet`, because DDPMPipeline passes no labels
+MAX_TIMESTEPS = 100_000
+
+
+@dataclass(frozen=True)
+class Method:
+    """What a script hands to this pipeline, so that every command uses that script's network and sampler."""
+
+    config: type[RunConfig]  # its training config
+    build_network: Callable[[Architecture, Any], nn.Module]  # (architecture, training config) to an untrained network
+    sampler: type[Sampler]
+
+
+DDPM = Method(RunConfig, lambda arch, _cfg: UNet(arch), Sampler)
+
+
+@dataclass(frozen=True)
+class Model:
+    """Trained weights, with all that is needed to use them."""
+
+    weights: convert.Weights
+    arch: Architecture
+    process: Process
+    origin: str  # which weights these are, in words
+    run_dir: Path | None = None  # of a model that we trained, if it still lies in one
+    training: dict[str, Any] = field(default_factory=dict)  # its config
+    script: str | None = None  # that trained it, if that is known
+    method: Method = DDPM
+
+    def network(self, device: torch.device) -> Any:
+        """The network on `device`, ready for sampling."""
+        known = field_types(self.method.config)
+        cfg = self.method.config(**{name: value for name, value in self.training.items() if name in known})
+        net = self.method.build_network(self.arch, cfg)
+        load_weights(net, self.weights, self.origin)
+        net.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        return net.eval().requires_grad_(False)
+
+    def weights_for(self, classes: tuple[str, ...]) -> convert.Weights:
+        """To start a network with these classes from. Vectors of other classes would mean nothing to it."""
+        if classes == self.arch.classes:
+            return self.weights
+        weights, _ = convert.without_labels(self.weights, self.arch)
+        return weights
+
+
+def load_weights(net: nn.Module, weights: convert.Weights, origin: str) -> None:
+    """`load_state_dict`, with one line for weights of another network."""
+    try:
+        net.load_state_dict(weights)
+    except RuntimeError as error:
+        detail = str(error).strip().splitlines()[-1].strip()[:200]
+        raise InputError(f"{origin} does not fit this script's {type(net).__name__} ({detail})") from None
+
+
+def model_metadata(arch: Architecture, process: Process) -> dict[str, Any]:
+    """What a checkpoint must hold to be used without any training flag."""
+    return {"architecture": asdict(arch), "process": asdict(process)}
+
+
+def open_model(
+    cfg: ModelOptions, subfolder: str, method: Method = DDPM, world: World | None = None
+) -> tuple[Model, Path]:
+    """The model that a command's flags name, and the folder for the command's output."""
+    if cfg.checkpoint is None:
+        raise InputError("which model? Give --checkpoint, for example a run's folder")
+    model = load_model(cfg.checkpoint, cfg.image_size, cfg.use_ema, method)
+    if world is not None:
+        check_script(model.script, model.origin, world.script, cfg.made_by)
+    default_output = (model.run_dir or Path("runs/imported")) / subfolder
+    return model, cfg.output or default_output
+
+
+def check_made_by(model: Model, script: str, remedy: str) -> None:
+    """Refuse a model that another script has trained."""
+    if model.script not in (None, script):
+        raise InputError(f"{model.origin}: made by {model.script}.py, not {script}.py; {remedy}")
+
+
+def load_model(source: str | Path, image_size: int | None = None, ema: bool = True, method: Method = DDPM) -> Model:
+    """`source` is a checkpoint, a run folder (its best, else its last), a diffusers folder, or a name on the hub."""
+    path = Path(source)
+    if str(source).startswith("~/"):
+        path = path.expanduser()
+
+    if path.is_file():
+        contents = read_weights(path)
+        if is_checkpoint(contents, path):
+            model = _from_checkpoint(contents, path, ema)
+        else:
+            model = _from_original(contents, path, image_size)
+    elif run_checkpoints(path):
+        path, contents = read_first_intact(run_checkpoints(path))
+        model = _from_checkpoint(contents, path, ema)
+    else:
+        folder = path if path.is_dir() else _download(str(source))
+        model = _from_diffusers(folder, str(source))
+
+    if image_size:
+        model = replace(model, arch=replace(model.arch, image_size=image_size))
+    return replace(model, method=method)
+
+
+@contextmanager
+def _importing(source: str | Path) -> Iterator[None]:
+    """Whatever goes wrong in reading someone's file becomes one message that names it."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"cannot use {source}: {error}") from None
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RuntimeError, OSError) as error:
+        raise InputError(f"cannot use {source} as a DDPM ({type(error).__name__}: {first_line(error)})") from None
+
+
+def _from_checkpoint(contents: Checkpoint, path: Path, ema: bool) -> Model:
+    script = contents.get("script")
+    if script and "process" not in contents["facts"]:
+        raise InputError(f"{path} was made by {script}.py, and holds no diffusion model")
+    with _importing(path):
+        arch = Architecture(**contents["facts"]["architecture"])
+        process = Process(**contents["facts"]["process"])
+        weights = contents["state"]["ema" if ema else "net"]
+        origin = f"{path}, step {contents['step']}, {'EMA' if ema else 'raw'} weights"
+    return Model(weights, arch, process, origin, run_of(path), contents["config"], script)
+
+
+def _from_original(contents: Any, path: Path, image_size: int | None) -> Model:
+    with _importing(path):
+        # Any size will do for finding out whether it is such a file at all.
+        weights, arch, process = convert.from_original(contents, image_size or 64)
+        if image_size is None:
+            raise InputError("KimRass/DDPM's weights do not record their image size: give --image-size")
+    return Model(weights, arch, process, f"{path}, imported (no EMA)")
+
+
+def _download(name: str) -> Path:
+    # A mistyped path must not be sent to the hub.
+    first_folder = name.partition("/")[0]
+    looks_local = os.path.exists(first_folder) or first_folder == "runs" or name.endswith((".pt", ".pth"))  # noqa: PTH110
+    if looks_local or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
+        raise InputError(f"--checkpoint {name} does not exist")
+
+    hub = require("huggingface_hub")
+    try:
+        folder = Path(hub.snapshot_download(name, allow_patterns=["*.json", "*diffusion_pytorch_model.safetensors"]))
+        if not any(folder.rglob("*.safetensors")):
+            hub.snapshot_download(name, allow_patterns=["*diffusion_pytorch_model.bin"])
+    except Exception as error:  # the client's errors change with its HTTP library
+        problem = f"--checkpoint {name} is not a path, and the hub did not give it"
+        raise InputError(f"{problem}: {first_line(error)}") from None
+    return folder
+
+
+def _from_diffusers(folder: Path, name: str) -> Model:
+    def locate(file: str, *subfolders: str) -> Path:
+        for subfolder in (*subfolders, "."):  # old pipelines keep everything in one folder
+            if (folder / subfolder / file).is_file():
+                return folder / subfolder / file
+        raise InputError(f"it holds neither checkpoints of a run nor the {file} of a diffusers pipeline")
+
+    with _importing(name):
+        if (folder / "vqvae").is_dir() or (folder / "vae").is_dir():
+            raise InputError("it is a latent diffusion model")
+        unet_file = locate("config.json", LABELLED_UNET, "unet")
+        scheduler_file = locate("scheduler_config.json", "scheduler")
+        classes_file = unet_file.with_name("classes.json")
+
+        process = convert.from_diffusers_scheduler(json.loads(scheduler_file.read_bytes()))
+        if not 1 < process.timesteps <= MAX_TIMESTEPS:
+            raise InputError(f"num_train_timesteps must be between 2 and {MAX_TIMESTEPS}")
+        classes = tuple(json.loads(classes_file.read_bytes())) if classes_file.is_file() else ()
+        config = json.loads(unet_file.read_bytes())
+        weights, arch = convert.from_diffusers(config, _read_tensors(unet_file.parent), classes)
+    return Model(weights, arch, process, f"{name}, imported")
+
+
+def _read_tensors(folder: Path) -> convert.Weights:
+    path = folder / "diffusion_pytorch_model.safetensors"
+    if not path.is_file() and path.with_suffix(".bin").is_file():
+        return read_weights(path.with_suffix(".bin"))
+    try:
+        return require("safetensors.torch").load_file(path)
+    except require("safetensors").SafetensorError as error:
+        raise InputError(f"{path.name} is damaged ({first_line(error)})") from None

@@ -1,0 +1,60 @@
+"""The `export` command: a folder that diffusers' `DDPMPipeline.from_pretrained` loads. It needs no diffusers."""
+
+from pathlib import Path
+
+import torch
+
+from common.errors import InputError, require
+from common.files import atomic_write, write_json
+from common.world import World
+from models.ddpm import convert
+from models.ddpm.sampler import Sampler
+from models.ddpm.unet import Architecture, UNet
+from pipelines.ddpm.checkpoint import LABELLED_UNET, Method, Model, open_model
+from pipelines.ddpm.options import ModelOptions
+
+DIFFUSERS_VERSION = "0.35.0"  # whose layout we write
+
+
+def write_export(cfg: ModelOptions, world: World, method: Method) -> None:
+    """Export the model that the flags name, if diffusers can run it."""
+    model, output = open_model(cfg, "diffusers", method, world)
+    network_class = type(model.network(torch.device("cpu")))
+    if network_class is not UNet or method.sampler is not Sampler:
+        raise InputError(
+            f"diffusers' DDPMPipeline runs our UNet with our Sampler, and this script has {network_class.__name__} with"
+            f" {method.sampler.__name__}. Share the checkpoint and the script instead."
+        )
+    world.print(f"{model.origin}: {output}")
+    if model.arch.classes:
+        world.print("DDPMPipeline passes no labels, so unet/ is unconditional; unet_with_labels/ is the whole model.")
+    if world.is_main and not cfg.dry_run:
+        write_pipeline(output, model, cfg.variance)
+
+
+def write_pipeline(folder: Path, model: Model, variance: str) -> None:
+    """Write the network, the scheduler and their index. `variance` is that of an ancestral step: small or large."""
+    if not model.arch.classes and (folder / LABELLED_UNET).exists():  # it would be imported instead of this model
+        raise InputError(f"{folder} holds the export of a model with labels: remove it, or choose another --output")
+
+    _write_unet(folder / "unet", *convert.without_labels(model.weights, model.arch))
+    if model.arch.classes:
+        write_json(folder / LABELLED_UNET / "classes.json", model.arch.classes)
+        _write_unet(folder / LABELLED_UNET, model.weights, model.arch)
+
+    scheduler = convert.to_diffusers_scheduler(model.process, variance)
+    write_json(folder / "scheduler" / "scheduler_config.json", scheduler | {"_diffusers_version": DIFFUSERS_VERSION})
+    index = {
+        "_class_name": "DDPMPipeline",
+        "_diffusers_version": DIFFUSERS_VERSION,
+        "unet": ["diffusers", "UNet2DModel"],
+        "scheduler": ["diffusers", "DDPMScheduler"],
+    }
+    write_json(folder / "model_index.json", index)
+
+
+def _write_unet(folder: Path, weights: convert.Weights, arch: Architecture) -> None:
+    config, tensors = convert.to_diffusers(weights, arch)
+    with atomic_write(folder / "diffusion_pytorch_model.safetensors") as file:
+        file.write(require("safetensors.torch").save(tensors, metadata={"format": "pt"}))
+    write_json(folder / "config.json", config | {"_diffusers_version": DIFFUSERS_VERSION})

@@ -1,0 +1,147 @@
+"""The `sample` command and its modes: images, a GIF of their denoising, interpolations, and inpainting."""
+
+import math
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from common.errors import InputError, warn
+from common.files import make_folder
+from common.world import World
+from data.image_cache import Preparation
+from data.images import format_of, write_image
+from data.pictures import grid, write_gif
+from models.ddpm.diffusion import to_pixels, to_unit
+from models.ddpm.sampler import Sampler
+from models.ddpm.unet import Architecture
+from pipelines.ddpm.apply import build_sampler, draw_samples, real_data, seeded_inputs
+from pipelines.ddpm.checkpoint import Method, Model, open_model
+from pipelines.ddpm.options import SampleConfig
+
+PICTURES = {
+    "normal": "grid.png",
+    "denoising_process": "denoising_process.gif",
+    "interpolation": "interpolation.png",
+    "coarse_to_fine": "coarse_to_fine.png",
+    "inpaint": "grid.png",
+}
+GRID_IMAGES = 256  # at most, when each image also gets a file
+GIF_FRAMES = 100  # at most
+
+
+def write_samples(cfg: SampleConfig, world: World, method: Method) -> None:
+    """Check the flags, draw what --mode asks for, and write it."""
+    model, output = open_model(cfg, "generated", method, world)
+    sampler = build_sampler(cfg, model, world, default="dpm++" if cfg.mode == "normal" else "ancestral")
+    path = cfg.save_path or output / PICTURES[cfg.mode]
+    if format_of(path) != "GIF" and cfg.mode == "denoising_process":
+        raise InputError(f"--save-path {path} must end in .gif in this mode")
+    if (cfg.interpolate_at or 0) >= model.process.timesteps:
+        raise InputError(f"--interpolate-at must be below the model's {model.process.timesteps} steps")
+    given = given_images(cfg, model).to(world.device)
+    world.print(f"{model.origin}; {sampler}; {world}: {path}")
+    if cfg.dry_run:
+        return
+
+    make_folder(path.parent)
+    with world.autocast():
+        if cfg.mode == "denoising_process":
+            picture = denoising_frames(cfg, model.arch, sampler, world)
+        elif cfg.mode in ("interpolation", "coarse_to_fine"):
+            picture = interpolation_rows(cfg, model.arch, sampler, given, world)
+        else:
+            picture = separate_images(cfg, model.arch, sampler, given, output, world)
+
+    if not world.is_main:
+        return
+    if cfg.mode == "denoising_process":
+        write_gif(path, picture)
+    else:
+        write_image(path, picture)
+
+
+def given_images(cfg: SampleConfig, model: Model) -> Tensor:
+    """(2, C, H, W) in [-1, 1]: the ends of an interpolation, or the image to inpaint and its mask. Else empty."""
+    if cfg.mode in ("normal", "denoising_process"):
+        if cfg.image or cfg.image2 or cfg.mask:
+            raise InputError("--image, --image2 and --mask need --mode inpaint, interpolation or coarse_to_fine")
+        return torch.empty(0)
+    if cfg.mode == "inpaint" and cfg.mask is None:
+        raise InputError("--mode inpaint needs --mask, a picture that is white where the image is to be filled in")
+
+    def read(file: Path | None, test_index: int) -> Tensor:
+        if file is not None:
+            pixels = Preparation(model.arch.image_size, model.arch.channels).read(file)  # (H, W, C)
+            return torch.from_numpy(pixels).permute(2, 0, 1)
+        test_set = real_data(cfg, model, cfg.data_dir).test
+        if test_index >= len(test_set):
+            raise InputError(f"there is no image {test_index} among the data's {len(test_set)} test images")
+        return test_set[[test_index]][0]
+
+    first = read(cfg.image, cfg.image_idx1)
+    second = read(cfg.mask if cfg.mode == "inpaint" else cfg.image2, cfg.image_idx2)
+    return to_unit(torch.stack([first, second]))
+
+
+def separate_images(
+    cfg: SampleConfig, arch: Architecture, sampler: Sampler, given: Tensor, output: Path, world: World
+) -> Tensor:
+    """Each rank writes its own images as it goes. Returns the grid of the first ones."""
+    count = cfg.count or cfg.batch_size
+    writes_each = cfg.save_path is None
+    in_grid = GRID_IMAGES if writes_each else count
+    if world.is_main and writes_each and (output / f"{count:06d}.png").exists():
+        warn(f"{output} holds more than {count} images from before; those stay")
+
+    def draw(indices: range) -> Tensor:
+        if cfg.mode == "inpaint":
+            image, mask = given
+            noise, labels = seeded_inputs(arch, cfg.seed, world, indices, cfg.label)
+            images = to_pixels(sampler.inpaint(image, mask.mean(0) > 0, noise, labels))
+        else:
+            images = draw_samples(sampler, arch, cfg.seed, world, indices, cfg.label)
+        if writes_each:
+            for index, image in zip(indices, images, strict=True):
+                write_image(output / f"{index:06d}.png", image)
+        kept = max(in_grid - indices.start, 0)
+        return images[:kept].clone()  # a view would keep the whole batch in memory
+
+    return grid(torch.cat(world.map(draw, count, cfg.batch_size, "sampling")))
+
+
+def denoising_frames(cfg: SampleConfig, arch: Architecture, sampler: Sampler, world: World) -> Tensor:
+    """Grids (F, C, H, W), evenly spread over the steps. The last shows the finished images."""
+    steps = len(sampler.step_list())
+    shown_steps = {math.ceil(frame * steps / GIF_FRAMES) for frame in range(1, GIF_FRAMES + 1)}
+
+    def draw(indices: range) -> Tensor:
+        noise, labels = seeded_inputs(arch, cfg.seed, world, indices, cfg.label)
+        frames = []
+        for step, (x, x0) in enumerate(sampler.trajectory(noise(), noise, labels), start=1):
+            if step in shown_steps:
+                frames.append(to_pixels(x0 if cfg.show_estimate else x))
+        return torch.stack(frames)  # (F, B, C, H, W)
+
+    frames = torch.cat(world.map(draw, cfg.count or cfg.batch_size, cfg.batch_size, "sampling"), dim=1)
+    return torch.stack([grid(images) for images in frames])
+
+
+def interpolation_rows(cfg: SampleConfig, arch: Architecture, sampler: Sampler, pair: Tensor, world: World) -> Tensor:
+    """Rows of the first image, the mixes and the second. Coarse to fine runs from noise to the blend (fig. 9)."""
+    timesteps = sampler.process.timesteps
+    if cfg.mode == "coarse_to_fine":
+        mixing_steps = [round(timesteps * row / (cfg.rows - 1)) - 1 for row in reversed(range(cfg.rows))]
+    elif cfg.interpolate_at is None:
+        mixing_steps = [timesteps // 2]
+    else:
+        mixing_steps = [cfg.interpolate_at]
+
+    def draw(one_row: range) -> Tensor:
+        noise, label = seeded_inputs(arch, cfg.seed, world, one_row, cfg.label)
+        labels = label.expand(cfg.points) if cfg.label and label is not None else None
+        mixes = sampler.interpolate(pair, cfg.points, mixing_steps[one_row.start], noise, labels, cfg.shared_noise)
+        return to_pixels(torch.cat([pair[:1], mixes, pair[1:]]))
+
+    images = torch.cat(world.map(draw, len(mixing_steps), 1, "rows"))
+    return grid(images, columns=cfg.points + 2)

@@ -5,6 +5,7 @@ CI      ./run test --ci     marked ci or cluster, or uses outside_data
 all     ./run test --all    marked slow, or quality(METHOD); --quality METHOD runs those alone
 """
 
+import gc
 import os
 import re
 from pathlib import Path
@@ -89,6 +90,7 @@ def _quiet_environment(request, shared_folder):
         patch.setenv("WANDB_ERROR_REPORTING", "false")
         patch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
         torch.set_num_threads(1)
+        gc.freeze()  # or every collection walks through all that the test files imported
         preload_the_project(*libraries_of(request.config.getoption("--script")))
         yield
 

@@ -54,6 +54,7 @@ def shapes():
     return DataSpec(builtin_data="shapes").load(16)
 
 
+@pytest.mark.ci
 def test_auto_needs_no_download(shapes, tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_HOME", str(tmp_path))
     assert load_feature_net("auto", None, shapes, World()).name == "mlp"

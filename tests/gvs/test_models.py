@@ -96,6 +96,7 @@ def test_shared_passes_give_the_gradients_of_separate_ones():
     ],
     ids=str,
 )  # fmt: skip
+@pytest.mark.ci
 def test_every_architecture_flag_trains_all_its_weights(changes):
     cfg, model, disc, pair = setup(**changes)
     uplifting_losses(model.sun(pair.labels), pair, model.arch, cfg)["loss"].sum().backward()

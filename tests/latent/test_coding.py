@@ -134,6 +134,7 @@ def test_any_bytes_decode(size, payload):
 
 @settings(max_examples=12)
 @given(SIZES, st.floats(0, 1))
+@pytest.mark.ci
 def test_any_size_and_any_rate_within_the_range_is_met_exactly(encoder, size, share):
     least, _, most = FILE.prior.payloads(size)
     image = PHOTO[:, 60 : 60 + size[0], 200 : 200 + size[1]]
@@ -176,6 +177,7 @@ def test_regions_share_the_bytes_so_that_their_quality_is_alike(encoder):
     assert len(coded) == 3000 and hard > 2 * easy and abs(scores[0] - scores[1]) < 4
 
 
+@pytest.mark.ci
 def test_the_beam_and_the_side_latents_fit_each_help(encoder):
     image, search = PHOTO[:, 60:188, 200:328], Search(0, 0, 4)
     scores = [there_and_back(Encoder(FILE.prior, search, encoder.device), image, 1000)]

@@ -99,6 +99,7 @@ def test_a_copy_of_a_released_script_trains_as_it_did(release, script, jobs):
 
 
 @pytest.mark.parametrize("name", commands.TRAINING)
+@pytest.mark.ci
 def test_a_copy_of_a_released_script_trains_and_evaluates(release, stored, jobs, name):
     scripts = release / "scripts"
     commands.start(jobs, scripts, commands.TRAINING[name], *commands.BUDGET.split(), "--run-dir", "new").succeeds()

@@ -38,12 +38,13 @@ from models.ddpm.sampler import Network, Sampler
 from models.ddpm.unet import Architecture, UNet, levels_at
 from models.ema import update_ema
 from pipelines.ddpm.apply import write_grid
-from pipelines.ddpm.checkpoint import Method, load_model, load_weights, model_metadata
+from pipelines.ddpm.checkpoint import Parts, load_model, model_metadata
 from pipelines.ddpm.evaluate import write_scores
 from pipelines.ddpm.export import write_export
 from pipelines.ddpm.modes import write_samples
 from pipelines.ddpm.options import EvaluateConfig, ModelOptions, SampleConfig
 from pipelines.ddpm.original import OLD_FLAGS
+from pipelines.loading import load_weights
 
 # ----------------------------------------------------------------------------------------------------------------------
 # Settings
@@ -158,7 +159,7 @@ def build_network(arch: Architecture, cfg: Config) -> nn.Module:
 
 
 # Previews, `sample` and `evaluate` all build this network, and draw with this class of sampler.
-METHOD = Method(Config, build_network, Sampler)
+PARTS = Parts(Config, build_network, Sampler)
 
 
 def training_batch(draw: Draw, images: ImageSet, cfg: Config, no_label: int) -> Batch:
@@ -229,7 +230,7 @@ def train(cfg: Config, world: World) -> None:
     log = Logger(cfg, world)
 
     # Name all that training changes: it is saved, and restored when the same command runs again.
-    metadata = data.facts | model_metadata(net.arch, process)
+    metadata = data.metadata | model_metadata(net.arch, process)
     checkpoints = Checkpoints(cfg, world, metadata, net=net, ema=ema, optimizer=optimizer, guard=guard, log=log)
     steps_done = checkpoints.resume()
     if steps_done >= cfg.steps:
@@ -345,7 +346,7 @@ def validate(net: Any, diffusion: Diffusion, images: ImageSet, cfg: Config, worl
 
 def write_preview(net: Any, process: Process, cfg: Config, path: Path, world: World) -> None:
     """A grid of samples, from the same noise every time."""
-    sampler = METHOD.sampler(net, process)
+    sampler = PARTS.sampler(net, process)
     write_grid(sampler, net.arch, cfg.seed, cfg.micro_batch, path, world)
 
 
@@ -355,17 +356,17 @@ def write_preview(net: Any, process: Process, cfg: Config, path: Path, world: Wo
 
 def sample(cfg: SampleConfig, world: World) -> None:
     """Draw images, animate their denoising, interpolate between two, or fill a hole."""
-    write_samples(cfg, world, METHOD)
+    write_samples(cfg, world, PARTS)
 
 
 def evaluate(cfg: EvaluateConfig, world: World) -> None:
     """Score samples against real images, beside a fitted Gaussian and other real images."""
-    write_scores(cfg, world, METHOD)
+    write_scores(cfg, world, PARTS)
 
 
 def export(cfg: ModelOptions, world: World) -> None:
     """Write the model as a folder for diffusers' DDPMPipeline."""
-    write_export(cfg, world, METHOD)
+    write_export(cfg, world, PARTS)
 
 
 def main() -> None:

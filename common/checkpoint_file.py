@@ -1,4 +1,4 @@
-"""The checkpoint format: writing a file, verifying it, and finding one in a run folder.
+"""The checkpoint format: writing a file, verifying it, and opening one by its path or by its run's.
 
 Version 1 is a `torch.save` of plain containers and tensors, so it loads with `weights_only=True`:
 
@@ -7,7 +7,7 @@ Version 1 is a `torch.save` of plain containers and tensors, so it loads with `w
     step              optimiser steps done
     best              the best validation score so far, or None
     config            the resolved config
-    facts             what else a resume must find unchanged, such as a checksum of the data
+    facts             metadata that a resume must find unchanged, such as the architecture and a checksum of the data
     state             a state dict for each named object: bare networks, optimisers, ...
 """
 
@@ -15,6 +15,7 @@ import pickle
 import re
 import sys
 import zipfile
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -22,17 +23,58 @@ import numpy as np
 import torch
 
 from common.errors import InputError, first_line, warn
-from common.files import atomic_write
+from common.files import atomic_write, must_exist
 
-FORMAT, VERSION = "quintet", 1
+FORMAT = "quintet"
+VERSION = 1
+FOLDER_ATTRIBUTE = 0x10  # of an entry in a zip file
 Checkpoint = dict[str, Any]
 
 
 class DamagedCheckpoint(InputError):
-    pass
+    """The file cannot be read as a checkpoint. In a run folder, an older one may still do."""
+
+
+class ForeignWeights(DamagedCheckpoint):
+    """The file is intact, but other code wrote it. A pipeline that can import such `contents` catches this."""
+
+    def __init__(self, path: Path, contents: Any) -> None:
+        super().__init__(f"{path} is not a Quintet checkpoint")
+        self.contents = contents
+
+
+@dataclass(frozen=True)
+class SavedCheckpoint:
+    """A checkpoint that was opened to use its model."""
+
+    path: Path
+    script: str | None  # that made it, if that is known
+    step: int
+    config: dict[str, Any]
+    metadata: dict[str, Any]
+    state: dict[str, Any]  # a state dict for each object
+
+    @property
+    def origin(self) -> str:
+        """Which weights these are, in words."""
+        return f"{self.path}, step {self.step}"
+
+
+def open_checkpoint(path: Path) -> SavedCheckpoint:
+    """Open a checkpoint file, or a run folder's best checkpoint, else its last. Every command that uses one does."""
+    must_exist(path, "--checkpoint")
+    if not path.is_dir():
+        contents = read_checkpoint(path)
+    elif run_checkpoints(path):
+        path, contents = read_first_intact(run_checkpoints(path))
+    else:
+        raise InputError(f"{path} holds no checkpoint: give the folder of a run that has saved one")
+    script = contents.get("script")
+    return SavedCheckpoint(path, script, contents["step"], contents["config"], contents["facts"], contents["state"])
 
 
 def write_checkpoint(path: Path, contents: Checkpoint) -> None:
+    """Save `contents` under the format's name and version. A crash leaves what was at `path` before."""
     with atomic_write(path) as file:
         torch.save({"format": FORMAT, "version": VERSION, **contents}, file)
 
@@ -42,8 +84,12 @@ def _numpy_number(_dtype: Any, _bytes: Any) -> None:
 
 
 NUMPY_NUMBERS: list[Any] = [
-    *((_numpy_number, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")),
-    *(np.dtype, np.dtypes.Float64DType, np.dtypes.Float32DType, np.dtypes.Int64DType),
+    (_numpy_number, "numpy.core.multiarray.scalar"),
+    (_numpy_number, "numpy._core.multiarray.scalar"),
+    np.dtype,
+    np.dtypes.Float64DType,
+    np.dtypes.Float32DType,
+    np.dtypes.Int64DType,
 ]
 
 
@@ -58,7 +104,7 @@ def read_weights(path: Path) -> Any:
         if is_zip:
             with zipfile.ZipFile(path) as archive:
                 # No CRC covers the attributes, and torch reads nothing from an entry that they mark as a folder.
-                if archive.testzip() or any(entry.external_attr & 0x10 for entry in archive.infolist()):
+                if archive.testzip() or any(entry.external_attr & FOLDER_ATTRIBUTE for entry in archive.infolist()):
                     raise zipfile.BadZipFile("a checksum is wrong")
         with torch.serialization.safe_globals(NUMPY_NUMBERS):
             return torch.load(path, map_location="cpu", weights_only=True)
@@ -80,9 +126,10 @@ def is_checkpoint(contents: Any, path: Path) -> bool:
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
+    """The verified contents of one of our checkpoint files."""
     contents = read_weights(path)
     if not is_checkpoint(contents, path):
-        raise DamagedCheckpoint(f"{path} is not a Quintet checkpoint")
+        raise ForeignWeights(path, contents)
     return contents
 
 
@@ -103,10 +150,11 @@ def check_script(made_by: str | None, checkpoint: object, script: str | None, al
 def step_files(folder: Path) -> list[Path]:
     """The numbered checkpoints in `folder`, newest first. Other files are none of our business."""
     files = [path for path in folder.glob("step_*.pt") if re.fullmatch(r"step_[0-9]+", path.stem)]
-    return sorted(files, key=lambda path: int(path.stem[5:]), reverse=True)
+    return sorted(files, key=lambda path: int(path.stem.removeprefix("step_")), reverse=True)
 
 
 def read_first_intact(paths: list[Path]) -> tuple[Path, Checkpoint]:
+    """The first of `paths` that can be read, with its contents. Each one that is passed over gets a warning."""
     problems = []
     for path in paths:
         try:

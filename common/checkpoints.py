@@ -31,27 +31,29 @@ from common.world import World
 class Checkpoints:
     """Saves and restores the named `objects`, each with `state_dict` and `load_state_dict`. Pass bare networks.
 
-    `facts` are plain values, stored beside the config, that a resume must find unchanged. All ranks take part.
+    The third argument is metadata: plain values that a resume must find unchanged. All ranks take part.
     """
 
     def __init__(self, cfg: RunConfig, world: World, facts: dict[str, Any], **objects: Any) -> None:
         self.cfg = cfg
         self.world = world
-        self.facts = facts
+        self.facts = facts  # named after its key in the file
         self.objects = objects
         self.folder = cfg.run_dir / "checkpoints"
         self.best: float | None = None
         self._next_save = time.monotonic() + 60 * cfg.save_minutes
+        self._saved: Checkpoint | None = None  # read by rank 0 while it checks the folder
 
     def resume(self) -> int:
         """Take the run folder, restore its newest intact checkpoint, and return the steps done: 0 in a new run."""
-        self._saved: Checkpoint | None = None
         path = self.world.from_main(self._claim_folder)
         done = 0
         if path is not None:
-            saved, self._saved = self._saved or read_checkpoint(path), None
+            saved = self._saved or read_checkpoint(path)
+            self._saved = None  # frees its memory
             self._restore(saved, path)
-            done, self.best = saved["step"], saved["best"]
+            done = saved["step"]
+            self.best = saved["best"]
             state = "is finished; more --steps extends it" if done >= self.cfg.steps else "resumes"
             self.world.print(f"{self.cfg.run_dir} {state} (step {done} of {self.cfg.steps})")
         signals.defer()  # there is now work to save before stopping
@@ -80,7 +82,9 @@ class Checkpoints:
     def _save(self, step: int, regular: bool, best: bool, final: bool) -> None:
         healthy = not any(item.skipped_in_a_row for item in self.objects.values() if isinstance(item, StepGuard))
         if regular and not (healthy or final):
-            regular, self._next_save = False, -math.inf  # these weights may be diverging: wait for a step that succeeds
+            # These weights may be diverging, so the save waits for a step that succeeds.
+            regular = False
+            self._next_save = -math.inf
             if not best:
                 return
         self._check_weights(step)
@@ -101,7 +105,8 @@ class Checkpoints:
                 path = self.folder / f"step_{step:08d}.pt"
                 write_checkpoint(path, contents)
                 _warn_if_unreadable(path)
-                for old in step_files(self.folder)[self.cfg.keep :] if healthy else []:
+            if regular and healthy:
+                for old in step_files(self.folder)[self.cfg.keep :]:
                     old.unlink()
 
         self.world.from_main(write)
@@ -109,6 +114,7 @@ class Checkpoints:
             self._next_save = time.monotonic() + 60 * self.cfg.save_minutes
 
     def _check_weights(self, step: int) -> None:
+        """Refuse to save weights that are not finite, or not the same on every rank."""
         for name, net in self.objects.items():
             if not isinstance(net, nn.Module):
                 continue
@@ -127,6 +133,7 @@ class Checkpoints:
                 )
 
     def _claim_folder(self) -> Path | None:
+        """Lock the run's folder, and return the checkpoint to resume from, if it has one."""
         self._lock = lock(self.cfg.run_dir / ".lock", wait_seconds=2)  # a killed job may still be leaving
         if self._lock is None:
             raise InputError(f"another job is running in {self.cfg.run_dir}: wait for it, or choose another --run-dir")
@@ -148,13 +155,15 @@ class Checkpoints:
             stored = saved["config"].get(spec.name, spec.default)  # a setting newer than the file had its default
             was = convert(stored, field_types(type(self.cfg))[spec.name], spec.name)
             now = getattr(self.cfg, spec.name)
-            if not spec.metadata.get("free") and was != (now.absolute() if isinstance(now, Path) else now):
+            comparable = now.absolute() if isinstance(now, Path) else now
+            if was != comparable and not spec.metadata.get("free"):
                 changes.append(f"{flag(spec.name)} was {was}, is now {now}")
         advice = f"Resume it with --config {self.cfg.run_dir / 'config.yaml'}"
-        if not changes:  # a changed setting usually changes facts too, and is the cause
+        if not changes:  # a changed setting usually changes the metadata too, and is the cause
             advice = "Resume it with the data that it began with"
             for name, now in self.facts.items():
-                if (was := saved["facts"].get(name, now)) != now:
+                was = saved["facts"].get(name, now)
+                if was != now:
                     changes.append(f"{name} changed" if isinstance(now, dict) else f"{name} was {was}, is now {now}")
         if changes:
             problem = f"{self.cfg.run_dir} holds a different run: {'; '.join(changes)}"

@@ -4,7 +4,7 @@ import inspect
 import math
 import os
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import Field, asdict, dataclass, field, fields, replace
 from decimal import Decimal, InvalidOperation
 from functools import cache
@@ -13,7 +13,7 @@ from typing import Any, Literal, Self, Union, get_args, get_origin, get_type_hin
 
 from common.errors import InputError
 
-BOOLEANS = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(["false", "no", "off", "0"], False)
+BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
 def option(
@@ -38,7 +38,8 @@ def inputs(help: str) -> Any:
 
 
 def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+    """The flag of a field: --save-every for save_every. A short flag, such as -c, is its own name."""
+    return name if name.startswith("-") else "--" + name.replace("_", "-")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,10 +47,10 @@ class Options:
     """What every command takes."""
 
     seed: int = option(0, "seed of every random draw")
-    device: str = option("auto", "auto, cpu, cuda, or GPU indices such as 0,1", free=True)
+    device: str = option("auto", "where to run: auto, cpu, cuda, or GPU indices such as 0,1", free=True)
     procs: int | None = option(None, "ranks to start (default: one per GPU, else one)", least=1, most=256, free=True)
     precision: Literal["auto", "fp32", "bf16", "fp16"] = option(
-        "auto", "of the networks; auto is bf16 on a GPU (fp16 on an old one) and fp32 on CPU", free=True
+        "auto", "precision of the networks; auto is bf16 on a GPU (fp16 on an old one), fp32 on CPU", free=True
     )
     compile: bool = option(False, "torch.compile the networks", free=True)
     deterministic: bool = option(False, "use only repeatable CUDA kernels, for a bit-exact resume on GPUs", free=True)
@@ -64,7 +65,8 @@ class Options:
         inherited = {spec.name: spec for spec in fields(cls)}
         for name in inspect.get_annotations(cls).keys() & inherited.keys() & vars(cls).keys():
             default = vars(cls)[name]
-            if not isinstance(default, Field | types.MemberDescriptorType):  # the second, of slots=True
+            is_slot = isinstance(default, types.MemberDescriptorType)  # in a dataclass with slots=True
+            if not isinstance(default, Field) and not is_slot:
                 setattr(cls, name, field(default=default, metadata=inherited[name].metadata))
 
     def __post_init__(self) -> None:
@@ -107,8 +109,10 @@ class RunConfig(Options):
 
     def require_equal_passes(self, ranks: int, who: str = "batch norm") -> None:
         """For a network that talks to the other ranks in every micro-batch, and would otherwise wait for ever."""
-        shares = self.global_batch // ranks, math.ceil(self.global_batch / ranks)
-        if len({math.ceil(share / (self.micro_batch or self.global_batch)) for share in shares}) > 1:
+        smallest_share = self.global_batch // ranks
+        largest_share = math.ceil(self.global_batch / ranks)
+        micro_batch = self.micro_batch or self.global_batch
+        if math.ceil(smallest_share / micro_batch) != math.ceil(largest_share / micro_batch):
             raise InputError(f"{who} needs equally many micro-batches on each rank: use a batch that {ranks} divides")
 
     def due(self, step: int, every: int) -> bool:
@@ -116,9 +120,11 @@ class RunConfig(Options):
         return step % every == 0 or step == self.steps
 
     def preview_path(self, step: int) -> Path:
+        """Where this step's preview picture goes."""
         return self.run_dir / "samples" / f"step_{step:08d}.png"
 
 
+# The type of each field of a config class, by name.
 field_types: Callable[[type], dict[str, Any]] = cache(get_type_hints)
 
 
@@ -129,14 +135,16 @@ def without_none(kind: Any) -> Any:
 
 def convert(value: Any, kind: Any, name: str) -> Any:
     """Read text or a plain value as the type `kind`. The type decides, so `1e-4` is a float and `007` a name."""
-    optional, kind = kind != without_none(kind), without_none(kind)
+    may_be_none = kind != without_none(kind)
+    kind = without_none(kind)
     text = str(value).strip()
-    if optional and (value is None or (isinstance(value, str) and text.lower() in ("none", "null"))):
+    says_none = value is None or (isinstance(value, str) and text.lower() in ("none", "null"))
+    if may_be_none and says_none:
         return None
     if value is not None and get_origin(kind) is tuple:
-        words = [value] if get_args(kind)[0] is Path else text.strip("[]()").replace(",", " ").split()
-        items = value if isinstance(value, list | tuple) else words
-        return tuple(convert(item, get_args(kind)[0], name) for item in items)
+        item_kind = get_args(kind)[0]
+        return tuple(convert(item, item_kind, name) for item in _items(value, item_kind))
+
     if value is None or not text:
         raise InputError(f"{name} has no value")
     if isinstance(value, list | tuple):
@@ -154,6 +162,15 @@ def convert(value: Any, kind: Any, name: str) -> Any:
         expected = "true or false" if kind is bool else "one of " + ", ".join(choices)
         raise InputError(f"{name} must be {expected}, not {text[:60]!r}")
     return choices[text.lower()]
+
+
+def _items(value: Any, item_kind: Any) -> Sequence[Any]:
+    """A list may come as text, such as "[1, 2]" or "1 2". A path is never split."""
+    if isinstance(value, list | tuple):
+        return value
+    if item_kind is Path:
+        return [value]
+    return str(value).strip().strip("[]()").replace(",", " ").split()
 
 
 def _is_path(text: str) -> bool:
@@ -175,8 +192,12 @@ def _number(text: str, kind: type, name: str) -> Any:
 
 
 def _check_range(spec: Field[Any], value: Any) -> None:
-    least, most = spec.metadata.get("least"), spec.metadata.get("most")
-    for item in value if isinstance(value, tuple) else [] if value is None else [value]:
+    if value is None:
+        return
+    least = spec.metadata.get("least")
+    most = spec.metadata.get("most")
+    items = value if isinstance(value, tuple) else [value]
+    for item in items:
         if least is not None and item < least:
             raise InputError(f"{flag(spec.name)} must be at least {least}, not {item}")
         if most is not None and item > most:

@@ -12,6 +12,10 @@ import torch
 from common.config import Options
 from common.errors import InputError
 
+# From glibc's malloc.h.
+M_TRIM_THRESHOLD = -1
+M_MMAP_THRESHOLD = -3
+
 
 def requested_gpus(device: str) -> list[int]:
     """The GPUs that --device asks for; none means the CPU. Does not initialise CUDA."""
@@ -28,6 +32,7 @@ def requested_gpus(device: str) -> list[int]:
 
 
 def gpu_of_rank(gpus: list[int], local_rank: int) -> torch.device:
+    """The device of this machine's rank number `local_rank`: the CPU if there are no `gpus`."""
     if not gpus:
         return torch.device("cpu")
     if local_rank >= len(gpus):
@@ -36,6 +41,7 @@ def gpu_of_rank(gpus: list[int], local_rank: int) -> torch.device:
 
 
 def resolve_precision(precision: str, device: torch.device) -> str:
+    """What --precision means on this device: fp32, bf16 or fp16."""
     if precision != "auto":
         return precision
     if device.type != "cuda":
@@ -44,7 +50,9 @@ def resolve_precision(precision: str, device: torch.device) -> str:
 
 
 def configure_torch(cfg: Options, device: torch.device, local_ranks: int) -> None:
-    if threads := os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip():
+    """Set this rank's threads and its GPU's switches. `local_ranks` ranks share the machine."""
+    threads = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()  # OpenMP allows a list
+    if threads:
         torch.set_num_threads(max(int(threads), 1) if threads.isdecimal() else 1)
     elif local_ranks > 1:  # ranks that each take every core are about three times slower
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -77,7 +85,6 @@ def patient_threads() -> Iterator[None]:
 def keep_freed_memory() -> None:
     """glibc gives freed activations back to the kernel, and the next step pays a page fault for every page of them."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
         libc = ctypes.CDLL(None)
-        libc.mallopt(trim_threshold, 2**30)
-        libc.mallopt(mmap_threshold, 2**25)  # the most that it accepts
+        libc.mallopt(M_TRIM_THRESHOLD, 2**30)
+        libc.mallopt(M_MMAP_THRESHOLD, 2**25)  # the most that it accepts

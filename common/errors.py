@@ -20,15 +20,18 @@ class InputError(Failure):
 
 
 def warn(message: str) -> None:
+    """Tell the user of something that does not stop the command."""
     print(f"warning: {message}", file=sys.stderr, flush=True)
 
 
 def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote inside one of ours."""
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)[:200]
+    lines = str(error).strip().splitlines()
+    return lines[0][:200] if lines else type(error).__name__
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A hint to add to a message, if `word` is close to a known one; else nothing."""
     close = difflib.get_close_matches(word, list(known), n=1)
     return f" (did you mean {close[0]}?)" if close else ""
 

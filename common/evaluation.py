@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from common.checkpoint_file import check_script, read_checkpoint, read_first_intact, run_checkpoints, run_of
+from common.checkpoint_file import check_script, open_checkpoint, run_of
 from common.config import Options, RunConfig, field_types, option
 from common.errors import InputError
-from common.files import make_folder, must_exist, write_json
+from common.files import make_folder, write_json
 from common.world import World
 
 Config = TypeVar("Config", bound=RunConfig)
@@ -40,20 +40,14 @@ class EvaluateConfig(Options):
         path = self.checkpoint or self.run_dir
         if path is None:
             raise InputError("which model? Give --checkpoint, for example a run's folder")
-        must_exist(path, "--checkpoint")
-        if not path.is_dir():
-            contents = read_checkpoint(path)
-        elif run_checkpoints(path):
-            path, contents = read_first_intact(run_checkpoints(path))
-        else:
-            raise InputError(f"{path} holds no checkpoint: give the folder of a run that has saved one")
-
-        check_script(contents.get("script"), path, world.script, self.made_by)
-        unknown = sorted(contents["config"].keys() - field_types(config_class).keys())
+        checkpoint = open_checkpoint(path)
+        check_script(checkpoint.script, checkpoint.path, world.script, self.made_by)
+        unknown = sorted(checkpoint.config.keys() - field_types(config_class).keys())
         if unknown:
-            raise InputError(f"{path} has the setting {unknown[0]}, which this script lacks: use the one that made it")
-        config = config_class(**contents["config"])
-        saved = SavedRun(path, contents["step"], config, contents["facts"], contents["state"])
+            problem = f"{checkpoint.path} has the setting {unknown[0]}, which this script lacks"
+            raise InputError(f"{problem}: use the one that made it")
+        config = config_class(**checkpoint.config)
+        saved = SavedRun(checkpoint.path, checkpoint.step, config, checkpoint.metadata, checkpoint.state)
         if not self.dry_run:
             make_folder(self._folder(saved))  # a place that cannot be written is refused before the work
         return saved

@@ -17,11 +17,13 @@ PARTIAL = ".partial"  # the suffix of a file that is still being written
 
 
 def must_exist(path: Path, flag: str = "") -> None:
+    """Raise an InputError that names `flag`, unless there is a file or folder at `path`."""
     if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on an over-long name)
         raise InputError(f"{flag} {path} does not exist".lstrip())
 
 
 def make_folder(folder: Path) -> None:
+    """Make `folder` and its parents, or say why that is not possible."""
     with write_errors(folder):
         folder.mkdir(parents=True, exist_ok=True)
 
@@ -72,11 +74,13 @@ def _sync_folder(folder: Path) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write UTF-8 text, atomically."""
     with atomic_write(path) as file:
         file.write(text.encode())
 
 
 def write_json(path: Path, value: Any) -> None:
+    """Write indented JSON, atomically."""
     write_text(path, json.dumps(value, indent=2) + "\n")
 
 

@@ -38,6 +38,7 @@ class StepGuard:
         self.skipped_in_a_row = torch.zeros((), device=world.device)
 
     def scale(self, loss: Tensor) -> Tensor:
+        """The loss to call `backward` on: scaled up in fp16, else unchanged."""
         return self.scaler.scale(loss)
 
     def step(self, step: int, max_norm: float = 0.0) -> Tensor:
@@ -56,7 +57,7 @@ class StepGuard:
             self.optimizer.step()
         self.optimizer.zero_grad()
         self.world.broadcast_buffers(self.parameters)
-        self.skipped_in_a_row = (self.skipped_in_a_row + 1) * bad
+        self.skipped_in_a_row = (self.skipped_in_a_row + 1) * bad  # an `if` would wait for the device
         if self.cfg.due(step, self.cfg.log_every):  # the logger is about to wait for the device anyway
             self._check(step)
         return norm
@@ -64,16 +65,19 @@ class StepGuard:
     def _check(self, step: int) -> None:
         skipped = int(self.skipped_in_a_row)
         if skipped >= (2 if step == self.cfg.steps else PATIENCE):
+            other_remedy = ", or with --precision bf16 or fp32" if self.scaler.is_enabled() else ""
             raise Failure(
                 f"training diverged: the loss or its gradient has been non-finite from step {step - skipped + 1} to"
                 f" {step}. Earlier checkpoints are intact. Start a new --run-dir with a lower learning rate"
-                f"{', or with --precision bf16 or fp32' if self.scaler.is_enabled() else ''}."
+                f"{other_remedy}."
             )
 
     def state_dict(self) -> dict[str, Any]:
+        """The loss scale, and how many steps in a row were skipped."""
         return {"scaler": self.scaler.state_dict(), "skipped_in_a_row": int(self.skipped_in_a_row)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from a checkpoint."""
         if state["scaler"]:  # empty if it was saved in another precision
             self.scaler.load_state_dict(state["scaler"])
         self.skipped_in_a_row.fill_(state["skipped_in_a_row"])

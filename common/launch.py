@@ -3,6 +3,7 @@
 import gc
 import inspect
 import io
+import math
 import os
 import socket
 import sys
@@ -34,6 +35,8 @@ JOIN_SECONDS = 300  # ranks that have not met by then never will
 
 @dataclass(frozen=True)
 class Placement:
+    """A process's rank among all `size` ranks, and among the `local_size` ranks on its machine."""
+
     rank: int = 0
     size: int = 1
     local_rank: int = 0
@@ -77,10 +80,12 @@ def launch(command: Command, cfg: Options) -> None:
 
 def external_placement() -> Placement | None:
     """The rank that torchrun or srun gave this process, if either did."""
-    env, tasks = os.environ, slurm.step_tasks()
+    env = os.environ
+    tasks = slurm.step_tasks()
     try:
         if "RANK" in env and "WORLD_SIZE" in env:
-            rank, size = int(env["RANK"]), int(env["WORLD_SIZE"])
+            rank = int(env["RANK"])
+            size = int(env["WORLD_SIZE"])
             stale = tasks > 1 and (rank, size) != (int(env["SLURM_PROCID"]), tasks)
             if not 0 <= rank < size or (stale and "TORCHELASTIC_RUN_ID" not in env):
                 raise InputError(f"RANK={rank} and WORLD_SIZE={size} do not fit the tasks that are running: unset both")
@@ -88,10 +93,9 @@ def external_placement() -> Placement | None:
             return Placement(rank, size, local_rank, int(env.get("LOCAL_WORLD_SIZE", size)), "env://")
         if tasks > 1:
             host, port = slurm.meeting_point()
-            per_node = -(-tasks // int(env["SLURM_STEP_NUM_NODES"]))
-            return Placement(
-                int(env["SLURM_PROCID"]), tasks, int(env["SLURM_LOCALID"]), per_node, f"tcp://{host}:{port}"
-            )
+            per_node = math.ceil(tasks / int(env["SLURM_STEP_NUM_NODES"]))
+            url = f"tcp://{host}:{port}"
+            return Placement(int(env["SLURM_PROCID"]), tasks, int(env["SLURM_LOCALID"]), per_node, url)
     except (KeyError, ValueError) as error:
         raise InputError(f"the launcher's environment variables are incomplete or not numbers ({error})") from None
     return None
@@ -145,6 +149,7 @@ def _exit_with_torchrun() -> None:
 
 
 def _meet(placement: Placement, timeout: int) -> dist.Store:
+    """Wait for all ranks, and return the key-value store that they share."""
     wait = timedelta(seconds=min(timeout, JOIN_SECONDS))
     try:
         store, _, _ = next(dist.rendezvous(placement.url, placement.rank, placement.size, timeout=wait))
@@ -158,6 +163,7 @@ def _meet(placement: Placement, timeout: int) -> dist.Store:
 
 
 def _join(cfg: Options, gpus: list[int], placement: Placement, store: dist.Store | None) -> World:
+    """Take this rank's device, and start the process group."""
     # srun --gpus-per-task=1 shows each task only its own GPU, as number 0.
     bound = len(gpus) == 1 and slurm.step_tasks() > 1 and "TORCHELASTIC_RUN_ID" not in os.environ
     device = gpu_of_rank(gpus, 0 if bound else placement.local_rank)
@@ -167,11 +173,14 @@ def _join(cfg: Options, gpus: list[int], placement: Placement, store: dist.Store
         if world.is_main and placement.local_size < len(gpus):
             warn(f"{len(gpus)} GPUs are visible on this node, but only {placement.local_size} of them get a rank")
         nccl = bool(gpus) and len(set(gpus)) == len(gpus)  # only gloo lets ranks share a card: --device 0,0
-        backend, wait = "cpu:gloo,cuda:nccl" if nccl else "gloo", timedelta(seconds=cfg.timeout)
+        backend = "cpu:gloo,cuda:nccl" if nccl else "gloo"
+        wait = timedelta(seconds=cfg.timeout)
         with nullcontext() if gpus else patient_threads():
             dist.init_process_group(backend, store=store, rank=world.rank, world_size=world.size, timeout=wait)
-        if bound and len(set(world.gather(str(torch.cuda.get_device_properties(device).uuid)))) < world.size:
-            raise InputError("several tasks got the same GPU: ask SLURM for as many GPUs as tasks on each node")
+        if bound:
+            cards = world.gather(str(torch.cuda.get_device_properties(device).uuid))
+            if len(set(cards)) < world.size:
+                raise InputError("several tasks got the same GPU: ask SLURM for as many GPUs as tasks on each node")
     return world
 
 
@@ -193,7 +202,7 @@ def _report(error: BaseException) -> int:
         print(f"error: {error}", file=sys.stderr)
     else:
         traceback.print_exception(error)
-    return getattr(error, "status", 1) if isinstance(error, Stopped | Failure) else 1
+    return error.status if isinstance(error, Stopped | Failure) else 1
 
 
 def _report_once(error: BaseException, store: dist.Store, rank: int) -> int:

@@ -32,7 +32,8 @@ class Logger:
     """Call each method on all ranks; rank 0 writes. Checkpoint it, so a resumed run logs as an unbroken one does."""
 
     def __init__(self, cfg: RunConfig, world: World) -> None:
-        self.cfg, self.world = cfg, world
+        self.cfg = cfg
+        self.world = world
         self.path = cfg.run_dir / "metrics.jsonl"
         self._on_device: dict[str, list[Tensor]] = {}  # values since the last line, not fetched yet
         self._window: dict[str, list[float]] = {}  # the fetched ones, averaged over the ranks
@@ -49,7 +50,8 @@ class Logger:
             trim_metrics(self.path, done)
         self._trackers = Trackers(self.cfg, run_id, done)
         self._bar = Progress(desc="train", unit="step", initial=done, total=self.cfg.steps)
-        self._last_line = done, time.monotonic()
+        self._last_line_step = done
+        self._last_line_time = time.monotonic()
         try:
             yield
         finally:
@@ -75,6 +77,7 @@ class Logger:
             self._trackers.image(step, name, path)
 
     def _fetch(self) -> None:
+        """Move the waiting tensors to the window, as their means over the ranks."""
         mine = {name: torch.stack(values).tolist() for name, values in self._on_device.items()}
         ranks = self.world.gather(mine)
         for name in mine:
@@ -84,7 +87,8 @@ class Logger:
 
     def _write_line(self, step: int, numbers: dict[str, float]) -> None:
         self._fetch()
-        window, self._window = self._window, {}
+        window = self._window
+        self._window = {}
         if not self.world.is_main:
             return
         line: dict[str, float] = {"step": step}
@@ -93,17 +97,24 @@ class Logger:
             line[name] = sum(finite) / len(finite) if finite else math.nan
             if len(finite) < len(values):
                 line["non_finite_steps"] = max(line.get("non_finite_steps", 0), len(values) - len(finite))
-        line |= {name: value if isinstance(value, int) else float(value) for name, value in numbers.items()}  # numpy's
-        with write_errors(self.path), self.path.open("a") as file:  # JSON has no NaN
-            file.write(json.dumps({name: v if math.isfinite(v) else None for name, v in line.items()}) + "\n")
+        for name, value in numbers.items():
+            line[name] = value if isinstance(value, int) else float(value)  # JSON refuses numpy's numbers
+        without_nan = {name: value if math.isfinite(value) else None for name, value in line.items()}
+        with write_errors(self.path), self.path.open("a") as file:
+            file.write(json.dumps(without_nan) + "\n")
 
         shown: dict[str, float] = {name: line[name] for name in ("loss", "non_finite_steps") if name in line}
         self._bar.set_postfix(shown, refresh=False)
-        (then_step, then), self._last_line = self._last_line, (step, time.monotonic())
-        # Not in the file, which stays the same however often the run was interrupted.
-        self._trackers.scalars(step, line | {"steps_per_second": (step - then_step) / (time.monotonic() - then)})
+
+        # The speed is not in the file, which stays the same however often the run was interrupted.
+        now = time.monotonic()
+        speed = (step - self._last_line_step) / (now - self._last_line_time)
+        self._trackers.scalars(step, line | {"steps_per_second": speed})
+        self._last_line_step = step
+        self._last_line_time = now
 
     def state_dict(self) -> dict[str, Any]:
+        """The values that have not made a line yet. All ranks must call it."""
         self._fetch()
         if self.world.is_main:
             with write_errors(self.path), self.path.open("a") as file:
@@ -111,6 +122,7 @@ class Logger:
         return {"window": self._window}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from a checkpoint."""
         self._window = state["window"]
 
 

@@ -14,7 +14,7 @@ class Progress(tqdm):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         plain = {"file": _Lines(), "mininterval": 20, "miniters": 1, "ncols": 0}
         style: dict[str, Any] = {"dynamic_ncols": True} if sys.stderr.isatty() else plain
-        super().__init__(*args, **style | kwargs)
+        super().__init__(*args, **(style | kwargs))
 
 
 class _Lines:
@@ -23,7 +23,8 @@ class _Lines:
     last = ""
 
     def write(self, text: str) -> None:
-        if (line := text.strip()) and line != self.last:
+        line = text.strip()
+        if line and line != self.last:
             self.last = line
             print(line, file=sys.stderr, flush=True)
 

@@ -17,6 +17,7 @@ def key(*counters: int | str) -> int:
 
 
 def generator(*counters: int | str) -> Generator:
+    """A CPU generator whose stream depends on these names and numbers alone."""
     return Generator().manual_seed(key(*counters))
 
 
@@ -26,6 +27,7 @@ def generators(items: Iterable[int], *counters: int | str) -> list[Generator]:
 
 
 def shuffled(count: int, *counters: int | str) -> Tensor:
+    """A permutation of range(count) that depends on the counters alone."""
     return torch.randperm(count, generator=generator(*counters), device="cpu")
 
 

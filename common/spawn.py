@@ -33,9 +33,10 @@ def spawn(run_rank: Callable[[int, str], None], procs: int, fork: bool) -> None:
 
     def forward(number: int, _frame: FrameType | None) -> None:
         nonlocal interrupted
+        is_second_ctrl_c = interrupted and number == signal.SIGINT
         for rank in ranks:
             if rank.is_alive():
-                os.kill(rank.pid, signal.SIGKILL if interrupted and number == signal.SIGINT else number)
+                os.kill(rank.pid, signal.SIGKILL if is_second_ctrl_c else number)
         interrupted = interrupted or number == signal.SIGINT
 
     with tempfile.TemporaryDirectory(prefix="quintet-") as folder:
@@ -73,7 +74,8 @@ def _wait_for_failure(ranks: list[Any]) -> int | None:
             return None
         if any(statuses):
             break
-    _, failed = min((status, index) for index, status in enumerate(statuses) if status)  # a killed rank is the cause
+    # A rank that a signal killed has a negative status, and is the cause of the others' failures.
+    _, failed = min((status, index) for index, status in enumerate(statuses) if status)
     deadline = time.monotonic() + GRACE_SECONDS
     for rank in ranks:
         rank.join(max(deadline - time.monotonic(), 0))

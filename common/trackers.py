@@ -20,6 +20,8 @@ WANDB_SECONDS = 15  # the longest that training waits for wandb to connect, or t
 
 
 class Trackers:
+    """Rank 0's connections to the trackers that the flags ask for. One that fails is dropped, with a warning."""
+
     def __init__(self, cfg: RunConfig, run_id: str, done: int) -> None:
         self.wandb_run: Any = None
         self.writer: Any = None
@@ -32,6 +34,7 @@ class Trackers:
                 self.wandb_run = _start_wandb(self.wandb, cfg, run_id)
 
     def scalars(self, step: int, values: dict[str, float]) -> None:
+        """Send a line of metrics.jsonl."""
         if self.wandb_run is not None:
             with self._dropping("wandb_run"):
                 self.wandb_run.log(values)  # with the step as a field: wandb drops a `step=` that it has seen
@@ -41,6 +44,7 @@ class Trackers:
                     self.writer.add_scalar(name, values[name], step)
 
     def image(self, step: int, name: str, path: Path) -> None:
+        """Send the picture at `path`."""
         if self.wandb_run is not None:
             with self._dropping("wandb_run"):
                 self.wandb_run.log({"step": step, name: self.wandb.Image(str(path))})
@@ -49,6 +53,7 @@ class Trackers:
                 self.writer.add_image(name, np.array(image.convert("RGB")), step, dataformats="HWC")
 
     def close(self) -> None:
+        """Finish the uploads, without waiting long for them."""
         if self.writer is not None:
             with self._dropping("writer"):
                 self.writer.close()

@@ -23,27 +23,35 @@ def prefetch(
     if workers is None:
         workers = WORKERS_PER_GPU if on_gpu else 0
 
-    loaded: Iterator[Any] = map(load, keys)
-    if workers or on_gpu:
+    for batch in in_workers(load, keys, workers, pin_memory=on_gpu):
+        yield to_device(batch, device)
+
+
+def in_workers(
+    work: Callable[[Any], Any], keys: Sequence[Any], workers: int, pin_memory: bool = False
+) -> Iterator[Any]:
+    """Yield `work(key)` for each key in order, from a DataLoader's processes, which run only a little ahead."""
+    results: Iterator[Any] = map(work, keys)
+    if workers or pin_memory:
         forks = workers > 0 and sys.platform == "linux"  # a forked worker need not import torch again
         loader = DataLoader(
-            _Calls(load),
+            _Calls(work),
             batch_size=None,
             sampler=keys,
             collate_fn=_unchanged,
             num_workers=workers,
-            pin_memory=on_gpu,
+            pin_memory=pin_memory,
             worker_init_fn=signals.shield_loader_worker,
             multiprocessing_context="fork" if forks else None,
             generator=Generator(),  # or starting the loader would draw from the global stream
         )
         with signals.blocked():
-            loaded = iter(loader)
+            results = iter(loader)
 
-    for batch in loaded:
-        if isinstance(batch, Failure):
-            raise batch
-        yield to_device(batch, device)
+    for result in results:
+        if isinstance(result, Failure):
+            raise result
+        yield result
 
 
 def to_device(batch: Any, device: torch.device) -> Any:

@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -20,6 +20,7 @@ from common.seeding import seed_all
 from common.workers import prefetch
 
 T = TypeVar("T")
+Item = TypeVar("Item")
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 BROADCAST_BYTES = 250 * 2**20  # in one message, as in DDP
@@ -37,10 +38,12 @@ class World:
     _replicas: list["_Replica"] = field(default_factory=list, init=False, repr=False, compare=False)
 
     def __str__(self) -> str:
-        return f"{self.size} rank{'s' * (self.size > 1)} on {self.device.type} in {self.precision}"
+        ranks = "1 rank" if self.size == 1 else f"{self.size} ranks"
+        return f"{ranks} on {self.device.type} in {self.precision}"
 
     @property
     def is_main(self) -> bool:
+        """True on rank 0, which writes the files."""
         return self.rank == 0
 
     def print(self, message: str) -> None:
@@ -49,6 +52,7 @@ class World:
             print(message, flush=True)
 
     def autocast(self) -> AbstractContextManager[Any]:
+        """The context for a network's forward pass, in the precision that --precision chose."""
         return nullcontext() if self.precision == "fp32" else torch.autocast(self.device.type, DTYPES[self.precision])
 
     def gather(self, value: T) -> list[T]:
@@ -80,17 +84,22 @@ class World:
 
     def map(self, work: Callable[[range], T], count: int, batch: int, label: str | None = None) -> list[T]:
         """Call `work` on batches that cover range(count) once, split over the ranks. All get all results, in order."""
+        parts = Progress(self._my_batches(count, batch), desc=label, disable=not (label and self.is_main))
+        return self.concat([work(part) for part in parts])
+
+    def map_items(self, work: Callable[[Item], T], items: Sequence[Item], label: str | None = None) -> list[T]:
+        """`[work(item) for item in items]` on every rank, though each rank does only its share of the work."""
+        return self.map(lambda indices: work(items[indices.start]), len(items), 1, label)
+
+    def _my_batches(self, count: int, batch_size: int) -> list[range]:
         mine = self.share(count)
-        parts = [mine[start : start + batch] for start in range(0, len(mine), batch)]
-        results = [work(part) for part in Progress(parts, desc=label, disable=not (label and self.is_main))]
-        return self.concat(results)
+        return [mine[start : start + batch_size] for start in range(0, len(mine), batch_size)]
 
     def batches(
         self, dataset: Any, batch_size: int, workers: int | None = None, collate_fn: Collate | None = None
     ) -> Iterator[Any]:
         """This rank's part of a map-style `dataset`, on the device. Over all ranks each item comes exactly once."""
-        mine = self.share(len(dataset))
-        parts = [mine[start : start + batch_size] for start in range(0, len(mine), batch_size)]
+        parts = self._my_batches(len(dataset), batch_size)
         load = partial(load_evaluation_batch, dataset, collate_fn)
         for part, batch in zip(parts, prefetch(load, parts, self.device, workers), strict=True):
             seed_all("evaluation batch", part.start)
@@ -172,8 +181,10 @@ def _silence_unused_parameter_warning(device: torch.device) -> None:
 def _tensors(output: Any) -> Iterator[Tensor]:
     if isinstance(output, Tensor):
         yield output
-    elif isinstance(output, dict | list | tuple):
-        for part in output.values() if isinstance(output, dict) else output:
+    elif isinstance(output, dict):
+        yield from _tensors(list(output.values()))
+    elif isinstance(output, list | tuple):
+        for part in output:
             yield from _tensors(part)
 
 
@@ -182,7 +193,8 @@ def micro_batches(model: Any, batch: tuple[Tensor, ...], size: int | None) -> It
 
     The loop's body runs inside `no_sync`, which has to enclose the forward as well as the backward.
     """
-    *early, last = zip(*(tensor.split(size or len(tensor)) for tensor in batch), strict=True)
+    splits = [tensor.split(size or len(tensor)) for tensor in batch]
+    *early, last = zip(*splits, strict=True)
     with getattr(model, "no_sync", nullcontext)():
         yield from early
     yield last

@@ -11,7 +11,7 @@ import struct
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any, cast
@@ -21,10 +21,12 @@ import numpy as np
 from common.errors import InputError, first_line
 from data.images import MAX_PIXELS
 
-Labelled = Iterator[tuple[np.ndarray, int | None]]
+Labelled = Iterator[tuple[np.ndarray, int | None]]  # (image, label) pairs
 
 MAX_CLASSES = 100_000
 MAX_WHOLE_BYTES = 2**31  # for what cannot be streamed: labels, a pickle, an array in Fortran order
+IDX_LABELS = 0x801  # the first number of an idx file; its last byte counts the dimensions
+IDX_IMAGES = 0x803
 
 
 @contextmanager
@@ -41,11 +43,12 @@ def _read(file: IO[bytes], size: int) -> bytes:
     if not 0 <= size <= MAX_WHOLE_BYTES:
         raise ValueError(f"it claims {size:,} bytes where the limit is {MAX_WHOLE_BYTES:,}")
     parts = []
-    while size and (part := file.read(min(size, 2**24))):  # in pieces: read(n) allocates n bytes first
+    while size:
+        part = file.read(min(size, 2**24))  # in pieces: read(n) allocates n bytes first
+        if not part:
+            raise EOFError("it ends early; copy or download it again")
         parts.append(part)
         size -= len(part)
-    if size:
-        raise EOFError("it ends early; copy or download it again")
     return b"".join(parts)
 
 
@@ -83,8 +86,17 @@ def _npy_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
 
 
 def npz_keys(path: Path) -> list[str]:
+    """The names of the arrays in a .npz file."""
     with reading(path), zipfile.ZipFile(path) as archive:
         return [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
+
+
+def choose_array(keys: Sequence[str], usual_names: Sequence[str]) -> str | None:
+    """The first of the `usual_names` among a file's `keys`, or else its only key."""
+    for name in usual_names:
+        if name in keys:
+            return name
+    return keys[0] if len(keys) == 1 else None
 
 
 def read_array(
@@ -94,16 +106,18 @@ def read_array(
     with reading(path), ExitStack() as stack:
         if key is None:
             file: IO[bytes] = stack.enter_context(path.open("rb"))
-        elif f"{key}.npy" in (archive := stack.enter_context(zipfile.ZipFile(path))).namelist():
-            file = stack.enter_context(archive.open(f"{key}.npy"))
         else:
-            raise ValueError(f"it has no array {key!r}")
+            archive = stack.enter_context(zipfile.ZipFile(path))
+            if f"{key}.npy" not in archive.namelist():
+                raise ValueError(f"it has no array {key!r}")
+            file = stack.enter_context(archive.open(f"{key}.npy"))
         shape, fortran_order, dtype = _npy_header(file)
         if dtype.hasobject:
             raise ValueError("it holds pickled objects: save plain numbers or text")
         if max([math.prod(shape[:-1]), *shape]) > most_rows:
             raise ValueError(f"its shape {shape} is over the limit of {most_rows:,} rows")
-        if (size := math.prod(shape) * dtype.itemsize) > most_bytes:
+        size = math.prod(shape) * dtype.itemsize
+        if size > most_bytes:
             raise ValueError(f"it claims {size:,} bytes where the limit is {most_bytes:,}")
         return np.ndarray(shape, dtype, _read(file, size), order="F" if fortran_order else "C")
 
@@ -125,7 +139,8 @@ def read_numpy(path: Path, images_key: str | None = None, labels_key: str | None
         if dtype != np.uint8:
             raise ValueError(f"its images are {dtype}: save them as uint8, 0 to 255")
         if fortran_order:
-            file = io.BytesIO(np.frombuffer(_read(file, math.prod(shape)), dtype).reshape(shape, order="F").tobytes())
+            whole = np.frombuffer(_read(file, math.prod(shape)), dtype).reshape(shape, order="F")
+            file = io.BytesIO(whole.tobytes())
         yield from _stream(file, shape, labels)
 
 
@@ -133,7 +148,8 @@ def _open_idx(path: Path, magic: int, stack: ExitStack) -> tuple[IO[bytes], tupl
     file: IO[bytes] = stack.enter_context(path.open("rb"))
     zipped = file.read(2) == b"\x1f\x8b"  # browsers unzip a download and keep its name
     file.seek(0)
-    file = cast(IO[bytes], stack.enter_context(gzip.GzipFile(fileobj=file))) if zipped else file
+    if zipped:
+        file = cast(IO[bytes], stack.enter_context(gzip.GzipFile(fileobj=file)))
     if struct.unpack(">I", _read(file, 4)) != (magic,):
         raise ValueError(f"an idx file of this name must start with the number {magic}")
     dimensions = magic & 0xFF
@@ -141,15 +157,17 @@ def _open_idx(path: Path, magic: int, stack: ExitStack) -> tuple[IO[bytes], tupl
 
 
 def read_idx(images: Path, labels: Path | None) -> Labelled:
+    """MNIST's format: a file of images and perhaps one of labels, gzipped or not."""
     with ExitStack() as stack:
         values = None
         if labels is not None:
             with reading(labels):
-                file, (count,) = _open_idx(labels, 2049, stack)
+                file, (count,) = _open_idx(labels, IDX_LABELS, stack)
                 values = np.frombuffer(_read(file, count), np.uint8)
-                file.read(1)
+                file.read(1)  # verifies gzip's checksum
         with reading(images):
-            yield from _stream(*_open_idx(images, 2051, stack), values)
+            file, shape = _open_idx(images, IDX_IMAGES, stack)
+            yield from _stream(file, shape, values)
 
 
 class _ArrayUnpickler(pickle.Unpickler):
@@ -185,6 +203,7 @@ def _cifar_batch(file: IO[bytes]) -> Labelled:
 
 
 def read_cifar(batches: list[Path]) -> Labelled:
+    """CIFAR-10's unpacked batches, in the order given."""
     for path in batches:
         with reading(path), path.open("rb") as file:
             yield from _cifar_batch(file)

@@ -1,6 +1,5 @@
 """Point clouds as scanners, spreadsheets and scripts save them."""
 
-import codecs
 import math
 import re
 from array import array
@@ -12,8 +11,8 @@ import numpy as np
 
 from common.errors import InputError
 from data import meshes
-from data.array_files import npz_keys, read_array, reading
-from data.text_lines import COMMENT, count_in, unquoted
+from data.array_files import choose_array, npz_keys, read_array, reading
+from data.text_lines import COMMENT, count_in, open_text, unquoted
 
 TEXT = (".xyz", ".csv", ".tsv", ".txt", ".pts", ".asc", ".xyzn", ".xyzrgb")
 SUFFIXES = (".ply", ".npy", ".npz", *TEXT)
@@ -24,6 +23,8 @@ MOST_TITLE_LINES = 50
 
 @dataclass(frozen=True)
 class Cloud:
+    """The points in a file, and how many were dropped."""
+
     points: np.ndarray  # (N, 3) float64 in the file's frame: finite and distinct, in the file's order
     not_finite: int  # points that were dropped
     duplicates: int
@@ -31,8 +32,9 @@ class Cloud:
 
 
 def read_cloud(path: Path) -> Cloud:
-    """Columns after the first three are left out, unless a header names others as x, y and z."""
-    suffix, prepared = path.suffix.lower(), False
+    """Read a cloud. Columns after the first three are left out, unless a header names others as x, y and z."""
+    suffix = path.suffix.lower()
+    prepared = False
     if suffix in TEXT:
         with reading(path):
             points = _read_text(path)
@@ -40,7 +42,7 @@ def read_cloud(path: Path) -> Cloud:
         points = _of_array(read_array(path, most_rows=meshes.MAX_ELEMENTS), path)
     elif suffix == ".npz":
         keys = npz_keys(path)
-        key = next((key for key in KEYS if key in keys), keys[0] if len(keys) == 1 else None)
+        key = choose_array(keys, KEYS)
         if key is None:
             raise InputError(f"{path} has the arrays {', '.join(keys[:10]) or '(none)'}: name the cloud 'points'")
         points = _of_array(read_array(path, key, most_rows=meshes.MAX_ELEMENTS), path)
@@ -50,8 +52,8 @@ def read_cloud(path: Path) -> Cloud:
     else:
         raise InputError(f"{path} is not a point cloud: use one of {', '.join(SUFFIXES)}")
     finite = np.ascontiguousarray(points[(np.abs(points) < 1e100).all(1)]) + 0.0  # -0.0 is 0.0
-    first = np.sort(np.unique(finite.view("V24"), return_index=True)[1])
-    return Cloud(finite[first], len(points) - len(finite), len(finite) - len(first), prepared)
+    _, first = np.unique(finite.view("V24"), return_index=True)  # as 24 bytes each, points sort much faster
+    return Cloud(finite[np.sort(first)], len(points) - len(finite), len(finite) - len(first), prepared)
 
 
 def _of_array(values: np.ndarray, path: Path) -> np.ndarray:
@@ -71,11 +73,10 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
         raise ValueError(f"it is over the limit of {meshes.MAX_BYTES // 2**30} GiB")
     if count_in(path, b"\n") > meshes.MAX_ELEMENTS + MOST_TITLE_LINES:
         raise ValueError(f"it is over the limit of {meshes.MAX_ELEMENTS:,} lines")
-    with path.open("rb") as file:
-        encoding = "utf-16" if file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
-    with path.open(encoding=encoding, errors="replace") as file:
+    with open_text(path) as file:
         for number, line in enumerate(file, 1):
-            if (line := unquoted(line).strip("\n \0\x1a")).strip(",;\t"):
+            line = unquoted(line).strip("\n \0\x1a")
+            if line.strip(",;\t"):  # not a row of empty cells
                 yield number, line
 
 
@@ -131,19 +132,22 @@ def _columns(titles: list[str], cells: list[str], dialect: _Dialect) -> list[int
 
 def _read_text(path: Path) -> np.ndarray:
     titles: list[str] = []
-    coordinates, columns = array("d"), None
+    coordinates = array("d")
+    columns = None
     for number, line in _lines(path):
         comment = line.lstrip().startswith("//") or COMMENT.match(line.lstrip())
         if columns is None:
             dialect = _Dialect.of(line)
-            numbers = list(filter(_is_number, cells := dialect.cells(line)))
+            cells = dialect.cells(line)
+            numbers = [cell for cell in cells if _is_number(cell)]
             damaged = len(numbers) == 2 < len(cells) and all("." in number for number in numbers)  # so it is no title
             if comment or (len(numbers) < 3 and not damaged):
                 titles.append(line)
                 if sum(not title.startswith(("#", "//")) for title in titles) > MOST_TITLE_LINES:
                     break
                 continue
-            x, y, z = columns = _columns(titles, cells, dialect)
+            columns = _columns(titles, cells, dialect)
+            x, y, z = columns
         if not comment:
             cells = dialect.cells(line)
             try:

@@ -34,11 +34,14 @@ class Prepare(Protocol):
     """Makes any image uint8 pixels of one shape. Its repr is part of the key."""
 
     @property
-    def shape(self) -> tuple[int, ...]: ...
+    def shape(self) -> tuple[int, ...]:
+        """(H, W, C) of every result."""
 
-    def __call__(self, image: Image.Image) -> np.ndarray: ...
+    def __call__(self, image: Image.Image) -> np.ndarray:
+        """The pixels of a decoded image."""
 
-    def read(self, path: Path) -> np.ndarray: ...
+    def read(self, path: Path) -> np.ndarray:
+        """The pixels of an image file."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,7 @@ class Preparation:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """(H, W, C) of every result."""
         return self.size, self.size, self.channels
 
     def __call__(self, image: Image.Image) -> np.ndarray:
@@ -64,23 +68,28 @@ class Preparation:
         if self.pad and image.size == (28, 28) and self.size == 32:
             image = ImageOps.expand(image, 2)
         side = min(image.size)
-        left, top = (image.width - side) // 2, (image.height - side) // 2
+        left = (image.width - side) // 2
+        top = (image.height - side) // 2
         resample = Image.Resampling.BOX if self.area_filter and side > self.size else Image.Resampling.BILINEAR
         square = image.crop((left, top, left + side, top + side)).resize((self.size, self.size), resample)
         return np.array(square).reshape(self.shape)
 
     def read(self, path: Path) -> np.ndarray:
+        """The pixels of an image file. A large JPEG is decoded at a fraction of its size, which is faster."""
         return self(open_rgb(path, least_side=4 * self.size if self.crop == "center" else None))
 
 
 @dataclass(frozen=True)
 class Cached:
+    """A split, decoded and resized."""
+
     pixels: np.ndarray  # (N, H, W, C) uint8
     labels: np.ndarray | None  # (N,)
     checksum: str  # of both, so it survives a move of the data or of the cache
 
 
 def cache_folder(chosen: Path | None = None) -> Path:
+    """The folder that --cache-dir names, or else the user's cache."""
     return chosen or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "quintet"
 
 
@@ -88,20 +97,26 @@ def load_cached(
     name: str, source: Source, prepare: Prepare, folder: Path, skip_unreadable: bool, in_memory: bool | None = None
 ) -> Cached:
     """The split's images, built if need be. Of several processes, one builds while the others wait."""
+    entry = folder / f"{_key(name, source, prepare, skip_unreadable)}.u8"
+    cached = _open(entry, prepare)
+    while cached is None:
+        with lock(entry.with_suffix(".lock"), wait_seconds=math.inf):  # type: ignore[union-attr]
+            if _open(entry, prepare) is None:  # else another process has built it meanwhile
+                _build(entry, name, source, prepare, skip_unreadable)
+        cached = _open(entry, prepare)
+    if in_memory or (in_memory is None and cached.pixels.nbytes <= MAP_ABOVE_BYTES):
+        return replace(cached, pixels=np.array(cached.pixels))
+    return cached
+
+
+def _key(name: str, source: Source, prepare: Prepare, skip_unreadable: bool) -> str:
     key = hashlib.blake2b(repr((VERSION, name, prepare, skip_unreadable, source.labels)).encode(), digest_size=12)
     for file in source.files:
         key.update(os.fsencode(file.absolute()))
         with suppress(OSError):  # a broken link is reported with the other unreadable files
             status = file.stat()
             key.update(f" {status.st_size} {status.st_mtime_ns} ".encode())
-    entry = folder / f"{key.hexdigest()}.u8"
-    while not (cached := _open(entry, prepare)):
-        with lock(entry.with_suffix(".lock"), wait_seconds=math.inf):  # type: ignore[union-attr]
-            if not _open(entry, prepare):
-                _build(entry, name, source, prepare, skip_unreadable)
-    if in_memory or (in_memory is None and cached.pixels.nbytes <= MAP_ABOVE_BYTES):
-        return replace(cached, pixels=np.array(cached.pixels))
-    return cached
+    return key.hexdigest()
 
 
 def _open(entry: Path, prepare: Prepare) -> Cached | None:
@@ -123,8 +138,7 @@ def _build(entry: Path, name: str, source: Source, prepare: Prepare, skip_unread
     if source.read is None:
         images = _decode_files(source, prepare, skip_unreadable)
     else:
-        images = ((prepare(Image.fromarray(pixels.squeeze(2) if pixels.shape[2] == 1 else pixels)), label)
-                  for pixels, label in source.read())  # fmt: skip
+        images = _prepare_arrays(source.read(), prepare)
     checksum = hashlib.blake2b(digest_size=8)
     labels: list[Any] = []
     total = None if source.read else len(source.files)
@@ -137,6 +151,12 @@ def _build(entry: Path, name: str, source: Source, prepare: Prepare, skip_unread
             raise InputError(f"no image could be read from {source.files[0]}")
     index = {"count": len(labels), "checksum": checksum.hexdigest(), "labels": None if None in labels else labels}
     write_json(entry.with_suffix(".json"), index)
+
+
+def _prepare_arrays(images: Labelled, prepare: Prepare) -> Labelled:
+    for pixels, label in images:
+        is_grey = pixels.shape[2] == 1
+        yield prepare(Image.fromarray(pixels.squeeze(2) if is_grey else pixels)), label
 
 
 def _decode_files(source: Source, prepare: Prepare, skip_unreadable: bool) -> Labelled:
@@ -160,5 +180,7 @@ def _decode_files(source: Source, prepare: Prepare, skip_unreadable: bool) -> La
         else:
             yield result, None if source.labels is None else source.labels[index]
     if problems and not skip_unreadable:
-        listed = "".join(f"\n  {problem}" for problem in problems[:10]) + "\n  ..." * (len(problems) > 10)
+        listed = "".join(f"\n  {problem}" for problem in problems[:10])
+        if len(problems) > 10:
+            listed += "\n  ..."
         raise InputError(f"{len(problems)} of the images cannot be used; mend them, or pass --skip-unreadable:{listed}")

@@ -25,6 +25,8 @@ THUMBNAIL = Preparation(size=4, channels=3)
 
 @dataclass(frozen=True)
 class ImageFolder:
+    """A folder of images in classes, split for training and validation."""
+
     classes: tuple[str, ...]
     train: Samples
     val: Samples  # the folder named val, else a seeded fifth of the training images

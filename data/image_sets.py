@@ -34,6 +34,7 @@ class ImageSet:
 
     @property
     def has_labels(self) -> bool:
+        """Whether every image has a class."""
         return self.cached.labels is not None
 
     def labels(self, indices: Indices) -> Tensor:
@@ -47,6 +48,7 @@ class ImageSet:
         return replace(self, rows=np.sort(self.rows[shuffled(len(self), "subset").numpy()[:count]]))
 
     def chunks(self, size: int) -> Iterator[Tensor]:
+        """All images in order, `size` at a time."""
         return (self[range(start, min(start + size, len(self)))] for start in range(0, len(self), size))
 
     def _rows(self, indices: Indices) -> np.ndarray:
@@ -55,6 +57,8 @@ class ImageSet:
 
 @dataclass(frozen=True)
 class ImageData:
+    """A data set's splits, and the names of its classes."""
+
     name: str
     train: ImageSet
     held_out: ImageSet  # the validation split, else the test split, else a seeded part of the training split
@@ -68,8 +72,8 @@ class ImageData:
         return f"{self.name}: {counts}, {size} x {size} x {self.channels}, {len(self.classes) or 'no'} classes"
 
     @property
-    def facts(self) -> dict[str, int | str]:
-        """What tells this data from any other, wherever it lies."""
+    def metadata(self) -> dict[str, int | str]:
+        """What tells this data from any other, wherever it lies. A resume must find it unchanged."""
         return {
             "the number of training images": len(self.train),
             "the checksum of the training images": self.train.cached.checksum,
@@ -92,7 +96,9 @@ class DataSpec:
     def of(cls, config: Mapping[str, Any]) -> Self:
         """From the plain values of a config, as a checkpoint holds them."""
         given = {spec.name: config[spec.name] for spec in fields(cls) if config.get(spec.name) is not None}
-        given.update((name, Path(given[name])) for name in ("data_dir", "cache_dir") if config.get(name))
+        for name in ("data_dir", "cache_dir"):
+            if config.get(name):
+                given[name] = Path(given[name])
         return cls(**given)
 
     def load(self, size: int, channels: int | None = None) -> ImageData:
@@ -109,20 +115,32 @@ class DataSpec:
             cached = load_cached(name, source, prepare, cache_folder(self.cache_dir), self.skip_unreadable)
             sets[split] = ImageSet(cached, np.arange(len(cached.pixels)))
 
-        train, held_out = sets["train"], sets.get("val") or sets.get("test")
-        if held_out is None:  # the same for every --seed, so that runs can be compared
-            order, count = shuffled(len(train), "hold-out").numpy(), min(self.val_images, len(train) // 5)
-            train, held_out = replace(train, rows=np.sort(order[count:])), replace(train, rows=np.sort(order[:count]))
-        labels = [split.cached.labels for split in sets.values() if split.cached.labels is not None]
-        numbers = range(max(int(part.max()) for part in labels) + 1) if train.has_labels else ()
-        classes = layout.classes or tuple(map(str, numbers))
-        return ImageData(
-            str(self.data_dir or layout.kind), train, held_out, sets.get("test", held_out), classes, channels
-        )
+        train = sets["train"]
+        held_out = sets.get("val") or sets.get("test")
+        if held_out is None:
+            train, held_out = _hold_out(train, min(self.val_images, len(train) // 5))
+        test = sets.get("test", held_out)
+
+        classes = layout.classes
+        if train.has_labels and not classes:  # bare numbers are their own names
+            largest = max(int(split.cached.labels.max()) for split in sets.values() if split.cached.labels is not None)
+            classes = tuple(str(label) for label in range(largest + 1))
+        return ImageData(str(self.data_dir or layout.kind), train, held_out, test, classes, channels)
+
+
+def _hold_out(images: ImageSet, count: int) -> tuple[ImageSet, ImageSet]:
+    """(the rest, `count` images). They are the same for every --seed, so that runs can be compared."""
+    order = shuffled(len(images), "hold-out").numpy()
+    rest = replace(images, rows=np.sort(order[count:]))
+    held_out = replace(images, rows=np.sort(order[:count]))
+    return rest, held_out
 
 
 def _own_channels(layout: Layout) -> int:
     read = layout.splits["train"].read
     if read is None or layout.kind == "cifar10":
         return 3
-    return 1 if layout.kind in ("idx", "digits") else next(read())[0].shape[2]
+    if layout.kind in ("idx", "digits"):
+        return 1
+    first_image, _ = next(read())
+    return first_image.shape[2]

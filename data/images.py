@@ -32,6 +32,8 @@ SUFFIXES = {suffix for suffixes in FORMATS.values() for suffix in suffixes}
 UNSUPPORTED = {".heic", ".heif", ".jxl", ".jp2", ".tga", ".exr", ".psd", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".pfm"}
 TIFF_BITS_PER_SAMPLE = 258
 
+Photo = Tensor | np.ndarray | Image.Image  # (3, H, W) or (H, W, 3) as each library has it; uint8, or floats in [0, 1]
+
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is the limit here
 
 
@@ -54,9 +56,32 @@ def open_rgb(path: Path, least_side: int | None = None) -> Image.Image:
     return Image.fromarray((pixels * 255).round().astype(np.uint8))
 
 
+def as_rgb(photo: Photo) -> Image.Image:
+    """A picture from a notebook, as `open_rgb` would give it from a file."""
+    if isinstance(photo, Image.Image):
+        pixels = np.asarray(photo.convert("RGB"))
+    elif isinstance(photo, Tensor):
+        photo = photo.detach().cpu()
+        channels_last = photo.movedim(0, -1) if photo.ndim == 3 else photo
+        pixels = (channels_last.float() if photo.is_floating_point() else channels_last).numpy()
+    else:
+        pixels = np.asarray(photo)
+
+    if pixels.ndim == 2:
+        pixels = pixels[..., None]
+    if pixels.ndim != 3 or pixels.shape[2] not in (1, 3) or pixels.size == 0:
+        shape = tuple(np.shape(photo))
+        raise InputError(f"a picture is a tensor (3, H, W), an array (H, W, 3) or a PIL image; this has shape {shape}")
+    if pixels.dtype != np.uint8:
+        if pixels.dtype.kind != "f" or not ((pixels >= 0) & (pixels <= 1)).all():
+            raise InputError(f"a picture's values are uint8, or floats from 0 to 1; these {pixels.dtype} ones are not")
+        pixels = (pixels * 255).round().astype(np.uint8)
+    return Image.fromarray(np.repeat(pixels, 3 // pixels.shape[2], axis=2))
+
+
 def check_images(files: Sequence[Path], world: World) -> None:
     """Raise for a file that cannot be read, before long work on the others starts."""
-    world.map(lambda indices: open_rgb(files[indices.start], least_side=1).close(), len(files), 1)
+    world.map_items(lambda file: open_rgb(file, least_side=1).close(), files)
 
 
 @contextmanager
@@ -105,7 +130,8 @@ def _over_white(image: Image.Image) -> np.ndarray:
     pixels = np.asarray(image, dtype=np.float32) / 255
     if image.mode == "RGB":
         return pixels
-    colour, alpha = pixels[..., :3], pixels[..., 3:]
+    colour = pixels[..., :3]
+    alpha = pixels[..., 3:]
     return np.minimum(colour * alpha + (1 - alpha), 1)
 
 
@@ -125,6 +151,7 @@ def write_image(path: Path, image: Tensor, note: str | None = None) -> None:
 
 
 def format_of(path: Path) -> str:
+    """Pillow's name of the format that the suffix stands for."""
     for name, suffixes in FORMATS.items():
         if path.suffix.lower() in suffixes:
             return name

@@ -19,7 +19,8 @@ def list_files(folder: Path) -> list[Path]:
     found: list[Path] = []
 
     def visit(directory: Path, above: frozenset[Path]) -> None:
-        if (real := directory.resolve()) in above:  # a link back up
+        real = directory.resolve()
+        if real in above:  # a link back up
             return
         try:
             entries = sorted(os.scandir(directory), key=lambda entry: unicodedata.normalize("NFC", entry.name))
@@ -57,8 +58,10 @@ def find_inputs(paths: Sequence[Path], search: Callable[[Path], list[Path]], kin
 def unique_stems(stems: Iterable[str]) -> list[str]:
     """a, a, A become a, a-2, A-3: distinct even where the file system ignores case and the form of accents."""
     wanted = [os.fsdecode(os.fsencode(stem)[:MAX_STEM_BYTES]) for stem in stems]
-    reserved, taken, names = set(map(_folded, wanted)), set(), []
-    numbers: dict[str, int] = {}
+    reserved = {_folded(stem) for stem in wanted}  # a numbered name must not take a later input's own
+    taken = set()
+    names = []
+    numbers: dict[str, int] = {}  # the last one given to each stem
     for stem in wanted:
         name = stem
         while _folded(name) in taken or (name != stem and _folded(name) in reserved):

@@ -9,12 +9,29 @@ from pathlib import Path
 from common.config_file import read_text
 from common.errors import InputError, warn
 from common.files import must_exist
-from data.array_files import Labelled, npz_keys, read_cifar, read_cifar_archive, read_idx, read_numpy, reading
+from data.array_files import (
+    Labelled,
+    choose_array,
+    npz_keys,
+    read_cifar,
+    read_cifar_archive,
+    read_idx,
+    read_numpy,
+    reading,
+)
 from data.images import SUFFIXES, list_images
 
 CIFAR_CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
-SPLIT_NAMES = {"train": "train", "training": "train", "val": "val", "valid": "val", "validation": "val"}
-SPLIT_NAMES |= {"test": "test", "testing": "test", "t10k": "test"}
+SPLIT_NAMES = {
+    "train": "train",
+    "training": "train",
+    "val": "val",
+    "valid": "val",
+    "validation": "val",
+    "test": "test",
+    "testing": "test",
+    "t10k": "test",
+}
 CELEBA_SPLITS = {"0": "train", "1": "val", "2": "test"}
 
 
@@ -29,12 +46,15 @@ class Source:
 
 @dataclass(frozen=True)
 class Layout:
+    """Where a data set's images are. `kind` is its format, such as cifar10 or folder."""
+
     kind: str
     splits: dict[str, Source] = field(default_factory=dict)  # "train", and perhaps "val" and "test"
     classes: tuple[str, ...] = ()  # empty if labels are bare numbers, or absent
 
 
 def detect_layout(path: Path) -> Layout:
+    """Find the splits in a file or folder, without decoding any image."""
     must_exist(path, "--data-dir")
     with reading(path):
         found = _detect_file(path) if path.is_file() else _detect_folder(path)
@@ -60,12 +80,15 @@ def _detect_file(path: Path) -> Layout | None:
 
 def _detect_folder(path: Path) -> Layout | None:
     for detect in (_celeba, _cifar, _idx):
-        if found := detect(path):
+        found = detect(path)
+        if found:
             return found
     arrays = [file for file in _visible(path, "*") if file.suffix.lower() in (".npz", ".npy")]
     named = [file for file in arrays if file.stem.lower() in SPLIT_NAMES]
-    if not named and (found := _image_folder(path)):  # an array of another name among pictures is a stray file
-        return found
+    if not named:  # an array of another name among pictures is a stray file
+        found = _image_folder(path)
+        if found:
+            return found
     if len(arrays) > 1 and not named:
         raise InputError(f"{path} holds several arrays: name one of them, or call them train.npz and val.npz")
     splits: dict[str, Source] = {}
@@ -89,7 +112,7 @@ def _numpy_splits(path: Path, split: str) -> dict[str, Source]:
 
     if "x_train" in keys:  # as Keras saves them
         return {name: source(f"x_{name}", f"y_{name}") for name in ("train", "val", "test") if f"x_{name}" in keys}
-    images = next((key for key in ("images", "x", "data", "arr_0") if key in keys), keys[0] if len(keys) == 1 else None)
+    images = choose_array(keys, ("images", "x", "data", "arr_0"))
     if images is None:
         raise InputError(f"{path} holds {', '.join(keys) or 'no array'}: call the array of images 'images'")
     return {split: source(images, "labels", "y", "arr_1")}
@@ -98,7 +121,8 @@ def _numpy_splits(path: Path, split: str) -> dict[str, Source]:
 def _idx_source(images: Path) -> Source:
     pattern = re.sub(r"images.idx3.*", "labels?idx1*", images.name)
     labels = next((file for file in _visible(images.parent, pattern) if file != images and file.is_file()), None)
-    return Source([images, *filter(None, [labels])], read=partial(read_idx, images, labels))
+    files = [images, labels] if labels else [images]
+    return Source(files, read=partial(read_idx, images, labels))
 
 
 def _idx(path: Path) -> Layout | None:
@@ -143,7 +167,8 @@ def _celeba(path: Path) -> Layout | None:
         return Layout("celeba", {"train": Source(list(files.values()))} if files else {})
     partition = _read_partition(lists[0])
     if partition.keys() != files.keys():
-        missing, unlisted = len(partition.keys() - files.keys()), len(files.keys() - partition.keys())
+        missing = len(partition.keys() - files.keys())
+        unlisted = len(files.keys() - partition.keys())
         warn(f"{missing} images of {lists[0].name} are missing from {folder}; {unlisted} are not listed, so left out")
     splits: dict[str, Source] = {}
     for name, file in files.items():
@@ -170,22 +195,33 @@ def _read_partition(path: Path) -> dict[str, str]:
 
 def _image_folder(path: Path) -> Layout | None:
     """Any tree of images. Top folders named train, val and test are splits; the folders below a split are classes."""
-    found = [(file, file.relative_to(path).parts[:-1]) for file in list_images(path)]
-    tops = {SPLIT_NAMES.get(folders[0].lower()) if folders else None for _, folders in found}
-    members: dict[str, list[tuple[Path, str]]] = {}
-    for file, folders in found:
-        if "train" not in tops:
-            members.setdefault("train", []).append((file, "".join(folders[:1])))
-        elif folders and folders[0].lower() in SPLIT_NAMES:
-            members.setdefault(SPLIT_NAMES[folders[0].lower()], []).append((file, "".join(folders[1:2])))
-    if not members:
+    files = list_images(path)
+    folders_of = {file: file.relative_to(path).parts[:-1] for file in files}
+    top_folders = {folders[0].lower() for folders in folders_of.values() if folders}
+    has_splits = any(SPLIT_NAMES.get(name) == "train" for name in top_folders)
+
+    class_of: dict[str, dict[Path, str]] = {}  # for each split, the class of each file; "" for none
+    for file, folders in folders_of.items():
+        split = "train"
+        if has_splits:
+            if not folders or folders[0].lower() not in SPLIT_NAMES:
+                continue
+            split = SPLIT_NAMES[folders[0].lower()]
+            folders = folders[1:]
+        class_of.setdefault(split, {})[file] = folders[0] if folders else ""
+    if not class_of:
         return None
-    if outside := len(found) - sum(map(len, members.values())):
+    outside = len(files) - sum(len(members) for members in class_of.values())
+    if outside:
         warn(f"left out {outside} images in {path} that are outside its train, val and test folders")
-    names = list(dict.fromkeys(name for _, name in members["train"]))
-    classes = {name: label for label, name in enumerate(names)} if len(names) > 1 and "" not in names else {}
+
+    classes = tuple(dict.fromkeys(class_of["train"].values()))
+    if len(classes) == 1 or "" in classes:
+        classes = ()
+    label_of = {name: label for label, name in enumerate(classes)}
     splits = {}
-    for split, pairs in members.items():
-        labelled = all(name in classes for _, name in pairs)
-        splits[split] = Source([file for file, _ in pairs], [classes[name] for _, name in pairs] if labelled else None)
-    return Layout("folder", splits, tuple(classes))
+    for split, members in class_of.items():
+        all_known = all(name in label_of for name in members.values())
+        labels = [label_of[name] for name in members.values()] if all_known else None
+        splits[split] = Source(list(members), labels)
+    return Layout("folder", splits, classes)

@@ -9,7 +9,6 @@ import re
 import struct
 from array import array
 from collections.abc import Iterator, Sequence
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +16,12 @@ import numpy as np
 
 from common.errors import InputError, first_line, require
 from common.files import atomic_write
-from data.text_lines import count_in
+from data.text_lines import count_in, open_text
 from models.gifs.surface import EMPTY, Mesh, joined
 
 SUFFIXES = (".obj", ".off", ".ply", ".stl", ".glb", ".gltf")
-MAX_BYTES, HEADER_BYTES = 2**31, 2**22
+MAX_BYTES = 2**31
+HEADER_BYTES = 2**22  # read first, to check what a file claims
 MAX_ELEMENTS = 20_000_000  # vertices, points or triangles
 
 
@@ -43,7 +43,12 @@ def read_geometry(path: Path) -> Mesh:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise ValueError(f"it is over the limit of {MAX_BYTES // 2**30} GiB")
-        vertices, triangles = {".obj": _read_obj, ".off": _read_off}.get(suffix, _read_with_trimesh)(path)
+        if suffix == ".obj":
+            vertices, triangles = _read_obj(path)
+        elif suffix == ".off":
+            vertices, triangles = _read_off(path)
+        else:
+            vertices, triangles = _read_with_trimesh(path)
         _check_count(max(len(vertices), len(triangles)))
         if triangles.size and not 0 <= triangles.min() <= triangles.max() < len(vertices):
             raise ValueError(f"a face names a vertex beyond its {len(vertices):,}")
@@ -59,13 +64,11 @@ def _check_count(count: int) -> None:
 
 def _lines(path: Path) -> Iterator[tuple[int, list[str]]]:
     """Each line's number and words, without comments. Names in the file may be in any encoding."""
-    with path.open("rb") as file:
-        encoding = "utf-16" if file.read(2) in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    with path.open(encoding=encoding, errors="replace") as file:
+    with open_text(path) as file:
         words: list[str] = []
         for number, line in enumerate(file, 1):
             words += line.partition("#")[0].split()
-            if words and words[-1] == "\\":
+            if words and words[-1] == "\\":  # the record goes on in the next line
                 words.pop()
             elif words:
                 yield number, words
@@ -73,7 +76,11 @@ def _lines(path: Path) -> Iterator[tuple[int, list[str]]]:
 
 
 def _fan(polygon: Sequence[int]) -> list[int]:
-    return [corner for i in range(2, len(polygon)) for corner in (polygon[0], polygon[i - 1], polygon[i])]
+    """The corners of triangles that cover a polygon and share its first corner."""
+    corners: list[int] = []
+    for index in range(2, len(polygon)):
+        corners += (polygon[0], polygon[index - 1], polygon[index])
+    return corners
 
 
 def _mesh(coordinates: Sequence[float], corners: Sequence[int]) -> Mesh:
@@ -82,7 +89,8 @@ def _mesh(coordinates: Sequence[float], corners: Sequence[int]) -> Mesh:
 
 def _read_obj(path: Path) -> Mesh:
     _check_count(max(count_in(path, start) for start in (b"\nv ", b"\nf ")))
-    coordinates, corners = array("d"), array("q")
+    coordinates = array("d")
+    corners = array("q")
     for number, (kind, *words) in _lines(path):
         try:
             if kind == "v":
@@ -103,36 +111,47 @@ def _read_off(path: Path) -> Mesh:
     def take(count: int, ends_line: bool = True) -> list[str]:
         """A record may span lines. What is left of its last line is a colour or a normal."""
         while len(pending) < count:
-            if (words := next(lines, None)) is None:
+            words = next(lines, None)
+            if words is None:
                 raise ValueError("it ends before all the vertices and faces that its header counts")
             pending.extend(words)
         taken = pending[:count]
-        del pending[: None if ends_line else count]
+        if ends_line:
+            pending.clear()
+        else:
+            del pending[:count]
         return taken
 
-    if not (magic := re.fullmatch(r"(?:ST)?C?N?OFF(\d*)", take(1, ends_line=False)[0])):
+    (first_word,) = take(1, ends_line=False)
+    magic = re.fullmatch(r"(?:ST)?C?N?OFF(\d*)", first_word)
+    if not magic:
         raise ValueError("it does not start with OFF")
-    pending[:0] = magic[1].split()  # ModelNet's files have no space after OFF
+    if magic[1]:  # ModelNet's files have no space between OFF and the first count
+        pending.insert(0, magic[1])
     vertices, faces = map(int, take(2))
     _check_count(vertices)
     _check_count(faces)
-    coordinates, corners = array("d"), array("q")
+    coordinates = array("d")
+    corners = array("q")
     for _ in range(vertices):
         coordinates.extend(map(float, take(3)))
     for _ in range(faces):
-        _check_count(sides := int(take(1, ends_line=False)[0]))
+        sides = int(take(1, ends_line=False)[0])
+        _check_count(sides)
         corners.extend(_fan(list(map(int, take(sides)))))
     return _mesh(coordinates, corners)
 
 
 def _read_with_trimesh(path: Path) -> Mesh:
-    trimesh, kind = require("trimesh"), path.suffix.lower()[1:]
+    trimesh = require("trimesh")
+    kind = path.suffix.lower().removeprefix(".")
     claimed: dict[bytes, int] = {}
     with path.open("rb") as file:
         contents = file.read(HEADER_BYTES)
         if kind == "ply":
             contents, claimed = _checked_ply(contents)
         elif kind == "stl" and len(contents) >= 84 and b"facet" not in contents[:1000]:
+            # Binary: an 80-byte title, the count, and 50 bytes for each triangle.
             (count,) = struct.unpack_from("<I", contents, 80)
             if path.stat().st_size != 84 + 50 * count:
                 raise ValueError(f"its size does not fit the {count:,} triangles that its header counts")
@@ -154,7 +173,9 @@ def _read_with_trimesh(path: Path) -> Mesh:
 
 
 def _placed(part: Any, matrix: np.ndarray) -> Mesh:
-    vertices, triangles = np.asarray(part.vertices, np.float64), np.asarray(getattr(part, "faces", ()), np.int64)
+    """A part of a scene, moved to its place by the 4 x 4 `matrix`."""
+    vertices = np.asarray(part.vertices, np.float64)
+    triangles = np.asarray(getattr(part, "faces", ()), np.int64)  # a point cloud has none
     return Mesh(vertices @ matrix[:3, :3].T + matrix[:3, 3], triangles.reshape(-1, 3))
 
 
@@ -178,26 +199,50 @@ def write_mesh(path: Path, mesh: Mesh, note: str = "") -> None:
     An OBJ or PLY file starts with the `note`, one line, as a comment.
     """
     vertices, triangles = mesh
-    size = np.ptp(vertices, axis=0).max() if len(vertices) else 0
-    digits = min(9 + int(np.log10(max(np.abs(vertices).max() / size, 1)) + 1), 17) if size else 17
+    digits = _digits_needed(vertices)
     point = f"%.{digits}g %.{digits}g %.{digits}g\n"
     with atomic_write(path, durable=False) as file:
         if path.suffix == ".ply":
-            lines = ["ply", "format binary_little_endian 1.0", f"comment {note}", f"element vertex {len(vertices)}"]
-            lines += [*(f"property double {axis}" for axis in "xyz"), f"element face {len(triangles)}"]
-            file.write("\n".join([*lines, "property list uchar int vertex_indices", "end_header\n"]).encode())
-            faces = np.empty(len(triangles), [("sides", "u1"), ("corners", "<i4", 3)])
-            faces["sides"], faces["corners"] = 3, triangles
-            file.write(vertices.astype("<f8").tobytes() + faces.tobytes())
+            file.write(_binary_ply(mesh, note))
         elif path.suffix == ".off":
             file.write(f"OFF\n{len(vertices)} {len(triangles)} 0\n".encode())
-            file.writelines(chain(_rows(point, vertices), _rows("3 %d %d %d\n", triangles)))
+            file.writelines(_rows(point, vertices))
+            file.writelines(_rows("3 %d %d %d\n", triangles))
         else:
             file.write(f"# {note}\n".encode())
-            file.writelines(chain(_rows("v " + point, vertices), _rows("f %d %d %d\n", triangles + 1)))
+            file.writelines(_rows("v " + point, vertices))
+            file.writelines(_rows("f %d %d %d\n", triangles + 1))
+
+
+def _digits_needed(vertices: np.ndarray) -> int:
+    size = np.ptp(vertices, axis=0).max() if len(vertices) else 0
+    if not size:
+        return 17  # all that a float64 has
+    sizes_from_origin = max(np.abs(vertices).max() / size, 1)
+    return min(9 + int(np.log10(sizes_from_origin) + 1), 17)
+
+
+def _binary_ply(mesh: Mesh, note: str) -> bytes:
+    header = (
+        "ply\n"
+        "format binary_little_endian 1.0\n"
+        f"comment {note}\n"
+        f"element vertex {len(mesh.vertices)}\n"
+        "property double x\n"
+        "property double y\n"
+        "property double z\n"
+        f"element face {len(mesh.triangles)}\n"
+        "property list uchar int vertex_indices\n"
+        "end_header\n"
+    )
+    faces = np.empty(len(mesh.triangles), [("sides", "u1"), ("corners", "<i4", 3)])
+    faces["sides"] = 3
+    faces["corners"] = mesh.triangles
+    return header.encode() + mesh.vertices.astype("<f8").tobytes() + faces.tobytes()
 
 
 def _rows(line: str, rows: np.ndarray) -> Iterator[bytes]:
+    """Each row in the format `line`. One % for a whole block is several times faster than one for each row."""
     for start in range(0, len(rows), 2**16):
         block = rows[start : start + 2**16]
         yield (line * len(block) % tuple(block.ravel().tolist())).encode()

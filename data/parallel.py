@@ -5,53 +5,22 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
-from torch.utils.data import DataLoader, Dataset
 
-from common import signals
 from common.errors import Failure, first_line
 from common.progress import Progress
+from common.workers import in_workers
 
 T = TypeVar("T")
 
 
-class _Results(Dataset[Any]):
-    def __init__(self, work: Callable[[Any], Any], items: Sequence[Any]) -> None:
-        self.work, self.items = work, items
-
-    def __getitem__(self, index: int) -> Any:
-        try:
-            return self.work(self.items[index])
-        except Failure as error:  # raised in a worker, it would come back with a traceback for its message
-            return error
-
-
-def _as_it_is(result: Any) -> Any:
-    return result
-
-
 def in_parallel(work: Callable[[Any], T], items: Sequence[Any], label: str, procs: int | None = None) -> Iterator[T]:
-    """`work` of each item, in order, from `procs` processes (default: this rank's cores) of one thread each.
-
-    They are a DataLoader's, which run only a little ahead, and end with the job however it ends.
-    """
-    procs = min(procs or torch.get_num_threads(), len(items)) if sys.platform == "linux" else 1
-    workers: dict[str, Any] = {"num_workers": procs, "multiprocessing_context": "fork"} if procs > 1 else {}
-    loader = DataLoader(
-        _Results(work, items),
-        batch_size=None,
-        sampler=range(len(items)),
-        collate_fn=_as_it_is,
-        worker_init_fn=signals.shield_loader_worker,
-        generator=torch.Generator(),
-        **workers,
-    )
-    with signals.blocked():
-        results = iter(loader)
+    """`work` of each item, in order, from `procs` processes (default: this rank's cores) of one thread each."""
+    workers = min(procs or torch.get_num_threads(), len(items))
+    if workers == 1 or sys.platform != "linux":  # only a fork can pass `work` on without pickling it
+        workers = 0
+    results = in_workers(lambda index: work(items[index]), range(len(items)), workers)
     try:
-        for result in Progress(results, desc=label, total=len(items), delay=2):
-            if isinstance(result, Failure):
-                raise result
-            yield result
+        yield from Progress(results, desc=label, total=len(items), delay=2)
     except RuntimeError as error:
         if "DataLoader worker (pid" not in first_line(error):
             raise

@@ -15,6 +15,7 @@ def grid(images: Tensor, columns: int | None = None) -> Tensor:
     count, channels, height, width = images.shape
     columns = columns or math.isqrt(count)
     rows = math.ceil(count / columns)
+    # A border above and left of each image, and white images to fill the last row.
     cells = F.pad(images, (1, 0, 1, 0, 0, 0, 0, rows * columns - count), value=255)
     sheet = cells.reshape(rows, columns, channels, height + 1, width + 1).permute(2, 0, 3, 1, 4)
     return F.pad(sheet.reshape(channels, rows * (height + 1), -1), (0, 1, 0, 1), value=255)
@@ -23,8 +24,10 @@ def grid(images: Tensor, columns: int | None = None) -> Tensor:
 def write_gif(path: Path, frames: Tensor, seconds: float = 5.0, rest: bool = True) -> None:
     """Play frames (F, C, H, W) over about `seconds`, then `rest` on the last."""
     imageio = require("imageio.v3")
-    milliseconds = [max(round(100 * seconds / len(frames)), 2) * 10] * len(frames)
-    milliseconds[-1] = 2000 if rest else milliseconds[0]
+    hundredths = max(round(100 * seconds / len(frames)), 2)  # GIF's unit; viewers slow a shorter frame down
+    milliseconds = [10 * hundredths] * len(frames)
+    if rest:
+        milliseconds[-1] = 2000
     pixels = frames.expand(-1, 3, -1, -1).permute(0, 2, 3, 1).numpy()
     duration = milliseconds if len(frames) > 1 else milliseconds[0]
     with atomic_write(path) as file:

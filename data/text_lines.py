@@ -1,14 +1,23 @@
-"""Lines of numbers as spreadsheets write them."""
+"""Text files of numbers, as editors and spreadsheets write them."""
 
+import json
 import re
 from functools import partial
 from pathlib import Path
+from typing import TextIO
 
 COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?])")  # not a cell such as #N/A or #DIV/0!
 
 
+def open_text(path: Path) -> TextIO:
+    """Open UTF-8 or UTF-16 text. Bytes of another encoding, as in a name or a comment, become U+FFFD."""
+    with path.open("rb") as file:
+        encoding = json.detect_encoding(file.read(4))
+    return path.open(encoding=encoding, errors="replace")
+
+
 def count_in(path: Path, text: bytes) -> int:
-    """At least so often is it in the file. That refuses a huge one in a second, where parsing would take a minute."""
+    """A lower bound on how often `text` occurs. It refuses a huge file in a second, where parsing takes a minute."""
     with path.open("rb") as file:
         return sum(part.count(text) for part in iter(partial(file.read, 2**22), b""))
 
@@ -24,4 +33,5 @@ def unquoted(line: str) -> str:
             return text.replace(",", ".")
         return text if quoted[0] == line.strip() else text.replace(",", "")
 
-    return (re.sub(r'"([^"]*)"', cell, line) if '"' in line else line).replace("\N{MINUS SIGN}", "-")
+    plain = re.sub(r'"([^"]*)"', cell, line) if '"' in line else line
+    return plain.replace("\N{MINUS SIGN}", "-")

@@ -29,8 +29,12 @@ def synced_batch_norm(
     if not (training and (dist.is_initialized() or inexact)):
         return F.batch_norm(x, running_mean, running_var, weight, bias, training, momentum, eps)
 
-    variance, mean = (part.double() for part in torch.var_mean(x.float(), (0, *range(2, x.ndim)), correction=0))
+    all_but_channels = (0, *range(2, x.ndim))
+    variance, mean = torch.var_mean(x.float(), all_but_channels, correction=0)  # each (C,)
+
     # Sums in float64, because E[x^2] - E[x]^2 cancels. Ranks may hold different counts.
+    variance = variance.double()
+    mean = mean.double()
     sums = torch.stack([torch.ones_like(mean), mean, variance + mean**2]) * (x.numel() // x.shape[1])
     count, total, squares = _SumOverRanks.apply(sums) if dist.is_initialized() else sums
     mean = total / count
@@ -62,8 +66,9 @@ class _Synced(_BatchNorm):
             return super().forward(x)
         assert self.momentum is not None
         self.get_buffer("num_batches_tracked").add_(1)
-        statistics = self.running_mean, self.running_var
-        return synced_batch_norm(x, *statistics, self.weight, self.bias, True, self.momentum, self.eps)
+        return synced_batch_norm(
+            x, self.running_mean, self.running_var, self.weight, self.bias, True, self.momentum, self.eps
+        )
 
 
 class SyncedBatchNorm(_Synced, nn.BatchNorm2d):

@@ -19,7 +19,8 @@ def orthogonalised(matrix: Tensor) -> Tensor:
     x = matrix / (matrix.norm() + 1e-12)
     for _ in range(4):
         gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+        polynomial = torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315)  # b G + c G^2
+        x = torch.addmm(x, polynomial, x, beta=3.4445)  # a X + (b G + c G^2) X
     return x
 
 
@@ -35,12 +36,14 @@ class AdamAndMuon(torch.optim.Adam):
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
+        """Adam's step, then Muon's for the kernels."""
         super().step()
         group = self.param_groups[-1]
         for kernel in group["params"]:
             nesterov = kernel.grad.lerp(self.state[kernel]["exp_avg"], 0.9).flatten(1)
             direction = orthogonalised(nesterov) * max(1, nesterov.shape[0] / nesterov.shape[1]) ** 0.5
             change = direction.view(kernel.shape).add(kernel, alpha=WEIGHT_DECAY)
-            if (skip := getattr(self, "found_inf", None)) is not None:  # from StepGuard or GradScaler
+            skip = getattr(self, "found_inf", None)  # from StepGuard or GradScaler
+            if skip is not None:
                 change = change.masked_fill(skip > 0, 0)
             kernel.sub_(change, alpha=group["muon_lr"])

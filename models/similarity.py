@@ -8,14 +8,15 @@ Statistics = tuple[Tensor, Tensor]  # mean (D,), covariance (D, D)
 
 
 def statistics(features: Tensor) -> Statistics:
-    """Of features (N, D), in float64."""
+    """The mean and covariance of features (N, D), in float64."""
     features = features.double()
     return features.mean(0), torch.atleast_2d(features.T.cov())
 
 
 def frechet_distance(a: Statistics, b: Statistics) -> float:
     """|m1 - m2|^2 + tr(C1 + C2 - 2 (C1^.5 C2 C1^.5)^.5). Symmetric matrices only, so no complex square root."""
-    (mean_a, cov_a), (mean_b, cov_b) = a, b
+    mean_a, cov_a = a
+    mean_b, cov_b = b
     values, vectors = torch.linalg.eigh(cov_a)
     root_a = vectors * values.clamp(min=0).sqrt() @ vectors.T
     cross = torch.linalg.eigvalsh(root_a @ cov_b @ root_a).clamp(min=0).sqrt().sum()
@@ -24,9 +25,18 @@ def frechet_distance(a: Statistics, b: Statistics) -> float:
 
 def ssim(image: Tensor, target: Tensor) -> Tensor:
     """Wang et al. 2004 with a 7 x 7 uniform window, as in scikit-image: (B, C, H, W) in [0, 1] to (B,)."""
-    x, y = image.double(), target.double()
-    mean_x, mean_y, xx, yy, xy = (F.avg_pool2d(part, 7, stride=1) for part in (x, y, x * x, y * y, x * y))
-    unbiased, squares = 49 / 48, mean_x**2 + mean_y**2
+
+    def local_mean(values: Tensor) -> Tensor:
+        return F.avg_pool2d(values, 7, stride=1)
+
+    x = image.double()
+    y = target.double()
+    mean_x = local_mean(x)
+    mean_y = local_mean(y)
+    squares = mean_x**2 + mean_y**2
+    unbiased = 49 / 48
+    covariance = unbiased * (local_mean(x * y) - mean_x * mean_y)
+    variances = unbiased * (local_mean(x * x) + local_mean(y * y) - squares)
     luminance = (2 * mean_x * mean_y + 0.01**2) / (squares + 0.01**2)
-    structure = (2 * unbiased * (xy - mean_x * mean_y) + 0.03**2) / (unbiased * (xx + yy - squares) + 0.03**2)
+    structure = (2 * covariance + 0.03**2) / (variances + 0.03**2)
     return (luminance * structure).mean((1, 2, 3))

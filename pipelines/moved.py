@@ -1,14 +1,26 @@
-"""Released import paths whose code has moved. Importing this file makes them work; `data` and `models` do so."""
+"""Released names whose code has moved or has another name. Importing this file makes them work; our packages do so."""
 
 import importlib
+import inspect
 import sys
+from collections.abc import Callable
+from functools import wraps
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
-# A released module: the modules that now hold its names. "old=module:new" is a name that has changed too.
+# For each module, the names that it no longer defines. An entry is one of:
+#
+#   "module"                   all public names of that module
+#   "old=module:new"           one name, which has changed too
+#   "old=module:new(a, b)"     a function whose parameters were called a and b
+#   "Class.old=new"            an attribute of a class that this module defines
 MOVED = {
+    "data.pretrained": ["pipelines.pretrained"],
+    "data.report": ["pipelines.figures"],
+    "data.image_sets": ["ImageData.facts=metadata"],
+    # DDPM
     "data.ddpm": [],
     "data.ddpm.evaluation": ["pipelines.ddpm.scoring"],
     "data.ddpm.features": ["pipelines.ddpm.features"],
@@ -26,21 +38,59 @@ MOVED = {
         "pipelines.ddpm.modes",
         "USING=pipelines.ddpm.original:SHARED_FLAGS",
     ],
+    # Holograms
+    "data.holo.display": ["pipelines.holo.display"],
+    "data.holo.model_files": ["pipelines.holo.checkpoint", "model_facts=pipelines.holo.checkpoint:model_metadata"],
+    "data.holo.original": [
+        "pipelines.holo.original",
+        "data.holo.data_file",
+        "translate=pipelines.holo.original:translate(layer, settled)",
+    ],
+    "data.holo.photos": ["Photos.facts=metadata"],
+    "data.holo.report": ["pipelines.holo.report"],
+    "pipelines.holo.display": ["Display.settled=optics_settings"],
+    "train_holo": [
+        "pipelines.holo.options",
+        "pipelines.holo.apply",
+        "Method=pipelines.holo.options:MethodName",
+        "Schedule=pipelines.retired:HoloSchedule",
+        "TRANSLATED=pipelines.holo.original:TRANSLATED",
+    ],
 }
 
 
 def _moved_names(old_module: str) -> dict[str, Any]:
-    """The public names of all the modules that it moved to."""
+    """All that the table gives to this module, by its old name."""
     names = {}
     for entry in MOVED[old_module]:
         old_name, _, place = entry.rpartition("=")
+        if "." in old_name:
+            continue
+        place, _, old_parameters = place.removesuffix(")").partition("(")
         module_name, _, new_name = place.partition(":")
         module = importlib.import_module(module_name)
-        if old_name:
-            names[old_name] = getattr(module, new_name)
-        else:
+        if not old_name:
             names |= {name: value for name, value in vars(module).items() if not name.startswith("_")}
+        elif old_parameters:
+            names[old_name] = _with_parameters(getattr(module, new_name), old_parameters.split(", "))
+        else:
+            names[old_name] = getattr(module, new_name)
     return names
+
+
+def _with_parameters(function: Callable[..., Any], old_names: list[str]) -> Callable[..., Any]:
+    """`function`, with its first parameters under their old names."""
+    signature = inspect.signature(function)
+    new_name_of = dict(zip(old_names, signature.parameters, strict=False))
+    old_name_of = {new: old for old, new in new_name_of.items()}
+
+    @wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **{new_name_of.get(name, name): value for name, value in kwargs.items()})
+
+    parameters = [one.replace(name=old_name_of.get(name, name)) for name, one in signature.parameters.items()]
+    vars(call)["__signature__"] = signature.replace(parameters=parameters)
+    return call
 
 
 def _add_moved_names(module: ModuleType) -> None:
@@ -53,6 +103,15 @@ def _add_moved_names(module: ModuleType) -> None:
         return names[name]
 
     vars(module)["__getattr__"] = look_up
+
+
+def _add_old_attributes(module: ModuleType) -> None:
+    for entry in MOVED[module.__name__]:
+        old_name, _, new_name = entry.rpartition("=")
+        if "." in old_name:
+            class_name, _, attribute = old_name.partition(".")
+            owner = getattr(module, class_name)
+            setattr(owner, attribute, inspect.getattr_static(owner, new_name))
 
 
 class _GoneLoader(Loader):
@@ -71,8 +130,9 @@ class _RemainingLoader(Loader):
     def exec_module(self, module: ModuleType) -> None:
         assert module.__spec__ is not None
         module.__loader__ = module.__spec__.loader = self.loader  # tracebacks and `inspect` ask it for the source
-        _add_moved_names(module)
         self.loader.exec_module(module)
+        _add_moved_names(module)
+        _add_old_attributes(module)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.loader, name)  # `python -m` asks for the code without loading the module

@@ -37,7 +37,7 @@ def test_the_copy_trains_samples_and_evaluates_with_its_own_network_loss_and_sam
     assert json.loads((run / "eval.json").read_text())["sampler"] == "Euler, 2 steps"
 
     # The same images by hand, from the copy's class, and through the Python API.
-    model = ddpm.load(run, method=runpy.run_path(str(flow))["METHOD"])
+    model = ddpm.load(run, parts=runpy.run_path(str(flow))["PARTS"])
     x = randn(generators(range(2), 0, "image"), 3, 8, 8)
     for t in (999, 2000 / 3 - 1, 1000 / 3 - 1):
         x = x - model.net(x, torch.full((2,), t)) / 3
@@ -47,7 +47,7 @@ def test_the_copy_trains_samples_and_evaluates_with_its_own_network_loss_and_sam
     assert torch.equal(model.sample(2, steps=3), written.round().byte())
 
     jobs.start(flow, "export", "--checkpoint", run).fails(2, "SkipNet with Euler")
-    with pytest.raises(InputError, match=r"train_flow\.py.*METHOD"):
+    with pytest.raises(InputError, match=r"train_flow\.py.*PARTS"):
         ddpm.load(run)
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from data.report import new_figure, show_image, show_losses, show_text, write_figure
 from models.gifs.scores import CONVENTIONS
+from pipelines.figures import new_figure, show_image, show_losses, show_text, write_figure
 
 SHOWN = 6
 RESULTS = ("mesh", "input cloud", "floor")

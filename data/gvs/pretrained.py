@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from common.errors import require
-from data.pretrained import load_timm
 from models.gvs.perceptual import Perceptual, VggTaps
+from pipelines.pretrained import load_timm
 
 
 def load_perceptual(name: str, weights: Path | None, remedy: str) -> Perceptual:

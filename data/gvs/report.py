@@ -9,7 +9,7 @@ import torch
 from data.gvs.evaluation import Outcome
 from data.images import write_image
 from data.pictures import grid
-from data.report import new_figure, show_image, show_losses, show_text, write_figure
+from pipelines.figures import new_figure, show_image, show_losses, show_text, write_figure
 
 COLUMNS = {
     "psnr": ("PSNR", ".2f"), "ssim": ("SSIM", ".3f"), "miou": ("mIoU", ".3f"), "accuracy": ("accuracy", ".3f"),

@@ -1,1 +1,1 @@
-"""The files of train_holo.py: photos, phase maps, checkpoints, reports, and the original's configs."""
+"""The files of train_holo.py: photos to train on, and phase maps."""

@@ -37,21 +37,24 @@ COLOURS = {"red": "r", "green": "g", "blue": "b"}
 
 @dataclass(frozen=True)
 class Encoding:
+    """How a phase becomes the greys of a file."""
+
     inverted: bool = True  # as in Neural Holography and FlexMU
     lut: tuple[int, ...] | None = None  # the panel's grey for each of the 256 ideal levels
     panel: tuple[int, ...] | None = None  # the file's size, if it is not the SLM's
 
     def encode(self, phase: Tensor) -> Tensor:
         """Radians (H, W) to uint8, on the CPU."""
-        turns = (phase.cpu().double() / (2 * math.pi) + 0.5) % 1
-        levels = (255 * (1 - turns if self.inverted else turns)).round()
+        q = (phase.cpu().double() / (2 * math.pi) + 0.5) % 1  # as in CONVENTION
+        levels = (255 * (1 - q if self.inverted else q)).round()
         grey = (torch.tensor(self.lut)[levels.long()] if self.lut else levels).byte()
         return centred(grey, self.panel) if self.panel else grey
 
     def decode(self, grey: Tensor, slm: tuple[int, ...]) -> Tensor:
         """The field that leaves the SLM: complex (*slm), dark where the file has no pixel."""
-        turns = torch.arange(256, dtype=torch.float64) / 255
-        fields = unit_field(2 * math.pi * ((1 - turns if self.inverted else turns) - 0.5))
+        levels = torch.arange(256, dtype=torch.float64) / 255
+        q = 1 - levels if self.inverted else levels
+        fields = unit_field(2 * math.pi * (q - 0.5))  # of each grey
         if self.lut:  # each grey stands for the mean of the levels whose entry is nearest to it
             distance = (torch.arange(256)[:, None] - torch.tensor(self.lut)).abs()
             fields = ((distance == distance.amin(1, keepdim=True)) * fields).sum(1).sgn()
@@ -63,8 +66,10 @@ def read_lut(path: Path) -> tuple[int, ...]:
     rows = []
     for number, line in enumerate(read_text(path, "look-up table").splitlines(), 1):
         words = re.findall(r"""[^\s,;"'\[\]]+""", line.partition("#")[0])
+        if not words:
+            continue
         if all(re.fullmatch(r"[0-9]{1,9}(\.0*)?", word) for word in words):
-            rows += [[int(float(word)) for word in words]] if words else []
+            rows.append([int(float(word)) for word in words])
         elif rows or re.fullmatch(r"[-+.0-9eE]+", "".join(words)):
             raise InputError(f"{path}, line {number}: expected whole numbers from 0 to 255, not {line[:60]!r}")
     paired = all(len(row) == 2 for row in rows) and sorted(row[0] for row in rows) == list(range(256))
@@ -85,10 +90,11 @@ class Hologram:
     scale: float = 0.0  # s*, which gives the reconstruction the photo's exposure; 0 if it is not known
 
     def field(self) -> Tensor:
+        """The light that leaves the SLM: complex (*slm)."""
         return self.encoding.decode(self.grey, self.optics.slm)
 
     def write(self, path: Path, **notes: Any) -> dict[str, Any]:
-        """Returns the file's record."""
+        """Write the PNG, and return its record for `add_records`. The `notes` become further keys of it."""
         record = {"optics": asdict(self.optics), "encoding": asdict(self.encoding), "scale": self.scale, **notes}
         write_image(path, self.grey[None], note=json.dumps({"version": VERSION, **record}))
         return record
@@ -103,7 +109,8 @@ def read_hologram(path: Path, channel: str) -> tuple[Tensor, Hologram | None]:
         record = _versioned(embedded, path) if embedded else read_records(path.parent).get(path.name)
         if record is None:
             return grey, None
-        lut, panel = (record["encoding"][key] and tuple(map(int, record["encoding"][key])) for key in ("lut", "panel"))
+        lut = _whole_numbers(record["encoding"]["lut"])
+        panel = _whole_numbers(record["encoding"]["panel"])
         if lut and len(lut) != 256:
             raise ValueError("a look-up table has 256 entries")
         encoding = Encoding(bool(record["encoding"]["inverted"]), lut, panel)
@@ -112,7 +119,12 @@ def read_hologram(path: Path, channel: str) -> tuple[Tensor, Hologram | None]:
         raise InputError(f"the record of {path} is damaged ({type(error).__name__}: {first_line(error)})") from None
 
 
+def _whole_numbers(values: Any) -> tuple[int, ...] | None:
+    return tuple(int(value) for value in values) if values else None
+
+
 def read_records(folder: Path) -> dict[str, Any]:
+    """The records in a folder's optics.json, by file name."""
     path = folder / "optics.json"
     try:
         return dict(_versioned(path.read_bytes(), path)["holograms"]) if path.exists() else {}
@@ -121,7 +133,7 @@ def read_records(folder: Path) -> dict[str, Any]:
 
 
 def add_records(folder: Path, records: dict[str, Any]) -> None:
-    """Keeps the records of the holograms that are in the folder already."""
+    """Add to a folder's optics.json. It keeps the records of the holograms that are there already."""
     with lock(folder / ".lock", wait_seconds=math.inf):  # type: ignore[union-attr]
         merged = dict(sorted((read_records(folder) | records).items()))
         write_json(folder / "optics.json", {"version": VERSION, "convention": CONVENTION, "holograms": merged})
@@ -149,13 +161,21 @@ def find_holograms(paths: Sequence[Path], channels: str) -> list[tuple[str, dict
 
     groups: dict[tuple[Path, str], dict[str, Path]] = {}
     for file in find_inputs(paths, search, "phase maps"):
-        if named := OUR_NAME.fullmatch(file.stem):
-            key, theirs = (file.parent, named[1]), named[2]
-        elif colour := COLOURS.get(file.absolute().parent.name.lower()):
-            key, theirs = (file.absolute().parent.parent, file.stem), colour
-        else:
-            key, theirs = (file, file.stem), channels
-        if theirs[0] in groups.get(key, {}):  # the same name with another suffix
-            key = (file, key[1])
-        groups.setdefault(key, {}).update(dict.fromkeys(theirs, file))
-    return list(zip(unique_stems(name for _, name in groups), groups.values(), strict=True))
+        place, name, its_channels = _picture_of(file, channels)
+        if its_channels[0] in groups.get((place, name), {}):  # the same name with another suffix
+            place = file
+        for channel in its_channels:
+            groups.setdefault((place, name), {})[channel] = file
+    names = unique_stems(name for _, name in groups)
+    return list(zip(names, groups.values(), strict=True))
+
+
+def _picture_of(file: Path, default_channels: str) -> tuple[Path, str, str]:
+    """The place and the name that the files of one picture share, and which of its channels this file holds."""
+    named = OUR_NAME.fullmatch(file.stem)
+    if named:
+        return file.parent, named[1], named[2]
+    folder = file.absolute().parent
+    if folder.name.lower() in COLOURS:
+        return folder.parent, file.stem, COLOURS[folder.name.lower()]
+    return file, file.stem, default_channels

@@ -15,7 +15,7 @@ from common.errors import InputError, warn
 from common.files import must_exist
 from common.seeding import shuffled
 from data.builtin import scikit_image_files
-from data.holo.original import read_data_file
+from data.holo.data_file import read_data_file
 from data.image_cache import Cached, cache_folder, load_cached
 from data.images import MAX_PIXELS, list_images, open_rgb
 from data.layouts import SPLIT_NAMES, Source
@@ -23,9 +23,19 @@ from models.holo.optics import centred
 from models.holo.scores import to_amplitude
 
 BUILTIN = {  # inside scikit-image's wheel
-    "train": "rocket.jpg motorcycle_left.png ihc.png hubble_deep_field.jpg retina.jpg brick.png grass.png gravel.png"
-    " coins.png moon.png",
-    "val": "astronaut.png camera.png chelsea.png coffee.png",
+    "train": [
+        "rocket.jpg",
+        "motorcycle_left.png",
+        "ihc.png",
+        "hubble_deep_field.jpg",
+        "retina.jpg",
+        "brick.png",
+        "grass.png",
+        "gravel.png",
+        "coins.png",
+        "moon.png",
+    ],
+    "val": ["astronaut.png", "camera.png", "chelsea.png", "coffee.png"],
 }
 DIV2K = {"div2k_train_hr": "train", "div2k_valid_hr": "val"}
 
@@ -40,24 +50,28 @@ class Fit:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """(rows, columns, channels) of every result."""
         return (*self.size, len(self.channels))
 
     def __call__(self, image: Image.Image) -> np.ndarray:
-        (rows, columns), lanczos = self.size, Image.Resampling.LANCZOS
+        rows, columns = self.size
+        lanczos = Image.Resampling.LANCZOS
         if self.mode == "contain":
             shrink = min(columns / image.width, rows / image.height)
             image = image.resize([max(round(side * shrink), 1) for side in image.size], lanczos)
         elif self.mode == "cover" or image.width < columns or image.height < rows:
             image = ImageOps.fit(image, (columns, rows), lanczos)
-        left, top = int((image.width - columns) / 2), int((image.height - rows) / 2)
+        left = int((image.width - columns) / 2)
+        top = int((image.height - rows) / 2)
         pixels = np.asarray(image.crop((left, top, left + columns, top + rows)))  # black beyond the edges
         return pixels[..., ["rgb".index(channel) for channel in self.channels]]
 
     def read(self, path: Path) -> np.ndarray:
+        """An image file, fitted: uint8 (rows, columns, channels)."""
         return self(open_rgb(path))
 
     def pixels(self, path: Path) -> Tensor:
-        """uint8 (channels, rows, columns)."""
+        """The same as a tensor: uint8 (channels, rows, columns)."""
         return torch.from_numpy(self.read(path)).permute(2, 0, 1)
 
 
@@ -79,7 +93,7 @@ def find_photos(path: Path | None) -> dict[str, list[Path]]:
     if path.is_file():
         return read_data_file(path) if path.suffix.lower() in (".yaml", ".yml") else {"train": [path]}
     names = SPLIT_NAMES | DIV2K
-    folders = {names[name]: entry for entry in path.glob("*/") if (name := entry.name.lower()) in names}
+    folders = {names[entry.name.lower()]: entry for entry in path.glob("*/") if entry.name.lower() in names}
     if "train" not in folders:
         folders = {"train": path}
     elif "test" in folders:
@@ -94,13 +108,15 @@ def find_photos(path: Path | None) -> dict[str, list[Path]]:
 def split_photos(path: Path | None, val_images: int) -> tuple[list[Path], list[Path]]:
     """Files to train on, and at most `val_images` to validate on. The same for every seed, so runs can be compared."""
     splits = find_photos(path)
-    train, val = splits["train"], splits.get("val")
-    if val is not None:
-        return train, _some(val, val_images)
+    train = splits["train"]
+    if "val" in splits:
+        return train, _some(splits["val"], val_images)
     if len(train) == 1:
         warn(f"{path} has one photo, so validation sees the training photo")
         return train, train
-    held_out = set(val := _some(train, min(val_images, max(len(train) // 5, 1))))
+    a_fifth = max(len(train) // 5, 1)
+    val = _some(train, min(val_images, a_fifth))
+    held_out = set(val)
     return [file for file in train if file not in held_out], val
 
 
@@ -122,11 +138,11 @@ class Photos:
         return len(self.train) * len(self.train[0].pixels)
 
     def __str__(self) -> str:
-        zooms = f" at {len(self.train)} sizes" * (len(self.train) > 1)
+        zooms = f" at {len(self.train)} sizes" if len(self.train) > 1 else ""
         return f"{self.name}: {len(self.train[0].pixels):,} to train on{zooms}, and {len(self.val.pixels):,} held out"
 
     @property
-    def facts(self) -> dict[str, str]:
+    def metadata(self) -> dict[str, str]:
         """What tells this data from any other, wherever it lies."""
         return {
             "the checksum of the training photos": self.train[0].checksum,
@@ -135,23 +151,29 @@ class Photos:
 
     def crop(self, item: int, *places: float) -> Tensor:
         """uint8 (*picture), at the top, left and channel that three numbers in [0, 1) choose."""
-        photo = self.train[item % len(self.train)].pixels[item // len(self.train)]
-        slack = [side - wanted + 1 for side, wanted in zip(photo.shape, (*self.picture, 1), strict=True)]
-        top, left, channel = (int(place * choices) for place, choices in zip(places, slack, strict=True))
-        return torch.from_numpy(np.array(photo[top : top + self.picture[0], left : left + self.picture[1], channel]))
+        index, zoom = divmod(item, len(self.train))
+        photo = self.train[zoom].pixels[index]
+        u_top, u_left, u_channel = places
+        rows, columns = self.picture
+        top = int(u_top * (photo.shape[0] - rows + 1))
+        left = int(u_left * (photo.shape[1] - columns + 1))
+        channel = int(u_channel * photo.shape[2])
+        return torch.from_numpy(np.array(photo[top : top + rows, left : left + columns, channel]))
 
     def held_out(self, index: int) -> Tensor:
-        """uint8 (1, *roi)."""
+        """A validation photo, with black round it if it is smaller than the ROI: uint8 (1, *roi)."""
         return centred(torch.from_numpy(np.array(self.val.pixels[index, None, ..., 0])), self.roi)
 
 
 def load_photos(cfg: Any, channel: str, roi: tuple[int, ...]) -> Photos:
-    """`cfg` has the data flags of train_holo.py. Only crops of the channel in use are cached."""
+    """Decode a run's photos, as the data settings in `cfg` say. Only the channel in use is cached."""
     if not cfg.zooms:
         raise InputError("--zooms needs at least one number")
-    picture = tuple(map(min, cfg.pair("picture") or roi, roi))
+    wanted = cfg.pair("picture") or roi
+    picture = (min(wanted[0], roi[0]), min(wanted[1], roi[1]))
     train, val = split_photos(cfg.data_dir, cfg.val_images)
-    folder, in_memory = cache_folder(cfg.cache_dir), cfg.cache and cfg.cache == "ram"
+    folder = cache_folder(cfg.cache_dir)
+    in_memory = None if cfg.cache is None else cfg.cache == "ram"
 
     def cached(files: list[Path], zoom: float, channels: str) -> Cached:
         fit = Fit(tuple(round(side * zoom) for side in picture), cfg.fit, channels)

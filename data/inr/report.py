@@ -15,8 +15,8 @@ from data.inr.folders import MARK, Task, decode_file, score
 from data.inr.other_codecs import SETTINGS, at_size, available, sweep
 from data.inr.pictures import read_pixels
 from data.inr.priors import PriorFile
-from data.report import new_figure, show_image, show_losses, show_text, write_figure
 from models.inr.linear import LinearModel
+from pipelines.figures import new_figure, show_image, show_losses, show_text, write_figure
 
 SHOWN, SHOWN_SIDE = 3, 192  # images in the report, and the most pixels of each side
 CURVE_QUALITIES = (0, 5, 10, 20, 35, 50, 70)

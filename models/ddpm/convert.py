@@ -90,7 +90,8 @@ def _layer_names(arch: Architecture) -> dict[str, tuple[str, str]]:
         for layer, (a, b) in ATTENTION_LAYERS.items():
             names[f"{ours}.attention.{layer}"] = f"{level}.attentions.{j}.{a}", f"{original}.attn.{b}"
     for i in range(len(arch.widths) - 1):
-        down, up = (i + 1) * (arch.blocks + 1) - 1, (i + 1) * (arch.blocks + 2) - 1
+        down = (i + 1) * (arch.blocks + 1) - 1
+        up = (i + 1) * (arch.blocks + 2) - 1
         names[f"downsample.{i}"] = f"down_blocks.{i}.downsamplers.0.conv", f"downblocks.{down}.main"
         names[f"upsample.{i}"] = f"up_blocks.{i}.upsamplers.0.conv", f"upblocks.{up}.main"
     return names

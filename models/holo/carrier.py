@@ -32,9 +32,11 @@ class PlainUNet(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         where = grid_coordinates(*x.shape[-2:], device=x.device).expand(len(x), -1, -1, -1).movedim(-1, 1)
-        x, skips = torch.cat([x, where], dim=1).contiguous(memory_format=torch.channels_last), []
+        x = torch.cat([x, where], dim=1).contiguous(memory_format=torch.channels_last)
+        skips = []
         for layer in self.downs:
-            skips.append(x := F.silu(layer(x)))
+            x = F.silu(layer(x))
+            skips.append(x)
         for layer, skip in zip(self.ups, reversed(skips[:-1]), strict=True):
             x = F.silu(layer(x)) + skip
         return F.pixel_shuffle(self.head(x), 2)

@@ -21,9 +21,12 @@ class ComplexConv(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         real, imaginary = self.weight.chunk(2)
-        inputs, outputs = (0, 1) if self.transposed else (1, 0)  # the weight's axes
-        weight = torch.cat([torch.cat([real, -imaginary], inputs), torch.cat([imaginary, real], inputs)], outputs)
-        return (F.conv_transpose2d if self.transposed else F.conv2d)(x, weight, self.bias, stride=2, padding=1)
+        input_axis = 0 if self.transposed else 1
+        to_real = torch.cat([real, -imaginary], input_axis)  # (a + ib)(x + iy) = (ax - by) + i(bx + ay)
+        to_imaginary = torch.cat([imaginary, real], input_axis)
+        weight = torch.cat([to_real, to_imaginary], 1 - input_axis)
+        convolve = F.conv_transpose2d if self.transposed else F.conv2d
+        return convolve(x, weight, self.bias, stride=2, padding=1)
 
 
 class ComplexUNet(nn.Module):
@@ -42,7 +45,9 @@ class ComplexUNet(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         skips = []
         for layer in self.downs:
-            skips.append(x := layer(x).relu_())
+            x = layer(x).relu_()
+            skips.append(x)
         for layer, skip in zip(self.ups, reversed(skips[:-1]), strict=True):
             x = layer(x).relu_() + skip
-        return torch.complex(*self.head(x).float().chunk(2, dim=1)).angle()  # unlike atan2, no NaN gradient at 0
+        real, imaginary = self.head(x).float().chunk(2, dim=1)
+        return torch.complex(real, imaginary).angle()  # unlike atan2, no NaN gradient at 0

@@ -13,11 +13,13 @@ TINY = 1e-12
 
 def checkerboard(field: Tensor) -> Tensor:
     """-1 where row + column is even, else 1."""
-    rows, columns = (torch.arange(side, device=field.device) for side in field.shape[-2:])
+    rows = torch.arange(field.shape[-2], device=field.device)
+    columns = torch.arange(field.shape[-1], device=field.device)
     return (rows[:, None] + columns) % 2 * 2.0 - 1
 
 
 def wrap(phase: Tensor) -> Tensor:
+    """The same angles, in [-pi, pi)."""
     return (phase + math.pi) % (2 * math.pi) - math.pi
 
 
@@ -26,8 +28,9 @@ def double_phase(target: Tensor, propagator: Propagator, quantile: float = 0.99)
     field = propagator.back(target)
     amplitude = field.abs()
     values = amplitude.flatten(-2)
-    brightest = values.topk(values.shape[-1] + 1 - math.ceil(quantile * values.shape[-1]), sorted=False).values
-    peak = brightest.amin(-1)[..., None, None]
+    count = values.shape[-1]
+    brightest = values.topk(count + 1 - math.ceil(quantile * count), sorted=False).values
+    peak = brightest.amin(-1)[..., None, None]  # the quantile, without sorting
     phase = field.angle() + checkerboard(field) * (amplitude / peak.clamp(min=TINY)).clamp(max=1).acos()
     return wrap(phase - phase.mean((-2, -1), keepdim=True))
 
@@ -43,7 +46,9 @@ def gerchberg_saxton(target: Tensor, propagator: Propagator, phase: Tensor, step
         wanted = target * arrived.sgn()
         if tuned:
             wanted *= _norm(arrived) / _norm(target).clamp(min=TINY)
-        field = (field + propagator.back(wanted - arrived) if tuned else propagator.back(wanted)).sgn()
+            field = (field + propagator.back(wanted - arrived)).sgn()
+        else:
+            field = propagator.back(wanted).sgn()
     return field.angle()
 
 
@@ -55,20 +60,27 @@ def phase_gradient(
     phase: Tensor, target: Tensor, propagator: Propagator, scale: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """The derivatives of each image's mean (s |P(exp(i phase))| - target)^2 by the phase and by s (default: fitted)."""
-    cos, sin = phase.cos(), phase.sin()
+    cos = phase.cos()
+    sin = phase.sin()
     arrived = propagator(torch.complex(cos, sin))
     amplitude = (arrived.real.square() + arrived.imag.square()).sqrt_()  # abs() is not vectorised
     scale = fitted_scale(amplitude, target) if scale is None else scale
     error = (scale * amplitude).sub_(target).mul_(2 / math.prod(propagator.roi))
     by_scale = (error * amplitude).sum((-2, -1), keepdim=True)
-    torch.view_as_real(arrived).mul_(error.mul_(scale).div_(amplitude.clamp_(min=TINY))[..., None])
+
+    # The chain rule by hand, in place: at 1080p each temporary is a pass over memory.
+    gain = error.mul_(scale).div_(amplitude.clamp_(min=TINY))
+    torch.view_as_real(arrived).mul_(gain[..., None])  # now the derivative by the field on the ROI
     back = propagator.back(arrived)
     return cos.mul_(back.imag).sub_(sin.mul_(back.real)), by_scale  # Im(back exp(-i phase))
 
 
 def sgd(target: Tensor, propagator: Propagator, phase: Tensor, steps: int, tuned: bool = True) -> Tensor:
-    """Adam on the phase. Tuned, it takes large steps and refits the scale in each. Otherwise it has the rates of Peng
-    et al. 2020 and learns the scale."""
+    """Adam on the phase.
+
+    Tuned, it takes large steps and refits the scale in each. Otherwise it has the rates of Peng et al. 2020, and learns
+    the scale.
+    """
     phase = phase.detach().clone(memory_format=torch.contiguous_format)
     scale = target.mean((-2, -1), keepdim=True)
     if tuned:

@@ -18,9 +18,13 @@ class ChannelNorm(nn.LayerNorm):
 
 
 class Residual(nn.Module):
+    """x plus two convolutions of x, each followed by a `norm`."""
+
     def __init__(self, width: int, norm: type[ChannelNorm | SyncedBatchNorm]) -> None:
         super().__init__()
-        first, second = (conv(width, width, bias=norm is ChannelNorm, reflect=True) for _ in range(2))
+        bias = norm is ChannelNorm  # a batch norm would cancel it
+        first = conv(width, width, bias=bias, reflect=True)
+        second = conv(width, width, bias=bias, reflect=True)
         self.branch = nn.Sequential(first, norm(width), nn.ReLU(), second, norm(width))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -34,9 +38,12 @@ class DPRC(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        half, quarter = width // 2, width // 4
+        half = width // 2
+        quarter = width // 4
         self.fine = nn.Sequential(
-            down(2, half, True, True), down(half, width, True, True), Residual(width, ChannelNorm)
+            down(2, half, norm=True, reflect=True),
+            down(half, width, norm=True, reflect=True),
+            Residual(width, ChannelNorm),
         )
         self.medium = nn.Conv2d(2, width, 4, stride=4, bias=False)  # a batch norm follows, so a bias would do nothing
         self.coarse = nn.Conv2d(2, width, 8, stride=8, bias=False)
@@ -57,5 +64,6 @@ class DPRC(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         coarse = F.interpolate(self.coarse(x), scale_factor=2, mode="bilinear")
-        h = self.widen(self.encode(torch.cat([self.fine(x), self.medium(x), coarse], dim=1)))  # (B, width, H/4, W/4)
+        latent = self.encode(torch.cat([self.fine(x), self.medium(x), coarse], dim=1))  # (B, LATENT, H/4, W/4)
+        h = self.widen(latent)  # (B, width, H/4, W/4)
         return self.decode(h + self.blocks(h))

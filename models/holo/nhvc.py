@@ -19,7 +19,8 @@ class GDN(nn.Module):
         self.root_gamma = nn.Parameter((0.1 * torch.eye(width) + 1e-10).sqrt())
 
     def forward(self, x: Tensor) -> Tensor:
-        return x * F.conv2d(x * x, self.root_gamma.square()[..., None, None], self.root_beta**2 + 1e-6) ** self.power
+        energy = F.conv2d(x * x, self.root_gamma.square()[..., None, None], self.root_beta**2 + 1e-6)
+        return x * energy**self.power
 
 
 class Resample(nn.Module):
@@ -41,7 +42,8 @@ class Deformable(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.deform = require("torchvision.ops", "torchvision").DeformConv2d(width, width, 3, padding=1)
-        self.steer, self.second = conv(width, 3 * 9), conv(width, width)  # for each tap: two offsets and a weight
+        self.steer = conv(width, 3 * 9)  # for each of the 9 taps: two offsets and a weight
+        self.second = conv(width, width)
         for parameter in self.steer.parameters():
             nn.init.zeros_(parameter)
 

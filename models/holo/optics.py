@@ -12,7 +12,9 @@ from torch import Tensor
 
 from common.errors import InputError
 
-NANOMETRE, MICROMETRE, CENTIMETRE = 1e-9, 1e-6, 1e-2
+NANOMETRE = 1e-9
+MICROMETRE = 1e-6
+CENTIMETRE = 1e-2
 WAVELENGTHS = {"r": 638.0, "g": 520.0, "b": 450.0}  # nm, of the usual lasers
 MAX_PIXELS = 4096 * 4096
 LEAST_BAND = 0.02  # of an axis; with less, nothing but a blur arrives
@@ -56,6 +58,7 @@ class Optics:
 
     @property
     def padded(self) -> tuple[int, ...]:
+        """The size of the FFT grid."""
         return tuple(side * (2 if self.padding else 1) for side in self.slm)
 
     @property
@@ -100,13 +103,16 @@ class Optics:
 
 
 def size_text(size: tuple[int, ...]) -> str:
+    """A size for a message, such as 1080 x 1920."""
     return " x ".join(map(str, size))
 
 
 def transfer_function(optics: Optics) -> Tensor:
     """H on the padded FFT grid, unshifted: complex64. The constant phase 2 pi z / lambda is left out."""
-    wavelength, z = optics.wavelength * NANOMETRE, optics.distance * CENTIMETRE
-    frequencies, passed = [], []
+    wavelength = optics.wavelength * NANOMETRE
+    z = optics.distance * CENTIMETRE
+    frequencies = []
+    passed = []
     for size, pitch in zip(optics.padded, optics.pitch, strict=True):
         f = torch.fft.fftfreq(size, pitch * MICROMETRE, dtype=torch.float64)
         limit = 1 / (wavelength * math.hypot(2 * z / (size * pitch * MICROMETRE), 1))  # eq. 13, for this axis
@@ -115,7 +121,9 @@ def transfer_function(optics: Optics) -> Tensor:
     rho2 = frequencies[0][:, None] ** 2 + frequencies[1] ** 2
     mask = passed[0][:, None] & passed[1] & (rho2 < wavelength**-2)
     # 2 pi z (w - 1 / lambda), with w = sqrt(lambda^-2 - rho^2), written so that nothing cancels.
-    phase = rho2.div_((wavelength**-2 - rho2).clamp_(min=0).sqrt_().add_(1 / wavelength)).mul_(-2 * math.pi * z)
+    w = (wavelength**-2 - rho2).clamp_(min=0).sqrt_()
+    phase = rho2.div_(w.add_(1 / wavelength)).mul_(-2 * math.pi * z)  # in place, as each is 64 MiB at 1080p
+    del w
     if optics.aperture:
         mask &= _ellipse(optics.padded, *optics.aperture)
     if optics.dc_stop:
@@ -129,7 +137,8 @@ def transfer_function(optics: Optics) -> Tensor:
 
 
 def _ellipse(size: tuple[int, ...], radius_y: float, radius_x: float, centre_y: float, centre_x: float) -> Tensor:
-    y, x = (2 * torch.fft.fftfreq(side, dtype=torch.float64) for side in size)
+    y = 2 * torch.fft.fftfreq(size[0], dtype=torch.float64)
+    x = 2 * torch.fft.fftfreq(size[1], dtype=torch.float64)
     return ((y[:, None] - centre_y) / radius_y) ** 2 + ((x - centre_x) / radius_x) ** 2 <= 1 + 1e-9  # the rim is inside
 
 
@@ -148,5 +157,8 @@ def propagate(field: Tensor, transfer: Tensor) -> Tensor:
 
 def centred(image: Tensor, size: tuple[int, ...]) -> Tensor:
     """Crop or zero-pad the last two axes to `size`. Padding and then cropping back gives the image again."""
-    top, left = (int((new - old) / 2) for new, old in zip(size, image.shape[-2:], strict=True))
-    return F.pad(image, (left, size[1] - image.shape[-1] - left, top, size[0] - image.shape[-2] - top))
+    extra_rows = size[0] - image.shape[-2]  # negative to crop
+    extra_columns = size[1] - image.shape[-1]
+    top = int(extra_rows / 2)
+    left = int(extra_columns / 2)
+    return F.pad(image, (left, extra_columns - left, top, extra_rows - top))

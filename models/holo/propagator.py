@@ -16,7 +16,9 @@ class Propagator:
     """Calling it takes a field from the SLM to the ROI; `back` is its exact adjoint. Both are differentiable."""
 
     def __init__(self, optics: Optics, device: torch.device | str = "cpu") -> None:
-        self.optics, self.slm, self.roi = optics, optics.slm, optics.roi
+        self.optics = optics
+        self.slm = optics.slm
+        self.roi = optics.roi
         self.kernel = _roi_kernel(optics).to(device)
         self.adjoint = self.kernel.conj_physical()
 
@@ -50,7 +52,7 @@ def _roi_kernel(optics: Optics) -> Tensor:
 
 def _smooth_size(least: int) -> int:
     """The next size with no prime factor above 5."""
-    return next(size for size in count(least) if 30**32 % size == 0)
+    return next(size for size in count(least) if (2 * 3 * 5) ** 32 % size == 0)
 
 
 class _Convolve(torch.autograd.Function):

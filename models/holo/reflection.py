@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 
 class ReflectedConv(nn.Conv2d):
+    """`nn.Conv2d` with `padding_mode="reflect"`."""
+
     def forward(self, x: Tensor) -> Tensor:
         border = int(self.padding[0])
         eager_gpu = x.is_cuda and not torch.compiler.is_compiling()
@@ -19,9 +21,12 @@ class ReflectedConv(nn.Conv2d):
 
 
 class Reflect(torch.autograd.Function):
+    """Mirror a border of `n` pixels round (B, C, H, W), in channels_last."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, n: int) -> Tensor:
-        ctx.n, (batch, channels, rows, columns) = n, x.shape
+        ctx.n = n
+        batch, channels, rows, columns = x.shape
         y = x.new_empty(batch, rows + 2 * n, columns + 2 * n, channels).permute(0, 3, 1, 2)
         y[..., n:-n, n:-n] = x
         for axis in (2, 3):
@@ -41,6 +46,7 @@ class Reflect(torch.autograd.Function):
         )
         for rows, from_rows, upside_down in parts:
             for columns, from_columns, reversed_ in parts:
-                if axes := [2] * upside_down + [3] * reversed_:
+                axes = [axis for axis, mirrored in ((2, upside_down), (3, reversed_)) if mirrored]
+                if axes:
                     total[..., from_rows, from_columns] += gradient[..., rows, columns].flip(axes)
         return total, None

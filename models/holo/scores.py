@@ -25,18 +25,22 @@ def fitted_scale(amplitude: Tensor, target: Tensor) -> Tensor:
 
     A black target gets 1, because 0 would call any hologram perfect.
     """
-    overlap, energy = ((amplitude * other).sum((-2, -1), keepdim=True) for other in (target, amplitude))
+    overlap = (amplitude * target).sum((-2, -1), keepdim=True)
+    energy = (amplitude * amplitude).sum((-2, -1), keepdim=True)
     return torch.where(overlap > 0, overlap / energy.clamp(min=1e-20), 1)
 
 
 def score(amplitude: Tensor, target: Tensor) -> dict[str, float]:
-    """Of one picture (C, *roi). Each channel gets its own scale, and their errors are pooled."""
+    """The scores of one picture (C, *roi). Each channel gets its own scale, and their errors are pooled."""
     scale = fitted_scale(amplitude, target)
     scaled = scale * amplitude
-    spaces = {"amp": (scaled, target), "lin": (scaled**2, target**2), "srgb": (to_srgb(scaled), to_srgb(target))}
+    seen = to_srgb(scaled)
+    photo = to_srgb(target)
     return {
-        **{f"psnr_{name}": min(float(psnr(*pair)), MOST_DB) for name, pair in spaces.items()},
-        "ssim": float(ssim(*(image[None] for image in spaces["srgb"]))),
+        "psnr_amp": min(float(psnr(scaled, target)), MOST_DB),
+        "psnr_lin": min(float(psnr(scaled**2, target**2)), MOST_DB),
+        "psnr_srgb": min(float(psnr(seen, photo)), MOST_DB),
+        "ssim": float(ssim(seen[None], photo[None])),
         "scale": float(scale.mean()),
         "brightness": float(scale.double().pow(-2).mean()),
     }
@@ -48,11 +52,13 @@ def jump_shares(phase: Tensor) -> Tensor:
     A real panel cannot make that jump sharply, and scatters light there.
     """
     bins = ((phase.cpu().double() / (2 * math.pi) + 0.5) % 1 * 256).long() % 256
-    changes, pairs = torch.zeros(512, dtype=torch.long), 0
+    changes = torch.zeros(512, dtype=torch.long)  # of the count, from one offset to the next, twice round the circle
+    pairs = 0
     for a, b in ((bins[1:], bins[:-1]), (bins[:, 1:], bins[:, :-1])):
         # A pair is parted by the offsets that carry the top of its shorter arc over the wrap, but not the bottom.
         gap = (b - a) % 256
-        top, length = torch.where(gap < 128, b, a), torch.minimum(gap, 256 - gap)
+        top = torch.where(gap < 128, b, a)
+        length = torch.minimum(gap, 256 - gap)
         first = (-top % 256).flatten()
         changes += first.bincount(minlength=512) - (first + length.flatten()).bincount(minlength=512)
         pairs += a.numel()

@@ -11,7 +11,8 @@ def conv(
     inputs: int, outputs: int, size: int = 3, stride: int = 1, bias: bool = True, reflect: bool = False
 ) -> nn.Conv2d:
     """Divides the sides by exactly `stride`."""
-    return (ReflectedConv if reflect else nn.Conv2d)(inputs, outputs, size, stride, (size - stride + 1) // 2, bias=bias)
+    kind = ReflectedConv if reflect else nn.Conv2d
+    return kind(inputs, outputs, size, stride, padding=(size - stride + 1) // 2, bias=bias)
 
 
 def upconv(inputs: int, outputs: int, size: int = 4, bias: bool = True) -> nn.ConvTranspose2d:
@@ -26,8 +27,10 @@ def activated(layer: nn.Conv2d | nn.ConvTranspose2d, slope: float) -> nn.Sequent
 
 
 def down(inputs: int, outputs: int, norm: bool, reflect: bool) -> nn.Sequential:
-    layers = conv(inputs, inputs, 3, 1, not norm, reflect), conv(inputs, outputs, 4, 2, not norm, reflect)
-    return nn.Sequential(*(activated(layer, 0.2) for layer in layers))
+    """Two convolutions, of which the second halves the sides."""
+    same_size = conv(inputs, inputs, bias=not norm, reflect=reflect)
+    halving = conv(inputs, outputs, size=4, stride=2, bias=not norm, reflect=reflect)
+    return nn.Sequential(activated(same_size, 0.2), activated(halving, 0.2))
 
 
 class Level(nn.Module):
@@ -36,11 +39,14 @@ class Level(nn.Module):
     def __init__(self, widths: list[int], reflect: bool) -> None:
         super().__init__()
         width, *deeper = widths
-        below, norm = deeper[0] if deeper else width, bool(deeper)
+        below = deeper[0] if deeper else width
+        norm = bool(deeper)
         self.down = down(width, below, norm, reflect)
         self.inner = Level(deeper, reflect) if deeper else nn.Identity()
-        layers = upconv(below * (2 if deeper else 1), width, bias=not norm), conv(width, width, 3, 1, not norm, reflect)
-        self.up = nn.Sequential(*(activated(layer, 0) for layer in layers))
+        inner_outputs = 2 * below if deeper else below
+        doubling = upconv(inner_outputs, width, bias=not norm)
+        same_size = conv(width, width, bias=not norm, reflect=reflect)
+        self.up = nn.Sequential(activated(doubling, 0), activated(same_size, 0))
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.cat([x, self.up(self.inner(self.down(x)))], dim=1)

@@ -11,24 +11,26 @@ from pathlib import Path
 import torch
 
 from pipelines.ddpm.apply import Pipeline
-from pipelines.ddpm.checkpoint import DDPM, Method, check_made_by, load_model
+from pipelines.ddpm.checkpoint import DDPM, Parts, load_model
+from pipelines.loading import made_by
 
-__all__ = ["Method", "Pipeline", "load"]
+__all__ = ["Parts", "Pipeline", "load"]
 
 
 def load(
     checkpoint: str | Path,
     device: str | torch.device = "cpu",
     *,
-    method: Method | None = None,
+    parts: Parts | None = None,
     image_size: int | None = None,
     ema: bool = True,
 ) -> Pipeline:
     """Load a run folder, a checkpoint, a diffusers folder or hub name, or KimRass/DDPM's weights.
 
-    For a checkpoint of your own copy of the script, pass that copy's `METHOD`.
+    For a checkpoint of your own copy of the script, pass that copy's `PARTS`.
     """
-    model = load_model(checkpoint, image_size, ema, method or DDPM)
-    if method is None:
-        check_made_by(model, "train_ddpm", remedy="pass that script's METHOD as method=")
+    model = load_model(checkpoint, image_size, ema, parts or DDPM)
+    if parts is None:
+        check = made_by("train_ddpm")
+        check(model.script, model.origin)
     return Pipeline(model, torch.device(device))

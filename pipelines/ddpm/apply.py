@@ -68,7 +68,7 @@ def _sampler_for(net: Any, cfg: SamplerOptions, model: Model, default: str) -> S
         raise InputError("--label and --guidance need a model that was trained with --conditional")
     if cfg.label is not None and cfg.label not in classes:
         raise InputError(f"no class {cfg.label!r}{did_you_mean(cfg.label, classes)} among {', '.join(classes[:20])}")
-    return model.method.sampler(
+    return model.parts.sampler(
         net,
         model.process,
         method=cfg.sampler or default,

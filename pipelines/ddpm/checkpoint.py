@@ -13,15 +13,15 @@ import torch
 from torch import nn
 
 from common.checkpoint_file import (
-    Checkpoint,
+    ForeignWeights,
+    SavedCheckpoint,
     check_script,
-    is_checkpoint,
-    read_first_intact,
+    open_checkpoint,
     read_weights,
     run_checkpoints,
     run_of,
 )
-from common.config import RunConfig, field_types
+from common.config import RunConfig
 from common.errors import InputError, first_line, require
 from common.world import World
 from models.ddpm import convert
@@ -29,13 +29,14 @@ from models.ddpm.diffusion import Process
 from models.ddpm.sampler import Sampler
 from models.ddpm.unet import Architecture, UNet
 from pipelines.ddpm.options import ModelOptions
+from pipelines.loading import check_kind, load_weights, stored_config
 
 LABELLED_UNET = "unet_with_labels"  # in a diffusers folder, beside `unet`, because DDPMPipeline passes no labels
 MAX_TIMESTEPS = 100_000
 
 
 @dataclass(frozen=True)
-class Method:
+class Parts:
     """What a script hands to this pipeline, so that every command uses that script's network and sampler."""
 
     config: type[RunConfig]  # its training config
@@ -43,7 +44,7 @@ class Method:
     sampler: type[Sampler]
 
 
-DDPM = Method(RunConfig, lambda arch, _cfg: UNet(arch), Sampler)
+DDPM = Parts(RunConfig, lambda arch, _cfg: UNet(arch), Sampler)
 
 
 @dataclass(frozen=True)
@@ -57,13 +58,12 @@ class Model:
     run_dir: Path | None = None  # of a model that we trained, if it still lies in one
     training: dict[str, Any] = field(default_factory=dict)  # its config
     script: str | None = None  # that trained it, if that is known
-    method: Method = DDPM
+    parts: Parts = DDPM
 
     def network(self, device: torch.device) -> Any:
         """The network on `device`, ready for sampling."""
-        known = field_types(self.method.config)
-        cfg = self.method.config(**{name: value for name, value in self.training.items() if name in known})
-        net = self.method.build_network(self.arch, cfg)
+        cfg = stored_config(self.parts.config, self.training)
+        net = self.parts.build_network(self.arch, cfg)
         load_weights(net, self.weights, self.origin)
         net.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         return net.eval().requires_grad_(False)
@@ -76,61 +76,42 @@ class Model:
         return weights
 
 
-def load_weights(net: nn.Module, weights: convert.Weights, origin: str) -> None:
-    """`load_state_dict`, with one line for weights of another network."""
-    try:
-        net.load_state_dict(weights)
-    except RuntimeError as error:
-        detail = str(error).strip().splitlines()[-1].strip()[:200]
-        raise InputError(f"{origin} does not fit this script's {type(net).__name__} ({detail})") from None
-
-
 def model_metadata(arch: Architecture, process: Process) -> dict[str, Any]:
     """What a checkpoint must hold to be used without any training flag."""
     return {"architecture": asdict(arch), "process": asdict(process)}
 
 
 def open_model(
-    cfg: ModelOptions, subfolder: str, method: Method = DDPM, world: World | None = None
+    cfg: ModelOptions, subfolder: str, parts: Parts = DDPM, world: World | None = None
 ) -> tuple[Model, Path]:
     """The model that a command's flags name, and the folder for the command's output."""
     if cfg.checkpoint is None:
         raise InputError("which model? Give --checkpoint, for example a run's folder")
-    model = load_model(cfg.checkpoint, cfg.image_size, cfg.use_ema, method)
+    model = load_model(cfg.checkpoint, cfg.image_size, cfg.use_ema, parts)
     if world is not None:
         check_script(model.script, model.origin, world.script, cfg.made_by)
     default_output = (model.run_dir or Path("runs/imported")) / subfolder
     return model, cfg.output or default_output
 
 
-def check_made_by(model: Model, script: str, remedy: str) -> None:
-    """Refuse a model that another script has trained."""
-    if model.script not in (None, script):
-        raise InputError(f"{model.origin}: made by {model.script}.py, not {script}.py; {remedy}")
-
-
-def load_model(source: str | Path, image_size: int | None = None, ema: bool = True, method: Method = DDPM) -> Model:
+def load_model(source: str | Path, image_size: int | None = None, ema: bool = True, parts: Parts = DDPM) -> Model:
     """`source` is a checkpoint, a run folder (its best, else its last), a diffusers folder, or a name on the hub."""
     path = Path(source)
     if str(source).startswith("~/"):
         path = path.expanduser()
 
-    if path.is_file():
-        contents = read_weights(path)
-        if is_checkpoint(contents, path):
-            model = _from_checkpoint(contents, path, ema)
-        else:
-            model = _from_original(contents, path, image_size)
-    elif run_checkpoints(path):
-        path, contents = read_first_intact(run_checkpoints(path))
-        model = _from_checkpoint(contents, path, ema)
+    if path.is_file() or run_checkpoints(path):
+        try:
+            model = _from_checkpoint(open_checkpoint(path), ema)
+        except ForeignWeights as foreign:
+            model = _from_original(foreign.contents, path, image_size)
     else:
         folder = path if path.is_dir() else _download(str(source))
         model = _from_diffusers(folder, str(source))
 
     if image_size:
         model = replace(model, arch=replace(model.arch, image_size=image_size))
-    return replace(model, method=method)
+    return replace(model, parts=parts)
 
 
 @contextmanager
@@ -144,16 +125,14 @@ def _importing(source: str | Path) -> Iterator[None]:
         raise InputError(f"cannot use {source} as a DDPM ({type(error).__name__}: {first_line(error)})") from None
 
 
-def _from_checkpoint(contents: Checkpoint, path: Path, ema: bool) -> Model:
-    script = contents.get("script")
-    if script and "process" not in contents["facts"]:
-        raise InputError(f"{path} was made by {script}.py, and holds no diffusion model")
-    with _importing(path):
-        arch = Architecture(**contents["facts"]["architecture"])
-        process = Process(**contents["facts"]["process"])
-        weights = contents["state"]["ema" if ema else "net"]
-        origin = f"{path}, step {contents['step']}, {'EMA' if ema else 'raw'} weights"
-    return Model(weights, arch, process, origin, run_of(path), contents["config"], script)
+def _from_checkpoint(saved: SavedCheckpoint, ema: bool) -> Model:
+    check_kind(saved, "process", "train_ddpm")
+    with _importing(saved.path):
+        arch = Architecture(**saved.metadata["architecture"])
+        process = Process(**saved.metadata["process"])
+        weights = saved.state["ema" if ema else "net"]
+    origin = f"{saved.origin}, {'EMA' if ema else 'raw'} weights"
+    return Model(weights, arch, process, origin, run_of(saved.path), saved.config, saved.script)
 
 
 def _from_original(contents: Any, path: Path, image_size: int | None) -> Model:

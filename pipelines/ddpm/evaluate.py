@@ -9,7 +9,7 @@ from common.world import World
 from data.image_cache import cache_folder
 from data.image_sets import DataSpec, ImageData
 from pipelines.ddpm.apply import build_sampler, draw_samples, real_data
-from pipelines.ddpm.checkpoint import Method, Model, open_model
+from pipelines.ddpm.checkpoint import Model, Parts, open_model
 from pipelines.ddpm.features import load_feature_net, write_statistics
 from pipelines.ddpm.options import EvaluateConfig
 from pipelines.ddpm.report import score_table, write_report
@@ -19,9 +19,9 @@ FID_SAMPLES = 50_000  # as in papers
 OTHER_SAMPLES = 1000
 
 
-def write_scores(cfg: EvaluateConfig, world: World, method: Method) -> None:
+def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
     """Score samples against real images, beside a fitted Gaussian and other real images."""
-    model, output = open_model(cfg, ".", method, world)
+    model, output = open_model(cfg, ".", parts, world)
     sampler = build_sampler(cfg, model, world)
     real = real_data(cfg, model, cfg.data_dir)
     training_data = _training_data(cfg, model, real)

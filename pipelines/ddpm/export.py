@@ -10,20 +10,20 @@ from common.world import World
 from models.ddpm import convert
 from models.ddpm.sampler import Sampler
 from models.ddpm.unet import Architecture, UNet
-from pipelines.ddpm.checkpoint import LABELLED_UNET, Method, Model, open_model
+from pipelines.ddpm.checkpoint import LABELLED_UNET, Model, Parts, open_model
 from pipelines.ddpm.options import ModelOptions
 
 DIFFUSERS_VERSION = "0.35.0"  # whose layout we write
 
 
-def write_export(cfg: ModelOptions, world: World, method: Method) -> None:
+def write_export(cfg: ModelOptions, world: World, parts: Parts) -> None:
     """Export the model that the flags name, if diffusers can run it."""
-    model, output = open_model(cfg, "diffusers", method, world)
+    model, output = open_model(cfg, "diffusers", parts, world)
     network_class = type(model.network(torch.device("cpu")))
-    if network_class is not UNet or method.sampler is not Sampler:
+    if network_class is not UNet or parts.sampler is not Sampler:
         raise InputError(
             f"diffusers' DDPMPipeline runs our UNet with our Sampler, and this script has {network_class.__name__} with"
-            f" {method.sampler.__name__}. Share the checkpoint and the script instead."
+            f" {parts.sampler.__name__}. Share the checkpoint and the script instead."
         )
     world.print(f"{model.origin}: {output}")
     if model.arch.classes:

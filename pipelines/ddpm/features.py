@@ -20,9 +20,9 @@ from common.files import atomic_write
 from common.world import World
 from data.array_files import reading
 from data.image_sets import ImageData, ImageSet
-from data.pretrained import load_timm
 from models.ddpm.feature_nets import Classifier, RandomConvNet
 from models.ddpm.scores import Statistics
+from pipelines.pretrained import load_timm
 
 INCEPTION_FILE = "weights-inception-2015-12-05-6726825d.pth"  # as torch-fidelity downloads it
 FIT_VALUES = 2**27  # pixel values that the classifier and the Gaussian are fitted on, at most

@@ -16,7 +16,7 @@ from models.ddpm.diffusion import to_pixels, to_unit
 from models.ddpm.sampler import Sampler
 from models.ddpm.unet import Architecture
 from pipelines.ddpm.apply import build_sampler, draw_samples, real_data, seeded_inputs
-from pipelines.ddpm.checkpoint import Method, Model, open_model
+from pipelines.ddpm.checkpoint import Model, Parts, open_model
 from pipelines.ddpm.options import SampleConfig
 
 PICTURES = {
@@ -30,9 +30,9 @@ GRID_IMAGES = 256  # at most, when each image also gets a file
 GIF_FRAMES = 100  # at most
 
 
-def write_samples(cfg: SampleConfig, world: World, method: Method) -> None:
+def write_samples(cfg: SampleConfig, world: World, parts: Parts) -> None:
     """Check the flags, draw what --mode asks for, and write it."""
-    model, output = open_model(cfg, "generated", method, world)
+    model, output = open_model(cfg, "generated", parts, world)
     sampler = build_sampler(cfg, model, world, default="dpm++" if cfg.mode == "normal" else "ancestral")
     path = cfg.save_path or output / PICTURES[cfg.mode]
     if format_of(path) != "GIF" and cfg.mode == "denoising_process":

@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from data.pictures import grid
-from data.report import new_figure, show_image, show_losses, show_text, write_figure
 from pipelines.ddpm.scoring import Scored
+from pipelines.figures import new_figure, show_image, show_losses, show_text, write_figure
 
 COLUMNS = {"frechet": ".4g", "kid": ".4g", "rarest_class": ".1%", "confidence": ".2f", "novelty": ".2f"}
 

@@ -3,49 +3,61 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean, median
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from data.report import new_figure, show_image, show_losses, show_text, write_figure
+from pipelines.figures import new_figure, show_image, show_losses, show_text, write_figure
 
 SHOWN = 4  # photos in the report
-COLUMNS = {  # title, format, convention
-    "psnr_amp": (
-        "amp dB",
-        ".2f",
-        "PSNR of s* |field| against the target amplitude sqrt(linear sRGB); peak 1, unclipped",
+
+
+class Column(NamedTuple):
+    """How the table shows a score, and what eval.json says that it means."""
+
+    title: str
+    style: str
+    convention: str
+
+
+COLUMNS = {
+    "psnr_amp": Column(
+        "amp dB", ".2f", "PSNR of s* |field| against the target amplitude sqrt(linear sRGB); peak 1, unclipped"
     ),
-    "psnr_lin": ("lin dB", ".2f", "the same with both squared: linear intensity"),
-    "psnr_srgb": ("sRGB dB", ".2f", "the same with both squared, clipped to [0, 1] and sRGB-encoded"),
-    "ssim": ("SSIM", ".3f", "of those sRGB pictures, with a 7 x 7 uniform window"),
-    "scale": (
-        "s*",
-        ".2f",
-        "s*, the least-squares scale of the amplitude, for each photo and colour; 1 for a black photo",
+    "psnr_lin": Column("lin dB", ".2f", "the same with both squared: linear intensity"),
+    "psnr_srgb": Column("sRGB dB", ".2f", "the same with both squared, clipped to [0, 1] and sRGB-encoded"),
+    "ssim": Column("SSIM", ".3f", "of those sRGB pictures, with a 7 x 7 uniform window"),
+    "scale": Column(
+        "s*", ".2f", "s*, the least-squares scale of the amplitude, for each photo and colour; 1 for a black photo"
     ),
-    "brightness": ("bright", ".2f", "1 / s*^2: the intensity of the photo's white over that of the light on the SLM"),
-    "jumps": ("jumps", ".1%", "share of neighbouring SLM pixels that straddle the wrap from 2 pi to 0"),
+    "brightness": Column(
+        "bright", ".2f", "1 / s*^2: the intensity of the photo's white over that of the light on the SLM"
+    ),
+    "jumps": Column("jumps", ".1%", "share of neighbouring SLM pixels that straddle the wrap from 2 pi to 0"),
 }
-CONVENTIONS = {name: convention for name, (_, _, convention) in COLUMNS.items()} | {
+CONVENTIONS = {
+    **{name: column.convention for name, column in COLUMNS.items()},
     "scores": "means over the photos of scores on the ROI, from the 8-bit file; the colours' errors are pooled",
     "seconds": "median time to find one photo's phases, without reading, writing or scoring",
 }
 
 
 def summary(rows: Mapping[str, Sequence[Mapping[str, float]]]) -> dict[str, Any]:
-    """Of each method's row for each photo."""
-    return {
-        "scores": {method: {name: fmean(row[name] for row in own) for name in COLUMNS} for method, own in rows.items()},
-        "seconds": {method: median(row["seconds"] for row in own) for method, own in rows.items()},
-        "conventions": CONVENTIONS,
-    }
+    """Each method's mean scores and median time. `rows` holds, for each method, the scores of each photo."""
+    scores = {}
+    seconds = {}
+    for method, by_photo in rows.items():
+        scores[method] = {name: fmean(row[name] for row in by_photo) for name in COLUMNS}
+        seconds[method] = median(row["seconds"] for row in by_photo)
+    return {"scores": scores, "seconds": seconds, "conventions": CONVENTIONS}
 
 
 def score_table(result: Mapping[str, Any]) -> str:
-    lines = [" " * 12 + "".join(f"{title:>9}" for title, _, _ in COLUMNS.values()) + f"{'ms/frame':>11}"]
+    """A `summary` as text, with a line for each method."""
+    titles = "".join(f"{column.title:>9}" for column in COLUMNS.values())
+    lines = [f"{'':12}{titles}{'ms/frame':>11}"]
     for method, scores in result["scores"].items():
-        cells = "".join(f"{scores[name]:>9{style}}" for name, (_, style, _) in COLUMNS.items())
+        cells = "".join(f"{scores[name]:>9{column.style}}" for name, column in COLUMNS.items())
         lines.append(f"{method:12}{cells}{1000 * result['seconds'][method]:>11.1f}")
     return "\n".join(lines)
 

@@ -11,7 +11,7 @@ from common.files import must_exist
 
 
 def load_timm(name: str, weights: Path | None, remedy: str, **options: Any) -> Any:
-    """With the weights of that file, or else of the Hugging Face hub. None of them is ever left random."""
+    """A timm network with the weights in that file, or else the Hugging Face hub's. None is ever left random."""
     timm = require("timm")
     if weights:
         must_exist(weights)

@@ -1,0 +1,93 @@
+"""The `evaluate` command: score the network beside the classical methods, and write eval.json and report.png."""
+
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import get_args
+
+import torch
+from torch import Tensor
+
+from common.files import make_folder, write_json
+from common.logger import read_metrics
+from common.world import World
+from data.holo.phase_files import add_records
+from data.holo.photos import find_photos, split_photos
+from data.images import check_images, open_rgb
+from data.inputs import unique_stems
+from pipelines.holo.apply import Pipeline, as_photo, open_pipeline, solve
+from pipelines.holo.checkpoint import Model, Parts
+from pipelines.holo.options import EvaluateConfig, MethodName
+from pipelines.holo.report import SHOWN, score_table, summary, write_report
+
+
+def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
+    """Score the network beside the classical methods, on the 8-bit files that each would write."""
+    needs_net = any(method.startswith("net") for method in cfg.methods or ())
+    pipeline = open_pipeline(cfg, needs_net, world, parts)
+    model = pipeline.model
+    encoding = cfg.encoding()
+
+    possible = [method for method in get_args(MethodName) if model or not method.startswith("net")]
+    methods = list(dict.fromkeys(cfg.methods or possible))
+    files = _photos_to_score(cfg, model)[: cfg.count]
+    fit = cfg.fit or (model.training["fit"] if model else "cover")
+    run_dir = model.run_dir if model else None
+    output = cfg.output or cfg.run_dir or run_dir or Path("holograms")
+    check_images(files, world)
+    world.print(f"{len(files)} photos by {', '.join(methods)}, {world}: {output / 'report.png'}")
+    if cfg.dry_run:
+        return
+
+    make_folder(output)
+    stems = unique_stems(file.stem for file in files)
+    _warm_up(pipeline, methods)
+
+    def score_photo(index: int) -> tuple[dict[str, dict[str, float]], dict[str, Tensor]]:
+        """Each method's scores, and the photo's pictures for the report."""
+        photo = open_rgb(files[index])
+        scores = {}
+        pictures = {"target": as_photo(dict(zip(pipeline.channels, pipeline.target(photo, fit), strict=True)))}
+        for method in methods:
+            result = pipeline.generate(photo, method, fit=fit, encoding=encoding)
+            scores[method] = result.scores | {"seconds": result.seconds}
+            pictures[method] = result.photo
+            if method == methods[0]:
+                pictures[f"phase, {method}"] = result.phase[:1] / 255
+            if cfg.save_all:
+                records = result.write(output / method, stems[index], source=str(files[index]), method=method)
+                add_records(output / method, records)
+        return scores, pictures if index < SHOWN else {}
+
+    rows, panels = zip(*world.map_items(score_photo, range(len(files)), "photos"), strict=True)
+    if not world.is_main:
+        return
+
+    result = {
+        "version": 1,
+        "weights": {colour.channel: colour.model.origin if colour.model else None for colour in pipeline.colours},
+        "optics": {colour.channel: asdict(colour.propagator.optics) for colour in pipeline.colours},
+        "settings": {"fit": fit, "tuned": cfg.tuned, "iterations": cfg.iterations or "default", "on": str(world)},
+        **summary({method: [row[method] for row in rows] for method in methods}),
+        "items": [{"file": str(file), **row} for file, row in zip(files, rows, strict=True)],
+    }
+    write_json(output / "eval.json", result)
+    metrics = read_metrics(run_dir) if run_dir else []
+    write_report(output / "report.png", result, panels[:SHOWN], metrics)
+    print(score_table(result))
+
+
+def _photos_to_score(cfg: EvaluateConfig, model: Model | None) -> list[Path]:
+    if cfg.data_dir or not model:
+        splits = find_photos(cfg.data_dir)
+        return splits.get("val", splits["train"])
+    trained_on = model.training["data_dir"]
+    _, held_out = split_photos(Path(trained_on) if trained_on else None, model.training["val_images"])
+    return held_out
+
+
+def _warm_up(pipeline: Pipeline, methods: list[MethodName]) -> None:
+    """A first call plans FFTs and picks kernels, which is no part of the time per frame."""
+    white = torch.ones(pipeline.optics.roi, device=pipeline.world.device)
+    for method in methods:
+        for colour in pipeline.colours:
+            solve(method, white, colour, replace(pipeline.cfg, iterations=1), pipeline.world)

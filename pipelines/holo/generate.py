@@ -1,0 +1,50 @@
+"""The `generate` command: photos to phase files."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from common.config import convert
+from common.errors import warn
+from common.files import make_folder
+from common.world import World
+from data.holo.phase_files import add_records, read_records
+from data.images import check_images, list_images, open_rgb
+from data.inputs import find_inputs, unique_stems
+from models.holo.optics import size_text
+from pipelines.holo.apply import open_pipeline
+from pipelines.holo.checkpoint import Parts
+from pipelines.holo.options import GenerateConfig
+from pipelines.holo.report import score_table, summary
+
+
+def write_holograms(cfg: GenerateConfig, world: World, parts: Parts) -> None:
+    """Turn photos into 8-bit phase maps, each with its simulated reconstruction."""
+    files = find_inputs(cfg.photos, list_images, "photos")
+    encoding = replace(cfg.encoding(), panel=cfg.pair("panel"))
+    offset = None if cfg.offset == "auto" else convert(cfg.offset, float, "--offset, unless it is auto,")
+    pipeline = open_pipeline(cfg, cfg.method.startswith("net"), world, parts)
+
+    slm = pipeline.optics.slm
+    if encoding.panel and (encoding.panel[0] < slm[0] or encoding.panel[1] < slm[1]) and world.is_main:
+        warn(f"--panel crops the {size_text(slm)} hologram, and the light of the cut pixels is lost")
+    run_dir = pipeline.model.run_dir if pipeline.model else None
+    output = cfg.output or (run_dir / "generated" if run_dir else Path("holograms"))
+    check_images(files, world)
+    read_records(output)  # so that a foreign optics.json is refused before the work
+    world.print(f"{len(files)} photos by {cfg.method}, {world}: {output}")
+    if cfg.dry_run:
+        return
+
+    make_folder(output)
+    stems = dict(zip(files, unique_stems(file.stem for file in files), strict=True))
+
+    def convert_photo(file: Path) -> tuple[dict[str, Any], dict[str, float]]:
+        result = pipeline.generate(open_rgb(file), cfg.method, fit=cfg.fit, offset=offset, encoding=encoding)
+        records = result.write(output, stems[file], source=str(file), method=cfg.method)
+        return records, result.scores | {"seconds": result.seconds}
+
+    results = world.map_items(convert_photo, files, "holograms")
+    if world.is_main:
+        add_records(output, {name: record for records, _ in results for name, record in records.items()})
+        print(score_table(summary({cfg.method: [scores for _, scores in results]})))

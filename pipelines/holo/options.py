@@ -1,0 +1,72 @@
+"""The flags of `generate`, `reconstruct` and `evaluate`."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from common.config import inputs, option
+from data.holo.phase_files import Encoding, read_lut
+from pipelines.holo.display import Display
+
+MethodName = Literal["net", "net+sgd", "double-phase", "gs", "sgd"]
+Fitting = Literal["cover", "contain", "crop"]
+FITTING = "how a photo fills the ROI: cover resizes and crops it; contain adds black bars; crop keeps its pixels"
+
+
+@dataclass(frozen=True, kw_only=True)
+class FileOptions(Display):
+    """Where phase maps go, and how they are encoded."""
+
+    output: Path | None = option(None, "folder to write to (default: in the run's folder, else holograms/)")
+    invert: bool | None = option(None, "let the grey fall as the phase rises (default: yes)")
+    lut: Path | None = option(None, "a text file with the panel's grey for each of the 256 phase levels")
+
+    def encoding(self, base: Encoding = Encoding()) -> Encoding:  # noqa: B008 (it is frozen)
+        """`base` with the flags laid over it."""
+        inverted = base.inverted if self.invert is None else self.invert
+        lut = read_lut(self.lut) if self.lut else base.lut
+        return replace(base, inverted=inverted, lut=lut)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MethodOptions(FileOptions):
+    """How phases are found."""
+
+    checkpoint: tuple[Path, ...] = option((), "a run folder or checkpoint; repeat the flag to give each colour its own")
+    run_dir: Path | None = option(None, "a run folder, used if it has been trained and there is no --checkpoint")
+    iterations: int | None = option(
+        None, "steps of an iterative method (default: sgd 200, gs 100, net+sgd 10; with --no-tuned 500)", least=0
+    )
+    tuned: bool = option(True, "use our settings for gs and sgd; --no-tuned takes those of Peng et al. 2020")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerateConfig(MethodOptions):
+    """The flags of `generate`."""
+
+    photos: tuple[Path, ...] = inputs("photos, or folders of them")
+    method: MethodName = option(
+        "net", "how to find the phase: net+sgd refines the network's; double-phase, gs and sgd need no checkpoint"
+    )
+    fit: Fitting = option("cover", FITTING)
+    offset: str = option("0", "radians to add to the phase, or auto: what leaves the fewest 2 pi jumps")
+    panel: tuple[int, ...] | None = option(None, "rows and columns to pad the phase files to", least=8, most=8192)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReconstructConfig(FileOptions):
+    """The flags of `reconstruct`."""
+
+    files: tuple[Path, ...] = inputs("phase maps, or folders of them. Ours know their optics; others need the flags")
+    focus: tuple[float, ...] = option((), "distances in cm to simulate, for a focal stack")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluateConfig(MethodOptions):
+    """The flags of `evaluate`."""
+
+    data_dir: Path | None = option(None, "photos to score: its val split, else all (default: those held out)")
+    count: int | None = option(None, "photos to score, from the first on (default: all)", least=1)
+    methods: tuple[MethodName, ...] | None = option(None, "methods to score (default: all that can run)")
+    fit: Fitting | None = option(None, f"{FITTING} (default: as in training)")
+    save_all: bool = option(False, "also write each photo's phase and reconstruction, in a folder for each method")

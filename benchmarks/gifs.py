@@ -12,15 +12,15 @@ from benchmarks.measure import Row, demo_run, duration, interleaved, probe, rati
 from benchmarks.plain_gifs import plain_extract
 from common.errors import require
 from common.world import World
-from data.gifs.dataset import Data
-from data.gifs.model_files import Net, load_model
 from data.gifs.procedural import procedural_shape
 from data.meshes import read_mesh
 from models.gifs.extraction import Extraction, extract
 from models.gifs.scores import score_mesh
-from models.gifs.surface import Mesh, normalised
+from models.surface import Mesh, normalised
+from pipelines.gifs.apply import mesh_of
+from pipelines.gifs.checkpoint import Net, load_model
+from pipelines.gifs.options import Data, ModelOptions
 from tests.jobs import Jobs, outside_path
-from train_gifs import ModelOptions, mesh_of
 
 REAL = ("spot.obj", "camelhead.off", "beetle.obj", "lilium.obj", "truck.obj", "chair_model.obj")
 

@@ -5,7 +5,7 @@ import numpy as np
 from models.gifs.cubes import CORNERS, EDGES, PAIRS, SEPARATES, TRIANGLES
 from models.gifs.extraction import CLAMP, Field
 from models.gifs.lattice import SHIFT, SIDE
-from models.gifs.surface import Mesh
+from models.surface import Mesh
 
 BATCH = 1024  # cubes in one call of the field: a network is never asked about a single cube
 

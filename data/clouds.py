@@ -51,12 +51,21 @@ def read_cloud(path: Path) -> Cloud:
         points = meshes.read_geometry(path).vertices
     else:
         raise InputError(f"{path} is not a point cloud: use one of {', '.join(SUFFIXES)}")
+    return _usable(points, prepared)
+
+
+def cloud_of(values: np.ndarray) -> Cloud:
+    """What `read_cloud` would give if this array were a .npy file."""
+    return _usable(_of_array(values, "the cloud"), prepared=False)
+
+
+def _usable(points: np.ndarray, prepared: bool) -> Cloud:
     finite = np.ascontiguousarray(points[(np.abs(points) < 1e100).all(1)]) + 0.0  # -0.0 is 0.0
     _, first = np.unique(finite.view("V24"), return_index=True)  # as 24 bytes each, points sort much faster
     return Cloud(finite[np.sort(first)], len(points) - len(finite), len(finite) - len(first), prepared)
 
 
-def _of_array(values: np.ndarray, path: Path) -> np.ndarray:
+def _of_array(values: np.ndarray, name: Path | str) -> np.ndarray:
     """N x 3 or wider, 3 x N, an H x W x 3 range image, or records with fields x, y and z."""
     if {"x", "y", "z"} <= set(values.dtype.names or ()):
         values = np.stack([values[axis].ravel() for axis in "xyz"], axis=1)
@@ -64,7 +73,7 @@ def _of_array(values: np.ndarray, path: Path) -> np.ndarray:
     if values.ndim == 2 and 3 <= len(values) <= 9 < values.shape[1]:
         values = values.T
     if values.dtype.kind not in "fiu" or values.ndim not in (2, 3) or values.shape[-1] < 3:
-        raise InputError(f"{path} holds {values.dtype} of shape {values.shape}, not N x 3 numbers")
+        raise InputError(f"{name} holds {values.dtype} of shape {values.shape}, not N x 3 numbers")
     return values[..., :3].reshape(-1, 3).astype(np.float64)
 
 

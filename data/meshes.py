@@ -17,7 +17,7 @@ import numpy as np
 from common.errors import InputError, first_line, require
 from common.files import atomic_write
 from data.text_lines import count_in, open_text
-from models.gifs.surface import EMPTY, Mesh, joined
+from models.surface import EMPTY, Mesh, joined
 
 SUFFIXES = (".obj", ".off", ".ply", ".stl", ".glb", ".gltf")
 MAX_BYTES = 2**31

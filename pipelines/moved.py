@@ -38,6 +38,20 @@ MOVED = {
         "pipelines.ddpm.modes",
         "USING=pipelines.ddpm.original:SHARED_FLAGS",
     ],
+    # GIFS
+    "data.gifs.dataset": ["Data=pipelines.gifs.options:Data"],
+    "data.gifs.model_files": ["pipelines.gifs.checkpoint", "model_facts=pipelines.gifs.checkpoint:model_metadata"],
+    "data.gifs.original": ["pipelines.gifs.original", "translate=pipelines.gifs.original:translate(layer, _settled)"],
+    "data.gifs.preview": ["pipelines.gifs.preview"],
+    "data.gifs.report": ["pipelines.gifs.report"],
+    "data.gifs.scans": ["pipelines.gifs.generate", "MARK=pipelines.gifs.generate:SIGNATURE"],
+    "models.gifs.surface": ["models.surface"],
+    "train_gifs": [
+        "pipelines.gifs.options",
+        "pipelines.gifs.original",
+        "pipelines.gifs.checkpoint",
+        "pipelines.gifs.apply",
+    ],
     # Holograms
     "data.holo.display": ["pipelines.holo.display"],
     "data.holo.model_files": ["pipelines.holo.checkpoint", "model_facts=pipelines.holo.checkpoint:model_metadata"],

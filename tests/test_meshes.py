@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from common.errors import InputError
 from data.gifs.procedural import procedural_shape
 from data.meshes import read_mesh, write_mesh
-from models.gifs.surface import Mesh
+from models.surface import Mesh
 
 # Triangles, and the area when the longest side is 1.
 FILES = {

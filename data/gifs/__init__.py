@@ -1,1 +1,1 @@
-"""Files of train_gifs.py: data sets of shapes, trained models, previews and the report."""
+"""The files of train_gifs.py: data sets of shapes, their training samples, and users' scans."""

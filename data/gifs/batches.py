@@ -12,7 +12,7 @@ from common.errors import InputError, warn
 from common.loader import Batch
 from common.world import World
 from data.gifs.cube_cache import cached_cubes
-from data.gifs.dataset import Data, Splits, checksum, prepare_shapes, split_shapes, without
+from data.gifs.dataset import DataSpec, Splits, checksum, prepare_shapes, split_shapes, without
 from data.gifs.shapes import Shape
 from data.image_cache import cache_folder
 from models.gifs.samples import unpack_cubes
@@ -28,27 +28,34 @@ class PairSamples:
     num_points: int
 
     def batch(self, items: Sequence[int], rngs: Sequence[Generator], count: int) -> Batch:
-        drawn = []
+        """`count` random pairs of each of these shapes. The context is the shape's cloud."""
+        by_shape = []
         for item, rng in zip(items, rngs, strict=True):
-            cloud, pairs = self.shapes[item].cloud(self.num_points), self.shapes[item].pairs()
+            cloud = self.shapes[item].cloud(self.num_points)
+            pairs = self.shapes[item].pairs()
             rows = torch.randint(len(pairs.labels), (count,), generator=rng).numpy()
-            drawn.append([cloud, *(values.take(rows, axis=0) for values in pairs)])
-        return tuple(torch.from_numpy(np.stack(values, dtype=np.float32)) for values in zip(*drawn, strict=True))
+            by_shape.append([cloud, *(values.take(rows, axis=0) for values in pairs)])
+        return tuple(torch.from_numpy(np.stack(values, dtype=np.float32)) for values in zip(*by_shape, strict=True))
 
     def fixed(self, item: int, rng: Generator, count: int) -> Batch:
+        """One shape's batch for validation."""
         return self.batch([item], [rng], count)
 
 
 @dataclass(frozen=True)
 class CubeSamples:
+    """Labelled cubes for the nearest-point network, from the cache."""
+
     shapes: list[Shape]
     cubes: np.ndarray  # (shapes, cubes, *)
 
     def batch(self, items: Sequence[int], rngs: Sequence[Generator], count: int) -> Batch:
+        """`count` random cubes of each of these shapes. The context is each corner's nearest cloud points."""
         rows = torch.stack([torch.randint(self.cubes.shape[1], (count,), generator=rng) for rng in rngs])
         return unpack_cubes(torch.from_numpy(self.cubes[np.array(items)[:, None], rows.numpy()]))
 
     def fixed(self, item: int, rng: Generator, count: int) -> Batch:
+        """One shape's batch for validation: all its cubes."""
         return unpack_cubes(torch.tensor(self.cubes[item : item + 1]))
 
 
@@ -57,19 +64,23 @@ Samples = PairSamples | CubeSamples
 
 @dataclass(frozen=True)
 class TrainingData:
+    """A run's shapes, and the samples of those that it trains and validates on."""
+
     splits: Splits
     train: Samples
     val: Samples
     checksum: str
 
 
-def load_training_data(data: Data, cubes: int | None, world: World, dry_run: bool = False) -> TrainingData:
+def load_training_data(data: DataSpec, cubes: int | None, world: World, dry_run: bool = False) -> TrainingData:
     """Prepare what is missing, unless it is a dry run. `cubes` is their number, or None to train on pairs."""
-    splits, recipe = split_shapes(data, world.is_main), data.recipe(with_pairs=cubes is None)
+    splits = split_shapes(data, world.is_main)
+    recipe = data.recipe(with_pairs=cubes is None)
     if not dry_run:
         needed = [shape for shape in splits["train"] + splits["val"] if not (shape.procedural and cubes)]
         splits = without(splits, prepare_shapes(needed, recipe, world, data.processes))
-    train, val = splits["train"], splits["val"]
+    train = splits["train"]
+    val = splits["val"]
     if not train:
         raise InputError(f"there is no shape to train on in {data.split_file or data.data_dir}")
     if not val and world.is_main:
@@ -81,18 +92,22 @@ def load_training_data(data: Data, cubes: int | None, world: World, dry_run: boo
         digest = checksum(shapes, recipe, world)
         if total is None or not shapes:
             return PairSamples(shapes, data.num_points), digest
-        each, folder = math.ceil(total / len(shapes)), cache_folder(data.cache_dir)
+        each = math.ceil(total / len(shapes))
+        folder = cache_folder(data.cache_dir)
         return CubeSamples(shapes, cached_cubes(shapes, digest, each, folder, data.processes)), digest
 
     for_training, digest = samples(train, cubes)
-    return TrainingData(splits, for_training, samples(val, cubes and min(cubes, VALIDATION_CUBES))[0], digest)
+    for_validation, _ = samples(val, None if cubes is None else min(cubes, VALIDATION_CUBES))
+    return TrainingData(splits, for_training, for_validation, digest)
 
 
 def turned(clouds: Tensor, points: Tensor, rngs: Sequence[Generator]) -> tuple[Tensor, Tensor]:
     """Each shape under one of the cube's 48 symmetries, which change no distance and no label."""
-    draws = [(torch.randperm(3, generator=rng), 2 * torch.randint(2, (3,), generator=rng) - 1) for rng in rngs]
-    clouds, points = (
-        torch.stack([shape[..., axes] * signs for shape, (axes, signs) in zip(values, draws, strict=True)])
-        for values in (clouds, points)
-    )
-    return clouds, points
+    turned_clouds = []
+    turned_points = []
+    for cloud, own_points, rng in zip(clouds, points, rngs, strict=True):
+        axes = torch.randperm(3, generator=rng)
+        signs = 2 * torch.randint(2, (3,), generator=rng) - 1
+        turned_clouds.append(cloud[..., axes] * signs)
+        turned_points.append(own_points[..., axes] * signs)
+    return torch.stack(turned_clouds), torch.stack(turned_points)

@@ -25,7 +25,8 @@ def cached_cubes(shapes: Sequence[Shape], checksum: str, count: int, folder: Pat
         return path.exists() and path.stat().st_size == 2 * math.prod(size)
 
     def cubes_of(shape: Shape) -> bytes:
-        mesh, rng = shape.mesh()[0], np.random.default_rng(key("cubes", shape.name))
+        mesh, _ = shape.mesh()
+        rng = np.random.default_rng(key("cubes", shape.name))
         views = [min(CUBES_A_VIEW, count - start) for start in range(0, count, CUBES_A_VIEW)]
         return b"".join(labelled_cubes(mesh, cubes, rng).tobytes() for cubes in views)
 

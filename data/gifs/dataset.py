@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from common.config import Options, option
 from common.errors import InputError, warn
 from common.files import atomic_write, must_exist
 from common.world import World
@@ -26,59 +25,70 @@ from data.parallel import in_parallel
 SPLITS = ("train", "val", "test")
 Splits = dict[str, list[Shape]]
 OWN_FOLDER = "prepared"
+MADE_UP_HELD_OUT = 12  # shapes each in val and test
 
 
 @dataclass(frozen=True, kw_only=True)
-class Data(Options):
-    """Which shapes there are, and how they are split and prepared."""
+class DataSpec:
+    """Which shapes there are, and how they are split and prepared. pipelines/gifs/options.py explains each field."""
 
-    data_dir: Path | None = option(None, "a folder of meshes, or of shapes that the original prepared", free=True)
-    builtin_shapes: int = option(0, "without --data-dir, train on this many made-up shapes", least=0, most=10**5)
-    input_data_glob: str | None = option(None, "the meshes below --data-dir, such as /*/model.obj", free=True)
-    prepared_dir: Path | None = option(None, "for the prepared files (default: inside --data-dir)", free=True)
-    split_file: Path | None = option(None, "an .npz of train, val and test; written if it is not there", free=True)
-    class_folders: str | None = option(None, "split each of these folders by itself, such as /*/", free=True)
-    r_val: float = option(0.1, "share of the shapes to validate on", least=0, most=1)
-    r_test: float = option(0.2, "share to test on", least=0, most=1)
-    n_val: int | None = option(None, "instead of --r-val", least=0)
-    n_test: int | None = option(None, "instead of --r-test", least=0)
-    num_points: int = option(10_000, "of a shape's input cloud", least=100, most=10**6)
-    pairs: int = option(100_000, "labelled pairs to prepare for each shape", least=100, most=10**7)
-    input_res: int = option(256, "voxels along a side of the grid encoder's input", least=2, most=1024)
-    bb_min: float = option(-0.5, "where the first voxel lies")
-    bb_max: float = option(0.5, "and the last")
-    num_cpus: int = option(-1, "processes that prepare data on each rank; -1 is one a core", least=-1, free=True)
-    cache_dir: Path | None = option(None, "for made-up shapes and cubes (default: ~/.cache/quintet)", free=True)
+    data_dir: Path | None
+    builtin_shapes: int
+    input_data_glob: str | None
+    prepared_dir: Path | None
+    split_file: Path | None
+    class_folders: str | None
+    r_val: float
+    r_test: float
+    n_val: int | None
+    n_test: int | None
+    num_points: int
+    pairs: int
+    input_res: int
+    bb_min: float
+    bb_max: float
+    num_cpus: int
+    cache_dir: Path | None
 
     def recipe(self, with_pairs: bool = True) -> Recipe:
+        """What to prepare for each shape."""
         if self.bb_min >= self.bb_max:
             raise InputError("--bb-min must be below --bb-max")
-        return Recipe(self.input_res, self.num_points, self.pairs * with_pairs, (self.bb_min, self.bb_max))
+        pairs = self.pairs if with_pairs else 0
+        return Recipe(self.input_res, self.num_points, pairs, (self.bb_min, self.bb_max))
 
     @property
     def processes(self) -> int | None:
+        """How many processes prepare shapes on each rank. None is one for each core."""
         return self.num_cpus if self.num_cpus > 0 else None
 
 
-def find_shapes(data: Data) -> list[Shape]:
+def find_shapes(data: DataSpec) -> list[Shape]:
     """Sorted by name. A mesh that has a folder to itself is prepared there, as by the original; others in prepared/."""
-    if (root := data.data_dir) is None:
+    root = data.data_dir
+    if root is None:
         raise InputError("there is no data: give --data-dir (or try --config demo)")
     must_exist(root, "--data-dir")
     if not root.is_dir():
         raise InputError(f"--data-dir {root} is a file: give the folder that holds the meshes")
+
     files = _matches(root, data.input_data_glob) if data.input_data_glob else list_files(root)
     sources = [path for path in files if path.suffix.lower() in meshes.SUFFIXES and not path.name.endswith(SCALED)]
-    per_folder, shapes = Counter(path.parent for path in sources), []
+    per_folder = Counter(path.parent for path in sources)
+    shapes = []
     for path in sources:
         alone = per_folder[path.parent] == 1 and path.parent != root
         name = Path(os.path.relpath(path.parent if alone else path, root)).as_posix()
         home = data.prepared_dir or (root if alone else root / OWN_FOLDER)
         shapes.append(Shape(name, home / name, path))
+
     # Prepared files count without their mesh, unless we prepared them and the mesh has since been taken out of the set.
-    files = list_files(root) if data.input_data_glob and not shapes else files
-    folders = {path.parent for path in files if CLOUD.fullmatch(path.name)} - per_folder.keys()
-    shapes += [Shape(_name_of(one, root), one) for one in folders if not (sources and (one / RECORD).exists())]
+    if data.input_data_glob and not shapes:
+        files = list_files(root)
+    for folder in {path.parent for path in files if CLOUD.fullmatch(path.name)} - per_folder.keys():
+        taken_out = sources and (folder / RECORD).exists()
+        if not taken_out:
+            shapes.append(Shape(_name_of(folder, root), folder))
     if not shapes:
         where = f"{root}{data.input_data_glob or ''}"
         raise InputError(f"no meshes ({', '.join(meshes.SUFFIXES)}) or prepared shapes found in {where}")
@@ -93,45 +103,71 @@ def _matches(root: Path, pattern: str) -> list[Path]:
     return sorted(root / name for name in glob.glob(pattern.lstrip("/"), root_dir=root, recursive=True))  # noqa: PTH207
 
 
-def split_shapes(data: Data, speak: bool = True) -> Splits:
+def split_shapes(data: DataSpec, speak: bool = True) -> Splits:
     """As --split-file says. Otherwise in order, with no shuffle: first train, then val, then test."""
     if data.data_dir is None and data.builtin_shapes:
-        folder = cache_folder(data.cache_dir) / f"shapes-{VERSION}"
-        sizes = data.builtin_shapes, *(12 if count is None else count for count in (data.n_val, data.n_test))
-        names = {split: [f"{split}-{i:05d}" for i in range(size)] for split, size in zip(SPLITS, sizes, strict=True)}
-        return {split: [Shape(name, folder / name, procedural=True) for name in names[split]] for split in SPLITS}
+        return _made_up_splits(data)
     shapes = find_shapes(data)
     if data.split_file and data.split_file.exists():
         return _read_split(data.split_file, shapes, speak)
-    groups = [shapes]
-    if data.class_folders and data.data_dir:
-        classes = [f"{_name_of(folder, data.data_dir)}/" for folder in _matches(data.data_dir, data.class_folders)]
-        groups = [group for name in classes if (group := [one for one in shapes if one.name.startswith(name)])]
-        if not groups:
-            raise InputError(f"--class-folders {data.class_folders} matches no folder of shapes in {data.data_dir}")
+
     splits: Splits = {split: [] for split in SPLITS}
-    for group in groups:
+    for group in _by_class(shapes, data):
         val = int(data.r_val * len(group)) if data.n_val is None else data.n_val
         test = int(data.r_test * len(group)) if data.n_test is None else data.n_test
-        if (train := len(group) - val - test) < 0:
+        train = len(group) - val - test
+        if train < 0:
             raise InputError(f"{val} validation and {test} test shapes are more than the {len(group)} there are")
-        for split, part in zip(SPLITS, (group[:train], group[train : train + val], group[train + val :]), strict=True):
-            splits[split] += part
+        splits["train"] += group[:train]
+        splits["val"] += group[train : train + val]
+        splits["test"] += group[train + val :]
     return splits
 
 
+def _made_up_splits(data: DataSpec) -> Splits:
+    folder = cache_folder(data.cache_dir) / f"shapes-{VERSION}"
+    sizes = {
+        "train": data.builtin_shapes,
+        "val": MADE_UP_HELD_OUT if data.n_val is None else data.n_val,
+        "test": MADE_UP_HELD_OUT if data.n_test is None else data.n_test,
+    }
+    splits = {}
+    for split, size in sizes.items():
+        names = [f"{split}-{index:05d}" for index in range(size)]  # a name seeds its shape
+        splits[split] = [Shape(name, folder / name, procedural=True) for name in names]
+    return splits
+
+
+def _by_class(shapes: list[Shape], data: DataSpec) -> list[list[Shape]]:
+    """The groups that are split each by itself."""
+    if not (data.class_folders and data.data_dir):
+        return [shapes]
+    groups = []
+    for folder in _matches(data.data_dir, data.class_folders):
+        prefix = f"{_name_of(folder, data.data_dir)}/"
+        group = [shape for shape in shapes if shape.name.startswith(prefix)]
+        if group:
+            groups.append(group)
+    if not groups:
+        raise InputError(f"--class-folders {data.class_folders} matches no folder of shapes in {data.data_dir}")
+    return groups
+
+
 def _read_split(path: Path, shapes: list[Shape], speak: bool) -> Splits:
-    """Its entries are folders, relative to wherever it was made, so a shape is the one whose name ends the entry."""
-    by_name, keys, missing = {shape.name: shape for shape in shapes}, npz_keys(path), []
-    if not set(keys) & set(SPLITS):
+    keys = npz_keys(path)
+    present = [split for split in SPLITS if split in keys]
+    if not present:
         raise InputError(f"--split-file {path} has none of the arrays {', '.join(SPLITS)}")
+
+    by_name = {shape.name: shape for shape in shapes}
     splits: Splits = {split: [] for split in SPLITS}
-    for split in filter(keys.__contains__, SPLITS):
+    missing = []
+    for split in present:
         entries = read_array(path, split, most_bytes=2**28).ravel()
-        for entry in map(os.fsdecode, entries.tolist() if entries.dtype.kind in "SU" else map(str, entries)):
-            parts = Path(entry.replace("\\", "/")).parts
-            endings = ("/".join(parts[start:]) for start in range(len(parts)))
-            if shape := next((by_name[name] for name in endings if name in by_name), None):
+        texts = entries.tolist() if entries.dtype.kind in "SU" else [str(entry) for entry in entries]
+        for entry in map(os.fsdecode, texts):
+            shape = _shape_of_entry(entry, by_name)
+            if shape:
                 splits[split].append(shape)
             else:
                 missing.append(entry)
@@ -142,20 +178,33 @@ def _read_split(path: Path, shapes: list[Shape], speak: bool) -> Splits:
     return splits
 
 
+def _shape_of_entry(entry: str, by_name: dict[str, Shape]) -> Shape | None:
+    """An entry is a folder, relative to wherever the file was made. So its shape is the one whose name ends it."""
+    parts = Path(entry.replace("\\", "/")).parts
+    for start in range(len(parts)):
+        name = "/".join(parts[start:])
+        if name in by_name:
+            return by_name[name]
+    return None
+
+
 def write_split(path: Path, splits: Splits) -> None:
-    folders: dict[str, Any] = {
-        split: np.array([str(shape.folder) for shape in splits[split] if not failed(shape)], str) for split in SPLITS
-    }
+    """Write a split file as the original does: an array of folders for each split."""
+    folders: dict[str, Any] = {}
+    for split in SPLITS:
+        folders[split] = np.array([str(shape.folder) for shape in splits[split] if not failed(shape)], str)
     with atomic_write(path) as file:
         np.savez(file, **folders)
 
 
 def failed(shape: Shape) -> bool:
+    """Whether an earlier try to prepare it found the mesh unusable."""
     return "error" in (shape.record() or {})
 
 
 def prepare_shapes(shapes: Sequence[Shape], recipe: Recipe, world: World, procs: int | None = None) -> set[str]:
     """Each rank takes its share. Lists the shapes that cannot be prepared, and returns their names."""
+    # The ranks take shapes in turn, not in blocks, because those that an interrupted job left undone lie together.
     missing = [shape for shape in shapes[world.rank :: world.size] if not shape.is_prepared(recipe)]
     try:
         errors = list(in_parallel(partial(Shape.prepare, recipe=recipe), missing, "preparing", procs))
@@ -163,20 +212,23 @@ def prepare_shapes(shapes: Sequence[Shape], recipe: Recipe, world: World, procs:
         raise InputError(f"{error} --prepared-dir keeps the prepared files apart from the meshes.") from None
     mine = {shape.name: error for shape, error in zip(missing, errors, strict=True) if error}
     problems = {name: error for theirs in world.gather(mine) for name, error in theirs.items()}
-    for name in sorted(problems) if world.is_main else ():
-        warn(f"left out: {problems[name]}")
+    if world.is_main:
+        for name in sorted(problems):
+            warn(f"left out: {problems[name]}")
     return set(problems)
 
 
 def without(splits: Splits, names: set[str]) -> Splits:
+    """The splits, less the shapes with these names."""
     return {split: [shape for shape in shapes if shape.name not in names] for split, shapes in splits.items()}
 
 
 def checksum(shapes: Sequence[Shape], recipe: Recipe, world: World) -> str:
-    """It survives a move of the data."""
-    sums = world.map(lambda part: [shapes[index].checksum(recipe) for index in part], len(shapes), 1)
+    """A checksum of what training reads of these shapes. It survives a move of the data."""
+    sums = world.map_items(lambda shape: [shape.checksum(recipe)], shapes)  # stored checksums are of these lists
     return hashlib.blake2b(repr(sums).encode(), digest_size=8).hexdigest()
 
 
 def describe(splits: Splits) -> str:
+    """The sizes of the splits, for a message."""
     return ", ".join(f"{len(splits[split]):,} {split}" for split in SPLITS) + " shapes"

@@ -7,7 +7,7 @@ from scipy.spatial.transform import Rotation
 
 from common.seeding import key
 from models.gifs.samples import log_uniform
-from models.gifs.surface import Mesh, joined, normalised, unit
+from models.surface import Mesh, joined, normalised, unit
 
 Rng = np.random.Generator
 KINDS = {"sheet": 0.2, "box": 0.25, "ball": 0.3, "cylinder": 0.15, "torus": 0.1}
@@ -35,20 +35,22 @@ def _rotation(rng: Rng) -> np.ndarray:
 def _part(size: float, rng: Rng) -> Mesh:
     kind = rng.choice(list(KINDS), p=list(KINDS.values()))
     axes = size * np.array([1, log_uniform(rng, 0.3, 1), log_uniform(rng, 0.3, 1)])
-    if kind not in ("sheet", "torus") and (thin := rng.random()) < 0.35:
-        plate = axes[0], axes[1], log_uniform(rng, 0.003, 0.03)
-        axes = np.array(plate if thin < 0.2 else (*(log_uniform(rng, 0.006, 0.04) for _ in "xy"), size))
+    if kind not in ("sheet", "torus"):
+        axes = _perhaps_thin(axes, size, rng)
     gap = log_uniform(rng, 0.008, 0.06)
-    depths = gap * np.arange(1 + (rng.random() < 0.25) * rng.choice([1, 1, 2]))  # of its layers
+    is_layered = rng.random() < 0.25
+    inner_layers = rng.choice([1, 1, 2])
+    depths = gap * np.arange(1 + inner_layers if is_layered else 1)  # of its layers
 
     if kind == "sheet":
         u, v = _square(32, 32)
         layers = [_surface(axes[0] * u, axes[1] * v, 0 * u + depth) for depth in depths]
     elif kind == "torus":
-        ring = size / (1 + (ratio := log_uniform(rng, 0.05, 0.5)))
+        ratio = log_uniform(rng, 0.05, 0.5)  # of the tube's radius to the ring's
+        ring = size / (1 + ratio)
         layers = [_torus(ring, ring * ratio + depth) for depth in depths]
     else:
-        solid = _cylinder(rng) if kind == "cylinder" else _box(10) if kind == "box" else _ball(rng.choice([2, 2, 4]))
+        solid = _solid(kind, rng)
         layers = [Mesh(solid.vertices * np.maximum(axes - depth, 0.2 * axes), solid.triangles) for depth in depths]
     vertices, triangles = joined(layers)
 
@@ -59,6 +61,25 @@ def _part(size: float, rng: Rng) -> Mesh:
         for frequency, most in ((2, 0.3), (7, 0.2)):
             vertices = vertices + rng.uniform(0, most) * _wave(vertices, frequency / size, rng)
     return Mesh(vertices, triangles)
+
+
+def _perhaps_thin(axes: np.ndarray, size: float, rng: Rng) -> np.ndarray:
+    """A solid's half-axes: those of a plate in 20% of cases, and of a rod in 15%."""
+    choice = rng.random()
+    if choice >= 0.35:
+        return axes
+    thickness = log_uniform(rng, 0.003, 0.03)
+    if choice < 0.2:
+        return np.array([axes[0], axes[1], thickness])
+    return np.array([log_uniform(rng, 0.006, 0.04), log_uniform(rng, 0.006, 0.04), size])
+
+
+def _solid(kind: str, rng: Rng) -> Mesh:
+    if kind == "cylinder":
+        return _cylinder(rng)
+    if kind == "box":
+        return _box(10)
+    return _ball(rng.choice([2, 2, 4]))
 
 
 def _wave(points: np.ndarray, frequency: float, rng: Rng) -> np.ndarray:
@@ -74,7 +95,10 @@ def _square(rows: int, columns: int) -> tuple[np.ndarray, ...]:
 def _surface(*coordinates: np.ndarray) -> Mesh:
     """From x, y and z on a grid."""
     numbers = np.arange(coordinates[0].size).reshape(coordinates[0].shape)
-    a, b, c, d = numbers[:-1, :-1], numbers[1:, :-1], numbers[1:, 1:], numbers[:-1, 1:]
+    a = numbers[:-1, :-1]  # a, b, c and d go round each cell
+    b = numbers[1:, :-1]
+    c = numbers[1:, 1:]
+    d = numbers[:-1, 1:]
     return Mesh(np.stack(coordinates, axis=-1).reshape(-1, 3), np.stack([a, b, c, a, c, d], axis=-1).reshape(-1, 3))
 
 
@@ -92,7 +116,8 @@ def _cylinder(rng: Rng) -> Mesh:
     def turned(radius: np.ndarray, angle: np.ndarray, height: np.ndarray) -> Mesh:
         return _surface(radius * np.cos(math.pi * angle), radius * np.sin(math.pi * angle), height)
 
-    top, (angle, height) = rng.random() if rng.random() < 0.5 else 1, _square(32, 20)
+    top = rng.random() if rng.random() < 0.5 else 1  # its radius there: below 1, a cone
+    angle, height = _square(32, 20)
     wall = turned(1 + (top - 1) * (height + 1) / 2, angle, height)
     angle, out = _square(32, 6)
     caps = [turned(radius * (out + 1) / 2, angle, 0 * out + z) for radius, z in ((1, -1), (top, 1))]

@@ -27,15 +27,19 @@ from data.array_files import read_array, reading
 from data.gifs.procedural import procedural_shape
 from data.meshes import read_mesh, write_mesh
 from models.gifs.samples import Pairs, labelled_pairs
-from models.gifs.surface import Frame, Mesh, normalised
+from models.surface import Frame, Mesh, normalised
 
 VERSION = 1
-SCALED, LABELS, RECORD = "_scaled.off", "labels_gifs.npz", "prepared.json"
+SCALED = "_scaled.off"
+LABELS = "labels_gifs.npz"
+RECORD = "prepared.json"
 CLOUD = re.compile(r"voxelized_point_cloud_(\d+)res_(\d+)points\.npz")
 
 
 @dataclass(frozen=True)
 class Recipe:
+    """What to prepare for each shape."""
+
     input_res: int
     num_points: int
     pairs: int  # 0 prepares none
@@ -44,6 +48,8 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Shape:
+    """Where a shape's mesh and its prepared files are. Nothing is read until it is asked for."""
+
     name: str  # its place in the data set, with / between folders
     folder: Path  # of its prepared files
     source: Path | None = None  # None if it is procedural, or only its prepared files are there
@@ -51,13 +57,12 @@ class Shape:
 
     @property
     def stem(self) -> str:
-        """For its output files."""
-        return (
-            self.name.removesuffix(self.source.suffix if self.source else "").replace("/", "_").lstrip(".") or "shape"
-        )
+        """The name of its output files."""
+        name = self.name.removesuffix(self.source.suffix) if self.source else self.name
+        return name.replace("/", "_").lstrip(".") or "shape"
 
     def record(self) -> dict[str, Any] | None:
-        """None if the files are not ours; empty if they are of another mesh than the source is now."""
+        """Its prepared.json. None if the files are not ours; empty if they are of another mesh than the source."""
         try:
             record = dict(json.loads((self.folder / RECORD).read_bytes()))
         except (FileNotFoundError, NotADirectoryError):
@@ -75,7 +80,8 @@ class Shape:
     def _stamp(self) -> list[int] | None:
         if self.source:
             with suppress(OSError):
-                return [(status := self.source.stat()).st_size, status.st_mtime_ns]
+                status = self.source.stat()
+                return [status.st_size, status.st_mtime_ns]
         return None
 
     def _hash(self) -> str | None:
@@ -91,16 +97,21 @@ class Shape:
 
     def _cloud_file(self, count: int) -> Path | None:
         """Any resolution will do: the voxels are made from the points."""
-        sizes = {path: int(name[2]) for path in self._files("vox*.npz") if (name := CLOUD.fullmatch(path.name))}
-        return min((path for path in sizes if sizes[path] >= count), key=sizes.__getitem__, default=None)
+        large_enough = {}
+        for path in self._files("vox*.npz"):
+            name = CLOUD.fullmatch(path.name)
+            if name and int(name[2]) >= count:
+                large_enough[path] = int(name[2])
+        return min(large_enough, key=lambda path: large_enough[path], default=None)
 
     def mesh(self) -> tuple[Mesh, Frame]:
-        """In the unit frame, and the way back to the source's."""
+        """The mesh in the unit frame, and the way back to the source's."""
         if self.procedural:
             return procedural_shape(self.name), Frame()
-        record = self.record()
-        if (record is None or self.source is None) and (scaled := self._files(f"*{SCALED}")):
-            return read_mesh(scaled[0]), self.frame()
+        if self.record() is None or self.source is None:
+            scaled = self._files(f"*{SCALED}")
+            if scaled:
+                return read_mesh(scaled[0]), self.frame()
         if self.source is None:
             raise InputError(f"{self.folder} has no mesh, and no *{SCALED}")
         mesh = read_mesh(self.source)
@@ -111,16 +122,19 @@ class Shape:
 
     def frame(self) -> Frame:
         """The way back to the source's frame, if that is known."""
-        if "scale" in (record := self.record() or {}):
+        record = self.record() or {}
+        if "scale" in record:
             return Frame(tuple(record["centre"]), record["scale"])
         return normalised(read_mesh(self.source))[1] if self.source else Frame()
 
     def has_mesh(self) -> bool:
+        """Whether there is a true surface to sample and to score against."""
         return bool(self.procedural or self.source or self._files(f"*{SCALED}"))
 
     def cloud(self, count: int) -> np.ndarray:
         """(count, 3) in the unit frame: the prepared cloud, or the one that `prepare` would write."""
-        if path := self._cloud_file(count):
+        path = self._cloud_file(count)
+        if path:
             return _numbers(path, "point_cloud", 3, least=count)[:count].astype(np.float64)
         if not self.has_mesh():
             raise InputError(f"{self.folder} has no cloud of --num-points {count}, and no mesh to sample one from")
@@ -130,8 +144,11 @@ class Shape:
         return mesh.sample(count, np.random.default_rng(key("cloud", self.name)))[0].astype(np.float32)
 
     def pairs(self) -> Pairs:
+        """Its labelled pairs, from the prepared file."""
         path = self.folder / LABELS
-        points, distances, labels = (_numbers(path, *spec) for spec in (("pairs", 6), ("df", 2), ("labels", 1)))
+        points = _numbers(path, "pairs", 6)
+        distances = _numbers(path, "df", 2)
+        labels = _numbers(path, "labels", 1)
         if not len(points) == len(distances) == len(labels):
             raise InputError(f"{path}: pairs, df and labels differ in length")
         return Pairs(points.reshape(-1, 2, 3), distances, labels)
@@ -141,17 +158,19 @@ class Shape:
         if self.procedural:
             return self.name
         wanted = {self._cloud_file(recipe.num_points): ["point_cloud"]}
+        if recipe.pairs:
+            wanted[self.folder / LABELS] = ["pairs", "df", "labels"]
         sums = []
-        for path, keys in (
-            wanted | ({self.folder / LABELS: ["pairs", "df", "labels"]} if recipe.pairs else {})
-        ).items():
+        for path, keys in wanted.items():
             with reading(path or self.folder), zipfile.ZipFile(path or self.folder) as archive:
-                if missing := [name for name in keys if f"{name}.npy" not in archive.namelist()]:
+                missing = [name for name in keys if f"{name}.npy" not in archive.namelist()]
+                if missing:
                     raise ValueError(f"it has no array {missing[0]!r}. Delete it, and it is prepared again.")
                 sums += [archive.getinfo(f"{name}.npy").CRC for name in keys]
         return str(sums)
 
     def is_prepared(self, recipe: Recipe) -> bool:
+        """Whether all that the recipe asks for is there and up to date."""
         return bool(self._cloud_file(recipe.num_points)) and self._has_pairs(recipe)
 
     def _has_pairs(self, recipe: Recipe) -> bool:
@@ -165,7 +184,8 @@ class Shape:
             return self._prepare(recipe)
 
     def _prepare(self, recipe: Recipe) -> str | None:
-        record, source = self.record(), {"version": VERSION, "stamp": self._stamp(), "hash": self._hash()}
+        record = self.record()
+        source = {"version": VERSION, "stamp": self._stamp(), "hash": self._hash()}
         foreign = record is None and any(self._files(name) for name in (LABELS, "vox*.npz", f"*{SCALED}"))
         try:
             mesh, frame = self.mesh()
@@ -173,13 +193,15 @@ class Shape:
             if self.source and not foreign:
                 write_json(self.folder / RECORD, source | {"error": str(error)})
             return str(error)
-        if not foreign and "scale" not in (record := record or {}):
+
+        if not foreign and "scale" not in (record or {}):
             write_json(self.folder / RECORD, {"version": VERSION})  # from here on, the files in the folder are ours
             for pattern in (LABELS, "voxelized_point_cloud_*res_*points.npz"):
                 for outdated in self.folder.glob(pattern):
                     outdated.unlink()
             write_mesh(self.folder / f"{self.source.stem if self.source else 'shape'}{SCALED}", mesh)
-            write_json(self.folder / RECORD, record := source | asdict(frame) | {"pairs": 0})
+            record = source | asdict(frame) | {"pairs": 0}
+            write_json(self.folder / RECORD, record)
         for leftover in self.folder.glob(f".*{PARTIAL}"):
             leftover.unlink(missing_ok=True)
 
@@ -188,24 +210,25 @@ class Shape:
             with atomic_write(self.folder / name) as file:
                 np.savez_compressed(file, **_cloud_arrays(self._sampled(mesh, recipe.num_points), recipe))
         if not self._has_pairs(recipe):
-            points, distances, labels = labelled_pairs(
-                mesh, recipe.pairs, np.random.default_rng(key("pairs", self.name))
-            )
-            if not np.isfinite(distances).all():
+            pairs = labelled_pairs(mesh, recipe.pairs, np.random.default_rng(key("pairs", self.name)))
+            if not np.isfinite(pairs.distances).all():
                 return f"{self.source or self.folder}: a distance to it is not a finite number"
-            arrays = {"pairs": points, "grid_coords": 2 * points[..., ::-1], "df": distances, "labels": labels}
-            flat: dict[str, Any] = {
-                name: rows.reshape(len(rows), -1).astype(np.float32) for name, rows in arrays.items()
-            }
             with atomic_write(self.folder / LABELS) as file:
-                np.savez(file, **flat)
+                np.savez(file, **_pair_arrays(pairs))
             if record:
                 write_json(self.folder / RECORD, record | {"pairs": recipe.pairs})
         return None
 
 
+def _pair_arrays(pairs: Pairs) -> dict[str, Any]:
+    grid_coords = 2 * pairs.points[..., ::-1]  # (z, y, x) in [-1, 1], for the original's grid_sample
+    arrays = {"pairs": pairs.points, "grid_coords": grid_coords, "df": pairs.distances, "labels": pairs.labels}
+    return {name: rows.reshape(len(rows), -1).astype(np.float32) for name, rows in arrays.items()}
+
+
 def _cloud_arrays(cloud: np.ndarray, recipe: Recipe) -> dict[str, Any]:
-    (low, high), side = recipe.box, recipe.input_res
+    low, high = recipe.box
+    side = recipe.input_res
     occupied = np.zeros((side, side, side), bool)
     voxels = np.rint((cloud.astype(np.float64) - low) / (high - low) * (side - 1)).clip(0, side - 1).astype(int)
     occupied[tuple(voxels.T)] = True

@@ -8,6 +8,9 @@ from scipy.spatial import KDTree
 
 from models.gifs.lattice import SIDE, STRIDES
 
+# Among random points on a surface, the disc out to the 16th neighbour has this median area, in areas per point.
+MEDIAN_DISC = 15.67
+
 
 def isolation(points: np.ndarray) -> np.ndarray:
     """(N,): each point's distance to its eighth neighbour, over the median of that."""
@@ -19,7 +22,7 @@ def isolation(points: np.ndarray) -> np.ndarray:
 def spacing(points: np.ndarray) -> float:
     """The square root of the surface's area per point, if they lie at random."""
     reach = KDTree(points, balanced_tree=False).query(points[:: max(len(points) // 2000, 1)], [17])[0]
-    return float(np.median(reach)) * math.sqrt(math.pi / 15.67)  # the median of a gamma(16) variable
+    return float(np.median(reach)) * math.sqrt(math.pi / MEDIAN_DISC)
 
 
 def suited_resolution(points: np.ndarray) -> int:
@@ -33,11 +36,12 @@ def unsupported(places: np.ndarray, points: np.ndarray) -> np.ndarray:
     gaps, nearest = tree.query(places, workers=torch.get_num_threads())
     far = gaps > spacing(points)
     # At a rim the neighbours fill only half a disc, so this is the spacing there too.
-    far[far] = gaps[far] > tree.query(points[nearest[far]], [17])[0][:, 0] * math.sqrt(math.pi / 15.67 / 2)
+    far[far] = gaps[far] > tree.query(points[nearest[far]], [17])[0][:, 0] * math.sqrt(math.pi / MEDIAN_DISC / 2)
     return far
 
 
 def thinned(points: np.ndarray, cell: float) -> np.ndarray:
     """The mean of the points in each cell of a grid, which also averages out noise."""
-    cells = np.unique(((points - points.min(0)) / cell).astype(np.int64) @ STRIDES, return_inverse=True)[1]
+    numbers = ((points - points.min(0)) / cell).astype(np.int64) @ STRIDES
+    _, cells = np.unique(numbers, return_inverse=True)
     return np.stack([np.bincount(cells, axis) for axis in points.T], axis=1) / np.bincount(cells)[:, None]

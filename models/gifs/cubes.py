@@ -15,7 +15,7 @@ EDGES = [(a, b) for a, b in PAIRS.tolist() if (a ^ b).bit_count() == 1]  # 12
 # Face 2 axis + side. Opposite faces list their corners in the same order, so neighbouring cubes read a face alike.
 FACES = [[c for c in range(8) if CORNERS[c, axis] == side] for axis in range(3) for side in (0, 1)]
 
-LABELS = 2 * np.arange(128)[:, None] >> np.arange(8) & 1  # (128, 8); the first, which cuts nothing, wins ties
+LABELS = (2 * np.arange(128)[:, None] >> np.arange(8)) & 1  # (128, 8); the first, which cuts nothing, wins ties
 SEPARATES = (LABELS[:, PAIRS[:, 0]] != LABELS[:, PAIRS[:, 1]]).astype(np.float32)  # (128, 28)
 # (128, 6): which of its 8 patterns of cuts a labelling gives each face. 0 is uncut.
 PATTERNS = np.stack([(LABELS[:, face[1:]] != LABELS[:, face[:1]]) @ (1, 2, 4) for face in FACES], axis=1)
@@ -37,7 +37,10 @@ def _loops(labels: list[int]) -> list[list[Edge]]:
     loops: list[list[Edge]] = []
     while joined:
         loop = [min(joined)]
-        while onward := [edge for edge in joined.pop(loop[-1]) if edge in joined]:
+        while True:
+            onward = [edge for edge in joined.pop(loop[-1]) if edge in joined]
+            if not onward:
+                break
             loop.append(onward[0])
         loops.append(loop)
     return loops

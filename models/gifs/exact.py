@@ -8,7 +8,7 @@ import numpy as np
 
 from common.errors import require
 from models.gifs.extraction import Flags
-from models.gifs.surface import Mesh, unit
+from models.surface import Mesh, unit
 
 
 class Exact:
@@ -35,6 +35,7 @@ class Exact:
         return None
 
     def distances(self, points: np.ndarray) -> np.ndarray:
+        """(N,): from each point (N, 3) to the nearest place on the mesh."""
         squares = self._tree.squared_distance(self.vertices, self.triangles, np.ascontiguousarray(points, np.float64))
         return np.sqrt(squares[0]).ravel()
 

@@ -10,8 +10,8 @@ from models.gifs.clouds import unsupported
 from models.gifs.cubes import CORNERS, EDGES, PAIRS, TRIANGLES
 from models.gifs.labelling import agreed_labellings, own_labellings
 from models.gifs.lattice import CORNER_STEPS, STRIDES, Lattice, indices
-from models.gifs.surface import EMPTY, Mesh, unit
 from models.gifs.topology import cleaned, oriented, trimmed, with_smooth_rims
+from models.surface import EMPTY, Mesh, unit
 
 # A field takes points (N, 3). It gives their distances to the surface (N,), and a function from two arrays of indices
 # into those points to the chance that the surface lies between each two. So a network encodes each point once.
@@ -26,11 +26,13 @@ DIRECTIONS, PAIR_DIRECTIONS = np.unique(CORNERS[PAIRS[:, 1]] - CORNERS[PAIRS[:, 
 
 @dataclass(frozen=True)
 class Extraction:
-    resolution: int = 120
+    """The settings of `extract`."""
+
+    resolution: int = 120  # cubes along a side
     reach: float = 1.5  # tau: a coarse cube is split if its centre is within this many sides. Exactly, 0.87 would do.
-    agreement: bool = True
+    agreement: bool = True  # whether neighbouring cubes agree on their common face
     clean: bool = True
-    refine: int = 0
+    refine: int = 0  # steps
 
 
 def extract(field: Field, how: Extraction, cloud: np.ndarray | None = None) -> Mesh:
@@ -65,7 +67,8 @@ def cubes_near_surface(field: Field, lattice: Lattice, reach: float) -> np.ndarr
     starts = np.arange(0, lattice.resolution, size)
     cubes = np.stack(np.meshgrid(starts, starts, starts), axis=-1).reshape(-1, 3) @ STRIDES
     while size > 1 and len(cubes):
-        side, size = size * lattice.step, size // 2
+        side = size * lattice.step
+        size //= 2
         near = _distances(field, lattice.positions(cubes) + side / 2) < min(reach * side, 0.99 * CLAMP)
         cubes = (cubes[near, None] + size * CORNER_STEPS).ravel()
         cubes = cubes[indices(cubes).max(1) < lattice.resolution]
@@ -78,12 +81,14 @@ def read_cubes(field: Field, lattice: Lattice, cubes: np.ndarray) -> tuple[np.nd
     corners = corners.reshape(8, -1).T
     distances, flags_between = field(lattice.positions(nodes))
     near = distances[corners].min(1) < min(lattice.step, 0.99 * CLAMP)
-    cubes, corners = cubes[near], corners[near]
+    cubes = cubes[near]
+    corners = corners[near]
 
     pairs = corners[:, PAIRS[:, 0]] * len(DIRECTIONS) + PAIR_DIRECTIONS.ravel()  # (N, 28)
     other_end = np.full(len(nodes) * len(DIRECTIONS), -1)
     other_end[pairs] = corners[:, PAIRS[:, 1]]
-    asked, flags = np.flatnonzero(other_end >= 0), np.zeros(len(other_end), np.float32)
+    asked = np.flatnonzero(other_end >= 0)
+    flags = np.zeros(len(other_end), np.float32)
     if len(asked):
         flags[asked] = flags_between(asked // len(DIRECTIONS), other_end[asked])
     return cubes, distances[corners], flags[pairs]
@@ -96,8 +101,13 @@ def triangulate(lattice: Lattice, cubes: np.ndarray, distances: np.ndarray, labe
     owners = owners.repeat(3)
     names = 8 * (cubes[owners] + CORNER_STEPS[low]) + (low ^ high)  # an edge is its lower node and its axis
     _, first, triangles = np.unique(names, return_index=True, return_inverse=True)
-    owners, low, high = owners[first], low[first], high[first]
-    u, v = (distances[owners, end] + 1e-4 * lattice.step for end in (low, high))  # never on a node: no flat triangles
+    owners = owners[first]
+    low = low[first]
+    high = high[first]
+
+    # The vertex divides its edge as the distances at the two ends do. It is never on a node, so no triangle is flat.
+    u = distances[owners, low] + 1e-4 * lattice.step
+    v = distances[owners, high] + 1e-4 * lattice.step
     along = (CORNERS[high] - CORNERS[low]) * (lattice.step * u / (u + v))[:, None]
     return Mesh(lattice.positions(cubes[owners] + CORNER_STEPS[low]) + along, triangles.reshape(-1, 3))
 
@@ -107,13 +117,20 @@ def refined(mesh: Mesh, field: Field, steps: int, cube_side: float) -> Mesh:
 
     A central difference of u^2 is exact for a plane, so this needs no gradient and serves any field.
     """
-    rng, offset = np.random.default_rng(0), cube_side / 4
-    for step in range(steps if len(mesh.triangles) else 0):
-        weights, normals = rng.dirichlet(np.full(3, 0.5), len(mesh.triangles)), unit(mesh.area_vectors())
+    if not len(mesh.triangles):
+        return mesh
+    rng = np.random.default_rng(0)
+    offset = cube_side / 4
+    for step in range(steps):
+        weights = rng.dirichlet(np.full(3, 0.5), len(mesh.triangles))  # (T, 3): a point's share of each corner
+        normals = unit(mesh.area_vectors())
         points = np.einsum("tc,tcx->tx", weights, mesh.vertices[mesh.triangles])
-        below, above = (_distances(field, points + side * offset * normals) for side in (-1, 1))
+        below = _distances(field, points - offset * normals)
+        above = _distances(field, points + offset * normals)
         pulls = ((below**2 - above**2) / (4 * offset)).clip(-offset, offset)[:, None] * normals  # (T, 3)
-        moves, totals = np.zeros_like(mesh.vertices), np.zeros(len(mesh.vertices))
+
+        moves = np.zeros_like(mesh.vertices)
+        totals = np.zeros(len(mesh.vertices))
         np.add.at(moves, mesh.triangles, weights[..., None] * pulls[:, None])
         np.add.at(totals, mesh.triangles, weights)
         mesh = Mesh(mesh.vertices + moves / (totals[:, None] + 0.5) * (1 - step / steps), mesh.triangles)

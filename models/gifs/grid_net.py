@@ -47,22 +47,25 @@ def voxelised(places: Tensor, side: int, splat: bool) -> Tensor:
         voxels, weights = trilinear(places, side)
         volume = volume.index_add(0, voxels.flatten(), weights.flatten()).log1p()
     else:
-        volume = volume.index_fill(0, _numbers((places * (side - 1)).round().long()[:, :, None], side).flatten(), 1)
+        nearest = (places * (side - 1)).round().long()[:, :, None]
+        volume = volume.index_fill(0, _numbers(nearest, side).flatten(), 1)
     return volume.view(-1, side, side, side, 1).permute(0, 4, 1, 2, 3)
 
 
 def _numbers(voxels: Tensor, side: int) -> Tensor:
     """(B, P, k, 3) to (B, P, k): rows of the batch's volumes, laid end to end."""
     x, y, z = voxels.clamp(0, side - 1).unbind(-1)
-    return ((torch.arange(len(voxels), device=voxels.device)[:, None, None] * side + x) * side + y) * side + z
+    batch = torch.arange(len(voxels), device=voxels.device)[:, None, None]
+    return ((batch * side + x) * side + y) * side + z
 
 
 def trilinear(places: Tensor, side: int) -> tuple[Tensor, Tensor]:
     """The eight voxels around places (B, P, 3) in [0, 1], and their weights, which are 0 outside: two (B, P, 8)."""
     position = (places * (side - 1))[:, :, None]
-    corners = torch.arange(8, device=places.device)[:, None] >> torch.arange(3, device=places.device) & 1
+    corners = (torch.arange(8, device=places.device)[:, None] >> torch.arange(3, device=places.device)) & 1
     voxels = position.floor() + corners  # (B, P, 8, 3)
-    x, y, z = ((1 - (position - voxels).abs()) * ((voxels >= 0) & (voxels < side))).unbind(-1)
+    inside = (voxels >= 0) & (voxels < side)
+    x, y, z = ((1 - (position - voxels).abs()) * inside).unbind(-1)
     return _numbers(voxels.long(), side), x * y * z
 
 
@@ -78,12 +81,15 @@ def sampled(volume: Tensor, places: Tensor) -> Tensor:
 
 
 def pooled(x: Tensor) -> Tensor:
+    """2 x 2 x 2 max pooling."""
     if x.is_cuda and torch.are_deterministic_algorithms_enabled():  # max_pool3d has no repeatable backward there
         return x.unflatten(4, (-1, 2)).unflatten(3, (-1, 2)).unflatten(2, (-1, 2)).amax((3, 5, 7))
     return F.max_pool3d(x, 2)
 
 
 class Head(nn.Module):
+    """An MLP from a feature to one number. Its last two layers are residual."""
+
     def __init__(self, features: int, hidden: int) -> None:
         super().__init__()
         sizes = features, 2 * hidden, hidden, hidden, hidden
@@ -97,20 +103,23 @@ class Head(nn.Module):
 
 
 class GridNet(PairNet):
-    """Its context is the clouds themselves, (B, N, 3)."""
+    """The paper's network. Its context is the clouds themselves, (B, N, 3)."""
 
-    reach, at_a_time = 1.5, 2048
+    reach = 1.5
+    at_a_time = 2048
 
     def __init__(self, arch: GridArchitecture) -> None:
         super().__init__(group=2)
-        self.arch, self.stages = arch, nn.ModuleList()
+        self.arch = arch
+        self.stages = nn.ModuleList()
         for inputs, width in pairwise((1, *arch.widths)):
             layers = [nn.Conv3d(inputs, width, 3, padding=1), nn.ReLU(inplace=True)]
             if len(self.stages):
                 layers += [nn.Conv3d(width, width, 3, padding=1), nn.ReLU(inplace=True)]
             self.stages.append(nn.Sequential(*layers, SyncedBatchNorm3d(width)))
-        features = 1 + sum(arch.widths) + 3
-        self.distance_head, self.flag_head = Head(features, arch.hidden), Head(features, arch.hidden)
+        features = 1 + sum(arch.widths) + 3  # the input volume, each stage, and the position
+        self.distance_head = Head(features, arch.hidden)
+        self.flag_head = Head(features, arch.hidden)
         self.to(memory_format=torch.channels_last_3d)
 
     def _places(self, points: Tensor) -> Tensor:
@@ -133,20 +142,25 @@ class GridNet(PairNet):
         return torch.cat([part.to(volumes[-1].dtype) for part in parts], dim=-1)
 
     def features(self, context: Tensor, points: Tensor) -> Tensor:
+        """Encode the clouds, and read every scale at the points."""
         return self._read(self._encode(context), points)
 
     def features_near(self, cloud: np.ndarray) -> Callable[[np.ndarray], Tensor]:
+        """Encode one cloud once, for any number of reads."""
         device = self.pairs.device
         volumes = [volume.float() for volume in self._encode(torch.from_numpy(cloud).to(device).float()[None])]
         return lambda points: self._read(volumes, torch.from_numpy(points).to(device).float()[None])[0]
 
     def distance(self, features: Tensor) -> Tensor:
+        """The distance to the surface; it is learned only up to CLAMP."""
         output = self.distance_head(features)
         return output.relu() if self.arch.heads == "relu" else CLAMP * output.abs()
 
     def flag(self, one: Tensor, other: Tensor, offset: Tensor) -> Tensor:
+        """The element-wise maximum makes it symmetric. The paper's head does not use the offset."""
         output = self.flag_head(torch.maximum(one, other))
         return output.relu() if self.arch.heads == "relu" else output
 
     def chance(self, flags: Tensor) -> Tensor:
+        """The original's ReLU head gives the chance itself, and ours its logit."""
         return flags if self.arch.heads == "relu" else flags.sigmoid()

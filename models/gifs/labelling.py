@@ -23,7 +23,8 @@ def own_labellings(flags: np.ndarray) -> np.ndarray:
 
 def agreed_labellings(cubes: np.ndarray, flags: np.ndarray) -> np.ndarray:
     """Like `own_labellings`, but neighbours cut their common face alike where they can. `cubes` are sorted."""
-    own, agreed = own_labellings(flags), np.zeros(len(cubes), np.int64)
+    own = own_labellings(flags)
+    agreed = np.zeros(len(cubes), np.int64)
     active = flags.max(1) > 0.25
     if active.any():
         agreed[active] = _propagate_beliefs(cubes[active], torch.from_numpy(flags[active]))
@@ -47,10 +48,11 @@ def _propagate_beliefs(cubes: np.ndarray, flags: Tensor) -> np.ndarray:
     one_hot = torch.eye(8)[PATTERNS].flatten(1)  # (128, 6 * 8)
     weights = torch.cat([torch.from_numpy(SEPARATES), one_hot], dim=1).T
     neighbours = find(cubes, cubes[:, None] + np.outer(STRIDES, (-1, 1)).ravel())  # (N, 6), in the order of FACES
-    facing = torch.from_numpy(6 * neighbours + (np.arange(6) ^ 1)).flatten()
+    facing = torch.from_numpy(6 * neighbours + (np.arange(6) ^ 1)).flatten()  # the neighbour's side of each face
 
     evidence = torch.cat([2 * flags - 1, flags.new_zeros(count, 48)], dim=1)  # evidence @ weights scores labellings
-    messages, beliefs = evidence[:, 28:], flags.new_zeros(count + 1, 6, 8)
+    messages = evidence[:, 28:]  # a view, so new messages change the evidence
+    beliefs = flags.new_zeros(count + 1, 6, 8)
     beliefs[count, :, 0] = 1  # a missing cube is not cut
     for _ in range(ROUNDS):
         for part, theirs in zip(evidence.split(CHUNK), beliefs[:count].split(CHUNK), strict=True):
@@ -58,5 +60,6 @@ def _propagate_beliefs(cubes: np.ndarray, flags: Tensor) -> np.ndarray:
             chances = scores.sub_(scores.amax(1, keepdim=True)).clamp_(min=-60).exp_()  # denormal numbers are slow
             by_face = (chances @ one_hot).mul_(part[:, 28:].neg().exp_()).view(-1, 6, 8)  # less what that face was told
             torch.div(by_face, by_face.sum(2, keepdim=True), out=theirs)
-        messages.lerp_(beliefs.view(-1, 8).index_select(0, facing).add_(CLASH).log_().view(count, 48), 0.5)
+        incoming = beliefs.view(-1, 8).index_select(0, facing).add_(CLASH).log_()
+        messages.lerp_(incoming.view(count, 48), 0.5)  # damped, or they would oscillate
     return torch.cat([(part @ weights).argmax(1) for part in evidence.split(CHUNK)]).numpy()

@@ -14,18 +14,22 @@ CORNER_STEPS = CORNERS @ STRIDES
 
 @dataclass(frozen=True)
 class Lattice:
+    """A regular grid of cubes over the domain."""
+
     resolution: int  # cubes along a side
 
     @property
     def step(self) -> float:
+        """The side of a cube."""
         return SIDE / self.resolution
 
     def positions(self, nodes: np.ndarray) -> np.ndarray:
+        """(..., 3) in the unit frame, of nodes given by their numbers."""
         return indices(nodes) * self.step - SIDE / 2 + SHIFT
 
 
 def indices(nodes: np.ndarray) -> np.ndarray:
-    """(..., 3) from (...)."""
+    """The three indices (..., 3) of nodes given by their numbers (...)."""
     return nodes[..., None] // STRIDES % 2**20
 
 

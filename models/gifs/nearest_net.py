@@ -17,6 +17,8 @@ VECTORS = 9  # that a point hands to the flag head
 
 @dataclass(frozen=True)
 class NearestArchitecture:
+    """The sizes of a `NearestNet`."""
+
     widths: tuple[int, ...] = (32, 96)  # of each neighbour, and of the point
     hidden: int = 48
 
@@ -35,23 +37,29 @@ class NearestNet(PairNet):
     A point's feature is all that the heads need of it: [hidden, 3 * VECTORS, its distance, its neighbourhood's size].
     """
 
-    reach, at_a_time = 1.0, 4096
+    reach = 1.0
+    at_a_time = 4096
 
     def __init__(self, arch: NearestArchitecture) -> None:
         super().__init__(group=8)
-        self.arch, (each, width) = arch, arch.widths
-        self.first, self.second = nn.Linear(8, each), nn.Linear(each, each, bias=False)
+        self.arch = arch
+        each, width = arch.widths  # of each neighbour, and of the point
+        self.first = nn.Linear(8, each)
+        self.second = nn.Linear(each, each, bias=False)
         self.shared = nn.Linear(2 * each + 10, each)
-        self.merge, self.residual = nn.Linear(4 * each + 10, width), nn.Linear(width, width)
+        self.merge = nn.Linear(4 * each + 10, width)
+        self.residual = nn.Linear(width, width)
         self.distance_head = _mlp(width, arch.hidden)
         self.for_pairs = nn.Linear(width, arch.hidden + 3 * (VECTORS - 1))
         self.geometry = nn.Linear(3 * VECTORS + 3, arch.hidden, bias=False)
         self.flag_head = _mlp(arch.hidden, arch.hidden)
 
     def features(self, context: Tensor, points: Tensor) -> Tensor:
+        """Encode each point's neighbourhood, which already says where the point is."""
         return self._encode(context.flatten(0, -2).float()).unflatten(0, points.shape[:2])
 
     def features_near(self, cloud: np.ndarray) -> Callable[[np.ndarray], Tensor]:
+        """Build the cloud's search tree once, for any number of points."""
         around = Neighbourhoods(cloud)
         return lambda points: self._encode(around(points).to(self.pairs.device))
 
@@ -64,9 +72,9 @@ class NearestNet(PairNet):
         each = 2 * z, x, y, squares.sqrt(), 4 * error, (20 * error).tanh(), (8 * z).tanh(), 2 * (-4 * lateral).exp()
         cues = torch.cat([2 * summary[:, :9], 5 * summary[:, 9:]], dim=1)
 
-        h = (
-            self.first(torch.stack(each, dim=1).mT.contiguous().flatten(0, 1)).relu_().unflatten(0, z.shape)
-        )  # (P, K, C)
+        # Two rounds of a PointNet: a layer on each neighbour, then weighted means over the neighbours.
+        inputs = torch.stack(each, dim=1).mT.contiguous()  # (P, K, 8)
+        h = self.first(inputs.flatten(0, 1)).relu_().unflatten(0, z.shape)  # (P, K, C)
         pooled = torch.cat([(weights @ h).flatten(1), cues], dim=1)
         h = (self.second(h) + self.shared(pooled)[:, None]).relu_()
         f = self.merge(torch.cat([(weights @ h).flatten(1), pooled], dim=1)).relu_()
@@ -80,15 +88,25 @@ class NearestNet(PairNet):
         return torch.cat([hidden, vectors.flatten(1), size * height.abs(), size], dim=1)
 
     def distance(self, features: Tensor) -> Tensor:
+        """`_encode` has worked it out already."""
         return features[..., -2]
 
     def flag(self, one: Tensor, other: Tensor, offset: Tensor) -> Tensor:
+        """The pair is read from each end, and the maximum of the two makes it symmetric."""
         length = offset.norm(dim=-1, keepdim=True)
-        direction, sizes = (offset / length)[..., None], [self.arch.hidden, 3 * VECTORS, 1, 1]
-        (h_p, v_p, u_p, s_p), (h_q, v_q, u_q, s_q) = one.split(sizes, dim=-1), other.split(sizes, dim=-1)
-        v_p, v_q = v_p.unflatten(-1, (3, -1)), v_q.unflatten(-1, (3, -1))
-        along_p, along_q, between = (v_p * direction).sum(-2), -(v_q * direction).sum(-2), (v_p * v_q).sum(-2)
-        u_p, u_q = (u_p / length).clamp(max=2), (u_q / length).clamp(max=2)
+        direction = (offset / length)[..., None]
+        sizes = [self.arch.hidden, 3 * VECTORS, 1, 1]
+        h_p, v_p, u_p, s_p = one.split(sizes, dim=-1)  # hidden, vectors, distance and size at the first point, p
+        h_q, v_q, u_q, s_q = other.split(sizes, dim=-1)
+        v_p = v_p.unflatten(-1, (3, -1))
+        v_q = v_q.unflatten(-1, (3, -1))
+
+        # Only dot products and ratios of lengths, so turning or scaling the shape changes nothing.
+        along_p = (v_p * direction).sum(-2)
+        along_q = -(v_q * direction).sum(-2)
+        between = (v_p * v_q).sum(-2)
+        u_p = (u_p / length).clamp(max=2)
+        u_q = (u_q / length).clamp(max=2)
         from_p = h_p + self.geometry(torch.cat([along_p, along_q, between, u_p, u_q, length / s_p], dim=-1))
         from_q = h_q + self.geometry(torch.cat([along_q, along_p, between, u_q, u_p, length / s_q], dim=-1))
         return 3 * self.flag_head(torch.maximum(from_p, from_q).relu()).squeeze(-1).float()

@@ -25,6 +25,7 @@ class Neighbourhood(NamedTuple):
 
     @classmethod
     def of(cls, rows: Tensor) -> "Neighbourhood":
+        """Split rows (..., sum(WIDTHS)) into their parts."""
         local, summary, axes, size = rows.split(WIDTHS, dim=-1)
         return cls(local.unflatten(-1, (4, -1)), summary, axes.unflatten(-1, (3, 3)), size)
 
@@ -36,10 +37,16 @@ def wide_weights(squares: Tensor) -> Tensor:
 
 
 class Neighbourhoods:
+    """Call it with any points, to get the rows that describe one cloud round each."""
+
     def __init__(self, cloud: np.ndarray) -> None:
-        self.tree, self.points = KDTree(cloud, balanced_tree=False), torch.from_numpy(cloud).float()
+        self.tree = KDTree(cloud, balanced_tree=False)
+        self.points = torch.from_numpy(cloud).float()
+
         # How thick the flatter patches are: 0 on a clean surface.
-        patches = cloud[self.tree.query(cloud[:: max(len(cloud) // 1000, 1)], 8)[1]]
+        some_points = cloud[:: max(len(cloud) // 1000, 1)]
+        _, nearest = self.tree.query(some_points, 8)
+        patches = cloud[nearest]
         patches = patches - patches.mean(1, keepdims=True)
         variances = np.linalg.eigvalsh(patches.transpose(0, 2, 1) @ patches).clip(min=0)
         self.noise = float(np.percentile(np.sqrt(variances[:, 0] / (variances.sum(1) + 1e-30)), 20))
@@ -54,13 +61,16 @@ class Neighbourhoods:
         offsets = (neighbours.mT - torch.from_numpy(queries).float()[..., None]) / size[..., None]  # (P, 3, K)
         weights = wide_weights(squares)[:, None]
 
+        # The neighbours' principal axes, each pointing to the side where their centroid is.
         centroid = (weights * offsets).sum(2, keepdim=True)
         spread = offsets - centroid
         axes = torch.linalg.eigh((weights * spread) @ spread.mT)[1].mT
         centroid = axes @ centroid
         axes = torch.where(centroid < 0, -axes, axes)
-        z, x, y = (local := axes @ offsets).unbind(1)
+        local = axes @ offsets
+        z, x, y = local.unbind(1)
 
+        # A quadric z(x, y) through the neighbours, by weighted least squares.
         terms = torch.stack([torch.ones_like(x), x, y, x * x, x * y, y * y, z], dim=1)  # (P, 7, K)
         moments = (weights * terms) @ terms.mT
         ridge = RIDGE * torch.tensor([0.0, 1, 1, 1, 1, 1]).diag()

@@ -13,6 +13,8 @@ from models.gifs.extraction import Field, Flags
 
 
 class Prediction(NamedTuple):
+    """A network's answers for B shapes, with G groups of n points each."""
+
     flags: Tensor  # (B, G, pairs), as `PairNet.flag` gives them
     distances: Tensor  # (B, G, n)
 
@@ -45,15 +47,18 @@ class PairNet(nn.Module):
         raise NotImplementedError
 
     def chance(self, flags: Tensor) -> Tensor:
+        """The chance that the surface lies between a pair, from its `flag`."""
         return flags.sigmoid()
 
     def forward(self, context: Tensor, points: Tensor) -> Prediction:
         """points: (B, G, n, 3)."""
         features = self.features(context, points.flatten(1, 2)).unflatten(1, points.shape[1:3])
-        (one, other), (p, q) = self._ends(features), self._ends(points)
+        one, other = self._ends(features)
+        p, q = self._ends(points)
         return Prediction(self.flag(one, other, q - p), self.distance(features))
 
     def _ends(self, values: Tensor) -> list[Tensor]:
+        """The values (B, G, n, *) at the first and at the second point of every pair."""
         if values.shape[2] == 2:
             return list(values.split(1, dim=2))
         return [values.index_select(2, end) for end in self.pairs]
@@ -69,19 +74,18 @@ class PairNet(nn.Module):
         @torch.no_grad()
         def at(points: np.ndarray) -> tuple[np.ndarray, Flags]:
             with autocast():
-                features = torch.cat(
-                    [features_of(points[start : start + size]) for start in range(0, len(points), size)]
-                )
+                starts = range(0, len(points), size)
+                features = torch.cat([features_of(points[start : start + size]) for start in starts])
                 distances = torch.cat([self.distance(part) for part in features.split(size)])
             places = torch.from_numpy(points).float().to(device)
 
             @torch.no_grad()
             def flags(first: np.ndarray, second: np.ndarray) -> np.ndarray:
                 answers = []
-                for ends in torch.from_numpy(np.stack([first, second])).to(device).split(size, dim=1):
-                    one, other, p, q = (values.index_select(0, end) for values in (features, places) for end in ends)
+                for i, j in torch.from_numpy(np.stack([first, second])).to(device).split(size, dim=1):
+                    offset = places.index_select(0, j) - places.index_select(0, i)
                     with autocast():
-                        answers.append(self.flag(one, other, q - p))
+                        answers.append(self.flag(features.index_select(0, i), features.index_select(0, j), offset))
                 return self.chance(torch.cat(answers)).cpu().numpy()
 
             return distances.cpu().numpy(), flags

@@ -10,12 +10,14 @@ from torch import Tensor
 from models.gifs.cubes import CORNERS, PAIRS
 from models.gifs.exact import Exact
 from models.gifs.neighbourhoods import WIDTHS, Neighbourhoods
-from models.gifs.surface import Mesh
+from models.surface import Mesh
 
-CUBE_WIDTHS = (8 * sum(WIDTHS), 8 * 3, 8, len(PAIRS))
+CUBE_WIDTHS = (8 * sum(WIDTHS), 8 * 3, 8, len(PAIRS))  # neighbourhoods, corners, distances, labels
 
 
 class Pairs(NamedTuple):
+    """Pairs of points, with each point's distance to the surface."""
+
     points: np.ndarray  # (N, 2, 3)
     distances: np.ndarray  # (N, 2)
     labels: np.ndarray  # (N, 1): 1 if the surface lies between the two
@@ -23,7 +25,9 @@ class Pairs(NamedTuple):
 
 def labelled_pairs(mesh: Mesh, count: int, rng: np.random.Generator) -> Pairs:
     """Near the surface, in its box and in all space. Each group is drawn in excess, and cut to half of each label."""
-    exact, low, high = Exact(mesh), mesh.vertices.min(0) - 0.075, mesh.vertices.max(0) + 0.075
+    exact = Exact(mesh)
+    low = mesh.vertices.min(0) - 0.075
+    high = mesh.vertices.max(0) + 0.075
 
     def around(centres: np.ndarray, sigma: float) -> np.ndarray:
         return centres[:, None] + sigma * rng.standard_normal((len(centres), 2, 3))
@@ -41,7 +45,9 @@ def labelled_pairs(mesh: Mesh, count: int, rng: np.random.Generator) -> Pairs:
         kept = np.concatenate([rng.choice(rows, n, n > len(rows)) for rows, n in zip(kinds, shares, strict=True)])
         return candidates[kept], labels[kept]
 
-    *near, box, space = np.diff([0, *(round(count * share) for share in (0.5, 0.8, 0.9, 0.98, 1))]).tolist()
+    # 50%, 30% and 10% near the surface, 8% in the box and 2% in all space.
+    ends = [round(count * share) for share in (0, 0.5, 0.8, 0.9, 0.98, 1)]
+    *near, box, space = np.diff(ends).tolist()
     groups = [
         balanced(around(mesh.sample(4 * wanted, rng)[0], sigma), wanted)
         for wanted, sigma in zip(near, (0.005, 0.01, 0.03), strict=True)
@@ -54,6 +60,7 @@ def labelled_pairs(mesh: Mesh, count: int, rng: np.random.Generator) -> Pairs:
 
 
 def log_uniform(rng: np.random.Generator, low: float, high: float) -> float:
+    """A random number whose logarithm is uniform."""
     return math.exp(rng.uniform(math.log(low), math.log(high)))
 
 
@@ -73,9 +80,12 @@ def labelled_cubes(mesh: Mesh, count: int, rng: np.random.Generator) -> np.ndarr
     sigmas = np.choose(kinds, [0.6 * sides, 1.5 * spacing, 0.06])
     centres = mesh.sample(count, rng)[0] + sigmas[:, None] * rng.standard_normal((count, 3))
     offsets = (CORNERS - 0.5) * sides[:, None, None]  # (count, 8, 3)
-    corners, exact = centres[:, None] + offsets, Exact(mesh)
-    points, ends = corners.reshape(-1, 3), (corners[:, end].reshape(-1, 3) for end in PAIRS.T)
-    parts = Neighbourhoods(cloud)(points).numpy(), offsets, exact.distances(points), exact.crosses(*ends)
+    corners = centres[:, None] + offsets
+
+    exact = Exact(mesh)
+    points = corners.reshape(-1, 3)
+    labels = exact.crosses(corners[:, PAIRS[:, 0]].reshape(-1, 3), corners[:, PAIRS[:, 1]].reshape(-1, 3))
+    parts = Neighbourhoods(cloud)(points).numpy(), offsets, exact.distances(points), labels
     return np.concatenate([part.reshape(count, -1) for part in parts], axis=1).astype(np.float16)
 
 

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from scipy.spatial import KDTree
 
-from models.gifs.surface import Mesh
 from models.gifs.topology import counts, welded
+from models.surface import Mesh
 
 CONVENTIONS = {
     "chamfer": "10^4 (mean a^2 + mean c^2) / 2, where a is the distance from a sample of the result to the nearest"
@@ -22,18 +22,20 @@ CONVENTIONS = {
 
 
 class Samples(NamedTuple):
+    """Points on a surface, (N, 3), and perhaps the unit normal at each."""
+
     points: np.ndarray
     normals: np.ndarray | None = None
 
 
 def compare(result: Samples, truth: Samples) -> dict[str, float]:
-    (a, in_truth), (c, in_result) = (
-        KDTree(target.points, balanced_tree=False).query(source.points, workers=torch.get_num_threads())
-        for source, target in ((result, truth), (truth, result))
-    )
+    """The scores of CONVENTIONS."""
+    a, in_truth = _nearest(result, truth)  # accuracy
+    c, in_result = _nearest(truth, result)  # completeness
     scores = {"chamfer": 1e4 * (np.mean(a**2) + np.mean(c**2)) / 2, "chamfer_l1": (a.mean() + c.mean()) / 2}
     for reach in (0.005, 0.01):
-        precision, recall = np.mean(a <= reach), np.mean(c <= reach)
+        precision = np.mean(a <= reach)
+        recall = np.mean(c <= reach)
         scores[f"f_{reach}"] = 200 * precision * recall / (precision + recall or 1)
     if result.normals is not None and truth.normals is not None:
         matches = (result.normals, truth.normals[in_truth]), (truth.normals, result.normals[in_result])
@@ -41,14 +43,20 @@ def compare(result: Samples, truth: Samples) -> dict[str, float]:
     return {name: float(value) for name, value in scores.items()}
 
 
+def _nearest(source: Samples, target: Samples) -> tuple[np.ndarray, np.ndarray]:
+    """For each source point, the distance to the nearest target point, and its index."""
+    return KDTree(target.points, balanced_tree=False).query(source.points, workers=torch.get_num_threads())
+
+
 def score_mesh(mesh: Mesh, truth: Mesh, samples: int = 100_000, seed: int = 0) -> dict[str, float]:
-    """The truth's samples depend only on the seed, and differ from the mesh's even if it is the truth."""
+    """A mesh's scores and `counts`. Its samples differ from the truth's, even if it is the truth."""
     empty = not len(mesh.triangles)
     ours = (np.zeros((1, 3)), np.zeros((1, 3))) if empty else mesh.sample(samples, np.random.default_rng([seed, 1]))
     return compare(Samples(*ours), _of_truth(truth, samples, seed)) | counts(welded(mesh))
 
 
 def score_cloud(cloud: np.ndarray, truth: Mesh, samples: int = 100_000, seed: int = 0) -> dict[str, float]:
+    """The scores of a cloud, whose points are taken as the samples."""
     return compare(Samples(cloud), _of_truth(truth, samples, seed))
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from scipy.sparse import coo_array, csgraph
 
-from models.gifs.surface import Mesh, unit
+from models.surface import Mesh, unit
 
 LEAST_TRIANGLES = 8  # of a piece. More would erase thin rods.
 MOST_HOLE_EDGES = 16
@@ -16,12 +16,17 @@ class Edges:
     """The three directed edges of each triangle, sorted so that those between the same two vertices are adjacent."""
 
     def __init__(self, mesh: Mesh) -> None:
-        starts, ends = mesh.triangles.ravel(), mesh.triangles[:, [1, 2, 0]].ravel()
+        starts = mesh.triangles.ravel()
+        ends = mesh.triangles[:, [1, 2, 0]].ravel()
         names = np.minimum(starts, ends) * len(mesh.vertices) + np.maximum(starts, ends)
         order = np.argsort(names, kind="stable")
-        self.starts, self.ends, self.triangles = starts[order], ends[order], order // 3
+        self.starts = starts[order]
+        self.ends = ends[order]
+        self.triangles = order // 3
         self.first = np.flatnonzero(np.diff(names[order], prepend=-1))  # of each undirected edge
-        self.uses = np.diff(self.first, append=len(order))
+        self.uses = np.diff(self.first, append=len(order))  # by how many triangles
+        self.rims = self.first[self.uses == 1]
+        self.shared = self.first[self.uses == 2]  # the other direction, or triangle, is the next entry
 
 
 def _graph(count: int, starts: np.ndarray, ends: np.ndarray, weights: np.ndarray | None = None) -> Any:
@@ -43,17 +48,19 @@ def welded(mesh: Mesh) -> Mesh:
     """With equal vertices made one: many files repeat a vertex for each of its triangles."""
     vertices = np.ascontiguousarray(mesh.vertices.round(9) + 0.0)
     _, first, merged = np.unique(vertices.view("V24").ravel(), return_index=True, return_inverse=True)
-    a, b, c = (triangles := merged[mesh.triangles]).T
+    triangles = merged[mesh.triangles]
+    a, b, c = triangles.T
     return Mesh(mesh.vertices[first], triangles[(a != b) & (b != c) & (c != a)])
 
 
 def counts(mesh: Mesh) -> dict[str, int]:
+    """How many triangles and pieces a mesh has, and how many edges of each faulty kind."""
     edges = Edges(mesh)
-    shared = edges.first[edges.uses == 2]
+    shared = edges.shared
     return {
         "triangles": len(mesh.triangles),
         "pieces": len(np.unique(pieces(mesh))),
-        "boundary_edges": int((edges.uses == 1).sum()),
+        "boundary_edges": len(edges.rims),
         "non_manifold_edges": int((edges.uses > 2).sum()),
         "clashing_edges": int((edges.starts[shared] == edges.starts[shared + 1]).sum()),  # of opposite windings
     }
@@ -63,13 +70,19 @@ def cleaned(mesh: Mesh) -> Mesh:
     """Without tiny pieces, and with each small hole that has a simple rim closed by a fan about its centre."""
     piece = pieces(mesh)
     mesh = mesh.keeping(np.bincount(piece)[piece] >= LEAST_TRIANGLES)
-    edges, count = Edges(mesh), len(mesh.vertices)
-    starts, ends = (vertices[edges.first[edges.uses == 1]] for vertices in (edges.starts, edges.ends))
-    rims = _components(count, starts, ends)[starts]
+
+    edges = Edges(mesh)
+    count = len(mesh.vertices)
+    starts = edges.starts[edges.rims]
+    ends = edges.ends[edges.rims]
+    rims = _components(count, starts, ends)[starts]  # for each boundary edge, the number of its rim
     degrees = np.bincount(np.concatenate([starts, ends]), minlength=count)
     branches = np.bincount(rims, (degrees[starts] != 2) | (degrees[ends] != 2))
     small = ((np.bincount(rims) <= MOST_HOLE_EDGES) & (branches == 0))[rims]
-    starts, ends, holes = starts[small], ends[small], np.unique(rims[small], return_inverse=True)[1]
+
+    starts = starts[small]
+    ends = ends[small]
+    _, holes = np.unique(rims[small], return_inverse=True)
     sizes = np.bincount(holes)
     centres = np.zeros((len(sizes), 3))
     np.add.at(centres, holes, (mesh.vertices[starts] + mesh.vertices[ends]) / (2 * sizes[holes, None]))
@@ -80,15 +93,20 @@ def cleaned(mesh: Mesh) -> Mesh:
 def trimmed(mesh: Mesh, loose: np.ndarray) -> Mesh:
     """Without the `loose` triangles that join a rim through other loose ones. So it opens no new hole."""
     edges = Edges(mesh)
-    one, other = (edges.triangles[edges.first[edges.uses == 2] + side] for side in (0, 1))
-    patches = _components(len(loose), one[both := loose[one] & loose[other]], other[both])
-    return mesh.keeping(~(loose & np.isin(patches, patches[edges.triangles[edges.first[edges.uses == 1]]])))
+    one = edges.triangles[edges.shared]
+    other = edges.triangles[edges.shared + 1]
+    both_loose = loose[one] & loose[other]
+    patches = _components(len(loose), one[both_loose], other[both_loose])
+    reaches_rim = np.isin(patches, patches[edges.triangles[edges.rims]])
+    return mesh.keeping(~(loose & reaches_rim))
 
 
 def with_smooth_rims(mesh: Mesh) -> Mesh:
     """Rims come out as staircases of the lattice. Each of their vertices moves towards its two neighbours there."""
-    edges, vertices = Edges(mesh), mesh.vertices
-    starts, ends = (ends[edges.first[edges.uses == 1]] for ends in (edges.starts, edges.ends))
+    edges = Edges(mesh)
+    vertices = mesh.vertices
+    starts = edges.starts[edges.rims]
+    ends = edges.ends[edges.rims]
     rim = _graph(len(vertices), np.concatenate([starts, ends]), np.concatenate([ends, starts]))
     on_a_path = rim.sum(1)[:, None] == 2
     for _ in range(RIM_ROUNDS):
@@ -105,20 +123,30 @@ def oriented(mesh: Mesh) -> Mesh:
     count = len(mesh.triangles)
     if not count:
         return mesh
-    edges, vectors = Edges(mesh), mesh.area_vectors()
-    shared, normals = edges.first[edges.uses == 2], unit(vectors)
-    one, other = edges.triangles[shared], edges.triangles[shared + 1]
-    clash = edges.starts[shared] == edges.starts[shared + 1]
+    edges = Edges(mesh)
+    vectors = mesh.area_vectors()
+    normals = unit(vectors)
+    one = edges.triangles[edges.shared]
+    other = edges.triangles[edges.shared + 1]
+    clash = edges.starts[edges.shared] == edges.starts[edges.shared + 1]  # the two are wound opposite ways
+
     cosines = np.einsum("ex,ex->e", normals[one], normals[other]) * np.where(clash, -1, 1)
     tree = csgraph.minimum_spanning_tree(_graph(count, one, other, 2 - cosines)).tocoo()
-    rows, columns = tree.row.astype(np.int64), tree.col.astype(np.int64)
+    rows = tree.row.astype(np.int64)
+    columns = tree.col.astype(np.int64)
     in_tree = np.isin(one * count + other, np.minimum(rows, columns) * count + np.maximum(rows, columns))
-    one, other, clash = one[in_tree], other[in_tree], clash[in_tree]
+    one = one[in_tree]
+    other = other[in_tree]
+    clash = clash[in_tree]
 
     # Node t is triangle t as it is, and count + t the same turned over. Each piece falls into its two orientations.
-    starts, ends = np.concatenate([one, one + count]), np.concatenate([other + count * clash, other + count * ~clash])
+    starts = np.concatenate([one, one + count])
+    ends = np.concatenate([other + count * clash, other + count * ~clash])
     kept, turned = _components(2 * count, starts, ends).reshape(2, count)
-    piece, signs = np.unique(np.minimum(kept, turned), return_inverse=True)[1], np.where(kept > turned, -1, 1)
+    _, piece = np.unique(np.minimum(kept, turned), return_inverse=True)
+    signs = np.where(kept > turned, -1, 1)
+
+    # A piece faces outwards if its signed volume about its own middle is positive.
     centres = mesh.vertices[mesh.triangles].mean(1)
     middles = np.stack([np.bincount(piece, axis) for axis in centres.T], axis=1) / np.bincount(piece)[:, None]
     volumes = np.bincount(piece, signs * np.einsum("tx,tx->t", vectors, centres - middles[piece]))

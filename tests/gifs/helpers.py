@@ -4,7 +4,7 @@ import trimesh
 from torch import nn
 
 from data.meshes import read_mesh
-from models.gifs.surface import Mesh, joined, normalised
+from models.surface import Mesh, joined, normalised
 from tests.jobs import ROOT
 
 SCRIPT = ROOT / "train_gifs.py"

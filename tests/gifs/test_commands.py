@@ -9,12 +9,12 @@ import pytest
 import torch
 import trimesh
 
-from data.gifs.dataset import Data
-from data.gifs.model_files import load_model
 from data.meshes import read_mesh, write_mesh
 from models.gifs.exact import Exact
-from models.gifs.surface import Mesh
 from models.gifs.topology import counts
+from models.surface import Mesh
+from pipelines.gifs.checkpoint import load_model
+from pipelines.gifs.options import Data
 from tests.gifs.helpers import SCRIPT, lopsided, original_checkpoint, volume
 from tests.jobs import ROOT, Jobs, load_last, metrics
 

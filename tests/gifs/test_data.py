@@ -10,10 +10,11 @@ import pytest
 import trimesh
 
 from common.errors import InputError
-from data.gifs.dataset import Data, split_shapes
+from data.gifs.dataset import split_shapes
 from data.meshes import read_mesh, write_mesh
 from models.gifs.exact import Exact
-from models.gifs.surface import Mesh
+from models.surface import Mesh
+from pipelines.gifs.options import Data
 from tests.gifs.helpers import SCRIPT, lopsided
 from tests.jobs import metrics, snapshot, wait_until
 from tests.samples import write_meshes

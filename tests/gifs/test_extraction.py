@@ -14,8 +14,8 @@ from models.gifs.extraction import Extraction, extract, refined, triangulate
 from models.gifs.labelling import own_labellings
 from models.gifs.lattice import STRIDES, Lattice
 from models.gifs.scores import score_cloud, score_mesh
-from models.gifs.surface import EMPTY, Mesh, joined, unit
 from models.gifs.topology import cleaned, counts, oriented
+from models.surface import EMPTY, Mesh, joined, unit
 from tests.gifs.helpers import lopsided, real_mesh, sphere, volume
 
 PAPER = {"agreement": False, "clean": False}

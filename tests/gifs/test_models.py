@@ -8,8 +8,6 @@ from scipy.spatial.transform import Rotation
 
 from common.errors import InputError
 from data.gifs.batches import turned
-from data.gifs.dataset import Data
-from data.gifs.model_files import load_model
 from data.gifs.procedural import procedural_shape
 from models.gifs.clouds import isolation, spacing, thinned
 from models.gifs.exact import Exact
@@ -17,7 +15,9 @@ from models.gifs.grid_net import GridArchitecture, GridNet, sampled, voxelised
 from models.gifs.nearest_net import NearestArchitecture, NearestNet
 from models.gifs.neighbourhoods import Neighbourhoods
 from models.gifs.samples import labelled_cubes, labelled_pairs, unpack_cubes
-from models.gifs.surface import Mesh, joined, unit
+from models.surface import Mesh, joined, unit
+from pipelines.gifs.checkpoint import load_model
+from pipelines.gifs.options import Data
 from tests.gifs.helpers import lopsided, original_checkpoint, sphere
 from train_gifs import PRESETS, Config, shape_losses
 

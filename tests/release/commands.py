@@ -8,7 +8,7 @@ import trimesh
 from PIL import Image
 
 from data.meshes import write_mesh
-from models.gifs.surface import Mesh
+from models.surface import Mesh
 
 # Every run takes four steps. The stored folder has only the checkpoint of the second, so that it can be resumed.
 BUDGET = "--steps 4 --save-every 2 --eval-every 2 --global-batch 4"

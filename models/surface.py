@@ -1,4 +1,4 @@
-"""Triangle meshes as arrays, and the frame that all of GIFS works in."""
+"""Triangle meshes as arrays, and the unit frame that shapes are compared in."""
 
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -7,6 +7,8 @@ import numpy as np
 
 
 class Mesh(NamedTuple):
+    """Vertices, and three indices into them for each triangle."""
+
     vertices: np.ndarray  # (V, 3) float64
     triangles: np.ndarray  # (T, 3) int64
 
@@ -16,6 +18,7 @@ class Mesh(NamedTuple):
         return np.cross(b - a, c - a) / 2
 
     def areas(self) -> np.ndarray:
+        """(T,): the area of each triangle."""
         return np.linalg.norm(self.area_vectors(), axis=1)
 
     def sample(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
@@ -37,12 +40,14 @@ EMPTY = Mesh(np.zeros((0, 3)), np.zeros((0, 3), np.int64))
 
 
 def joined(meshes: list[Mesh]) -> Mesh:
+    """Several meshes as one."""
     starts = np.cumsum([0, *(len(mesh.vertices) for mesh in meshes[:-1])])
     triangles = [mesh.triangles + start for mesh, start in zip(meshes, starts, strict=True)]
     return Mesh(np.concatenate([mesh.vertices for mesh in meshes]), np.concatenate(triangles))
 
 
 def unit(vectors: np.ndarray) -> np.ndarray:
+    """The vectors (..., 3) at length 1. A zero vector stays zero."""
     return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-300)
 
 
@@ -55,13 +60,17 @@ class Frame:
 
     @classmethod
     def around(cls, points: np.ndarray) -> Self:
-        low, high = points.min(0), points.max(0)
+        """The frame that fits these points (N, 3)."""
+        low = points.min(0)
+        high = points.max(0)
         return cls(tuple(((low + high) / 2).tolist()), float((high - low).max()))
 
     def to_unit(self, points: np.ndarray) -> np.ndarray:
+        """From the file's coordinates to the unit frame."""
         return (points - self.centre) / self.scale
 
     def to_file(self, points: np.ndarray) -> np.ndarray:
+        """From the unit frame back to the file's coordinates."""
         return points * self.scale + self.centre
 
 

@@ -1,0 +1,33 @@
+"""A trained GIFS network in a notebook, with no flags, files or process group.
+
+from pipelines import gifs
+
+model = gifs.load("runs/demo/gifs")
+vertices, triangles = model.reconstruct(points)  # from (N, 3) points, in their own frame
+"""
+
+from pathlib import Path
+
+import torch
+
+from common.world import World
+from pipelines.gifs.apply import Pipeline
+from pipelines.gifs.checkpoint import GIFS, Parts, load_model
+from pipelines.gifs.options import ModelOptions
+from pipelines.loading import made_by
+
+__all__ = ["Parts", "Pipeline", "load"]
+
+
+def load(
+    checkpoint: str | Path, device: str | torch.device = "cpu", *, parts: Parts | None = None, input_res: int = 256
+) -> Pipeline:
+    """Load a run folder, a checkpoint, or a .tar of the original code, which does not record its `input_res`.
+
+    For a checkpoint of your own copy of the script, pass that copy's `PARTS`.
+    """
+    cfg = ModelOptions(input_res=input_res)
+    world = World(device=torch.device(device))
+    check = None if parts else made_by("train_gifs")
+    model = load_model(Path(checkpoint).expanduser(), cfg, world.device, parts or GIFS, check)
+    return Pipeline(model, cfg, world)

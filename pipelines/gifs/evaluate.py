@@ -1,0 +1,63 @@
+"""The `evaluate` command: score meshes against the truth, and write eval.json and report.png."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from common.files import make_folder, write_json
+from common.logger import read_metrics
+from common.world import World
+from models.gifs.scores import score_cloud, score_mesh
+from models.gifs.topology import oriented, welded
+from pipelines.gifs.apply import chosen_shapes, each_shape, mesh_of
+from pipelines.gifs.checkpoint import Parts, open_model
+from pipelines.gifs.options import EvaluateConfig
+from pipelines.gifs.preview import draw_cloud, draw_mesh
+from pipelines.gifs.report import SHOWN, score_table, summary, write_report
+
+
+def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
+    """Score meshes against the truth, beside the input cloud and the floor that sampling sets."""
+    model = open_model(cfg, world, parts)
+    shapes, data = chosen_shapes(cfg, model, world)
+    output = cfg.output or model.run_dir or Path()
+    world.print(f"{len(shapes):,} shapes by {model.origin}, {world}: {output / 'report.png'}")
+    if cfg.dry_run:
+        return
+
+    def score_shape(index: int) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """The shape's entry in eval.json, and its pictures for the report."""
+        truth, _ = shapes[index].mesh()
+        cloud = shapes[index].cloud(data.num_points)
+        extraction = cfg.extraction(model.net, cloud)
+        mesh = mesh_of(model.net, cloud, extraction, world)
+        item = {
+            "shape": shapes[index].name,
+            "extraction": asdict(extraction),
+            "mesh": score_mesh(mesh, truth, cfg.score_samples, cfg.seed),
+            "input cloud": score_cloud(cloud, truth, cfg.score_samples, cfg.seed),
+            "floor": score_mesh(truth, truth, cfg.score_samples, cfg.seed),
+        }
+        if index >= SHOWN:
+            return item, {}
+        wound = oriented(welded(truth))  # few files wind their triangles one way
+        return item, {"input cloud": draw_cloud(cloud), "mesh": draw_mesh(mesh), "truth": draw_mesh(wound)}
+
+    make_folder(output)
+    items, panels = zip(*each_shape(score_shape, len(shapes), world), strict=True)
+    if not world.is_main:
+        return
+
+    result = {
+        "version": 1,
+        "weights": model.origin,
+        "settings": {"input_points": data.num_points, "samples": cfg.score_samples, "seed": cfg.seed},
+        **summary(items),
+        "items": items,
+    }
+    metrics = read_metrics(model.run_dir) if model.run_dir else []
+    write_json(output / "eval.json", result)
+    write_report(output / "report.png", result, panels, metrics)
+    print(score_table(result))

@@ -1,0 +1,91 @@
+"""The flags that say what the data is, which every command takes, and those of `prepare`, `generate` and `evaluate`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from common.config import Options, inputs, option
+from data.gifs.dataset import DataSpec
+from models.gifs.clouds import suited_resolution
+from models.gifs.extraction import Extraction
+from models.gifs.nearest_net import NearestArchitecture
+
+DEMO_RUN = Path("runs/demo/gifs")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Data(Options, DataSpec):
+    """Which shapes there are, and how they are split and prepared."""
+
+    data_dir: Path | None = option(None, "a folder of meshes, or of shapes that the original prepared", free=True)
+    builtin_shapes: int = option(0, "made-up shapes to train on if there is no --data-dir", least=0, most=10**5)
+    input_data_glob: str | None = option(None, "pattern of the meshes in --data-dir, such as /*/model.obj", free=True)
+    prepared_dir: Path | None = option(None, "folder for the prepared files (default: inside --data-dir)", free=True)
+    split_file: Path | None = option(None, "an .npz of train, val and test; prepare writes it if need be", free=True)
+    class_folders: str | None = option(None, "pattern of folders to split one by one, such as /*/", free=True)
+    r_val: float = option(0.1, "share of the shapes to validate on", least=0, most=1)
+    r_test: float = option(0.2, "share of the shapes to test on", least=0, most=1)
+    n_val: int | None = option(None, "number of shapes to validate on, instead of --r-val", least=0)
+    n_test: int | None = option(None, "number of shapes to test on, instead of --r-test", least=0)
+    num_points: int = option(10_000, "points in a shape's input cloud", least=100, most=10**6)
+    pairs: int = option(100_000, "labelled pairs to prepare for each shape", least=100, most=10**7)
+    input_res: int = option(256, "voxels along a side of the grid encoder's input", least=2, most=1024)
+    bb_min: float = option(-0.5, "coordinate of the first voxel's centre, on each axis")
+    bb_max: float = option(0.5, "coordinate of the last voxel's centre, on each axis")
+    num_cpus: int = option(-1, "processes that prepare data on each rank; -1 is one a core", least=-1, free=True)
+    cache_dir: Path | None = option(None, "folder for made-up shapes and cubes (default: ~/.cache/quintet)", free=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrepareConfig(Data):
+    """The flags of `prepare`."""
+
+    run_dir: Path | None = option(None, "accepted and not used, since a training config may name it")
+    num_chunks: int = option(1, "number of jobs that share the shapes", least=1)
+    current_chunk: int = option(0, "which of the --num-chunks jobs this is, counted from 0", least=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions(Data):
+    """Which model to use, and how to extract its meshes."""
+
+    checkpoint: Path | None = option(None, f"a run folder, a checkpoint, or the original's .tar (default: {DEMO_RUN})")
+    run_dir: Path | None = option(None, "a run folder, used if there is no --checkpoint")
+    output: Path | None = option(None, "folder to write to (default: in the run's folder)")
+    resolution: int | None = option(None, "cubes along a side (default: 120 to 160, by density)", least=12, most=1024)
+    agreement: bool = option(True, "make neighbouring cubes agree; --no-agreement labels each alone, as in the paper")
+    clean: bool = option(True, "drop tiny pieces, close small holes, and trim and smooth rims")
+    refine: int = option(0, "steps that move the mesh towards distance 0", least=0, most=1000)
+    split: Literal["train", "val", "test", "all"] | None = option(
+        None, "which shapes of the data to take (default: test; all of a new --data-dir)"
+    )
+    count: int | None = option(None, "shapes to take, from the split's first on (default: all)", least=1)
+
+    def extraction(self, net: Any, cloud: np.ndarray) -> Extraction:
+        """The extractor's settings for this network and cloud."""
+        resolution = self.resolution
+        if resolution is None:
+            resolution = suited_resolution(cloud) if isinstance(net.arch, NearestArchitecture) else 120
+        return Extraction(resolution, net.reach, self.agreement, self.clean, self.refine)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerateConfig(ModelOptions):
+    """The flags of `generate`."""
+
+    clouds: tuple[Path, ...] = inputs(".ply, .xyz, .csv, .npy or .npz files, or folders (default: the test split)")
+    format: Literal["obj", "ply"] = option("obj", "file format of the meshes")
+    outliers: float | None = option(
+        None, "drop points whose neighbours are this many times as far away as usual; try 2", least=1
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluateConfig(ModelOptions):
+    """The flags of `evaluate`."""
+
+    score_samples: int = option(
+        100_000, "points sampled from each surface to score it; more lower the floor", least=100, most=10**7
+    )

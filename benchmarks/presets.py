@@ -36,7 +36,7 @@ def without_weights(name: str, *_: Any, **__: Any) -> Any:
 def sizes(script: str, preset: str) -> Iterator[Row]:
     for stage, flags in STAGES.get(script, {"": ""}).items():
         words = ("--config", preset, "--steps", 10, *PRESETS[script][1].split(), *flags.split())
-        no_download = patch("data.gvs.pretrained.load_timm", without_weights)
+        no_download = patch("pipelines.gvs.features.load_timm", without_weights)
         with tempfile.TemporaryDirectory() as folder, chdir(folder), no_download:
             write_photos(Path("photos"), 24)  # so that the first step does not end an epoch
             with redirect_stdout(plan := io.StringIO()), redirect_stderr(io.StringIO()):

@@ -52,6 +52,25 @@ MOVED = {
         "pipelines.gifs.checkpoint",
         "pipelines.gifs.apply",
     ],
+    # GVS
+    "data.gvs.dataset": ["Data=pipelines.gvs.options:Data"],
+    "data.gvs.evaluation": [
+        "pipelines.gvs.scoring",
+        "outcomes=pipelines.gvs.scoring:outcomes(net, paints, scenes, reader, world, baselines, judge)",
+        "summary=pipelines.gvs.scoring:summary(results, judge_name)",
+    ],
+    "data.gvs.flights": ["data.gvs.layouts", "pipelines.gvs.render", "write_flight=pipelines.gvs.render:write_frames"],
+    "data.gvs.model_files": ["pipelines.gvs.checkpoint", "model_facts=pipelines.gvs.checkpoint:model_metadata"],
+    "data.gvs.original": ["pipelines.gvs.original", "translate=pipelines.gvs.original:translate(layer, settled)"],
+    "data.gvs.pretrained": ["pipelines.gvs.features"],
+    "data.gvs.report": ["pipelines.gvs.report"],
+    "train_gvs": [
+        "pipelines.gvs.options",
+        "pipelines.gvs.original",
+        "pipelines.gvs.checkpoint",
+        "learning_rate=pipelines.retired:gvs_learning_rate",
+        "shares=train_gvs:accumulate",
+    ],
     # Holograms
     "data.holo.display": ["pipelines.holo.display"],
     "data.holo.model_files": ["pipelines.holo.checkpoint", "model_facts=pipelines.holo.checkpoint:model_metadata"],

@@ -28,3 +28,8 @@ class HoloSchedule(Plateau):
         """Note this step's loss."""
         if self.cfg.lr_decay == "plateau":
             self.step(step, loss)
+
+
+def gvs_learning_rate(peak: float, step: int, before: int, last: int) -> float:
+    """Constant for half of the steps after `before`, then falling to 0 just after the `last`."""
+    return peak * min(1, 2 - 2 * (step - before - 0.5) / (last - before))

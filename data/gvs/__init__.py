@@ -1,1 +1,1 @@
-"""Street scenes, label files, camera paths, and the files that train_gvs.py writes."""
+"""The files of train_gvs.py: street scenes, label and depth maps, and camera paths."""

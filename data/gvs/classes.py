@@ -17,6 +17,8 @@ MOST_CLASSES = 255
 
 @dataclass(frozen=True)
 class Classes:
+    """For each class, in the order of the network's channels: its name, its colour and its ids."""
+
     names: tuple[str, ...]
     colours: tuple[tuple[int, ...], ...]
     ids: tuple[tuple[int, ...], ...]  # in files
@@ -26,10 +28,14 @@ class Classes:
 
     @classmethod
     def of(cls, plain: dict[str, Any]) -> "Classes":
-        return cls(tuple(plain["names"]), *(tuple(map(tuple, plain[key])) for key in ("colours", "ids")))
+        """From the plain values that a checkpoint holds."""
+        colours = tuple(tuple(colour) for colour in plain["colours"])
+        ids = tuple(tuple(own) for own in plain["ids"])
+        return cls(tuple(plain["names"]), colours, ids)
 
 
 def numbered_classes(count: int) -> Classes:
+    """Classes with no names, in colours that are easy to tell apart."""
     hues = (colorsys.hsv_to_rgb(0.618 * index % 1, 0.7, 0.95 - 0.2 * (index % 3)) for index in range(count))
     colours = tuple(tuple(round(255 * part) for part in colour) for colour in hues)
     return Classes(tuple(f"class {index}" for index in range(count)), colours, tuple((i,) for i in range(count)))
@@ -38,13 +44,12 @@ def numbered_classes(count: int) -> Classes:
 def parse_classes(text: str, origin: str | Path) -> Classes:
     """A line for each class: `name r g b`, then its ids in files unless that is its place; or `r g b name`."""
     names: list[str] = []
-    colours, ids = [], []
+    colours = []
+    ids = []
     for number, line in enumerate(text.splitlines(), 1):
         cells = re.findall(r"[^\s,;\"]+", COMMENT.split(line)[0])
-        values, name = (
-            [int(cell) for cell in cells if cell.isdecimal()],
-            " ".join(c for c in cells if not c.isdecimal()),
-        )
+        values = [int(cell) for cell in cells if cell.isdecimal()]
+        name = " ".join(cell for cell in cells if not cell.isdecimal())
         if not cells or (not names and len(values) < 2):  # a title
             if re.search(r"\b(b|blue|g|green)\b.*\b(r|red)\b", line.lower()):
                 raise InputError(f"{origin}, line {number}: the colour's columns must be red, green and blue")
@@ -61,25 +66,67 @@ def parse_classes(text: str, origin: str | Path) -> Classes:
     if not 2 <= len(names) <= MOST_CLASSES:
         raise InputError(f"{origin} must list 2 to {MOST_CLASSES} classes as `name r g b`, and has {len(names)}")
     for kind, taken in (("colour", colours), ("id", [one for own in ids for one in own])):
-        if twice := [value for value, count in Counter[Any](taken).items() if count > 1]:
+        twice = [value for value, count in Counter[Any](taken).items() if count > 1]
+        if twice:
             raise InputError(f"{origin} gives the {kind} {twice[0]} to two classes")
     return Classes(tuple(names), tuple(colours), tuple(ids))
 
 
+# Each as a file of classes would have it.
 _TABLES = {
-    "carla": """none 0 0 0 | building 70 70 70 | fence 190 153 153 | other 72 0 90 | pedestrian 220 20 60
-        pole 153 153 153 | road line 157 234 50 | road 128 64 128 | sidewalk 244 35 232 | vegetation 107 142 35
-        vehicle 0 0 255 | wall 102 102 156 | traffic sign 220 220 0""",
-    "cityscapes": """road 128 64 128 7 | sidewalk 244 35 232 8 | building 70 70 70 11 | wall 102 102 156 12
-        fence 190 153 153 13 | pole 153 153 153 17 | traffic light 250 170 30 19 | traffic sign 220 220 0 20
-        vegetation 107 142 35 21 | terrain 152 251 152 22 | sky 70 130 180 23 | person 220 20 60 24 | rider 255 0 0 25
-        car 0 0 142 26 | truck 0 0 70 27 | bus 0 60 100 28 | train 0 80 100 31 | motorcycle 0 0 230 32
-        bicycle 119 11 32 33 | void 0 0 0 0 1 2 3 4 5 6 9 10 14 15 16 18 29 30""",
-    "camvid": """sky 128 128 128 | building 128 0 0 | pole 192 192 128 | road 128 64 128 | pavement 60 40 222
-        tree 128 128 0 | sign 192 128 128 | fence 64 64 128 | car 64 0 128 | pedestrian 64 64 0 | cyclist 0 128 192
-        unlabelled 0 0 0""",
+    "carla": """
+        none 0 0 0
+        building 70 70 70
+        fence 190 153 153
+        other 72 0 90
+        pedestrian 220 20 60
+        pole 153 153 153
+        road line 157 234 50
+        road 128 64 128
+        sidewalk 244 35 232
+        vegetation 107 142 35
+        vehicle 0 0 255
+        wall 102 102 156
+        traffic sign 220 220 0
+    """,
+    "cityscapes": """
+        road 128 64 128 7
+        sidewalk 244 35 232 8
+        building 70 70 70 11
+        wall 102 102 156 12
+        fence 190 153 153 13
+        pole 153 153 153 17
+        traffic light 250 170 30 19
+        traffic sign 220 220 0 20
+        vegetation 107 142 35 21
+        terrain 152 251 152 22
+        sky 70 130 180 23
+        person 220 20 60 24
+        rider 255 0 0 25
+        car 0 0 142 26
+        truck 0 0 70 27
+        bus 0 60 100 28
+        train 0 80 100 31
+        motorcycle 0 0 230 32
+        bicycle 119 11 32 33
+        void 0 0 0 0 1 2 3 4 5 6 9 10 14 15 16 18 29 30
+    """,
+    "camvid": """
+        sky 128 128 128
+        building 128 0 0
+        pole 192 192 128
+        road 128 64 128
+        pavement 60 40 222
+        tree 128 128 0
+        sign 192 128 128
+        fence 64 64 128
+        car 64 0 128
+        pedestrian 64 64 0
+        cyclist 0 128 192
+        unlabelled 0 0 0
+    """,
 }
-KNOWN = {name: parse_classes(table.replace("|", "\n"), name) for name, table in _TABLES.items()}
+KNOWN = {name: parse_classes(table, name) for name, table in _TABLES.items()}
 
 
 def read_classes(source: str | Path) -> Classes:

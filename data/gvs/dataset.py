@@ -5,14 +5,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import TypeVar
 
-from common.config import Options, option
 from common.errors import InputError, warn
 from common.files import must_exist
 from common.seeding import key
 from common.world import World
-from data.gvs.classes import IGNORED, MOST_CLASSES, Classes, numbered_classes, read_classes
+from data.gvs.classes import IGNORED, Classes, numbered_classes, read_classes
 from data.gvs.layouts import LAYOUTS, detect
 from data.gvs.maps import plain_ids, read_raw
 from data.gvs.scenes import Reader, Scene
@@ -24,27 +23,30 @@ CHECKED = 200  # scenes that are read before the work. A bad file among the rest
 
 
 @dataclass(frozen=True, kw_only=True)
-class Data(Options):
-    """Which scenes there are, and the size that the networks see them at."""
+class DataSpec:
+    """Which scenes there are, and the size that the networks see. pipelines/gvs/options.py explains each field."""
 
-    data_dir: Path | None = option(None, "CARLA, Cityscapes, Virtual KITTI 2, or label maps and photos", free=True)
-    dataset: Literal["auto", "carla", "cityscapes", "vkitti", "folders"] = option("auto", "its layout", free=True)
-    builtin_scenes: int = option(0, "without --data-dir, make up this many streets", least=0, most=10**6)
-    test_scenes: int = option(60, "of those, to make besides", least=1, most=10**5)
-    val_scenes: int = option(24, "to hold out of training; at most a fifth", least=0)
-    classes: str | None = option(None, "carla, cityscapes, camvid, or a file of `name r g b [ids]` lines", free=True)
-    num_classes: int | None = option(None, "default: as many as the data has", least=2, most=MOST_CLASSES)
-    height: int = option(256, "that maps and photos are resized to", least=8, most=2048)
-    width: int = option(256, "likewise", least=8, most=2048)
-    cache_dir: Path | None = option(None, "for the made-up streets (default: ~/.cache/quintet)", free=True)
+    data_dir: Path | None
+    dataset: str
+    builtin_scenes: int
+    test_scenes: int
+    val_scenes: int
+    classes: str | None
+    num_classes: int | None
+    height: int
+    width: int
+    cache_dir: Path | None
 
     def streets(self) -> tuple[Streets, Path]:
+        """The made-up streets of these settings, and their folder in the cache."""
         streets = Streets(self.builtin_scenes, self.test_scenes, self.height, self.width)
         return streets, cache_folder(self.cache_dir) / f"streets-{key(repr(streets)):016x}"
 
 
 @dataclass(frozen=True)
 class SceneSet:
+    """A data set's splits, and the reader that turns their scenes into tensors."""
+
     layout: str
     reader: Reader
     train: list[Scene]
@@ -53,6 +55,7 @@ class SceneSet:
 
     @property
     def stereo(self) -> bool:
+        """Whether any scene has several views. Without them, no geometry can be learned."""
         return any(len(scene.shots) > 1 for scene in self.train + self.test)
 
     def __str__(self) -> str:
@@ -63,8 +66,9 @@ class SceneSet:
     def checksum(self) -> str:
         """Of the scenes' names and the sizes of some of their files. It survives a move of the data."""
         files = [name for scene in spread(self.train, CHECKED) for name in scene.shots[0][:2] if name]
-        facts = [scene.name for scene in self.train], [Path(name).stat().st_size for name in files]
-        return hashlib.blake2b(repr(facts).encode(), digest_size=8).hexdigest()
+        names = [scene.name for scene in self.train]
+        sizes = [Path(name).stat().st_size for name in files]
+        return hashlib.blake2b(repr((names, sizes)).encode(), digest_size=8).hexdigest()
 
     def reach(self) -> float:
         """The furthest that a training pair's cameras are apart."""
@@ -77,9 +81,13 @@ def spread(items: Sequence[T], count: int) -> list[T]:
     return list(items) if len(items) <= count else [items[index * len(items) // count] for index in range(count)]
 
 
-def load_scenes(data: Data, world: World, classes: Classes | None = None, overrule: bool = False) -> SceneSet:
-    """`classes` are a model's, for data that names none, or to `overrule` those that it does name."""
-    if (root := data.data_dir) is None:
+def load_scenes(data: DataSpec, world: World, classes: Classes | None = None, overrule: bool = False) -> SceneSet:
+    """Find, split and check the scenes.
+
+    `classes` are a model's, for data that names none, or to `overrule` those that it does name.
+    """
+    root = data.data_dir
+    if root is None:
         if not data.builtin_scenes:
             raise InputError("there is no data: give --data-dir (or try --config demo)")
         streets, root = data.streets()
@@ -88,33 +96,50 @@ def load_scenes(data: Data, world: World, classes: Classes | None = None, overru
     if not root.is_dir():
         raise InputError(f"--data-dir {root} is a file: give the data set's folder")
     check_finished(root)
+
     layout = detect(root) if data.dataset == "auto" else data.dataset
-    train, test, own, incomplete = LAYOUTS[layout](root)
+    train, test, own_classes, incomplete = LAYOUTS[layout](root)
     if not train + test:
         example = f", but {incomplete[0]} lacks its partner" if incomplete else ""
         raise InputError(f"no label map with a photo is in {root} (read as {layout}){example}: see docs/gvs.md")
     if incomplete and world.is_main:
         warn(f"{len(incomplete):,} files lack a partner and are left out, such as {incomplete[0]}")
 
-    classes = read_classes(data.classes) if data.classes else classes if overrule else own or classes
-    classes = classes or numbered_classes(data.num_classes or _count_classes(train + test))
+    if data.classes:
+        classes = read_classes(data.classes)
+    elif own_classes and not overrule:
+        classes = own_classes
+    if classes is None:
+        classes = numbered_classes(data.num_classes or _count_classes(train + test))
     if data.num_classes not in (None, len(classes)) and world.is_main:
         warn(f"--num-classes {data.num_classes} is ignored: the data has {len(classes)}")
-    if not test:  # the last tenth, since neighbouring frames are alike
-        train, test = train[: len(train) - len(train) // 10], train[len(train) - len(train) // 10 :]
-    order = sorted(range(len(train)), key=lambda index: key("val", train[index].name))
-    held = set(order[: min(data.val_scenes, len(train) // 5)])
-    val, train = [train[i] for i in sorted(held)], [scene for i, scene in enumerate(train) if i not in held]
 
-    reader, checked = Reader(classes, (data.height, data.width)), spread(train, CHECKED) + val
-    world.map(lambda part: len(reader.sample(scene := checked[part.start], scene.fixed_pair)), len(checked), 1)
+    if not test:  # the last tenth, since neighbouring frames are alike
+        first_test = len(train) - len(train) // 10
+        test = train[first_test:]
+        train = train[:first_test]
+    train, val = _hold_out(train, min(data.val_scenes, len(train) // 5))
+
+    reader = Reader(classes, (data.height, data.width))
+    world.map_items(lambda scene: len(reader.sample(scene, scene.fixed_pair)), spread(train, CHECKED) + val)
     return SceneSet(layout, reader, train, val, test)
+
+
+def _hold_out(scenes: list[Scene], count: int) -> tuple[list[Scene], list[Scene]]:
+    """(the rest, `count` scenes). A hash of their names picks them, so every --seed has the same."""
+    order = sorted(range(len(scenes)), key=lambda index: key("val", scenes[index].name))
+    held_out = set(order[:count])
+    rest = [scene for index, scene in enumerate(scenes) if index not in held_out]
+    return rest, [scenes[index] for index in sorted(held_out)]
 
 
 def _count_classes(scenes: list[Scene]) -> int:
     highest = 1
-    for path in (Path(str(scene.shots[0].labels)) for scene in spread(scenes, 5 * CHECKED)):
-        if (ids := plain_ids(read_raw(path)[0])) is None:
+    for scene in spread(scenes, 5 * CHECKED):
+        path = Path(str(scene.shots[0].labels))
+        values, _ = read_raw(path)
+        ids = plain_ids(values)
+        if ids is None:
             raise InputError(f"{path} is in colours: give --classes, a file with a line `name r g b` for each class")
         highest = max(highest, int(ids[ids < IGNORED].max(initial=0)))
     return highest + 1

@@ -15,8 +15,10 @@ from data.gvs import maps
 from data.gvs.classes import KNOWN, Classes, read_classes
 from data.gvs.scenes import Scene, Shot
 from data.images import list_images, open_rgb
+from data.inputs import list_files
 
-CARLA_BASELINE, VKITTI_BASELINE = 0.54, 0.532725
+CARLA_BASELINE = 0.54  # metres between neighbouring cameras
+VKITTI_BASELINE = 0.532725
 RIGS = {"HorizontalCameras": (1, 0, 0), "ForwardCameras": (0, 0, 1), "SideCameras": (-1, 0, 0)}  # to the next camera
 CARLA_KINDS = ("rgb", "semantic_segmentation", "depth")
 TEST_LIST = "carla_test_frames.txt"
@@ -26,6 +28,8 @@ PHOTO_WORD = r"(images?|imgs?|photos?|rgb|colou?r)(?![a-z])"
 
 
 class Found(NamedTuple):
+    """What a layout's reader finds in a folder."""
+
     train: list[Scene]
     test: list[Scene]
     classes: Classes | None
@@ -33,11 +37,14 @@ class Found(NamedTuple):
 
 
 def detect(root: Path) -> str:
-    marks = {
-        "carla": "t*/*/*/*Cameras_0*/rgb", "cityscapes": "gtFine",
-        "vkitti": "Scene*/*/frames", "vkitti ": "*_rgb/Scene*/*/frames",
-    }  # fmt: skip
-    return next((layout.strip() for layout, pattern in marks.items() if any(root.glob(pattern))), "folders")
+    """The name of the layout that the folders in `root` have."""
+    if any(root.glob("t*/*/*/*Cameras_0*/rgb")):
+        return "carla"
+    if (root / "gtFine").exists():
+        return "cityscapes"
+    if any(root.glob("Scene*/*/frames")) or any(root.glob("*_rgb/Scene*/*/frames")):
+        return "vkitti"
+    return "folders"
 
 
 def _names(folder: Path) -> set[str]:
@@ -57,7 +64,8 @@ def carla(root: Path) -> Found:
     def scenes(split: str) -> Iterator[Scene]:
         rigs: dict[tuple[str, str], list[Shot]] = defaultdict(list)
         for folder in sorted((root / split).glob("*/*/*Cameras_[0-9][0-9]")):
-            group, index = folder.name.split("_")[0], int(folder.name[-2:])
+            group = folder.name.split("_")[0]
+            index = int(folder.name[-2:])
             if group not in RIGS:
                 raise InputError(f"{folder} is in none of the camera groups {', '.join(RIGS)}")
             x, y, z = (CARLA_BASELINE * index * part for part in RIGS[group])
@@ -73,10 +81,11 @@ def carla(root: Path) -> Found:
                 cameras.append((0.5, 0.5 * width / height, 0.5, 0.5))
             yield Scene(f"{rig}/{frame}", tuple(shots), cameras[0], CARLA_BASELINE, rig.split("/")[2])
 
-    train, test = list(scenes("train")), list(scenes("test"))
-    return Found(
-        train, _listed(root, test) if test and (root / TEST_LIST).exists() else test, KNOWN["carla"], incomplete
-    )
+    train = list(scenes("train"))
+    test = list(scenes("test"))
+    if test and (root / TEST_LIST).exists():
+        test = _listed(root, test)
+    return Found(train, test, KNOWN["carla"], incomplete)
 
 
 def _listed(root: Path, scenes: list[Scene]) -> list[Scene]:
@@ -90,7 +99,8 @@ def _listed(root: Path, scenes: list[Scene]) -> list[Scene]:
         ends = [by_photo[name] for name in names if name in by_photo]
         if len(names) != 2 or len(ends) != 2 or ends[0][0] is not ends[1][0]:
             raise InputError(f"{root / TEST_LIST}, line {number}: not two photos of one scene in {root / 'test'}")
-        pairs.append(ends[0][0]._replace(shots=(ends[0][1], ends[1][1])))
+        (scene, source), (_, target) = ends
+        pairs.append(scene._replace(shots=(source, target)))
     if not pairs:
         raise InputError(f"{root / TEST_LIST} lists no pair of photos: fill it, or remove it")
     return pairs
@@ -104,13 +114,13 @@ def cityscapes(root: Path) -> Found:
     def scenes(split: str) -> Iterator[Scene]:
         for labels in sorted((root / "gtFine" / split).glob("*/[!.]*_gtFine_labelIds.png")):
             name = f"{split}/{labels.parent.name}/{labels.name.removesuffix('_gtFine_labelIds.png')}"
-            left, right, disparity = (
-                root / kind / f"{name}_{kind}.png" for kind in ("leftImg8bit", "rightImg8bit", "disparity")
-            )
-            stereo = [right, disparity, calibration := root / "camera" / f"{name}_camera.json"]
-            if missing := [
-                path for path in (left, *(stereo if (root / "rightImg8bit").is_dir() else ())) if not path.exists()
-            ]:
+            left = root / "leftImg8bit" / f"{name}_leftImg8bit.png"
+            right = root / "rightImg8bit" / f"{name}_rightImg8bit.png"
+            disparity = root / "disparity" / f"{name}_disparity.png"
+            calibration = root / "camera" / f"{name}_camera.json"
+            needed = [left, right, disparity, calibration] if (root / "rightImg8bit").is_dir() else [left]
+            missing = [path for path in needed if not path.exists()]
+            if missing:
                 incomplete.append(f"{labels} (no {missing[0]})")
             elif not right.exists():
                 yield Scene(name, (Shot(str(left), str(labels)),))
@@ -146,24 +156,22 @@ def vkitti(root: Path) -> Found:
         return next(iter(sorted(root.glob(f"vkitti*_{kind}"))), root)
 
     photos, labels, depths, texts = map(tree, ("rgb", "classSegmentation", "depth", "textgt"))
-    scenes, incomplete, classes = [], [], None
+    scenes = []
+    incomplete = []
+    classes = None
     for variant in sorted(path.parent.relative_to(photos) for path in photos.glob("Scene*/*/frames")):
-        classes, camera = classes or read_classes(texts / variant / "colors.txt"), None
+        classes = classes or read_classes(texts / variant / "colors.txt")
+        camera = None
         for name in sorted(_names(photos / variant / "frames/rgb/Camera_0")):
-            frame, shots = name.removeprefix("rgb_").removesuffix(".jpg"), []
+            frame = name.removeprefix("rgb_").removesuffix(".jpg")
+            shots = []
             for index in (0, 1):
                 photo = photos / variant / f"frames/rgb/Camera_{index}/{name}"
                 label = labels / variant / f"frames/classSegmentation/Camera_{index}/classgt_{frame}.png"
                 depth = depths / variant / f"frames/depth/Camera_{index}/depth_{frame}.png"
                 if photo.exists() and label.exists():
-                    shots.append(
-                        Shot(
-                            str(photo),
-                            str(label),
-                            str(depth) if depth.exists() else None,
-                            (VKITTI_BASELINE * index, 0, 0),
-                        )
-                    )
+                    position = (VKITTI_BASELINE * index, 0, 0)
+                    shots.append(Shot(str(photo), str(label), str(depth) if depth.exists() else None, position))
             if len(shots) < 2:
                 incomplete.append(str(photos / variant / "frames/rgb/Camera_0" / name))
                 continue
@@ -171,21 +179,26 @@ def vkitti(root: Path) -> Found:
             scenes.append(
                 Scene(f"{variant.as_posix()}/{frame}", tuple(shots), camera, VKITTI_BASELINE, variant.name, "vkitti")
             )
-    last = scenes[-1].name.split("/")[0] + "/" if scenes else ""
-    train = [scene for scene in scenes if not scene.name.startswith(last)]
-    return Found(train or scenes, scenes[len(train) :] if train else [], classes, incomplete)
+
+    last_folder = scenes[-1].name.split("/")[0] + "/" if scenes else ""
+    train = [scene for scene in scenes if not scene.name.startswith(last_folder)]
+    if not train:  # there is only one
+        return Found(scenes, [], classes, incomplete)
+    return Found(train, scenes[len(train) :], classes, incomplete)
 
 
 def _vkitti_camera(path: Path, size: tuple[int, int]) -> tuple[float, ...]:
     try:
-        return _normalised(list(map(float, read_text(path, "camera file", 2**24).splitlines()[1].split()[2:])), size)
+        second_line = read_text(path, "camera file", 2**24).splitlines()[1]
+        return _normalised([float(word) for word in second_line.split()[2:]], size)
     except (ValueError, IndexError):
         raise InputError(f"{path}: its second line must be frame, camera, fx, fy, cx and cy") from None
 
 
 def labels_and_photos(root: Path) -> tuple[dict[str, Path], dict[str, Path]]:
     """Each under its path without words such as `labels` and `images`, so that partners share a key."""
-    kinds: tuple[dict[str, Path], dict[str, Path]] = {}, {}
+    labels: dict[str, Path] = {}
+    photos: dict[str, Path] = {}
     for path in list_images(root):
         name = path.relative_to(root).with_suffix("").as_posix().lower()
         name = re.sub(r"_l$", "", name) if re.search(f"{LABEL_WORD}.*/", name) else name  # CamVid's own
@@ -193,25 +206,41 @@ def labels_and_photos(root: Path) -> tuple[dict[str, Path], dict[str, Path]]:
         if re.search(r"(?<![a-z])(depth|disparity|inst)(?![a-z])", name):
             continue
         key = "/".join(re.findall(r"[^\W_]+", re.sub(f"{LABEL_WORD}|{PHOTO_WORD}", "", name)))
-        if (other := kinds[not is_label].setdefault(key, path)) != path:
+        other = (labels if is_label else photos).setdefault(key, path)
+        if other != path:
             raise InputError(f"{other} and {path} would have the same partner: rename or remove one")
-    return kinds
+    return labels, photos
 
 
 def folders(root: Path) -> Found:
     """Single views. Those under a folder or name with `test`, or else with `val`, are the test set."""
     labels, photos = labels_and_photos(root)
     scenes = [Scene(key, (Shot(str(photos[key]), str(labels[key])),)) for key in sorted(labels.keys() & photos.keys())]
-    marked = (
-        [one for one in scenes if re.search(rf"(^|/){word}/", one.name)] for word in ("test(ing)?", "val(id|idation)?")
-    )
-    test = next(filter(None, marked), [])
+    test = [scene for scene in scenes if re.search("(^|/)test(ing)?/", scene.name)]
+    if not test:
+        test = [scene for scene in scenes if re.search("(^|/)val(id|idation)?/", scene.name)]
     table = next((root / name for name in TABLES if (root / name).is_file()), None)
     incomplete = [str((labels | photos)[key]) for key in sorted(labels.keys() ^ photos.keys())[:10_000]]
     tested = {scene.name for scene in test}
-    return Found(
-        [one for one in scenes if one.name not in tested], test, read_classes(table) if table else None, incomplete
-    )
+    train = [scene for scene in scenes if scene.name not in tested]
+    return Found(train, test, read_classes(table) if table else None, incomplete)
 
 
 LAYOUTS = {"carla": carla, "cityscapes": cityscapes, "vkitti": vkitti, "folders": folders}
+
+
+def list_maps(folder: Path) -> list[Path]:
+    """The label maps in a folder. If some names say that they are labels, only those."""
+    files = [path for path in list_files(folder) if path.suffix.lower() in maps.SUFFIXES]
+    return [path for path in files if re.search(LABEL_WORD, str(path.relative_to(folder)).lower())] or files
+
+
+def own_photo(path: Path) -> Path | None:
+    """The photo that belongs to a label map, if it is where CARLA and the original's samples keep it."""
+    if path.name.endswith("semantics.png"):
+        photo = path.with_name(path.name.removesuffix("semantics.png") + "color.png")
+    elif path.absolute().parent.name == "semantic_segmentation":
+        photo = path.absolute().parent.with_name("rgb") / path.name
+    else:
+        return None
+    return photo if photo.is_file() else None

@@ -21,14 +21,19 @@ def read_raw(path: Path) -> tuple[np.ndarray, np.ndarray | None]:
     with opened(path, ("PNG", "TIFF", "BMP", "GIF", "PPM"), MAX_PIXELS, wanted) as image:
         if image.mode not in ("1", "L", "LA", "P", "RGB", "RGBA") and not image.mode.startswith("I"):
             raise ValueError(f"its pixels are {image.mode}, not whole numbers")
-        values, listed = np.array(image), image.getpalette() if image.mode == "P" else None
+        values = np.array(image)
+        listed = image.getpalette() if image.mode == "P" else None
     values = values.astype(np.uint8) if values.dtype == bool else values
     if values.ndim == 3:
         values = values[..., 0] if values.shape[2] == 2 else values[..., :3]
-    return values, None if listed is None else np.array((listed + [0] * 768)[:768]).reshape(256, 3)
+    if listed is None:
+        return values, None
+    padded = (listed + [0] * 768)[:768]
+    return values, np.array(padded).reshape(256, 3)
 
 
 def _packed(colours: np.ndarray) -> np.ndarray:
+    """Each colour (..., 3) as one number."""
     colours = colours.astype(np.int32)
     return colours[..., 0] | colours[..., 1] << 8 | colours[..., 2] << 16
 
@@ -38,35 +43,44 @@ def plain_ids(values: np.ndarray) -> np.ndarray | None:
     if values.ndim == 2:
         return values
     red, green, blue = values.transpose(2, 0, 1)
-    return red if not (green.any() or blue.any()) or ((red == green) & (red == blue)).all() else None
+    if not (green.any() or blue.any()):
+        return red
+    is_grey = ((red == green) & (red == blue)).all()
+    return red if is_grey else None
 
 
 def read_labels(path: Path, classes: Classes) -> np.ndarray:
     """uint8 (H, W). A picture wholly in the classes' colours is read by colour, and any other as ids."""
     values, palette = read_raw(path)
-    known, ids = _packed(np.array(classes.colours)), plain_ids(values)
+    ids = plain_ids(values)
+    known = _packed(np.array(classes.colours))
     order = known.argsort().astype(np.uint8)
 
     def by_colour(packed: np.ndarray) -> np.ndarray:
         return order[np.searchsorted(known[order], packed).clip(max=len(known) - 1)]
 
     if palette is not None:  # an editor may have renumbered it
-        labels = by_colour(packed := _packed(palette))
-        if (known[labels] == packed)[values].all() and len(set(packed[used := np.unique(values)])) == len(used):
+        packed = _packed(palette)
+        labels = by_colour(packed)
+        used = np.unique(values)
+        if (known[labels] == packed)[used].all() and len(set(packed[used])) == len(used):
             return labels[values]
     elif values.ndim == 3 and (ids is None or np.isin(_packed(values[::8, ::8]), known).all()):
-        labels = by_colour(packed := _packed(values))
-        if not (wrong := known[labels] != packed).any():
+        packed = _packed(values)
+        labels = by_colour(packed)
+        wrong = known[labels] != packed
+        if not wrong.any():
             return labels
         if ids is None:
             raise _wrong(
                 path, "colour", values, wrong, "no class has it. Save maps without smoothing, and see --classes"
             )
+
     assert ids is not None
     table = np.full(2**16 + 1, -1, np.int16)
     table[IGNORED] = IGNORED
     for index, own in enumerate(classes.ids):
-        table[index if "TrainIds" in path.name else list(own)] = index
+        table[index if "TrainIds" in path.name else list(own)] = index  # Cityscapes' train ids are our order
     labels = table[ids.astype(np.int32).clip(-1, 2**16)]
     if (labels < 0).any():
         raise _wrong(path, "id", ids, labels < 0, f"none of the {len(classes)} classes has it. See --classes")

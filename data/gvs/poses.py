@@ -24,6 +24,7 @@ COLUMNS = ["x", "y", "z", "yaw", "pitch", "roll"]
 
 
 def load_path(path: str, amplitude: float | None, frames: int | None) -> Tensor:
+    """The poses [R | t] (N, 3, 4) of a named path or a pose file."""
     if path in DEFAULTS:
         return named_path(path, amplitude, frames)
     if not Path(path).is_file():
@@ -42,6 +43,7 @@ def _cells(line: str) -> list[str]:
 
 
 def read_poses(path: Path) -> Tensor:
+    """The poses [R | t] (N, 3, 4) in a pose file."""
     rows: list[list[float]] = []
     for number, line in enumerate(read_text(path, "pose file", 2**20).splitlines(), 1):
         with reading(path):
@@ -57,24 +59,30 @@ def read_poses(path: Path) -> Tensor:
                     f"{path}, line {number}: the columns must be {', '.join(COLUMNS)}, or the first three"
                 ) from None
             continue  # a title
-        if values and (
-            len(values) not in ([len(rows[0])] if rows else [3, 6, 12, 16]) or not np.all(np.abs(values) < 1e6)
-        ):
+        if not values:
+            continue
+        lengths = [len(rows[0])] if rows else [3, 6, 12, 16]
+        if len(values) not in lengths or not np.all(np.abs(values) < 1e6):
             raise InputError(
                 f"{path}, line {number}: all lines need the same 3 (x y z), 6 (then yaw pitch roll),"
                 " 12 or 16 (a matrix) finite numbers"
             )
-        rows += [values] * bool(values)
+        rows.append(values)
     if not 0 < len(rows) <= MOST_FRAMES:
         raise InputError(f"{path} has {len(rows):,} poses, and a path needs 1 to {MOST_FRAMES:,}")
-    table = np.array(rows)
+    return _poses_of(np.array(rows), path)
+
+
+def _poses_of(table: np.ndarray, path: Path) -> Tensor:
     if table.shape[1] >= 12:
         matrices = table[:, :12].reshape(-1, 3, 4)
-        positions, axes = matrices[:, :, 3], matrices[:, :, :3]
+        positions = matrices[:, :, 3]
+        axes = matrices[:, :, :3]
         rigid = np.allclose(axes @ axes.transpose(0, 2, 1), np.eye(3), atol=0.02) and (np.linalg.det(axes) > 0).all()
         if not rigid or (table[:, 12:] != [0, 0, 0, 1][: table.shape[1] - 12]).any():
             raise InputError(f"{path} holds a matrix that is not a rotation beside a position, row by row")
     else:
-        angles = table[:, 3:] if table.shape[1] == 6 else 0 * table
-        positions, axes = table[:, :3], Rotation.from_euler("YXZ", angles, degrees=True).as_matrix()
+        positions = table[:, :3]
+        angles = table[:, 3:] if table.shape[1] == 6 else np.zeros_like(positions)
+        axes = Rotation.from_euler("YXZ", angles, degrees=True).as_matrix()
     return poses_at(torch.tensor(positions).float(), torch.tensor(axes).float())

@@ -7,27 +7,44 @@ import numpy as np
 from data.gvs.streets import BUILDING, GROUND, LINE, NONE, ROAD, VEGETATION, Street
 
 SKY_METRES = 1000.0
-# fmt: off
+
 # For each class: red, green, blue, and how much one thing differs from the next.
-PAINTS = np.array([
-    (0, 0, 0, 0), (.66, .56, .48, .07), (.50, .36, .22, .04), (.16, .30, .36, .05), (.62, .30, .30, .10),
-    (.50, .52, .55, .03), (.92, .92, .86, 0), (.29, .29, .31, 0), (.60, .58, .56, .02), (.22, .42, .16, .03),
-    (.30, .34, .58, .12), (.68, .66, .60, .04), (.90, .74, .12, .05),
-])
-# For each weather: ambient light, sunlight, the sky at the horizon and overhead; and how far one sees through the fog.
-WEATHERS = np.array([
-    ((.68, .70, .76), (.45, .42, .34), (.76, .86, .96), (.32, .54, .90)),  # noon
-    ((.74, .75, .77), (.10, .10, .10), (.78, .79, .80), (.58, .60, .64)),  # overcast
-    ((.52, .42, .44), (.50, .28, .10), (.98, .66, .38), (.42, .34, .56)),  # sunset
-    ((.20, .23, .34), (.08, .09, .12), (.10, .13, .24), (.02, .03, .10)),  # night
-])
-# fmt: on
-SIGHT, NIGHT = (260, 70, 160, 110), 3
+PAINTS = np.array(
+    [
+        (0, 0, 0, 0),  # none
+        (0.66, 0.56, 0.48, 0.07),  # building
+        (0.50, 0.36, 0.22, 0.04),  # fence
+        (0.16, 0.30, 0.36, 0.05),  # other
+        (0.62, 0.30, 0.30, 0.10),  # pedestrian
+        (0.50, 0.52, 0.55, 0.03),  # pole
+        (0.92, 0.92, 0.86, 0),  # road line
+        (0.29, 0.29, 0.31, 0),  # road
+        (0.60, 0.58, 0.56, 0.02),  # sidewalk
+        (0.22, 0.42, 0.16, 0.03),  # vegetation
+        (0.30, 0.34, 0.58, 0.12),  # vehicle
+        (0.68, 0.66, 0.60, 0.04),  # wall
+        (0.90, 0.74, 0.12, 0.05),  # traffic sign
+    ]
+)
+
+# For each weather: ambient light, sunlight, the sky at the horizon, and the sky overhead.
+WEATHERS = np.array(
+    [
+        ((0.68, 0.70, 0.76), (0.45, 0.42, 0.34), (0.76, 0.86, 0.96), (0.32, 0.54, 0.90)),  # noon
+        ((0.74, 0.75, 0.77), (0.10, 0.10, 0.10), (0.78, 0.79, 0.80), (0.58, 0.60, 0.64)),  # overcast
+        ((0.52, 0.42, 0.44), (0.50, 0.28, 0.10), (0.98, 0.66, 0.38), (0.42, 0.34, 0.56)),  # sunset
+        ((0.20, 0.23, 0.34), (0.08, 0.09, 0.12), (0.10, 0.13, 0.24), (0.02, 0.03, 0.10)),  # night
+    ]
+)
+SIGHT = (260, 70, 160, 110)  # metres that one sees through the fog, in each weather
+NIGHT = 3
 SUN = np.array([-0.45, -0.75, -0.48])
 LOOKING_RIGHT = np.array([[0, 0, 1], [0, 1, 0], [-1, 0, 0]])  # the side cameras' axes, as columns
 
 
 class Hits(NamedTuple):
+    """What each pixel's ray meets first."""
+
     depth: np.ndarray  # (H, W), along the camera's z
     things: np.ndarray  # (H, W): an index, or -1 for ground and sky
     labels: np.ndarray
@@ -48,24 +65,30 @@ def cast(street: Street, position: np.ndarray, sideways: bool, size: tuple[int, 
     enter_x, enter_y = (np.maximum(slab[:, 0], ahead[:, 0]) for slab in (across, down))
     leave_x, leave_y = (np.minimum(slab[:, 1], ahead[:, 1]) for slab in (across, down))
     for index, thing in enumerate(street.things):
-        rows, columns = np.flatnonzero(enter_y[index] < leave_y[index]), np.flatnonzero(enter_x[index] < leave_x[index])
+        rows = np.flatnonzero(enter_y[index] < leave_y[index])
+        columns = np.flatnonzero(enter_x[index] < leave_x[index])
         if not (len(rows) and len(columns)):
             continue
-        i, j = slice(rows[0], rows[-1] + 1), slice(columns[0], columns[-1] + 1)
+        i = slice(rows[0], rows[-1] + 1)
+        j = slice(columns[0], columns[-1] + 1)
         if thing.ball:
-            centre, radius = corners[index].mean(0), (thing.high[0] - thing.low[0]) / 2
-            squares, along = x[j] ** 2 + y[i, None] ** 2 + 1, x[j] * centre[0] + y[i, None] * centre[1] + centre[2]
-            gap = along**2 - squares * (centre @ centre - radius**2)
+            centre = corners[index].mean(0)
+            radius = (thing.high[0] - thing.low[0]) / 2
+            squares = x[j] ** 2 + y[i, None] ** 2 + 1  # |ray|^2
+            along = x[j] * centre[0] + y[i, None] * centre[1] + centre[2]  # ray . centre
+            gap = along**2 - squares * (centre @ centre - radius**2)  # the quadratic's discriminant
             near = (along - np.sqrt(gap.clip(min=0))) / squares
             hit = (gap > 0) & (near > 0)
         else:
             near = np.maximum(enter_x[index, j], enter_y[index, i, None])
             hit = near < np.minimum(leave_x[index, j], leave_y[index, i, None])
         hit &= near < depth[i, j]
-        depth[i, j][hit], things[i, j][hit] = near[hit], index
+        depth[i, j][hit] = near[hit]
+        things[i, j][hit] = index
 
     points = (np.stack([x * depth, y[:, None] * depth, depth], axis=2) + position) @ axes.T
-    (left, right), off_centre = street.kerbs, np.abs(points[..., 0] - np.mean(street.kerbs))
+    left, right = street.kerbs
+    off_centre = np.abs(points[..., 0] - np.mean(street.kerbs))
     dashes = (off_centre < 0.09) & ((points[..., 2] + street.phase) % 6 < 3.5)
     lines = dashes | (np.abs(off_centre - (right - left) / 2 + 0.4) < 0.08)
     ground = np.select([depth >= SKY_METRES, lines, off_centre < (right - left) / 2], [NONE, LINE, ROAD], VEGETATION)
@@ -79,7 +102,8 @@ def photograph(street: Street, position: np.ndarray, sideways: bool, size: tuple
     _, low, high, tints, balls = (np.array(values)[things] for values in zip(*street.things, strict=True))
     outwards = (2 * points - low - high) / (high - low)
     normals = np.where(balls[..., None], outwards, np.trunc(1.000001 * outwards))
-    normals[things < 0], tints[things < 0] = (0, -1, 0), 0
+    normals[things < 0] = (0, -1, 0)
+    tints[things < 0] = 0
 
     x, y, z = points.astype(np.float32).transpose(2, 0, 1)
     grain = np.sin(1.7 * x + 2.1 * y + np.sin(1.3 * z)) * np.sin(1.9 * z + 1.1 * y + np.sin(0.9 * x))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from PIL import Image
 from torch import Generator, Tensor
 
@@ -28,6 +29,8 @@ class Shot(NamedTuple):
 
 
 class Scene(NamedTuple):
+    """One moment, seen by each camera of a rig."""
+
     name: str
     shots: tuple[Shot, ...]  # the first has labels
     camera: tuple[float, ...] = (0.5, 0.5, 0.5, 0.5)  # fx / W, fy / H, cx / W, cy / H
@@ -43,6 +46,7 @@ class Scene(NamedTuple):
 
     @property
     def fixed_pair(self) -> tuple[int, int]:
+        """The pair that is scored: camera 0 to camera 1, or a single view to itself."""
         return 0, min(len(self.shots) - 1, 1)
 
 
@@ -66,36 +70,62 @@ class Sample(NamedTuple):
 
 
 def read_photo(path: str | Path, size: tuple[int, int]) -> Tensor:
-    picture = open_rgb(Path(path), 2 * max(size)).resize(size[::-1], Image.Resampling.BILINEAR)
+    """A photo file at this size: uint8 (3, H, W)."""
+    return photo_at(open_rgb(Path(path), least_side=2 * max(size)), size)
+
+
+def photo_at(image: Image.Image, size: tuple[int, int]) -> Tensor:
+    """An RGB image at this size: uint8 (3, H, W)."""
+    picture = image.resize(size[::-1], Image.Resampling.BILINEAR)
     return torch.from_numpy(np.array(picture)).permute(2, 0, 1)
 
 
 @dataclass(frozen=True)
 class Reader:
+    """Reads scenes as `Sample`s of one `size`. It keeps the first files that it decodes in memory."""
+
     classes: Classes
     size: tuple[int, int]
     _kept: dict[str, np.ndarray] = field(default_factory=dict, compare=False, repr=False)
 
     def sample(self, scene: Scene, pair: tuple[int, int], depth: bool = True, photos: bool = True) -> Sample:
-        (source, target), scale = (scene.shots[index] for index in pair), scene.camera[0] * scene.baseline
+        """The views numbered `pair`, as source and target. Without `depth` or `photos`, those are left empty."""
+        source = scene.shots[pair[0]]
+        target = scene.shots[pair[1]]
         t = np.subtract(source.position, target.position)
-        labels, rho = self.labels(source), np.full(self.size, np.nan, np.float32)
+        scale = scene.camera[0] * scene.baseline
+        labels = self.labels(source)
+
+        rho = np.full(self.size, np.nan, np.float32)
         if source.depth and (depth or not target.labels):
             rho = self._once(
                 source.depth, lambda path: nearest(read_inverse_depth(path, scene.encoding, scale), self.size)
             )
             if "sky" in self.classes.names:  # where stereo matching finds nothing, or nonsense
                 rho[labels == self.classes.names.index("sky")] = 0
-        shifts = self.size[1] * scene.camera[0] * t[0] * rho
-        target_labels = self.labels(target) if target.labels else warped_labels(labels, shifts)
-        pictures = (self.photo(shot) if photos else torch.empty(0) for shot in (source, target))
-        numbers = (torch.tensor(np.array(x, np.float32)) for x in (scene.camera, t, scale, rho[: None if depth else 0]))
-        return Sample(torch.from_numpy(labels), torch.from_numpy(target_labels), *numbers, *pictures)
+
+        if target.labels:
+            target_labels = self.labels(target)
+        else:  # Cityscapes labels only its left view
+            target_labels = warped_labels(labels, self.size[1] * scene.camera[0] * t[0] * rho)
+
+        return Sample(
+            labels=torch.from_numpy(labels),
+            target_labels=torch.from_numpy(target_labels),
+            camera=_float_tensor(scene.camera),
+            t=_float_tensor(t),
+            disparity_scale=_float_tensor(scale),
+            inverse_depth=_float_tensor(rho if depth else rho[:0]),
+            photo=self.photo(source) if photos else torch.empty(0),
+            target_photo=self.photo(target) if photos else torch.empty(0),
+        )
 
     def labels(self, shot: Shot) -> np.ndarray:
+        """A view's label map: uint8 (H, W)."""
         return self._once(str(shot.labels), lambda path: nearest(read_labels(path, self.classes), self.size))
 
     def photo(self, shot: Shot) -> Tensor:
+        """A view's photo: uint8 (3, H, W)."""
         return torch.from_numpy(self._once(shot.photo, lambda path: read_photo(path, self.size).numpy()))
 
     def _once(self, file: str, read: Callable[[Path], np.ndarray]) -> np.ndarray:
@@ -104,10 +134,15 @@ class Reader:
         return self._kept[file].copy() if file in self._kept else read(Path(file))
 
 
+def _float_tensor(values: ArrayLike) -> Tensor:
+    return torch.tensor(np.array(values, np.float32))
+
+
 def warped_labels(labels: np.ndarray, shifts: np.ndarray) -> np.ndarray:
     """Each pixel moved along its row. The nearer one, which moves further, wins; where none lands is IGNORED."""
     landing = np.rint(np.arange(labels.shape[1]) + shifts)
     lands = (landing >= 0) & (landing < labels.shape[1])
+    # The shift above the label in one number, so that a maximum picks the winner's label.
     ranks = (256 * np.abs(shifts[lands])).astype(np.int64) << 8 | labels[lands]
     winners = np.full(labels.shape, -1, np.int64)
     np.maximum.at(winners, (lands.nonzero()[0], landing[lands].astype(int)), ranks)
@@ -115,4 +150,5 @@ def warped_labels(labels: np.ndarray, shifts: np.ndarray) -> np.ndarray:
 
 
 def stacked(samples: list[Sample]) -> Sample:
+    """Several samples as a batch."""
     return Sample(*map(torch.stack, zip(*samples, strict=True)))

@@ -18,11 +18,14 @@ from data.gvs.ray_caster import cast, photograph
 from data.gvs.streets import make_street
 from data.parallel import in_parallel
 
-MANIFEST, CAMERAS = "streets.json", 5
+MANIFEST = "streets.json"
+CAMERAS = 5  # of a rig
 
 
 @dataclass(frozen=True)
 class Streets:
+    """How many scenes to make, and at what size. Its repr names their folder in the cache."""
+
     train: int
     test: int
     height: int
@@ -38,15 +41,17 @@ def _file(index: int, camera: int, kind: str) -> str:
 
 def _write_scene(scene: tuple[str, int], root: Path, size: tuple[int, int]) -> None:
     split, index = scene
-    street, rig = make_street(f"{split} {index}"), list(RIGS)[index % 3]
+    street = make_street(f"{split} {index}")
+    rig = list(RIGS)[index % 3]
+    sideways = rig == "SideCameras"
     for camera in range(CAMERAS):
-        view = street, (camera - CAMERAS // 2) * CARLA_BASELINE * np.array(RIGS[rig]), rig == "SideCameras", size
-        depth, _, labels, _ = cast(*view)
+        position = (camera - CAMERAS // 2) * CARLA_BASELINE * np.array(RIGS[rig])
+        depth, _, labels, _ = cast(street, position, sideways, size)
         steps = np.rint(depth / CARLA_METRES).astype(np.int32)
         pictures = {
             "semantic_segmentation": np.stack([labels, 0 * labels, 0 * labels], axis=2),
             "depth": (steps[..., None] >> (0, 8, 16) & 255).astype(np.uint8),
-            "rgb": photograph(*view, weather=index % 4),
+            "rgb": photograph(street, position, sideways, size, weather=index % 4),
         }
         for kind, pixels in pictures.items():
             write_map(root / split / _file(index, camera, kind), pixels)
@@ -59,6 +64,7 @@ def _manifest(root: Path) -> dict[str, Any] | None:
 
 
 def check_finished(root: Path) -> None:
+    """Refuse a folder of made-up streets whose writing was interrupted."""
     if not (_manifest(root) or {}).get("complete", True):
         raise InputError(f"{root} is only partly written: run the same `prepare` again")
 
@@ -67,7 +73,8 @@ def write_streets(root: Path, streets: Streets, world: World) -> None:
     """Each rank writes its share of the scenes that are missing. Nothing but our own files is ever replaced."""
 
     def claim() -> bool:
-        found, wanted = _manifest(root), asdict(streets)
+        found = _manifest(root)
+        wanted = asdict(streets)
         if found is None and any(root.glob("[!.]*")):
             found = _manifest(root) or {}  # another job may just have begun
         if found is None:
@@ -84,12 +91,11 @@ def write_streets(root: Path, streets: Streets, world: World) -> None:
     if world.from_main(claim):
         return
     scenes = [(split, index) for split in ("train", "test") for index in range(getattr(streets, split))]
-    mine = [
-        one
-        for one in scenes[world.rank :: world.size]
-        if not (root / one[0] / _file(one[1], CAMERAS - 1, "rgb")).exists()
-    ]
-    world.gather(
-        list(in_parallel(partial(_write_scene, root=root, size=(streets.height, streets.width)), mine, "streets"))
-    )
+    mine = []
+    for split, index in scenes[world.rank :: world.size]:  # in turn, so that a second start shares what is left
+        last_file = root / split / _file(index, CAMERAS - 1, "rgb")
+        if not last_file.exists():
+            mine.append((split, index))
+    write = partial(_write_scene, root=root, size=(streets.height, streets.width))
+    world.gather(list(in_parallel(write, mine, "streets")))  # also waits for the other ranks
     world.from_main(finish)

@@ -18,6 +18,8 @@ BLOCKS = {
 
 @dataclass(frozen=True)
 class Architecture:
+    """The fields have the names of train_gvs.py's flags, which explain them. A checkpoint holds it."""
+
     height: int = 256
     width: int = 256
     num_classes: int = 13
@@ -50,10 +52,12 @@ class Architecture:
 
     @property
     def size(self) -> tuple[int, int]:
+        """The rows and columns that the networks work at."""
         return self.height, self.width
 
     @property
     def flat(self) -> bool:
+        """Whether there is only one plane, and so no geometry."""
         return self.num_planes == 1
 
     def inverse_depths(self, device: torch.device) -> Tensor:
@@ -63,6 +67,13 @@ class Architecture:
 
 # What the uplifting network was trained for, and so what it brings along to another run.
 SUN_FIELDS = (
-    *("num_classes", "num_layers", "num_planes", "near_plane", "far_plane"),
-    *("sun", "sun_widths", "mpi_encoder_features", "embedding_size"),
+    "num_classes",
+    "num_layers",
+    "num_planes",
+    "near_plane",
+    "far_plane",
+    "sun",
+    "sun_widths",
+    "mpi_encoder_features",
+    "embedding_size",
 )

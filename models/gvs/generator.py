@@ -16,9 +16,12 @@ from models.gvs.warps import Shift
 
 
 class StyleEncoder(nn.Module):
+    """A photo to a Gaussian over styles, as in a VAE."""
+
     def __init__(self, arch: Architecture) -> None:
         super().__init__()
-        self.side, depth = arch.crop_size, max(math.ceil(math.log2(arch.crop_size / 4)), 1)
+        self.side = arch.crop_size
+        depth = max(math.ceil(math.log2(arch.crop_size / 4)), 1)  # halvings down to 4 x 4
         widths = [3, *(arch.ngf * min(2**level, 8) for level in range(depth))]
         self.body = nn.Sequential(*(normed_conv(a, b, 3, 2, arch.norm_e) for a, b in pairwise(widths)))
         self.of_body = nn.Linear(widths[-1] * math.ceil(arch.crop_size / 2**depth) ** 2, 2 * arch.z_dim)
@@ -50,40 +53,52 @@ class UNetDecoder(nn.Module):
         skips: list[Tensor] = []
         for stage in self.down:
             x = stage(x)
-            skips.append(x := resized(x, [(side + 1) // 2 for side in x.shape[2:]], "bilinear") if skips else x)
+            if skips:  # the first stage stays at full size
+                x = resized(x, [(side + 1) // 2 for side in x.shape[2:]], "bilinear")
+            skips.append(x)
         for stage, skip in zip(self.up, reversed(skips[:-1]), strict=True):
             x = torch.cat([stage(resized(x, skip.shape[2:], "bilinear")), skip], dim=1)
         return self.out(x)
 
 
 class ShallowDecoder(nn.Module):
+    """Two convolutions in place of the U-Net, for a CPU."""
+
     def __init__(self, features: int) -> None:
         super().__init__()
-        self.first, self.out = conv(features + 2, 16), conv(16, 3)
+        self.first = conv(features + 2, 16)
+        self.out = conv(16, 3)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.out(F.leaky_relu(self.first(with_coordinates(x)), 0.2))
 
 
 class Generated(NamedTuple):
-    photos: Tensor
-    styles: Tensor
+    """The generator's photos, and the styles that it painted them in."""
+
+    photos: Tensor  # (B, 3, H, W)
+    styles: Tensor  # (B, 2, z_dim): the mean and the log variance
 
 
 class Generator(nn.Module):
+    """Paints an MPI's label layers in a photo's style, and shows them from another camera."""
+
     def __init__(self, arch: Architecture) -> None:
         super().__init__()
-        self.arch, self.encoder, self.translator = arch, StyleEncoder(arch), Translator(arch)
-        self.decoder = (UNetDecoder if arch.decoder == "unet" else ShallowDecoder)(arch.feats_per_layer)
+        self.arch = arch
+        self.encoder = StyleEncoder(arch)
+        self.translator = Translator(arch)
+        decoder_class = UNetDecoder if arch.decoder == "unet" else ShallowDecoder
+        self.decoder = decoder_class(arch.feats_per_layer)
 
     def paint(self, features: Tensor, view: View) -> Tensor:
-        """All that has to be done again for each frame."""
+        """Feature layers (B, K, F, H, W) to the photo of one view. Only this is done again for each frame."""
         seen = features[:, 0] if self.arch.flat else view.of(features)
         return self.decoder(seen.contiguous(memory_format=torch.channels_last)).float().tanh()
 
     def forward(self, mpi: MPI, photos: Tensor, noise: Tensor, camera: Tensor, t: Tensor) -> Generated:
         """The source's MPI and photo, to the photo of the camera at t."""
         styles = self.encoder(photos)
-        z = styles[:, 0] + noise * (styles[:, 1] / 2).exp()
+        z = styles[:, 0] + noise * (styles[:, 1] / 2).exp()  # the reparameterisation trick
         view = View(mpi, Shift(camera, t, self.arch.inverse_depths(t.device), self.arch.size))
         return Generated(self.paint(self.translator(mpi.layers, z), view), styles)

@@ -23,6 +23,7 @@ class SpectralConv(nn.Conv2d):
             power_step(self)
 
     def matrix(self) -> Tensor:
+        """The weights as a matrix with a row for each output channel."""
         return self.weight.permute(0, 2, 3, 1).flatten(1)  # no copy in channels_last
 
     def forward(self, x: Tensor) -> Tensor:
@@ -33,20 +34,27 @@ class SpectralConv(nn.Conv2d):
 
 @torch.no_grad()
 def power_step(*nets: nn.Module) -> None:
-    for layer in (layer for net in nets for layer in net.modules()):
-        if isinstance(layer, SpectralConv):
-            layer.u.copy_(F.normalize((matrix := layer.matrix()) @ (layer.u @ matrix), dim=0))
+    """One power iteration for every `SpectralConv` in these networks, which follows its changing weights."""
+    for net in nets:
+        for layer in net.modules():
+            if isinstance(layer, SpectralConv):
+                matrix = layer.matrix()
+                layer.u.copy_(F.normalize(matrix @ (layer.u @ matrix), dim=0))
 
 
 def conv(inputs: int, outputs: int, size: int = 3, stride: int = 1, bias: bool = True) -> nn.Conv2d:
+    """A convolution that is padded to keep the size, at stride 1."""
     return nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=bias)
 
 
 def normed_conv(inputs: int, outputs: int, size: int, stride: int, norm: str) -> nn.Sequential:
-    """With LeakyReLU. `norm` is spectralinstance, spectral, instance or none."""
+    """A convolution, a norm and a LeakyReLU. `norm` is spectralinstance, spectral, instance or none."""
     instance = "instance" in norm
-    layer = (SpectralConv if "spectral" in norm else conv)(inputs, outputs, size, stride, bias=not instance)
-    return nn.Sequential(layer, *[nn.GroupNorm(outputs, outputs, affine=False)] * instance, nn.LeakyReLU(0.2))
+    make_conv = SpectralConv if "spectral" in norm else conv
+    layers: list[nn.Module] = [make_conv(inputs, outputs, size, stride, bias=not instance)]
+    if instance:
+        layers.append(nn.GroupNorm(outputs, outputs, affine=False))  # a group for each channel is instance norm
+    return nn.Sequential(*layers, nn.LeakyReLU(0.2))
 
 
 def one_hot(labels: Tensor, classes: int) -> Tensor:
@@ -55,11 +63,12 @@ def one_hot(labels: Tensor, classes: int) -> Tensor:
 
 
 def with_coordinates(x: Tensor) -> Tensor:
+    """(B, C, H, W) with two more channels: each pixel's row and column, in [-1, 1]."""
     where = grid_coordinates(*x.shape[2:], device=x.device).expand(len(x), -1, -1, -1)
     return torch.cat([x, where.permute(0, 3, 1, 2).to(x.dtype)], dim=1)
 
 
 def resized(x: Tensor, size: tuple[int, ...] | list[int], mode: str = "nearest-exact") -> Tensor:
-    """In the precision that it came in, which autocast would raise to float32."""
+    """`F.interpolate`, but in the precision that `x` came in, which autocast would raise to float32."""
     with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
         return x if tuple(size) == x.shape[2:] else F.interpolate(x, tuple(size), mode=mode)

@@ -17,10 +17,12 @@ KEPT_STYLES = 32
 
 
 class Frame(NamedTuple):
+    """What one camera sees."""
+
     photo: Tensor | None  # (3, H, W) in [0, 1]
-    chances: Tensor  # (C, H, W)
+    chances: Tensor  # (C, H, W): the probability of each class
     inverse_depth: Tensor  # (H, W), per metre
-    seen: Tensor  # (H, W)
+    seen: Tensor  # (H, W): how much of the pixel the source camera saw
 
 
 class GVS(nn.Module):
@@ -30,7 +32,9 @@ class GVS(nn.Module):
 
     def __init__(self, arch: Architecture) -> None:
         super().__init__()
-        self.arch, self.sun, self.generator = arch, Uplifter(arch), Generator(arch)
+        self.arch = arch
+        self.sun = Uplifter(arch)
+        self.generator = Generator(arch)
         self.register_buffer("styles", torch.zeros(KEPT_STYLES, 2, arch.z_dim))
 
     def style_of(self, photos: Tensor) -> Tensor:
@@ -52,15 +56,19 @@ class GVS(nn.Module):
         autocast: Callable[[], AbstractContextManager[Any]] = nullcontext,
     ) -> Iterator[Frame]:
         """One map (H, W) from each pose [R | t] (N, 3, 4), on the CPU. With no style there is no photo."""
-        device, size = self.styles.device, self.arch.size
-        camera, rho = camera[None].to(device), self.arch.inverse_depths(device)
+        device = self.styles.device
+        size = self.arch.size
+        camera = camera[None].to(device)
+        rho = self.arch.inverse_depths(device)
         with autocast():
             mpi = self.sun(labels[None].to(device))
             features = None if z is None else self.generator.translator(mpi.layers, z[None])
         for pose in poses:
-            rotation, t = pose[None, :, :3].to(device), pose[None, :, 3].to(device)
+            rotation = pose[None, :, :3].to(device)
+            t = pose[None, :, 3].to(device)
             straight = torch.equal(pose[:, :3], torch.eye(3))
             view = View(mpi, Shift(camera, t, rho, size) if straight else Turn(camera, rotation, t, rho, size))
             with autocast():
                 photo = None if features is None else (self.generator.paint(features, view)[0].cpu() + 1) / 2
-            yield Frame(photo, *(part[0].cpu() for part in (view.of(mpi.layers), view.inverse_depth(), view.seen())))
+            chances = view.of(mpi.layers)
+            yield Frame(photo, chances[0].cpu(), view.inverse_depth()[0].cpu(), view.seen()[0].cpu())

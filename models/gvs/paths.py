@@ -16,12 +16,15 @@ def poses_at(positions: Tensor, orientations: Tensor | None = None) -> Tensor:
 
 def named_path(name: str, amplitude: float | None = None, frames: int | None = None) -> Tensor:
     """Lateral and circle are loops, which do not repeat their first frame."""
-    usual = DEFAULTS[name]
-    amplitude, frames = usual[0] if amplitude is None else amplitude, frames or usual[1]
-    turns, zero = torch.arange(frames) / frames, torch.zeros(frames)
+    usual_amplitude, usual_frames = DEFAULTS[name]
+    if amplitude is None:
+        amplitude = usual_amplitude
+    frames = frames or usual_frames
+    progress = torch.arange(frames) / frames
+    zero = torch.zeros(frames)
     positions = {
-        "lateral": ((4 * turns - 2).abs() - 1, zero, zero),
-        "circle": ((2 * math.pi * turns).cos(), (2 * math.pi * turns).sin(), zero + 0.8),
+        "lateral": ((4 * progress - 2).abs() - 1, zero, zero),
+        "circle": ((2 * math.pi * progress).cos(), (2 * math.pi * progress).sin(), zero + 0.8),
         "forward": (zero, zero, torch.linspace(0, 1, frames)),
     }
     return poses_at(amplitude * torch.stack(positions[name], dim=1))

@@ -19,23 +19,30 @@ class VggTaps(nn.Module):
         self.parts = nn.ModuleList(layers[start:end] for start, end in zip([0, *ends], ends, strict=False))
 
     def forward(self, x: Tensor) -> list[Tensor]:
-        return [x := part(x) for part in self.parts]
+        taps = []
+        for part in self.parts:
+            x = part(x)
+            taps.append(x)
+        return taps
 
 
 class Perceptual(nn.Module):
+    """The perceptual loss. `taps` maps a picture to its feature maps at several depths."""
+
     mean: Tensor
     std: Tensor
 
     def __init__(self, taps: nn.Module, config: dict[str, Any]) -> None:
         """`config` is timm's description of the network's input."""
         super().__init__()
-        self.taps, self.size = taps, config["input_size"][1:] if config.get("fixed_input_size") else None
+        self.taps = taps
+        self.size = config["input_size"][1:] if config.get("fixed_input_size") else None
         for name in ("mean", "std"):
             self.register_buffer(name, torch.tensor(config[name]).view(3, 1, 1))
         self.eval().requires_grad_(False).to(memory_format=torch.channels_last)
 
     def features(self, photos: Tensor) -> list[Tensor]:
-        """Of photos in [-1, 1]."""
+        """The last five feature maps of photos in [-1, 1]."""
         x = F.interpolate(photos, self.size, mode="bilinear") if self.size else photos
         x = ((x + 1) / 2 - self.mean) / self.std
         return list(self.taps(x.contiguous(memory_format=torch.channels_last)))[-len(TAP_WEIGHTS) :]
@@ -46,5 +53,6 @@ class Perceptual(nn.Module):
 
 
 def distance(ours: list[Tensor], theirs: list[Tensor]) -> Tensor:
+    """(B,): the weighted sum of the mean absolute differences between two lists of feature maps."""
     taps = zip(TAP_WEIGHTS[-len(ours) :], ours, theirs, strict=True)
     return torch.stack([weight * (a - b).abs().flatten(1).mean(1, dtype=torch.float32) for weight, a, b in taps]).sum(0)

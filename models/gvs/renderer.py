@@ -15,6 +15,8 @@ CPU_VALUES = 2**21  # in the planes that a CPU takes at a time, so that they sta
 
 
 class MPI(NamedTuple):
+    """A scene as K layers of labels, and D planes that each show a mix of those layers."""
+
     layers: Tensor  # (B, K, C, H, W): class probabilities. Layer 0 is the input map.
     alpha: Tensor  # (B, D, H, W), from near to far
     association: Tensor  # (B, D, K, H, W), which sums to 1 over K
@@ -26,11 +28,13 @@ def blend_weights(alpha: Tensor) -> Tensor:
     The cumulative product is taken in logarithms: cumprod's backward makes the host wait for a GPU.
     """
     clear = (1 - alpha[:, :-1]).clamp(min=1e-12).log().cumsum(1).clamp(min=-40).exp()  # denormal numbers are slow
-    return F.pad(alpha[:, :-1], (0, 0, 0, 0, 0, 1), value=1) * F.pad(clear, (0, 0, 0, 0, 1, 0), value=1)
+    opacity = F.pad(alpha[:, :-1], (0, 0, 0, 0, 0, 1), value=1)
+    transmittance = F.pad(clear, (0, 0, 0, 0, 1, 0), value=1)  # of all the planes in front
+    return opacity * transmittance
 
 
 def source_inverse_depth(mpi: MPI, rho: Tensor) -> Tensor:
-    """(B, H, W), per metre."""
+    """(B, H, W), per metre, from the source camera. `rho` is each plane's."""
     return (blend_weights(mpi.alpha) * rho[:, None, None]).sum(1)
 
 
@@ -38,7 +42,8 @@ class View:
     """An MPI from another camera."""
 
     def __init__(self, mpi: MPI, warp: Warp) -> None:
-        self.mpi, self.warp = mpi, warp
+        self.mpi = mpi
+        self.warp = warp
         with torch.autocast("cuda" if mpi.alpha.is_cuda else "cpu", enabled=False):
             self.weights = blend_weights(warp(mpi.alpha[:, :, :, None]).squeeze(3) * warp.in_front)
 
@@ -49,7 +54,8 @@ class View:
         step = max(CPU_VALUES // layers[0].numel(), 1) if features.is_cpu else count
         total = layers[0].new_zeros(())
         with torch.autocast("cuda" if features.is_cuda else "cpu", enabled=False):
-            for part in (slice(start, start + step) for start in range(0, count, step)):
+            for start in range(0, count, step):
+                part = slice(start, start + step)
                 shares = self.mpi.association[:, part, :, :, None].unbind(2)
                 planes = shares[0] * layers[0]
                 for share, layer in zip(shares[1:], layers[1:], strict=True):
@@ -61,7 +67,8 @@ class View:
         """(B, H, W): `of(layers)` at each pixel's label. No other class is warped."""
         assert isinstance(self.warp, Shift)
         layers, _, association = self.mpi
-        (pixels, weights), count = self.warp.taps(), layers.shape[1]  # (B, D, 4, H, W)
+        count = layers.shape[1]
+        pixels, weights = self.warp.taps()  # each (B, D, 4, H, W)
         in_layers = labels[:, None, None].long() * labels[0].numel() + pixels
         chances = layers.flatten(2).gather(2, in_layers.flatten(1)[:, None].expand(-1, count, -1))
         shares = association.transpose(1, 2).flatten(3).gather(3, pixels.flatten(2)[:, None].expand(-1, count, -1, -1))
@@ -69,6 +76,7 @@ class View:
         return ((on_planes * weights).sum(2) * self.weights).sum(1)
 
     def inverse_depth(self) -> Tensor:
+        """(B, H, W), per metre, from this view's camera."""
         return (self.weights * self.warp.inverse_depth.clamp(min=0)).sum(1)
 
     def seen(self) -> Tensor:

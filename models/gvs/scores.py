@@ -11,7 +11,9 @@ def confusion(predicted: Tensor, true: Tensor, classes: int) -> Tensor:
 
 
 def label_scores(counts: Tensor) -> dict[str, float]:
-    right, unions = counts.diag().double(), counts.sum(1) + counts.sum(0)[:-1] - counts.diag()
+    """The mean IoU and the accuracy of a `confusion` matrix."""
+    right = counts.diag().double()
+    unions = counts.sum(1) + counts.sum(0)[:-1] - counts.diag()
     return {
         "miou": float((right / unions).nanmean().nan_to_num()),
         "accuracy": float(right.sum() / counts.sum().clamp(min=1)),

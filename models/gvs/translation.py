@@ -1,6 +1,7 @@
 """The layered translation network (LTN): a SPADE generator (Park et al. 2019) from label layers to feature layers."""
 
 import math
+from itertools import pairwise
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -18,7 +19,9 @@ class Modulation(nn.Module):
 
     def __init__(self, width: int, arch: Architecture) -> None:
         super().__init__()
-        maps, hidden, size = arch.num_layers * arch.num_classes, min(width, 128), arch.spade_k_size
+        maps = arch.num_layers * arch.num_classes
+        hidden = min(width, 128)
+        size = arch.spade_k_size
         self.norm = SyncedBatchNorm(width, affine=False) if arch.spade_norm == "batch" else nn.Identity()
         if arch.modulation == "spade":
             self.of_maps = nn.Sequential(conv(maps, hidden, size), nn.ReLU(inplace=True), conv(hidden, 2 * width, size))
@@ -35,11 +38,15 @@ class Modulation(nn.Module):
 
 
 class Block(nn.Module):
+    """SPADE's residual block: the labels modulate the input of each convolution."""
+
     def __init__(self, inputs: int, outputs: int, arch: Architecture) -> None:
         super().__init__()
         middle = min(inputs, outputs)
-        self.before_first, self.first = Modulation(inputs, arch), SpectralConv(inputs, middle)
-        self.before_second, self.second = Modulation(middle, arch), SpectralConv(middle, outputs)
+        self.before_first = Modulation(inputs, arch)
+        self.first = SpectralConv(inputs, middle)
+        self.before_second = Modulation(middle, arch)
+        self.second = SpectralConv(middle, outputs)
         self.before_skip = Modulation(inputs, arch) if inputs != outputs and arch.modulation == "spade" else None
         self.skip = SpectralConv(inputs, outputs, 1, bias=False) if inputs != outputs else nn.Identity()
 
@@ -50,6 +57,8 @@ class Block(nn.Module):
 
 
 class Translator(nn.Module):
+    """Grows a style into feature layers, from coarse to fine, guided by the label layers at each size."""
+
     def __init__(self, arch: Architecture) -> None:
         super().__init__()
         multiples, doubles = zip(*BLOCKS[arch.num_upsampling_layers], strict=True)
@@ -57,7 +66,7 @@ class Translator(nn.Module):
         strides = [2 ** sum(doubles[index + 1 :]) for index in range(len(widths))]
         self.sizes = [[math.ceil(side / stride) for side in arch.size] for stride in strides]
         self.seed = nn.Linear(arch.z_dim, widths[0] * math.prod(self.sizes[0]))
-        self.blocks = nn.ModuleList(Block(a, b, arch) for a, b in zip(widths[:1] + widths, widths, strict=False))
+        self.blocks = nn.ModuleList(Block(inputs, outputs, arch) for inputs, outputs in pairwise([widths[0], *widths]))
         self.out = conv(widths[-1], arch.num_layers * arch.feats_per_layer)
 
     def forward(self, layers: Tensor, z: Tensor) -> Tensor:

@@ -14,11 +14,16 @@ from models.gvs.renderer import MPI
 
 def _convs(*widths: int, size: int = 3, stride: int = 1) -> nn.Sequential:
     """Each with a ReLU. Only the first is strided."""
-    layers = (conv(*pair, size, 1 if index else stride) for index, pair in enumerate(pairwise(widths)))
-    return nn.Sequential(*(module for layer in layers for module in (layer, nn.ReLU(inplace=True))))
+    layers = nn.Sequential()
+    for index, (inputs, outputs) in enumerate(pairwise(widths)):
+        layers.append(conv(inputs, outputs, size, stride if index == 0 else 1))
+        layers.append(nn.ReLU(inplace=True))
+    return layers
 
 
 class PaperUNet(nn.Module):
+    """The paper's encoder and decoder, with a residual head: (B, inputs, H, W) to (B, outputs, H, W)."""
+
     def __init__(self, inputs: int, outputs: int, widths: tuple[int, ...], features: int) -> None:
         super().__init__()
         self.down = nn.ModuleList(
@@ -28,11 +33,14 @@ class PaperUNet(nn.Module):
         ups = [*(min(2 * width + 4 * widths[0], widths[-1]) for width in reversed(widths[1:-1])), features, features]
         joined = [widths[-1], *(up + skip for up, skip in zip(ups, reversed(widths[:-1]), strict=False))]
         self.up = nn.ModuleList(_convs(*pair) for pair in zip(joined, ups, strict=True))
-        self.after, half = _convs(features, features, features), outputs // 2
+        self.after = _convs(features, features, features)
         self.blocks = nn.ModuleList(_convs(features, max(features // 2, 1), features) for _ in range(4))
+        half = outputs // 2
         self.head = nn.Sequential(
-            *(SyncedBatchNorm(features), _convs(features, half, half)),
-            *(SyncedBatchNorm(half), _convs(half, outputs)),
+            SyncedBatchNorm(features),
+            _convs(features, half, half),
+            SyncedBatchNorm(half),
+            _convs(half, outputs),
         )
         self.out = conv(outputs, outputs)
 
@@ -42,8 +50,10 @@ class PaperUNet(nn.Module):
             levels.append(stage(levels[-1]))
         x = levels.pop()
         for stage in self.up:
-            x = stage(resized(x, (skip := levels.pop()).shape[2:]))
-            x = torch.cat([x, skip], dim=1) if levels else x
+            skip = levels.pop()
+            x = stage(resized(x, skip.shape[2:]))
+            if levels:  # the input itself gives only its size
+                x = torch.cat([x, skip], dim=1)
         x = self.after(x)
         for block in self.blocks:
             x = x + block(x)
@@ -69,9 +79,11 @@ class SmallUNet(nn.Module):
         self.out = conv(ups[-1], outputs, 1)
 
     def forward(self, x: Tensor) -> Tensor:
-        x, skips = with_coordinates(x), []
+        x = with_coordinates(x)
+        skips = []
         for stage in self.down:
-            skips.append(x := stage(x))
+            x = stage(x)
+            skips.append(x)
         for stage, skip in zip(self.up, reversed(skips[:-1]), strict=True):
             x = stage(torch.cat([resized(x, skip.shape[2:]), skip], dim=1))
         # The 1x1 convolution as a product, which comes out plane by plane, as the renderer wants it.
@@ -85,16 +97,22 @@ class Uplifter(nn.Module):
 
     def __init__(self, arch: Architecture) -> None:
         super().__init__()
-        self.arch, classes, planes, layers = arch, arch.num_classes, arch.num_planes, arch.num_layers
-        if arch.flat:
+        self.arch = arch
+        if arch.flat:  # one opaque plane needs no weights
             return
+
+        classes = arch.num_classes
+        planes = arch.num_planes
+        layers = arch.num_layers
         code = arch.embedding_size or classes
         self.parts = [planes * layers, (layers - 1) * code, planes]  # association, hidden layers and alpha
-        self.encode, self.decode = nn.Sequential(), nn.Sequential()
+        self.encode = nn.Sequential()
+        self.decode = nn.Sequential()
         if code != classes:  # for sets with many classes
             widths = classes, classes, round(0.8 * classes + 0.2 * code), (classes + code) // 2, code
             self.encode = _convs(*widths, size=1)[:-1]
-            self.decode = _convs(*reversed(widths), size=1)[:-1] if layers > 1 else self.decode
+            if layers > 1:
+                self.decode = _convs(*reversed(widths), size=1)[:-1]
         self.body = (
             PaperUNet(code, sum(self.parts), arch.sun_widths, arch.mpi_encoder_features)
             if arch.sun == "paper"
@@ -113,7 +131,8 @@ class Uplifter(nn.Module):
             return MPI(front[:, None], opaque, opaque[:, None])
         association, hidden, alpha = self.body(self.encode(front)).contiguous().split(self.parts, dim=1)
         layers = front[:, None]
-        if behind := self.arch.num_layers - 1:
+        behind = self.arch.num_layers - 1
+        if behind:
             logits = self.decode(hidden.unflatten(1, (behind, -1)).flatten(0, 1)).unflatten(0, (-1, behind))
             layers = torch.cat([layers, logits.float().softmax(2)], dim=1)
         return MPI(layers, alpha.float().sigmoid(), association.float().unflatten(1, (-1, behind + 1)).softmax(2))

@@ -23,13 +23,16 @@ class Shift:
     def __init__(self, camera: Tensor, t: Tensor, rho: Tensor, size: tuple[int, ...]) -> None:
         def places(axis: int, side: int) -> Tensor:
             """(B, D, side): along one axis, the index of the source pixel."""
-            focal, centre = side * camera[:, axis, None], side * camera[:, 2 + axis, None]
+            focal = side * camera[:, axis, None]
+            centre = side * camera[:, 2 + axis, None]
             pixels = torch.arange(side, device=t.device)
             return pixels + rho[:, None] * ((pixels + 0.5 - centre) * t[:, 2:] - focal * t[:, axis, None])[:, None]
 
-        self.rows, self.columns = places(1, size[0]), places(0, size[1])
+        self.rows = places(1, size[0])
+        self.columns = places(0, size[1])
         ahead = (1 + rho * t[:, 2:])[..., None, None]  # a plane's depth in the target, over that in the source
-        self.in_front, self.inverse_depth = ahead > 0, rho[:, None, None] / ahead.clamp(min=1e-6)  # (B, D, 1, 1)
+        self.in_front = ahead > 0  # (B, D, 1, 1)
+        self.inverse_depth = rho[:, None, None] / ahead.clamp(min=1e-6)
 
     def inside(self) -> Tensor:
         """(B, D, H, W): whether the source camera saw that point."""
@@ -39,7 +42,9 @@ class Shift:
     def __call__(self, planes: Tensor, part: slice | None = None) -> Tensor:
         """`planes` are that part of the D, or all."""
         part = slice(None) if part is None else part  # torch 2.11 cannot compile a slice as a default
-        rows, height, width = self.rows[:, part], planes.shape[2], planes.shape[4]
+        rows = self.rows[:, part]
+        height = planes.shape[2]
+        width = planes.shape[4]
         if planes.is_cpu:  # a GPU has products to spare; here it pays to pick the two rows that count
             picked, weights = (values.mT.reshape(-1, height, 2) for values in _two_taps(rows))
             picked = (picked + height * torch.arange(len(picked))[:, None, None]).flatten(0, 1)
@@ -52,7 +57,8 @@ class Shift:
 
     def taps(self) -> tuple[Tensor, Tensor]:
         """The four source pixels of each target pixel, as flat indices, and their weights: two (B, D, 4, H, W)."""
-        (i, down), (j, across) = _two_taps(self.rows), _two_taps(self.columns)  # (B, D, 2, side)
+        i, down = _two_taps(self.rows)  # each (B, D, 2, H)
+        j, across = _two_taps(self.columns)  # each (B, D, 2, W)
         pixels = i[:, :, :, None, :, None] * self.columns.shape[2] + j[:, :, None, :, None]
         return pixels.flatten(2, 3), (down[:, :, :, None, :, None] * across[:, :, None, :, None]).flatten(2, 3)
 
@@ -64,6 +70,7 @@ def _interpolation(places: Tensor) -> Tensor:
 
 
 def _two_taps(places: Tensor) -> tuple[Tensor, Tensor]:
+    """The two pixels round each place (B, D, side) along one axis, and their weights: two (B, D, 2, side)."""
     last = places.shape[2] - 1
     places = places.clamp(0, last)
     before = places.floor().clamp(max=last - 1)
@@ -74,23 +81,28 @@ class Turn:
     """A camera that also turns, by R (B, 3, 3)."""
 
     def __init__(self, camera: Tensor, rotation: Tensor, t: Tensor, rho: Tensor, size: tuple[int, ...]) -> None:
-        focal, centre = camera[:, None, None, :2], camera[:, None, None, 2:]
+        focal = camera[:, None, None, :2]
+        centre = camera[:, None, None, 2:]
         x, y = ((torch.arange(side, device=t.device) + 0.5) / side for side in reversed(size))
         rays = F.pad((torch.stack(torch.meshgrid(x, y, indexing="xy"), -1) - centre) / focal, (0, 1), value=1)
-        v, o = rays @ rotation[:, None], -(t[:, None] @ rotation)[:, None]  # (B, H, W, 3) and (B, 1, 1, 3)
+        v = rays @ rotation[:, None]  # (B, H, W, 3)
+        o = -(t[:, None] @ rotation)[:, None]  # (B, 1, 1, 3)
         u = v[..., :2] / v[..., 2:].clamp(min=1e-6)
-        start, slope = focal * u + centre, focal * (o[..., :2] - o[..., 2:] * u)
+        start = focal * u + centre
+        slope = focal * (o[..., :2] - o[..., 2:] * u)
         self.grid = 2 * (start[:, None] + rho[:, None, None, None] * slope[:, None]) - 1  # (B, D, H, W, 2)
         ahead = 1 - rho[:, None, None] * o[..., 2:]
         self.in_front = (ahead > 0) & (v[:, None, ..., 2] > 0)
         self.inverse_depth = rho[:, None, None] * v[:, None, ..., 2] / ahead.clamp(min=1e-6)
 
     def inside(self) -> Tensor:
+        """(B, D, H, W): whether the source camera saw that point."""
         return (self.grid.abs() <= 1).all(-1)
 
     def __call__(self, planes: Tensor, part: slice | None = None) -> Tensor:
         part = slice(None) if part is None else part
-        pictures, grid = planes.flatten(0, 1).transpose(1, 2), self.grid[:, part].flatten(0, 1)
+        pictures = planes.flatten(0, 1).transpose(1, 2)
+        grid = self.grid[:, part].flatten(0, 1)
         moved = F.grid_sample(pictures, grid, padding_mode="border", align_corners=False)
         return moved.transpose(1, 2).unflatten(0, planes.shape[:2])
 

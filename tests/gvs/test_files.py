@@ -13,11 +13,12 @@ from PIL import Image
 from common.errors import InputError
 from common.world import World
 from data.gvs.classes import KNOWN, parse_classes
-from data.gvs.dataset import Data, load_scenes
+from data.gvs.dataset import load_scenes
 from data.gvs.maps import read_labels, write_map
 from data.gvs.poses import read_poses
 from data.gvs.scenes import warped_labels
 from models.gvs.paths import named_path
+from pipelines.gvs.options import Data
 from tests.jobs import ROOT
 from tests.samples import write_street_scenes
 

@@ -14,7 +14,6 @@ from benchmarks.plain_gvs import plain_gradients
 from common.errors import InputError
 from common.guard import StepGuard
 from common.world import World
-from data.gvs.pretrained import load_perceptual
 from data.gvs.scenes import Sample
 from models.gvs.architecture import Architecture
 from models.gvs.discriminator import Discriminator, adversarial_loss
@@ -23,7 +22,8 @@ from models.gvs.layers import SpectralConv, one_hot, power_step
 from models.gvs.model import GVS
 from models.gvs.renderer import MPI
 from models.gvs.scores import confusion, label_scores
-from train_gvs import PRESETS, Config, gan_losses, learning_rate, train_gan, uplifting_losses
+from pipelines.gvs.features import load_perceptual
+from train_gvs import PRESETS, Config, gan_losses, lr_factor, train_gan, uplifting_losses
 
 
 @pytest.fixture(autouse=True)
@@ -106,7 +106,7 @@ def test_every_architecture_flag_trains_all_its_weights(changes):
 
 
 def test_the_rate_holds_for_half_a_stage_and_never_reaches_zero():
-    rates = [learning_rate(1, step, 1000, 3000) for step in range(1001, 3001)]
+    rates = [lr_factor(Config(sun_steps=1000, steps=3000), step) for step in range(1001, 3001)]
     assert set(rates[:1000]) == {1} and rates[1499] == pytest.approx(0.5, abs=1e-3) and 0 < rates[-1] < 1e-3
 
 

@@ -12,13 +12,14 @@ from skimage.data import stereo_motorcycle
 from benchmarks.plain_gvs import homographies, plain_render
 from common.pixels import psnr
 from common.world import World
-from data.gvs.dataset import Data, load_scenes
+from data.gvs.dataset import load_scenes
 from data.gvs.ray_caster import cast
 from data.gvs.streets import LINE, ROAD, make_street
 from data.images import read_image
 from models.gvs.layers import one_hot
 from models.gvs.renderer import MPI, View, blend_weights, source_inverse_depth
 from models.gvs.warps import Shift, Turn
+from pipelines.gvs.options import Data
 
 CAMERA, STRAIGHT = torch.full((1, 4), 0.5), torch.eye(3)[None]
 ODD_CAMERA = torch.tensor([[0.55, 0.8, 0.45, 0.52]])

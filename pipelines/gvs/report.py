@@ -6,18 +6,24 @@ from typing import Any
 
 import torch
 
-from data.gvs.evaluation import Outcome
 from data.images import write_image
 from data.pictures import grid
 from pipelines.figures import new_figure, show_image, show_losses, show_text, write_figure
+from pipelines.gvs.scoring import Outcome
 
-COLUMNS = {
-    "psnr": ("PSNR", ".2f"), "ssim": ("SSIM", ".3f"), "miou": ("mIoU", ".3f"), "accuracy": ("accuracy", ".3f"),
-    "disparity": ("disparity", ".3f"), "perceptual": ("percept.", ".3f"), "frechet": ("Frechet", ".1f"),
-}  # fmt: skip
+COLUMNS = {  # title, format
+    "psnr": ("PSNR", ".2f"),
+    "ssim": ("SSIM", ".3f"),
+    "miou": ("mIoU", ".3f"),
+    "accuracy": ("accuracy", ".3f"),
+    "disparity": ("disparity", ".3f"),
+    "perceptual": ("percept.", ".3f"),
+    "frechet": ("Frechet", ".1f"),
+}
 
 
 def score_table(scores: dict[str, dict[str, float]]) -> str:
+    """A `summary` as text, with a line for each method."""
     rows = {method: {name.partition("_")[0]: value for name, value in row.items()} for method, row in scores.items()}
     columns = {name: column for name, column in COLUMNS.items() if name in rows["ours"]}
     lines = [" " * 13 + "".join(f"{title:>10}" for title, _ in columns.values())]
@@ -37,6 +43,7 @@ def write_preview(path: Path, results: Sequence[Outcome]) -> None:
 def write_report(
     path: Path, result: dict[str, Any], results: Sequence[Outcome], metrics: Sequence[dict[str, Any]]
 ) -> None:
+    """Both stages' curves beside the scores, and below them a row of pictures for some of the scenes."""
     rows = [outcome.pictures for outcome in results if outcome.pictures]
     height = len(rows) * 14 / len(rows[0]) * rows[0]["input"].shape[1] / rows[0]["input"].shape[2]
     figure = new_figure(14, 3 + min(height, 20))
@@ -46,10 +53,9 @@ def write_report(
         show_losses(axes, [line for line in metrics if line.get("stage") == stage])
         axes.set_title(f"stage {stage}")
     show_text(table, f"{result['weights']}\n{score_table(result['scores'])}")
-    for index, (cells, pictures) in enumerate(
-        zip(bottom.subplots(len(rows), len(rows[0]), squeeze=False), rows, strict=True)
-    ):
-        for axes, (name, picture) in zip(cells, pictures.items(), strict=True):
+    cells = bottom.subplots(len(rows), len(rows[0]), squeeze=False)
+    for index, pictures in enumerate(rows):
+        for axes, (name, picture) in zip(cells[index], pictures.items(), strict=True):
             show_image(axes, picture)
-            axes.set_title("" if index else name)
+            axes.set_title(name if index == 0 else "")
     write_figure(path, figure)

@@ -1,0 +1,101 @@
+"""Loading a trained model. A checkpoint holds its architecture, classes and camera, so using it needs no other flag."""
+
+import re
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from common.checkpoint_file import open_checkpoint, run_checkpoints, run_of
+from common.config import RunConfig
+from common.errors import InputError, warn
+from common.world import World
+from data.gvs.classes import Classes
+from data.gvs.dataset import SceneSet
+from models.gvs.architecture import Architecture
+from models.gvs.model import GVS
+from pipelines.gvs.options import ModelOptions
+from pipelines.loading import (
+    ScriptCheck,
+    check_kind,
+    made_by_this_script,
+    reading_checkpoint,
+    stored_config,
+    trained_network,
+)
+
+
+@dataclass(frozen=True)
+class Parts:
+    """What a script hands to this pipeline, so that every command uses that script's networks."""
+
+    config: type[RunConfig]  # its training config
+    build_network: Callable[[Architecture, Any], GVS]  # (architecture, training config) to an untrained model
+
+
+GVS_PARTS = Parts(RunConfig, lambda arch, _cfg: GVS(arch))
+
+
+@dataclass(frozen=True)
+class Model:
+    """A trained model, with what it knows of its training data."""
+
+    net: GVS  # in evaluation mode
+    classes: Classes
+    camera: tuple[float, ...]  # fx / W, fy / H, cx / W and cy / H of the training scenes
+    baseline: float  # metres between their neighbouring cameras
+    reach: float  # metres between the cameras of the widest training pair
+    paints: bool  # whether stage 2 has begun
+    origin: str  # which weights these are, in words
+    run_dir: Path | None  # if it still lies in one
+    training: dict[str, Any]  # its config
+
+    def check_classes(self, classes: Classes) -> None:
+        """Refuse data with another number of classes than the model has."""
+        if len(classes) != len(self.classes):
+            raise InputError(f"{self.origin} knows {len(self.classes)} classes, not {len(classes)}: see --classes")
+
+
+def model_metadata(arch: Architecture, data: SceneSet) -> dict[str, Any]:
+    """What a checkpoint must hold to be used without any training flag."""
+    rig = {"camera": data.train[0].camera, "baseline": data.train[0].baseline, "reach": data.reach()}
+    return {"architecture": asdict(arch), "classes": asdict(data.reader.classes), "rig": rig}
+
+
+def open_model(cfg: ModelOptions, world: World, parts: Parts | None = None) -> Model:
+    """The model that a command's flags name. With a script's `parts`, it must be one that this script made."""
+    path = cfg.checkpoint or cfg.run_dir
+    if path is None:
+        raise InputError("which model? Give --checkpoint, a run folder or a file")
+    check = made_by_this_script(cfg, world) if parts else None
+    model = load_model(path, world.device, parts or GVS_PARTS, check)
+    if not model.paints and world.is_main:
+        warn(f"{model.origin} is of stage 1, so there are labels and disparity but no photos")
+    return model
+
+
+def load_model(
+    path: Path, device: torch.device | str = "cpu", parts: Parts = GVS_PARTS, check_script: ScriptCheck | None = None
+) -> Model:
+    """`path` is a checkpoint, or a run folder: its last."""
+    if re.fullmatch(r"model_epoch_\d+\.pt", path.name) and not path.exists() and run_checkpoints(path.parent.parent):
+        warn(f"there is no {path}, which is the original's name: taking the last checkpoint of that run")
+        path = path.parent.parent
+    saved = open_checkpoint(path)
+    check_kind(saved, "rig", "train_gvs")
+    if check_script:
+        check_script(saved.script, saved.origin)
+
+    with reading_checkpoint(saved.path):
+        arch = Architecture(**saved.metadata["architecture"])
+        cfg = stored_config(parts.config, saved.config)
+        net = trained_network(lambda: parts.build_network(arch, cfg), saved.state["model"], saved.origin)
+        classes = Classes.of(saved.metadata["classes"])
+        paints = saved.step > saved.config["sun_steps"]
+    net.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    rig = saved.metadata["rig"]
+    return Model(
+        net, classes, **rig, paints=paints, origin=saved.origin, run_dir=run_of(saved.path), training=saved.config
+    )

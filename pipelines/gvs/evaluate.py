@@ -1,0 +1,72 @@
+"""The `evaluate` command: score a model on unseen scenes, and write eval.json and report.png."""
+
+from dataclasses import fields
+from pathlib import Path
+
+from common.errors import InputError
+from common.files import make_folder, write_json
+from common.logger import read_metrics
+from common.world import World
+from data.gvs.dataset import DataSpec, SceneSet, load_scenes, spread
+from pipelines.gvs.checkpoint import Model, Parts, open_model
+from pipelines.gvs.features import is_downloaded, load_perceptual
+from pipelines.gvs.options import Data, EvaluateConfig
+from pipelines.gvs.report import score_table, write_report
+from pipelines.gvs.scoring import CONVENTIONS, Baselines, outcomes, summary
+
+AUTO_FEATURES = "resnet18.a1_in1k"
+
+
+def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
+    """Score photos, labels and disparity on unseen scenes, each beside its trivial baseline."""
+    model = open_model(cfg, world, parts)
+    feature_name = cfg.features
+    if feature_name == "auto":
+        feature_name = AUTO_FEATURES if cfg.feature_weights or is_downloaded(AUTO_FEATURES) else None
+    feature_net = None
+    if feature_name:
+        feature_net = load_perceptual(feature_name, cfg.feature_weights, "see --features").to(world.device)
+
+    data = _data_to_score(cfg, model, world)
+    split = data.test if cfg.split == "test" else data.val
+    if not split:
+        raise InputError(f"the data has no {cfg.split} scenes: put some in a folder named test")
+    scenes = spread(split, cfg.count or len(split))
+    output = cfg.output or model.run_dir or Path()
+    world.print(f"{len(scenes):,} {cfg.split} scenes by {model.origin}, {world}: {output / 'report.png'}")
+    if cfg.dry_run:
+        return
+
+    make_folder(output)
+    baselines = Baselines(data.train or scenes, data.reader)
+    results = outcomes(model.net, model.paints, scenes, data.reader, world, baselines, feature_net)
+    if not world.is_main:
+        return
+
+    scores = summary(results, feature_name or "")
+    result = {
+        "version": 1,
+        "weights": model.origin,
+        "size": model.net.arch.size,
+        "split": cfg.split,
+        "conventions": CONVENTIONS,
+        "scores": scores,
+        "items": [{"scene": scene.name, **outcome.scores} for scene, outcome in zip(scenes, results, strict=True)],
+    }
+    metrics = read_metrics(model.run_dir) if model.run_dir else []
+    write_json(output / "eval.json", result)
+    write_report(output / "report.png", result, results, metrics)
+    print(score_table(scores))
+    if feature_net is None:
+        print(f"No Frechet distance: --features {AUTO_FEATURES} adds one.")
+
+
+def _data_to_score(cfg: EvaluateConfig, model: Model, world: World) -> SceneSet:
+    """The model's training data, or else --data-dir, read as in training."""
+    settings = {spec.name: model.training[spec.name] for spec in fields(DataSpec)}
+    settings |= {"classes": cfg.classes, "num_classes": None}
+    if cfg.data_dir:
+        settings |= {"data_dir": cfg.data_dir, "dataset": "auto"}
+    data = load_scenes(Data(**settings), world, model.classes, overrule=model.training["classes"] is not None)
+    model.check_classes(data.reader.classes)
+    return data

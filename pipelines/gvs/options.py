@@ -1,0 +1,78 @@
+"""The flags that say what the data is, and those of `prepare`, `render` and `evaluate`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from common.config import Options, inputs, option
+from data.gvs.classes import MOST_CLASSES
+from data.gvs.dataset import DataSpec
+from data.gvs.poses import MOST_FRAMES
+
+OTHER_CLASSES = "the maps' classes, if their ids or colours differ from the training data's: a known set or a file"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Data(Options, DataSpec):
+    """Which scenes there are, and the size that the networks see them at."""
+
+    data_dir: Path | None = option(None, "CARLA, Cityscapes, Virtual KITTI 2, or label maps and photos", free=True)
+    dataset: Literal["auto", "carla", "cityscapes", "vkitti", "folders"] = option(
+        "auto", "layout of --data-dir", free=True
+    )
+    builtin_scenes: int = option(0, "made-up streets to train on if there is no --data-dir", least=0, most=10**6)
+    test_scenes: int = option(60, "made-up streets to test on", least=1, most=10**5)
+    val_scenes: int = option(24, "scenes to hold out of training for validation; at most a fifth", least=0)
+    classes: str | None = option(
+        None, "the classes: carla, cityscapes, camvid, or a file of `name r g b [ids]` lines", free=True
+    )
+    num_classes: int | None = option(None, "number of classes (default: the data's)", least=2, most=MOST_CLASSES)
+    height: int = option(256, "rows that maps and photos are resized to", least=8, most=2048)
+    width: int = option(256, "columns that maps and photos are resized to", least=8, most=2048)
+    cache_dir: Path | None = option(None, "folder for the made-up streets (default: ~/.cache/quintet)", free=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrepareConfig(Data):
+    """The flags of `prepare`."""
+
+    builtin_scenes: int = option(600, "made-up streets to train on", least=1, most=10**6)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions(Options):
+    """Which model to use, and where to write."""
+
+    checkpoint: Path | None = option(None, "a run folder or a checkpoint")
+    run_dir: Path | None = option(None, "a run folder, used if there is no --checkpoint")
+    output: Path | None = option(None, "folder to write to (default: in the run's folder)")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RenderConfig(ModelOptions):
+    """The flags of `render`."""
+
+    maps: tuple[Path, ...] = inputs("label maps of any size, or folders of them")
+    data_dir: Path | None = option(None, "a folder of label maps, used if there is no INPUT")
+    classes: str | None = option(None, OTHER_CLASSES)
+    style: tuple[Path, ...] = option((), "a photo to take the style from (default: the map's own, else a random one)")
+    style_seed: tuple[int, ...] = option((), "seed of a random style; two styles of either kind are blended")
+    blend: float = option(0.5, "share of the second style in a blend", least=0, most=1)
+    path: str = option("circle", "the camera's path: lateral, circle, forward, or a pose file")
+    amplitude: float | None = option(
+        None, "how far a named path goes, in metres (default: 0.25; forward, 1.5)", least=-1000, most=1000
+    )
+    frames: int | None = option(None, "frames of a named path (default: 10; lateral, 18)", least=1, most=MOST_FRAMES)
+    size: tuple[int, ...] = option((), "rows and columns of the frames (default: the map's)", least=1, most=8192)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluateConfig(ModelOptions):
+    """The flags of `evaluate`."""
+
+    data_dir: Path | None = option(None, "scenes to score (default: the data that the model was trained on)")
+    classes: str | None = option(None, OTHER_CLASSES)
+    split: Literal["test", "val"] = option("test", "which scenes to score; tune on val")
+    count: int | None = option(None, "scenes to score, taken evenly from the split (default: all)", least=1)
+    features: str | None = option("auto", "a timm network for the Frechet distance; auto is ResNet-18 if downloaded")
+    feature_weights: Path | None = option(None, "weights file of the --features network, instead of the hub's")

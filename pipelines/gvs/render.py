@@ -1,0 +1,136 @@
+"""The `render` command: label files to the frames of a fly-through."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from common.errors import InputError, warn
+from common.files import write_json
+from common.world import World
+from data.gvs.classes import read_classes
+from data.gvs.layouts import list_maps, own_photo
+from data.gvs.maps import read_labels, write_map
+from data.gvs.poses import load_path
+from data.gvs.scenes import Reader
+from data.images import open_rgb, write_image
+from data.inputs import find_inputs, unique_stems
+from data.pictures import write_gif
+from models.gvs.model import Frame
+from pipelines.gvs.apply import Pipeline
+from pipelines.gvs.checkpoint import Model, Parts, open_model
+from pipelines.gvs.options import RenderConfig
+from pipelines.gvs.scoring import coloured, shaded
+
+GIF_HEIGHT = 256
+FRAME_RATE = 12
+KINDS = ("color", "labels", "disparity", "valid")  # the files of a frame
+
+
+def write_views(cfg: RenderConfig, world: World, parts: Parts) -> None:
+    """Fly through label maps: photos, labels and disparity for each camera of a path, and a GIF."""
+    if len(cfg.style) + len(cfg.style_seed) > 2 or len(cfg.size) not in (0, 2):
+        raise InputError("give at most two styles, and --size as rows and columns")
+    inputs = [cfg.data_dir] if cfg.data_dir and not cfg.maps else list(cfg.maps)
+    files = find_inputs(inputs, list_maps, "label maps")
+    poses = load_path(cfg.path, cfg.amplitude, cfg.frames)
+
+    model = open_model(cfg, world, parts)
+    pipeline = Pipeline(model, world)
+    classes = read_classes(cfg.classes) if cfg.classes else model.classes
+    model.check_classes(classes)
+    world.map_items(lambda file: len(read_labels(file, classes)), files)  # a bad file is refused before the work
+    poses = pipeline.possible_poses(poses)
+
+    def style_of_file(path: Path) -> Tensor:
+        return pipeline.style_of(open_rgb(path, least_side=2 * max(model.net.arch.size)))
+
+    styles = [style_of_file(path) for path in cfg.style] + [pipeline.random_style(seed) for seed in cfg.style_seed]
+    output = cfg.output or (model.run_dir / "rendered" if model.run_dir else Path("rendered"))
+    stems = dict(zip(files, unique_stems(file.stem for file in files), strict=True))
+    world.print(f"{len(files):,} maps, {len(poses):,} frames each, by {model.origin}, {world}: {output}")
+    if cfg.dry_run:
+        return
+
+    def render_map(file: Path) -> None:
+        labels = read_labels(file, classes)
+        photo = own_photo(file)
+        if styles:
+            z = styles[0].lerp(styles[-1], cfg.blend)
+        elif photo:
+            z = style_of_file(photo)
+        else:
+            z = pipeline.random_style(cfg.seed)
+        write_frames(output / stems[file], pipeline.frames(labels, z, poses), poses, cfg.size or labels.shape, model)
+
+    world.map_items(render_map, files, "maps")
+
+
+def write_frames(folder: Path, frames: Iterable[Frame], poses: Tensor, size: tuple[int, ...], model: Model) -> None:
+    """Write the frames at `size`, a GIF with photo, labels and disparity side by side, and cameras.json."""
+    for kind in KINDS:  # an earlier path may have had more frames
+        for outdated in folder.glob(f"{kind}_[0-9][0-9][0-9][0-9].png"):
+            outdated.unlink()
+
+    rows, columns = size
+    panels = []
+    clipped = False
+    for index, frame in enumerate(frames):
+        paths = {kind: folder / f"{kind}_{index:04d}.png" for kind in KINDS}
+        write_map(paths["labels"], _likeliest(frame.chances, size).numpy(), model.classes)
+        if frame.photo is not None:
+            write_image(paths["color"], _resized(frame.photo, size, "bicubic"))
+        if not model.net.arch.flat:
+            inverse_depth = _resized(frame.inverse_depth[None], size)[0].numpy()
+            steps = 256 * columns * model.camera[0] * model.baseline * inverse_depth  # 256ths of a pixel
+            clipped |= bool(steps.max() > 65_535)
+            write_map(paths["disparity"], np.rint(steps).clip(0, 65_535).astype(np.uint16))
+            write_image(paths["valid"], _resized(frame.seen[None], size))
+        panels.append(_gif_frame(frame, size, model))
+    if clipped:
+        warn(f"{folder}: disparities above 256 pixels do not fit 16 bits and are clipped; a smaller --size keeps them")
+    write_gif(folder / "animation.gif", torch.stack(panels), len(panels) / FRAME_RATE, rest=False)
+
+    fx, fy, cx, cy = model.camera
+    cameras = {
+        "version": 1,
+        "weights": model.origin,
+        "fx": fx * columns,
+        "fy": fy * rows,
+        "cx": cx * columns,
+        "cy": cy * rows,
+        "baseline": model.baseline,
+        "poses": poses.tolist(),
+    }
+    write_json(folder / "cameras.json", cameras)
+
+
+def _gif_frame(frame: Frame, size: tuple[int, ...], model: Model) -> Tensor:
+    arch = model.net.arch
+    width = round(GIF_HEIGHT * size[1] / size[0])
+    small = (GIF_HEIGHT, min(max(width, 1), 2 * GIF_HEIGHT))
+    pictures = []
+    if frame.photo is not None:
+        pictures.append(_resized(frame.photo, small, "bicubic"))
+    pictures.append(coloured(_likeliest(frame.chances, small), Reader(model.classes, arch.size)))
+    if not arch.flat:
+        pictures.append(_resized(shaded(frame.inverse_depth, arch.near_plane), small))
+    return (255 * torch.cat(pictures, dim=2).clamp(0, 1)).round().byte()
+
+
+def _resized(picture: Tensor, size: tuple[int, ...], mode: str = "bilinear") -> Tensor:
+    return F.interpolate(picture[None], size, mode=mode, antialias=size[1] < picture.shape[2])[0]
+
+
+def _likeliest(chances: Tensor, size: tuple[int, ...]) -> Tensor:
+    """The argmax after resizing. A class at a time, so that a large map needs little memory."""
+    best = torch.zeros(size)
+    labels = torch.zeros(size, dtype=torch.uint8)
+    for index, chance in enumerate(chances):
+        chance = _resized(chance[None], size)[0]
+        labels[chance > best] = index
+        best = best.maximum(chance)
+    return labels

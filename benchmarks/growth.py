@@ -14,8 +14,8 @@ from benchmarks.latent import trained_prior
 from benchmarks.measure import Row, probe
 from data.builtin import scikit_image_files
 from data.images import open_rgb
-from data.inr.priors import PriorFile
 from models.inr.linear import LinearModel
+from pipelines.inr.checkpoint import PriorFile
 from tests.jobs import Jobs
 from tests.samples import write_meshes
 

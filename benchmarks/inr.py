@@ -13,12 +13,12 @@ from benchmarks.plain_combiner import PlainFit, a_star
 from data.builtin import scikit_image_files
 from data.images import open_rgb
 from data.inr.bitstream import Stream
-from data.inr.folders import decode_file
 from models.inr.blocks import Scheme
 from models.inr.candidates import candidate_table, choose, log_arrival_times
 from models.inr.encoder import Effort, Fitting, jobs_of
 from models.inr.network import Architecture, PriorNet, geometric
 from models.inr.prior import Prior
+from pipelines.inr.folders import decode_file
 
 SHALLOW = Architecture(geometric(0.5, 12, 12), 32, 2)
 SMALL, KODAK = Architecture(geometric(0.5, 12, 8), 16, 4), Architecture(geometric(1, 1024, 16), 48, 6)

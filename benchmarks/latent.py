@@ -13,13 +13,13 @@ from threadpoolctl import threadpool_limits
 from benchmarks.measure import Row, demo_run, duration, interleaved, ratio
 from data.builtin import scikit_image_files
 from data.images import open_rgb
-from data.inr.folders import score
-from data.inr.other_codecs import SETTINGS, sweep
-from data.inr.priors import load_prior
 from models.latent.decoder import decode
 from models.latent.encoder import Encoder
 from models.latent.prior import LatentPrior
-from run_inr_compress import SEARCHES
+from pipelines.inr.apply import SEARCHES
+from pipelines.inr.checkpoint import load_prior
+from pipelines.inr.folders import score
+from pipelines.inr.other_codecs import SETTINGS, sweep
 from tests.jobs import outside_path
 
 SIZE, PAYLOAD = (512, 768), 14_737  # 0.3 bpp

@@ -6,6 +6,11 @@ from torch import Tensor
 MOST_DB = 100.0  # what a report gives for an infinite PSNR, which JSON cannot hold
 
 
+def ceil_div(number: int, divisor: int) -> int:
+    """The quotient rounded up, in whole numbers throughout: how many tiles of `divisor` pixels cover `number`."""
+    return (number + divisor - 1) // divisor
+
+
 def psnr(prediction: Tensor, target: Tensor, peak: float = 1.0) -> Tensor:
     """PSNR in dB of each image: (..., C, H, W) -> (...). Infinite where they are equal; nothing is clipped."""
     if prediction.shape != target.shape:

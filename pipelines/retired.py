@@ -1,5 +1,6 @@
-"""Released functions and classes that no script uses any more. pipelines/moved.py gives them their old names."""
+"""Released code that no script uses any more, kept for users' programs. pipelines/moved.py gives its old names."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,6 +8,26 @@ from torch import Tensor
 
 from common.world import World
 from pipelines.holo.plateau import Plateau
+
+INR_SHORT_FLAGS = {"-c": "--config", "--config_path": "--config", "--config-path": "--config", "-p": "--port-offset"}
+INR_COMBINER_ONLY = (
+    "whole features frequencies hidden layers w0 c spread beta centre_lr scale_lr update_every pixel_share val_steps "
+    "block_bits block_size candidate_seed"
+)
+INR_ONLY_FOR = {"combiner": INR_COMBINER_ONLY.split(), "latent": ["width", "depth", "tiles", "gain_spread", "muon_lr"]}
+INR_NOT_FOR = {
+    "COMBINER": "side_steps beam",
+    "latent": "refine_steps lr adjust_every adjust_most slack a_star block_bits block_size candidate_seed",
+}
+
+
+def inr_long_flags(argv: Sequence[str]) -> list[str]:
+    """A command line with COMBINER's short flags written out."""
+    words = []
+    for word in argv:
+        name, equals, value = word.partition("=")
+        words.append(INR_SHORT_FLAGS.get(name, name) + equals + value)
+    return words
 
 
 class HoloSchedule(Plateau):

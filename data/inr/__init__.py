@@ -1,1 +1,1 @@
-"""The files of run_inr_compress.py: bitstreams, priors, pictures, other codecs and reports."""
+"""The files of run_inr_compress.py: the images that it reads, and the .inr format."""

@@ -13,15 +13,20 @@ import numpy as np
 from common.errors import InputError
 from data.images import MAX_PIXELS
 
-VERSION, CHECK_BYTES, MAX_BYTES = 1, 3, 2**26
+VERSION = 1
+CHECK_BYTES = 3
+MAX_BYTES = 2**26
 
 
 @dataclass(frozen=True)
 class Stream:
+    """The contents of a file: the image's rows and columns, and the codec's bytes."""
+
     size: tuple[int, ...]
     payload: bytes
 
     def to_bytes(self, fingerprint: bytes) -> bytes:
+        """The whole file, for the prior with this fingerprint."""
         body = bytes([VERSION]) + b"".join(map(_varint, self.size)) + self.payload
         return body + hashlib.sha256(fingerprint + body).digest()[:CHECK_BYTES]
 
@@ -32,7 +37,10 @@ def overhead(size: tuple[int, ...]) -> int:
 
 
 def _varint(number: int) -> bytes:
-    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)
+    """Seven bits to a byte, the lowest first. The eighth says that another byte follows."""
+    if number < 128:
+        return bytes([number])
+    return bytes([(number & 127) | 128]) + _varint(number >> 7)
 
 
 def parse(contents: bytes) -> Stream:
@@ -41,11 +49,12 @@ def parse(contents: bytes) -> Stream:
         raise ValueError(f"it has only {len(contents)} bytes; copy it again")
     if contents[0] != VERSION:
         raise ValueError(f"it is not an .inr file, or one of version {contents[0]}, which needs a newer Quintet")
-    size, position = [], 1
+    size = []
+    position = 1
     for _ in range(2):
         digits = contents[position : position + 5]
         length = next((count for count, digit in enumerate(digits, 1) if digit < 128), len(contents))
-        size.append(sum((digit & 127) << 7 * place for place, digit in enumerate(digits[:length])))
+        size.append(sum((digit & 127) << (7 * place) for place, digit in enumerate(digits[:length])))
         position += length
     if position >= len(contents) - CHECK_BYTES:
         raise ValueError("its header is damaged, or it ends early")
@@ -55,6 +64,7 @@ def parse(contents: bytes) -> Stream:
 
 
 def read_stream(path: Path) -> tuple[bytes, Stream]:
+    """A file's bytes, and what they hold."""
     try:
         if path.stat().st_size > MAX_BYTES:
             raise ValueError(f"it is over the limit of {MAX_BYTES // 2**20} MiB")
@@ -71,6 +81,7 @@ def pack(indices: np.ndarray, widths: np.ndarray) -> bytes:
 
 
 def unpack(payload: bytes, widths: np.ndarray) -> np.ndarray:
+    """The inverse of `pack`: indices in the shape of `widths`."""
     bits = np.zeros((widths.size, 32), np.uint8)
     bits[np.arange(32) < widths.reshape(-1, 1)] = np.unpackbits(np.frombuffer(payload, np.uint8), bitorder="little")
     return np.packbits(bits, axis=1, bitorder="little").view("<u4").reshape(widths.shape).astype(np.int64)

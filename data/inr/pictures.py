@@ -21,14 +21,16 @@ from data.images import SUFFIXES, open_rgb
 from data.inputs import unique_stems
 from data.layouts import Source, detect_layout
 
-BUILTIN = {
-    "train": "astronaut.png motorcycle_left.png ihc.png rocket.jpg camera.png coins.png",
-    "val": "chelsea.png coffee.png",
+BUILTIN = {  # inside scikit-image's wheel
+    "train": ["astronaut.png", "motorcycle_left.png", "ihc.png", "rocket.jpg", "camera.png", "coins.png"],
+    "val": ["chelsea.png", "coffee.png"],
 }
 
 
 @dataclass(frozen=True)
 class Picture:
+    """An image to encode, which is read only when its turn comes. `source` names it in messages and records."""
+
     stem: str
     source: str
     size: tuple[int, ...]
@@ -41,14 +43,15 @@ def natural_order(files: Sequence[Path]) -> list[Path]:
 
 
 def read_pixels(path: Path) -> np.ndarray:
-    """uint8 (3, H, W)."""
+    """An image file as uint8 (3, H, W)."""
     return np.array(open_rgb(path)).transpose(2, 0, 1)
 
 
 def pictures_of(named: Sequence[tuple[Path, str]], world: World) -> list[Picture]:
-    """Of files and their stems. Each is read once here, so that a bad one is found before the long work."""
-    files, converted = [file for file, _ in named], {}
-    sizes = world.map(lambda indices: open_rgb(files[indices.start]).size[::-1], len(files), 1)
+    """The pictures of (file, stem) pairs. Each is read once here, so that a bad one is found before the long work."""
+    files = [file for file, _ in named]
+    sizes = world.map_items(lambda file: open_rgb(file).size[::-1], files)
+    converted = {}
     for file in files:
         with Image.open(file) as image:
             kind = "16-bit RGB" if image.mode == "RGB" and ";16" in str(image.tile) else image.mode
@@ -84,7 +87,7 @@ def pictures_to_score(path: Path | None, count: int | None, world: World, held_o
 
 @dataclass(frozen=True)
 class Tiles:
-    """uint8 (N, 3, *tile)."""
+    """The tiles that a prior is trained and validated on: uint8 (N, 3, *tile)."""
 
     name: str
     train: Tensor
@@ -96,10 +99,10 @@ class Tiles:
         return f"{self.name}: {len(self.train):,} tiles of {size} from {self.images:,} images; {len(self.val)} held out"
 
     @property
-    def facts(self) -> dict[str, str]:
-        return {
-            "the checksum of the training tiles": hashlib.blake2b(self.train.numpy().data, digest_size=8).hexdigest()
-        }
+    def metadata(self) -> dict[str, str]:
+        """What tells this data from any other, wherever it lies. A resume must find it unchanged."""
+        checksum = hashlib.blake2b(self.train.numpy().data, digest_size=8).hexdigest()
+        return {"the checksum of the training tiles": checksum}
 
 
 def load_tiles(path: Path | None, tile: tuple[int, ...], count: int, val_count: int, once: bool = False) -> Tiles:
@@ -108,11 +111,17 @@ def load_tiles(path: Path | None, tile: tuple[int, ...], count: int, val_count: 
     With `once`, no image gives more than one training tile.
     """
     splits = _splits(path)
-    source, held_out = splits["train"], splits.get("val") or splits.get("test")
-    train, val = (_shuffled(source), _shuffled(held_out)) if held_out else _hold_out(source, val_count)
-    count = min(count, len(train)) if once else count
-    tiles = _cut(source, train, tile, count), _cut(held_out or source, val, tile, val_count)
-    return Tiles(str(path or "scikit-image's photos"), *tiles, min(len(train), count))
+    source = splits["train"]
+    held_out = splits.get("val") or splits.get("test")
+    if held_out:
+        train_numbers = _shuffled(source)
+        val_numbers = _shuffled(held_out)
+    else:
+        train_numbers, val_numbers = _hold_out(source, val_count)
+    images = min(count, len(train_numbers))
+    train = _cut(source, train_numbers, tile, images if once else count)
+    val = _cut(held_out or source, val_numbers, tile, val_count)
+    return Tiles(str(path or "scikit-image's photos"), train, val, images)
 
 
 def _hold_out(source: Source, most: int) -> tuple[list[int], list[int]]:
@@ -130,26 +139,23 @@ def _shuffled(source: Source) -> list[int]:
 
 def _cut(source: Source, numbers: list[int], tile: tuple[int, ...], count: int) -> Tensor:
     """Tile i is a random crop of image numbers[i mod n]. An image's later tiles are also mirrored at random."""
-    tiles, places = (
-        np.empty((count, 3, *tile), np.uint8),
-        {number: place for place, number in enumerate(numbers[:count])},
-    )
+    tiles = np.empty((count, 3, *tile), np.uint8)
+    places = {number: place for place, number in enumerate(numbers[:count])}
     if source.read is None:
         images = ((number, open_rgb(source.files[number])) for number in places)
     else:
         wanted = ((number, x) for number, (x, _) in enumerate(source.read()) if number in places)
         images = ((number, Image.fromarray(np.broadcast_to(x, (*x.shape[:2], 3)))) for number, x in wanted)
     for number, image in images:
-        if (image.height - image.width) * (tile[0] - tile[1]) < 0:
+        if (image.height - image.width) * (tile[0] - tile[1]) < 0:  # one is upright, and the other lies flat
             image = image.transpose(Image.Transpose.TRANSPOSE)
         if image.height < tile[0] or image.width < tile[1]:
             image = ImageOps.fit(image, (tile[1], tile[0]), Image.Resampling.LANCZOS)
         pixels = np.asarray(image).transpose(2, 0, 1)
         for item in range(places[number], count, len(numbers)):
-            *corner, mirror = torch.rand(3, generator=generator("tile", item)).tolist()
-            top, left = (
-                int(at * (side - own + 1)) for at, side, own in zip(corner, pixels.shape[1:], tile, strict=True)
-            )
+            u_top, u_left, u_mirror = torch.rand(3, generator=generator("tile", item)).tolist()
+            top = int(u_top * (image.height - tile[0] + 1))
+            left = int(u_left * (image.width - tile[1] + 1))
             crop = pixels[:, top : top + tile[0], left : left + tile[1]]
-            tiles[item] = crop[..., ::-1] if item >= len(numbers) and mirror < 0.5 else crop
+            tiles[item] = crop[..., ::-1] if item >= len(numbers) and u_mirror < 0.5 else crop
     return torch.from_numpy(tiles)

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common.errors import InputError
+from common.pixels import ceil_div
 from models.holo.carrier import CARRIER, PlainUNet
 from models.holo.ccnn import ComplexUNet
 from models.holo.classical import checkerboard
@@ -153,4 +154,4 @@ def _run(net: nn.Module, *planes: Tensor) -> Tensor:
 
 
 def _rounded_up(size: tuple[int, ...], multiple: int) -> tuple[int, ...]:
-    return tuple((side + multiple - 1) // multiple * multiple for side in size)
+    return tuple(ceil_div(side, multiple) * multiple for side in size)

@@ -10,6 +10,7 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
+from common.pixels import ceil_div
 from models.inr.candidates import candidate, split_mix
 
 GROUP = 512  # most patches that share bits, and so that are in memory together
@@ -18,6 +19,8 @@ LOAD_UNIT = 1024  # loads are bits times this
 
 @dataclass(frozen=True)
 class Scheme:
+    """The part of a prior that decides how values are dealt into blocks and coded."""
+
     loads: tuple[int, ...]  # each value's mean KL; one of 0 is not coded
     block_bits: int = 16
     block_size: int = 128  # most values in a block
@@ -40,6 +43,7 @@ def deal(loads: tuple[int, ...], blocks: int, most: int) -> tuple[np.ndarray, ..
 
 
 def _spread(total: np.ndarray, parts: int) -> np.ndarray:
+    """Whole numbers that add up to each `total` and differ by at most one: (..., parts)."""
     return np.diff(total[..., None] * np.arange(parts + 1) // parts)
 
 
@@ -55,10 +59,11 @@ class Plan:
     def bits(self) -> np.ndarray:
         """(rows, blocks): the width of each index. They add up to the payload exactly."""
         rows = _spread(np.array(8 * self.payload), self.patches)
-        return _spread(rows, -(-int(rows.max()) // self.scheme.block_bits))
+        return _spread(rows, ceil_div(int(rows.max()), self.scheme.block_bits))
 
     @property
     def blocks(self) -> tuple[np.ndarray, ...]:
+        """The values of each block."""
         return deal(self.scheme.loads, self.bits.shape[1], self.scheme.block_size)
 
     @cached_property
@@ -68,13 +73,13 @@ class Plan:
 
     @cached_property
     def block_of(self) -> np.ndarray:
-        """For each of `coded`."""
+        """The block of each value in `coded`."""
         return np.repeat(np.arange(len(self.blocks)), [len(values) for values in self.blocks])
 
     @property
     def groups(self) -> list[np.ndarray]:
         """The patches, and equally the rows, of each group. Interleaved, so that each has its share of hard parts."""
-        count = -(-self.patches // GROUP)
+        count = ceil_div(self.patches, GROUP)
         return [np.arange(first, self.patches, count) for first in range(count)]
 
     def sources(self, size: int) -> np.ndarray:
@@ -99,14 +104,16 @@ class Patching:
 
     @property
     def across(self) -> int:
-        return -(-self.size[1] // self.patch[1])
+        """Patches in a row."""
+        return ceil_div(self.size[1], self.patch[1])
 
     def __len__(self) -> int:
-        return -(-self.size[0] // self.patch[0]) * self.across
+        return ceil_div(self.size[0], self.patch[0]) * self.across
 
     def view(self, image: np.ndarray, number: int) -> np.ndarray:
         """The part of an image (..., H, W) that lies in this patch."""
-        (row, column), (height, width) = divmod(number, self.across), self.patch
+        row, column = divmod(number, self.across)
+        height, width = self.patch
         return image[..., row * height : (row + 1) * height, column * width : (column + 1) * width]
 
     def cut(self, image: np.ndarray, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -117,6 +124,7 @@ class Patching:
         return np.stack([np.pad(view, margin, "edge") for view, margin in zip(views, margins, strict=True)]), inside
 
     def paste(self, image: np.ndarray, numbers: np.ndarray, patches: np.ndarray) -> None:
+        """The inverse of `cut`: write these patches into the image, less what lies outside it."""
         for number, patch in zip(numbers, patches, strict=True):
             view = self.view(image, number)
             view[...] = patch[:, : view.shape[1], : view.shape[2]]

@@ -13,15 +13,17 @@ from torch import Tensor
 
 from models.inr.network import pointwise
 
-CPU_SCORES, GPU_SCORES = 2**18, 2**25  # at a time: what fits a CPU's cache, or a GPU's memory
+# Scores to work out at a time: what fits a CPU's cache, or a GPU's memory.
+CPU_SCORES = 2**18
+GPU_SCORES = 2**25
 
 
 def split_mix(seed: int, counters: np.ndarray) -> np.ndarray:
     """Output number `counter` of SplitMix64, as uint64."""
     x = np.uint64(seed) + (counters.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
-    x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    return x ^ x >> np.uint64(31)
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))
 
 
 @cache
@@ -44,11 +46,12 @@ def candidate_table(seed: int, bits: int, size: int, device: torch.device) -> Te
 
 
 def kl_nats(mean: Tensor, log_std: Tensor) -> Tensor:
-    """Of N(mean, std^2) from N(0, 1), for each weight."""
+    """The KL divergence of N(mean, std^2) from N(0, 1), for each weight."""
     return (mean**2 + (2 * log_std).exp() - 1) / 2 - log_std
 
 
 def kl_bits(mean: Tensor, log_std: Tensor) -> Tensor:
+    """`kl_nats`, in bits."""
     return kl_nats(mean, log_std) / math.log(2)
 
 
@@ -69,7 +72,8 @@ def choose(mean: Tensor, log_std: Tensor, bits: Tensor, table: Tensor, penalty: 
     for width in bits.unique().tolist():
         rows = (bits == width).nonzero()[:, 0]
         terms = log_ratio_terms(mean[rows], log_std[rows])
-        at_once = min(2 ** ((GPU_SCORES if mean.is_cuda else CPU_SCORES) // len(rows)).bit_length(), 2**width)
+        fitting = (GPU_SCORES if mean.is_cuda else CPU_SCORES) // len(rows)
+        at_once = min(2 ** fitting.bit_length(), 2**width)  # candidates; a power of two divides their number
         winners = []
         for start in range(0, 2**width, at_once):
             part = slice(start, start + at_once)

@@ -12,13 +12,15 @@ import numpy as np
 from models.inr.network import Architecture
 from models.inr.prior import Prior
 
-TURN, ONE, WEIGHT_ONE = 2**16, 2**15, 2**16  # a full turn of phase; a sine of 1; a weight of 1
+TURN = 2**16  # a full turn of phase
+ONE = 2**15  # a sine of 1
+WEIGHT_ONE = 2**16  # a weight of 1
 CHUNK_PIXELS = 2**12
 
 
 @cache
 def sines() -> np.ndarray:
-    """None is near a tie, so every machine rounds alike."""
+    """The table of sines, as whole numbers. None is near a tie, so every machine rounds alike."""
     return np.rint(ONE * np.sin(np.arange(TURN) * (2 * math.pi / TURN)))
 
 
@@ -28,23 +30,22 @@ def _sine(phase: np.ndarray) -> np.ndarray:
 
 def _features(arch: Architecture, side: int, pixels: slice) -> np.ndarray:
     """As `Architecture.features`."""
-    phase = (
-        np.array(arch.frequencies)[:, None] * ((2 * np.arange(*pixels.indices(side)) + 1 - side) * (TURN // 2)) / side
-    )
+    centres = 2 * np.arange(*pixels.indices(side)) + 1 - side  # in [-side, side]
+    phase = np.array(arch.frequencies)[:, None] * (centres * (TURN // 2)) / side
     return _sine(np.concatenate([phase + TURN // 4, phase]))
 
 
 def draw(arch: Architecture, weights: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
-    """One network's weights (n,) to uint8 (3, *size)."""
+    """`render` in whole numbers: one network's weights (n,) to uint8 (3, *size)."""
     pieces = np.split(np.rint(weights * WEIGHT_ONE), np.cumsum([math.prod(shape) for shape in arch.shapes])[:-1])
-    by_row, by_column, first_bias, *later = (
-        piece.reshape(shape) for piece, shape in zip(pieces, arch.shapes, strict=True)
-    )
+    matrices = [piece.reshape(shape) for piece, shape in zip(pieces, arch.shapes, strict=True)]
+    by_row, by_column, first_bias, *later = matrices
     image = np.empty((3, *size), np.uint8)
     for left in range(0, size[1], CHUNK_PIXELS):
         across = slice(left, left + CHUNK_PIXELS)
         c = by_column @ _features(arch, size[1], across) + first_bias * ONE
-        for top in range(0, size[0], step := CHUNK_PIXELS // c.shape[1]):
+        step = CHUNK_PIXELS // c.shape[1]
+        for top in range(0, size[0], step):
             down = slice(top, top + step)
             a = by_row @ _features(arch, size[0], down)
             x = (a[:, :, None] + c[:, None]).reshape(arch.hidden, -1)
@@ -56,9 +57,11 @@ def draw(arch: Architecture, weights: np.ndarray, size: tuple[int, ...]) -> np.n
 
 def decode(prior: Prior, size: tuple[int, ...], payload: int, indices: np.ndarray) -> np.ndarray:
     """Indices (rows, blocks) to uint8 (3, *size)."""
-    patching, plan = prior.patching(size), prior.plan(size, payload)
+    patching = prior.patching(size)
+    plan = prior.plan(size, payload)
+    draw_patch = prior.draw or draw
     image = np.empty((3, *patching.size), np.uint8)
     for group in plan.groups:
         weights = prior.centre + prior.scale * plan.values(indices[group])
-        patching.paste(image, group, np.stack([draw(prior.arch, one, patching.patch) for one in weights]))
-    return image.transpose(0, 2, 1) if prior.turns(size) else image
+        patching.paste(image, group, np.stack([draw_patch(prior.arch, one, patching.patch) for one in weights]))
+    return image.transpose(0, 2, 1) if prior.is_transposed(size) else image

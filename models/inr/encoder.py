@@ -13,16 +13,20 @@ from torch import Tensor
 from common.seeding import generator
 from models.inr.blocks import GROUP, Plan
 from models.inr.candidates import log_arrival_times
-from models.inr.network import on_grid, render, sample_grid
+from models.inr.network import on_grid, sample_grid
 from models.inr.posteriors import Posteriors
 from models.inr.prior import Prior
 from models.inr.sharing import Rows
 
-CPU_PIXELS, GPU_PIXELS = 2**13, 2**21  # in one pass of a deep network: what fits a core's cache, or a GPU's memory
+# Pixels in one pass of a deep network: what fits a core's cache, or a GPU's memory.
+CPU_PIXELS = 2**13
+GPU_PIXELS = 2**21
 
 
 @dataclass(frozen=True)
 class Effort:
+    """How hard the encoder tries. Its repr is stored beside each file, to tell whether that must be made again."""
+
     fit_steps: int = 1000
     refine_steps: int = 15  # after each block
     lr: float = 0.25
@@ -44,9 +48,10 @@ class Job:
 
 
 def jobs_of(prior: Prior, image: np.ndarray, payload: int) -> Iterator[Job]:
-    """Of an image (3, H, W)."""
-    patching, plan = prior.patching(image.shape[1:]), prior.plan(image.shape[1:], payload)
-    image = image.transpose(0, 2, 1) if prior.turns(image.shape[1:]) else image
+    """The jobs of an image (3, H, W) that is to take `payload` bytes."""
+    patching = prior.patching(image.shape[1:])
+    plan = prior.plan(image.shape[1:], payload)
+    image = image.transpose(0, 2, 1) if prior.is_transposed(image.shape[1:]) else image
     return (Job(plan, group, *patching.cut(image, group)) for group in plan.groups)
 
 
@@ -67,22 +72,29 @@ class Fitting:
         effort: Effort,
         device: torch.device,
         autocast: Callable[[], AbstractContextManager[Any]] = nullcontext,
-        draw: Callable[..., Tensor] = render,
+        draw: Callable[..., Tensor] | None = None,
     ) -> None:
         def tensor(array: np.ndarray) -> Tensor:
             return torch.from_numpy(array).to(device)
 
-        self.prior, self.effort, self.autocast, self.draw = prior, effort, autocast, draw
+        self.prior = prior
+        self.effort = effort
+        self.autocast = autocast
+        self.draw = draw or prior.render
         self.rows = Rows([(job.plan, job.group) for job in jobs], device)
         self.pixels = tensor(np.concatenate([job.pixels for job in jobs]))
         patches, _, *size = self.pixels.shape
-        self.size, self.features = tuple(size), [prior.arch.features(side, device) for side in size]
+        self.size = tuple(size)
+        self.features = [prior.arch.features(side, device) for side in size]
+
+        # A patch at the image's edge counts only its pixels inside.
         inside = tensor(np.concatenate([job.inside for job in jobs]))
         down, across = (torch.arange(side, device=device) < inside[:, axis, None] for axis, side in enumerate(size))
         self.mask = None if down.all() and across.all() else (down[:, None, :, None] & across[:, None, None]).float()
 
         self.open = tensor(self.rows.plan.coded)  # the weights that are not coded yet
-        self.centre, self.scale = tensor(prior.centre)[self.open], tensor(prior.scale)[self.open]
+        self.centre = tensor(prior.centre)[self.open]
+        self.scale = tensor(prior.scale)[self.open]
         self.weights = tensor(prior.centre).repeat(patches, 1)
         self.q = Posteriors.start(patches, tensor(prior.log_std)[self.open])
         self.log_beta = torch.full(self.rows.bits.shape, math.log(prior.beta), device=device)
@@ -90,6 +102,7 @@ class Fitting:
         self.rng = generator(effort.seed, "fitting")
 
     def fit(self, tick: Callable[[], Any] = lambda: None) -> None:
+        """Fit the posteriors until each block costs its bits. `tick` is called after every step."""
         steps = self.effort.fit_steps
         for step in range(steps):
             share = self.prior.pixel_share if step < 0.95 * steps else 1
@@ -100,15 +113,15 @@ class Fitting:
 
     def code(self, tick: Callable[[], Any] = lambda: None) -> np.ndarray:
         """Progressive refinement: each coded block is frozen, and the open ones make up for its error."""
-        indices, penalty = torch.zeros_like(self.rows.bits), None
+        indices = torch.zeros_like(self.rows.bits)
+        penalty = None
         if self.effort.a_star:
             penalty = log_arrival_times(self.prior.scheme.block_bits, generator(self.effort.seed, "a*")).to(self.scale)
         for block, values in enumerate(self.rows.plan.blocks):
             indices[:, block], chosen = self.rows.code(block, self.q.mean, self.q.log_std, penalty)
-            done, left = slice(len(values)), slice(len(values), None)
+            done = slice(len(values))
             self.weights[:, self.open[done]] = torch.addcmul(self.centre[done], self.scale[done], chosen)
-            self.open, self.centre, self.scale = self.open[left], self.centre[left], self.scale[left]
-            self.q, self.beta = self.q[:, left], self.beta[:, left]
+            self._keep_open(slice(len(values), None))
             if not len(self.open):
                 break
             for _ in range(self.effort.refine_steps):
@@ -118,7 +131,15 @@ class Fitting:
                 tick()
         return indices.cpu().numpy()
 
+    def _keep_open(self, left: slice) -> None:
+        self.open = self.open[left]
+        self.centre = self.centre[left]
+        self.scale = self.scale[left]
+        self.q = self.q[:, left]
+        self.beta = self.beta[:, left]
+
     def step(self, lr: float, share: float) -> None:
+        """One step of the open weights' posteriors, on this `share` of the pixels."""
         noise = torch.randn(len(self.open), generator=self.rng).to(self.scale.device, non_blocking=True)
         self.weights.index_copy_(1, self.open, torch.addcmul(self.centre, self.scale, self.q.sample(noise)))
         by_weight, self.errors = self.distortion(sample_grid(self.size, share, self.rng))
@@ -126,6 +147,7 @@ class Fitting:
         self.q.step(self.q.gradients(by_sample, noise, self.beta), lr, self.prior.scheme.block_bits)
 
     def adjust(self) -> None:
+        """Steer each block's beta towards the block's budget."""
         cost = self.rows.sum_by_block(self.q.kl()) / math.log(2)
         self.log_beta = adjusted(self.log_beta, cost, self.rows.bits, self.effort).clamp(-40, 5)
         self.beta = self.rows.spread(self.log_beta.exp(), len(self.open))
@@ -134,18 +156,23 @@ class Fitting:
         """The gradient of each patch's mean squared error by its weights (patches, n), and that error (patches,)."""
         pixels, rows, columns = on_grid(grid, self.pixels, *self.features)
         mask = None if self.mask is None else on_grid(grid, self.mask, *self.features)[0]
-        gradient, errors = torch.zeros_like(self.weights), self.weights.new_zeros(len(pixels))
+        gradient = torch.zeros_like(self.weights)
+        errors = self.weights.new_zeros(len(pixels))
+
+        # A pass takes several small patches, or a band of a large one.
         at_once = GPU_PIXELS if pixels.is_cuda else CPU_PIXELS * (16 if self.prior.arch.layers == 2 else 1)
-        height, count = max(at_once // pixels.shape[3], 1), max(at_once // pixels[0, 0].numel(), 1)
+        height = max(at_once // pixels.shape[3], 1)
+        count = max(at_once // pixels[0, 0].numel(), 1)
         for first in range(0, len(pixels), count):
             some = slice(first, first + count)
             for top in range(0, pixels.shape[2], height):
-                band, weights = slice(top, top + height), self.weights[some].detach().requires_grad_()
+                band = slice(top, top + height)
+                weights = self.weights[some].detach().requires_grad_()
                 with torch.enable_grad(), self.autocast():
-                    drawn = self.draw(self.prior.arch, weights, rows[:, band], columns)
-                error = torch.sub(drawn.detach(), pixels[some, :, band].float(), alpha=1 / 255)
+                    picture = self.draw(self.prior.arch, weights, rows[:, band], columns)
+                error = torch.sub(picture.detach(), pixels[some, :, band].float(), alpha=1 / 255)
                 error = error if mask is None else error.mul_(mask[some, :, band])
-                gradient[some] += torch.autograd.grad(drawn, weights, error)[0]
+                gradient[some] += torch.autograd.grad(picture, weights, error)[0]
                 errors[some] += error.square().sum((1, 2, 3))
         return gradient.mul_(2 / pixels[0].numel()), errors / pixels[0].numel()
 
@@ -163,7 +190,7 @@ def encode(
     results = [
         np.zeros_like(prior.plan(image.shape[1:], size).bits) for image, size in zip(images, payloads, strict=True)
     ]
-    waiting: dict[tuple[int, ...], list[tuple[int, Job]]] = {}
+    waiting: dict[tuple[int, ...], list[tuple[int, Job]]] = {}  # (image, job) pairs that can be fitted together
 
     def run(batch: list[tuple[int, Job]]) -> None:
         fitting = Fitting(prior, [job for _, job in batch], effort, device, **how)
@@ -172,7 +199,8 @@ def encode(
         fitting.fit(lambda: tick(share))
         indices = fitting.code(lambda: tick(share))
         for number, job in batch:
-            results[number][job.group], indices = indices[: len(job.group)], indices[len(job.group) :]
+            results[number][job.group] = indices[: len(job.group)]
+            indices = indices[len(job.group) :]
         batch.clear()
 
     for number, (image, payload) in enumerate(zip(images, payloads, strict=True)):

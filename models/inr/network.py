@@ -1,6 +1,7 @@
 """COMBINER's network, from a pixel's position to its colour, for a whole batch of images with their own weights."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -24,11 +25,14 @@ class Architecture:
     def shapes(self) -> list[tuple[int, int]]:
         """Of the pieces of a weight vector: layer 1's matrices for the row and the column, and its bias; and so on."""
         by_axis = (self.hidden, 2 * len(self.frequencies))
-        later = pairwise([self.hidden] * (self.layers - 1) + [3])
-        return [by_axis, by_axis, (self.hidden, 1), *(shape for i, o in later for shape in ((o, i), (o, 1)))]
+        shapes = [by_axis, by_axis, (self.hidden, 1)]
+        for inputs, outputs in pairwise([self.hidden] * (self.layers - 1) + [3]):
+            shapes += [(outputs, inputs), (outputs, 1)]
+        return shapes
 
     @property
     def weights(self) -> int:
+        """The length of a weight vector."""
         return sum(map(math.prod, self.shapes))
 
     def features(self, side: int, device: torch.device | None = None) -> Tensor:
@@ -39,12 +43,15 @@ class Architecture:
 
 
 def geometric(lowest: float, highest: float, count: int) -> tuple[float, ...]:
-    """Rounded, so that they are the same numbers on every machine."""
+    """A geometric series, rounded so that it is the same numbers on every machine."""
     return tuple(float(f"{lowest * (highest / lowest) ** (i / max(count - 1, 1)):.6g}") for i in range(count))
 
 
+Render = Callable[[Architecture, Tensor, Tensor, Tensor], Tensor]  # as `render`
+
+
 def by_rows(device: torch.device, pixels: int) -> bool:
-    """cuBLAS does not split a weight gradient's sum over all pixels, which leaves nearly all of a GPU idle."""
+    """Whether to multiply row by row. cuBLAS does not split a weight gradient's sum, and would leave a GPU idle."""
     return device.type == "cuda" and pixels > 64**2
 
 
@@ -61,12 +68,13 @@ def render(arch: Architecture, weights: Tensor, rows: Tensor, columns: Tensor) -
     Layer 1 is a(row) + c(column), so it costs h + w products, not h w.
     """
     pieces = weights.split([math.prod(shape) for shape in arch.shapes], dim=1)
-    by_row, by_column, bias, *later = (
-        piece.unflatten(1, shape) for piece, shape in zip(pieces, arch.shapes, strict=True)
-    )
+    matrices = [piece.unflatten(1, shape) for piece, shape in zip(pieces, arch.shapes, strict=True)]
+    by_row, by_column, bias, *later = matrices
     with torch.autocast("cuda" if weights.is_cuda else "cpu", enabled=False):  # phases need float32
         a = (by_row.flatten(0, 1) @ rows).unflatten(0, bias.shape[:2]) + bias  # (B, hidden, h)
         c = (by_column.flatten(0, 1) @ columns).unflatten(0, bias.shape[:2])  # (B, hidden, w)
+
+    # The same network four ways, each the fastest for its case. The last is the plain one.
     if arch.layers == 2:  # sin(a + c) = sin a cos c + cos a sin c, so no sine is taken per pixel either
         left = _SinCos.apply(a.mT.contiguous())[:, None] * later[0].repeat(1, 1, 2)[:, :, None]  # (B, 3, h, 2 hidden)
         right = _SinCos.apply((math.pi / 2 - c).mT.contiguous())  # (B, w, 2 hidden): cos c, sin c
@@ -94,12 +102,14 @@ class _SinCos(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
-        ctx.save_for_backward(both := torch.cat([x.sin(), x.cos()], dim=-1))
+        both = torch.cat([x.sin(), x.cos()], dim=-1)
+        ctx.save_for_backward(both)
         return both
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        (sin, cos), (by_sin, by_cos) = ctx.saved_tensors[0].chunk(2, -1), gradient.chunk(2, -1)
+        sin, cos = ctx.saved_tensors[0].chunk(2, -1)
+        by_sin, by_cos = gradient.chunk(2, -1)
         return torch.addcmul(by_sin * cos, by_cos, sin, value=-1)
 
 
@@ -120,16 +130,19 @@ def on_grid(grid: tuple[Tensor, ...] | None, pixels: Tensor, rows: Tensor, colum
 class PriorNet(nn.Module):
     """The prior N(centre, scale^2), as a map from whitened weights u ~ N(0, I) to the picture that they draw."""
 
-    def __init__(self, arch: Architecture, w0: float, c: float, spread: float) -> None:
+    def __init__(self, arch: Architecture, w0: float, c: float, spread: float, render: Render = render) -> None:
         super().__init__()
         self.arch = arch
+        self.render = render
+
         # SIREN's ranges (arXiv 2006.09661), times w0 wherever a sine follows.
-        ranges = [w0 / (4 * len(arch.frequencies))] * 3 + [math.sqrt(c / arch.hidden)] * 2 * (arch.layers - 1)
-        ranges[-2:] = [ranges[-1] / w0] * 2
+        first = w0 / (4 * len(arch.frequencies))
+        later = math.sqrt(c / arch.hidden)
+        ranges = [first] * 3 + [later] * 2 * (arch.layers - 2) + [later / w0] * 2  # for each of arch.shapes
         reach = torch.cat([torch.full((math.prod(shape),), r) for shape, r in zip(arch.shapes, ranges, strict=True)])
         self.centre = nn.Parameter(reach * (2 * torch.rand(arch.weights) - 1))
         self.log_scale = nn.Parameter((reach * spread).log())
         self.centre.data[-3:] = 0.47  # mid-grey
 
     def forward(self, u: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-        return render(self.arch, torch.addcmul(self.centre, self.log_scale.exp(), u), rows, columns)
+        return self.render(self.arch, torch.addcmul(self.centre, self.log_scale.exp(), u), rows, columns)

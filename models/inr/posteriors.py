@@ -23,16 +23,18 @@ class Posteriors:
 
     @classmethod
     def start(cls, images: int, log_std: Tensor) -> Self:
-        """At the prior's mean."""
+        """Posteriors for so many images, each at the prior's mean."""
         parameters = torch.stack([torch.zeros_like(log_std), log_std])[:, None].repeat(1, images, 1)
         return cls(parameters, torch.zeros_like(parameters), torch.zeros_like(parameters))
 
     @property
     def mean(self) -> Tensor:
+        """(images, weights), a view."""
         return self.parameters[0]
 
     @property
     def log_std(self) -> Tensor:
+        """(images, weights), a view."""
         return self.parameters[1]
 
     def __getitem__(self, part: tuple[slice, slice]) -> "Posteriors":
@@ -41,6 +43,7 @@ class Posteriors:
         return Posteriors(self.parameters[index], self.momentum[index], self.variance[index], self.steps)
 
     def kl(self) -> Tensor:
+        """(images, weights): each weight's KL divergence from the prior, in nats."""
         return kl_nats(self.mean, self.log_std)
 
     def total_kl(self) -> Tensor:
@@ -49,11 +52,13 @@ class Posteriors:
         return ((squares - self.mean.shape[1]) / 2 - self.log_std.sum(1)).sum()
 
     def sample(self, noise: Tensor) -> Tensor:
+        """Whitened weights (images, weights), from standard normal noise."""
         return torch.addcmul(self.mean, self.log_std.exp(), noise)
 
     def gradients(self, by_sample: Tensor, noise: Tensor, beta: Tensor) -> Tensor:
-        """Of distortion + beta KL, given the distortion's by `sample(noise)`. The KL's part is in closed form."""
-        std, gradients = self.log_std.exp(), torch.empty_like(self.parameters)
+        """The gradients of distortion + beta KL, given the distortion's by `sample(noise)`. The KL's is exact."""
+        std = self.log_std.exp()
+        gradients = torch.empty_like(self.parameters)
         torch.addcmul(by_sample, beta, self.mean, out=gradients[0])
         torch.addcmul(by_sample * noise, beta, std, out=gradients[1]).mul_(std).sub_(beta)
         return gradients

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import cached_property
 
@@ -10,14 +11,18 @@ import numpy as np
 
 from common.errors import Failure
 from models.inr.blocks import Patching, Plan, Scheme
-from models.inr.network import Architecture
+from models.inr.network import Architecture, Render, render
 
 RATE_RANGE = 2  # a prior serves from its own rate over this to its own rate times this
-MOST_WEIGHT, MOST_WIDTH = 512, 2048  # within these the decoder's sums are exact
+# Within these the decoder's sums are exact.
+MOST_WEIGHT = 512
+MOST_WIDTH = 2048
 
 
 @dataclass(frozen=True, eq=False)
 class Prior:
+    """The Gaussian N(centre, scale^2) over a network's weights, and how samples of it are coded."""
+
     arch: Architecture
     centre: np.ndarray  # (n,) float32
     scale: np.ndarray
@@ -30,6 +35,9 @@ class Prior:
     beta: float
     lr: float
     pixel_share: float
+    # Not in its file: the network's code, from the script. `draw` is `render` in whole numbers (default: decoder.py's).
+    render: Render = render
+    draw: Callable[[Architecture, np.ndarray, tuple[int, ...]], np.ndarray] | None = None
 
     def __post_init__(self) -> None:
         if {len(part) for part in (self.centre, self.scale, self.log_std, self.scheme.loads)} != {self.arch.weights}:
@@ -38,9 +46,8 @@ class Prior:
             raise Failure(
                 f"the prior has weights beyond {MOST_WEIGHT}: its training diverged. Lower the learning rates."
             )
-        if not (
-            max(self.arch.hidden, 4 * len(self.arch.frequencies)) <= MOST_WIDTH and 1 <= self.scheme.block_bits <= 20
-        ):
+        width = max(self.arch.hidden, 4 * len(self.arch.frequencies))
+        if width > MOST_WIDTH or not 1 <= self.scheme.block_bits <= 20:
             raise ValueError("its network or its blocks are too wide")
 
     @cached_property
@@ -50,20 +57,24 @@ class Prior:
         arrays = (array.astype("<f4").tobytes() for array in (self.centre, self.scale))
         return hashlib.sha256(json.dumps(settings).encode() + b"".join(arrays)).digest()
 
-    def turns(self, size: tuple[int, ...]) -> bool:
+    def is_transposed(self, size: tuple[int, ...]) -> bool:
         """Whether an image is coded transposed, to lie as the training images did."""
         return self.whole and (size[0] - size[1]) * (self.tile[0] - self.tile[1]) < 0
 
     def patching(self, size: tuple[int, ...]) -> Patching:
-        size = size[::-1] if self.turns(size) else size
+        """How an image of this size is cut into the patches that each get a network."""
+        size = size[::-1] if self.is_transposed(size) else size
         return Patching(size, size if self.whole else self.tile)
 
     def plan(self, size: tuple[int, ...], payload: int) -> Plan:
+        """How `payload` bytes are spent on an image of this size."""
         return Plan(self.scheme, len(self.patching(size)), payload)
 
     def payloads(self, size: tuple[int, ...]) -> tuple[int, int, int]:
         """The least, the usual and the most bytes for an image. Patches that are mostly outside it need fewer."""
-        patches, area = len(self.patching(size)), math.prod(self.tile)
+        patches = len(self.patching(size))
+        area = math.prod(self.tile)
         filled = min(math.prod(size), patches * area)
-        by_pixels, by_patches = max(self.payload * filled // area, min(self.payload, 8)), self.payload * patches
+        by_pixels = max(self.payload * filled // area, min(self.payload, 8))
+        by_patches = self.payload * patches
         return max(by_pixels // RATE_RANGE, patches), (by_pixels + by_patches) // 2, by_patches * RATE_RANGE

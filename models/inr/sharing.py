@@ -17,7 +17,8 @@ class Rows:
     """
 
     def __init__(self, groups: Sequence[tuple[Plan, np.ndarray]], device: torch.device) -> None:
-        self.plan = plan = groups[0][0]
+        plan, _ = groups[0]
+        self.plan = plan
         starts = np.cumsum([0, *(len(group) for _, group in groups)])
         sources = [start + own.sources(len(group)) for start, (own, group) in zip(starts, groups, strict=False)]
         self.sources = torch.from_numpy(np.concatenate(sources)).to(device)  # (rows, values): the patch of each
@@ -28,9 +29,8 @@ class Rows:
     def sum_by_block(self, values: Tensor) -> Tensor:
         """(patches, values) to (rows, blocks)."""
         left = slice(-values.shape[1], None)
-        return values.new_zeros(self.bits.shape).index_add_(
-            1, self.block_of[left], values.gather(0, self.sources[:, left])
-        )
+        by_row = values.gather(0, self.sources[:, left])
+        return values.new_zeros(self.bits.shape).index_add_(1, self.block_of[left], by_row)
 
     def spread(self, by_block: Tensor, values: int) -> Tensor:
         """(rows, blocks) to (patches, the last so many values)."""

@@ -11,14 +11,17 @@ from functools import cache
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from common.pixels import ceil_div
 from models.latent import layout
 from models.latent.layout import Head
 from models.latent.network import ACROSS, LOG_SCALES, MOST_EDGE, PER_BLOCK
 from models.latent.prior import LatentPrior
 from models.latent.transform import BLOCK, MEANS
 
-ONE, WEIGHT_ONE = 2**10, 2**20  # an activation of 1; a weight of 1
-MOST_ACTIVATION, MOST_COEFFICIENT = 2**12 * ONE, 2**20 * ONE
+ONE = 2**10  # an activation of 1
+WEIGHT_ONE = 2**20  # a weight of 1
+MOST_ACTIVATION = 2**12 * ONE
+MOST_COEFFICIENT = 2**20 * ONE
 CHUNK_PIXELS = 512
 
 
@@ -31,8 +34,10 @@ def silu_table() -> np.ndarray:
 
 def dct_matrix(size: int) -> np.ndarray:
     """As `transform.dct`, on the weights' grid. Up to a region's patches, no entry is near a tie."""
-    position, frequency = np.arange(size)[:, None] + 0.5, np.arange(size)
-    return _on_grid(np.cos(np.pi / size * position * frequency) * np.sqrt((2 - (frequency == 0)) / size))
+    position = np.arange(size)[:, None] + 0.5
+    frequency = np.arange(size)
+    norm = np.sqrt(np.where(frequency == 0, 1, 2) / size)
+    return _on_grid(np.cos(np.pi / size * position * frequency) * norm)
 
 
 def _on_grid(weights: np.ndarray) -> np.ndarray:
@@ -53,12 +58,15 @@ def _enlarged(x: np.ndarray) -> np.ndarray:
 
 def _convolve(x: np.ndarray, kernel: np.ndarray, bias: np.ndarray, repeat_edge: bool = False) -> np.ndarray:
     """The input is whole, and within MOST_ACTIVATION."""
-    size, margins = kernel.shape[-1], [(kernel.shape[-1] // 2,) * 2] * 2 + [(0, 0)]
-    matrix, offset = _on_grid(kernel).transpose(2, 3, 1, 0).reshape(-1, len(kernel)), _on_grid(bias) * ONE
+    size = kernel.shape[-1]
+    margins = [(size // 2, size // 2), (size // 2, size // 2), (0, 0)]
+    matrix = _on_grid(kernel).transpose(2, 3, 1, 0).reshape(-1, len(kernel))
+    offset = _on_grid(bias) * ONE
     padded = np.pad(x, margins, "edge") if repeat_edge else np.pad(x, margins)
     windows = sliding_window_view(padded, (size, size), (0, 1)).transpose(0, 1, 3, 4, 2)
     result = np.empty((*x.shape[:2], len(kernel)))
-    for top in range(0, len(x), step := -(-CHUNK_PIXELS // x.shape[1])):
+    step = ceil_div(CHUNK_PIXELS, x.shape[1])
+    for top in range(0, len(x), step):
         out = result[top : top + step].reshape(-1, len(kernel))
         np.matmul(np.ascontiguousarray(windows[top : top + step]).reshape(len(out), -1), matrix, out=out)
         _whole(np.add(out, offset, out=out))
@@ -78,10 +86,8 @@ def _shuffled(x: np.ndarray, factor: int) -> np.ndarray:
 def levels_of(prior: LatentPrior, head: Head, h: np.ndarray, size: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
     """As `Scales`: the coefficients' levels (192, rows, columns), and S's hint."""
     rows, columns = (side // BLOCK for side in layout.padded(size))
-    patches, (fine, coarse) = (
-        (rows // ACROSS, columns // ACROSS),
-        np.split(_whole(h * ONE), [PER_BLOCK * rows * columns]),
-    )
+    patches = (rows // ACROSS, columns // ACROSS)
+    fine, coarse = np.split(_whole(h * ONE), [PER_BLOCK * rows * columns])
     f1 = _layer(prior, "scales.by_block", fine.reshape(-1, rows, columns).transpose(1, 2, 0))
     f1 += _enlarged(_layer(prior, "scales.by_patch", coarse.reshape(-1, *patches).transpose(1, 2, 0)))
     f1 += np.tile(np.rint(prior.arrays["scales.by_place"] * ONE).transpose(1, 2, 0), (*patches, 1))
@@ -124,8 +130,10 @@ def _filtered(prior: LatentPrior, y: np.ndarray, hint: np.ndarray) -> np.ndarray
 
 
 def decode_region(prior: LatentPrior, size: Sequence[int], code: bytes) -> np.ndarray:
+    """One region's code to its pixels: uint8 (3, *size)."""
     head, code = Head.read(code, size)
-    side, code = code[: head.side_bytes], code[head.side_bytes :]
+    side = code[: head.side_bytes]
+    code = code[head.side_bytes :]
     levels, hint = levels_of(prior, head, layout.side_blocks(size, len(side)).decode(side), size)
     head.escape(levels)
     t = np.zeros(levels.size)
@@ -138,8 +146,10 @@ def decode_region(prior: LatentPrior, size: Sequence[int], code: bytes) -> np.nd
 
 
 def decode(prior: LatentPrior, size: Sequence[int], payload: bytes) -> np.ndarray:
-    """uint8 (3, *size)."""
-    image, regions = np.empty((3, *size), np.uint8), layout.regions(size)
+    """A payload to its image: uint8 (3, *size)."""
+    image = np.empty((3, *size), np.uint8)
+    regions = layout.regions(size)
+    decode_one = prior.decode_region or decode_region
     for (rows, columns), code in zip(regions, layout.split(payload, len(regions)), strict=True):
-        image[:, rows, columns] = decode_region(prior, image[0, rows, columns].shape, code)
+        image[:, rows, columns] = decode_one(prior, image[0, rows, columns].shape, code)
     return image

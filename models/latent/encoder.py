@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Generator, Tensor
 
+from common.pixels import ceil_div
 from common.seeding import generator
 from models.inr.candidates import kl_nats
 from models.latent import decoder, layout
@@ -22,12 +23,17 @@ from models.latent.transform import MEANS, across_patches, analyse, is_detail, s
 BYTE = math.log(256)  # in nats
 SMALL = 2**13  # pixels. A smaller image gets a wider beam and more samples, which then cost next to nothing
 REACH = 3.3  # deviations up to which there are candidates enough
-SHORTFALL_DB, RETRIES = 1.0, 3
-SIDE_LR, FIT_LR, FIT_MOMENTUM = 0.07, 0.7, 0.5
+SHORTFALL_DB = 1.0  # a code that is this much worse than expected is tried again
+RETRIES = 3
+SIDE_LR = 0.07
+FIT_LR = 0.7
+FIT_MOMENTUM = 0.5
 
 
 @dataclass(frozen=True)
 class Search:
+    """How hard the encoder tries. Its repr is stored beside each file, to tell whether that must be made again."""
+
     side_steps: int = 60  # of fitting q(h)
     fit_steps: int = 8  # of fitting q(u) through S
     beam: int = 256
@@ -35,12 +41,16 @@ class Search:
 
 
 class Coded(NamedTuple):
+    """An image's code, and how the coding went."""
+
     payload: bytes
     shortfall: float  # dB below a true sample of the posterior, in the worst region
     retries: int
 
 
 class Encoder:
+    """A prior's networks on a device, ready to encode images."""
+
     def __init__(
         self,
         prior: LatentPrior,
@@ -48,14 +58,18 @@ class Encoder:
         device: torch.device,
         autocast: Callable[[], AbstractContextManager[Any]] = nullcontext,
     ) -> None:
-        self.prior, self.search, self.device, self.autocast = prior, search, device, autocast
+        self.prior = prior
+        self.search = search
+        self.device = device
+        self.autocast = autocast
         self.net = prior.network(device)
         self.matrices = self.net.transform()
 
     def encode(self, image: np.ndarray, payload: int, tick: Callable[[int], Any] = lambda _: None) -> Coded:
         """An image (3, H, W) in exactly `payload` bytes. `tick` gets the pixels of each finished region."""
         parts = [image[:, rows, columns] for rows, columns in layout.regions(image.shape[1:])]
-        lengths, results = self.share(parts, payload - layout.LENGTH_BYTES * (len(parts) - 1)), []
+        lengths = self.share(parts, payload - layout.LENGTH_BYTES * (len(parts) - 1))
+        results = []
         for part, length in zip(parts, lengths, strict=True):
             results.append(self.checked(part, length))
             tick(part[0].size)
@@ -66,21 +80,29 @@ class Encoder:
         """Bytes for each region, such that all have about the same gain, and so the same quality."""
         if len(parts) == 1:
             return [total]
-        least, log_gains = np.array([layout.least_bytes(part.shape[1:]) for part in parts]), np.linspace(-7, 0, 8)
-        costs = np.array(  # (regions, gains)
-            [[region.cost(math.exp(log)) for log in log_gains] for region in (Region(self, part) for part in parts)]
-        )
+        log_gains = np.linspace(-7, 0, 8)
+        costs = np.empty((len(parts), len(log_gains)))
+        for number, part in enumerate(parts):
+            region = Region(self, part)
+            costs[number] = [region.cost(math.exp(log_gain)) for log_gain in log_gains]
+
+        # The gain at which all regions together cost the total, and what each costs there.
         wanted = np.interp(-math.log(total * BYTE), -np.log(costs.sum(0)), log_gains)
         needs = np.array([math.exp(np.interp(wanted, log_gains, np.log(own))) / BYTE for own in costs])
+
+        # Each gets the least that it must have, and of the rest in proportion to what it needs beyond that.
+        least = np.array([layout.least_bytes(part.shape[1:]) for part in parts])
         beyond = np.concatenate([[0], np.maximum(needs - least, 1).cumsum()])
         return (least + np.diff(np.rint(beyond / beyond[-1] * (total - least.sum())).astype(int))).tolist()
 
     def checked(self, pixels: np.ndarray, length: int) -> Coded:
-        """A beam that runs dry leaves a coefficient far off. A posterior that asks for fewer bits leaves it room."""
-        region, tries = Region(self, pixels), []
+        """Code a region and decode it. If the beam ran dry and left it poor, try again with room to spare."""
+        region = Region(self, pixels)
+        decode_region = self.prior.decode_region or decoder.decode_region
+        tries = []
         for attempt in range(1 + RETRIES):
             code, expected = region.code(length, 0.85**attempt, generator(self.search.seed, "latent", attempt))
-            error = squared_error(decoder.decode_region(self.prior, pixels.shape[1:], code), pixels)
+            error = squared_error(decode_region(self.prior, pixels.shape[1:], code), pixels)
             tries.append((error, expected, code))
             if decibels(error, expected) <= SHORTFALL_DB:
                 break
@@ -89,11 +111,12 @@ class Encoder:
 
 
 def squared_error(decoded: np.ndarray, pixels: np.ndarray) -> float:
+    """The mean squared error of two uint8 pictures, in grey levels."""
     return float(np.square(decoded.astype(np.float32) - pixels).mean())
 
 
 def decibels(error: float, expected: float) -> float:
-    """An error of a grey level is no failure, however little was expected."""
+    """How much worse an `error` is than `expected`. One grey level is no failure, however little was expected."""
     return 10 * math.log10((error + 1) / (expected + 1))
 
 
@@ -101,8 +124,11 @@ class Region:
     """A part of an image. `x` is it, centred and padded to whole patches; all else is in units of a gain."""
 
     def __init__(self, encoder: Encoder, pixels: np.ndarray) -> None:
-        self.encoder, self.net, self.pixels, self.size = encoder, encoder.net, pixels, pixels.shape[1:]
-        self.small = max(SMALL // math.prod(layout.padded(self.size)), 1)
+        self.encoder = encoder
+        self.net = encoder.net
+        self.pixels = pixels
+        self.size = pixels.shape[1:]
+        self.small = max(SMALL // math.prod(layout.padded(self.size)), 1)  # how many times over it is small
         rows, columns = (whole - side for whole, side in zip(layout.padded(self.size), self.size, strict=True))
         x = F.pad(torch.tensor(pixels, device=encoder.device)[None].float(), (0, columns, 0, rows), mode="replicate")
         self.colour = x.mean((2, 3), keepdim=True).round()
@@ -111,20 +137,25 @@ class Region:
         self.detail = is_detail(self.plain)
 
     def call(self, network: Callable[..., Any], *inputs: Any) -> Any:
+        """`network(*inputs)` in the encoder's precision."""
         with self.encoder.autocast():
             return network(*inputs)
 
     def log_scales(self, h: Tensor) -> Tensor:
+        """log a of each coefficient, for side latents (B, n)."""
         return self.call(self.net.scales, h, *self.plain.shape[2:])[0]
 
     def analyse(self, x: Tensor) -> Tensor:
+        """A picture to its coefficients."""
         return channels_last(across_patches(analyse(x, *self.encoder.matrices)))  # as the scales are
 
     def draw(self, received: Tensor, hint: Tensor) -> Tensor:
+        """Coefficients to the picture that the decoder makes of them."""
         y = synthesise(across_patches(received, inverse=True), *self.encoder.matrices)
         return self.call(self.net.after, y, hint)[..., : self.size[0], : self.size[1]]
 
     def noise(self, shape: Sequence[int], rng: Generator) -> Tensor:
+        """Standard normal noise, on the device."""
         return torch.randn(shape, generator=rng).to(self.x.device)
 
     def cost(self, gain: float) -> float:
@@ -134,7 +165,7 @@ class Region:
         return float(kl_nats(mean, log_std).sum() + self.nats(t, self.log_scales(mean)))
 
     def nats(self, t: Tensor, log_scale: Tensor) -> Tensor:
-        """Of u. The patches' means are guessed at, as their scales are chosen last."""
+        """The cost of u in nats. The patches' means are guessed at, as their scales are chosen last."""
         details = coefficient_nats(t, log_scale[:1])[0].clamp(max=5 * BYTE)  # an escape costs no more
         return (details * self.detail).sum() + (2 * t[MEANS].square()).log1p().sum() / 2
 
@@ -142,13 +173,17 @@ class Region:
         """`length` bytes for a posterior that needs the share `filled` of them, and the squared error of its sample."""
         fixed, escape_bytes = Head.widths(self.size, length)
         room = length - sum(fixed)
-        gain, budget = 0.05, filled * room * BYTE
+        budget = filled * room * BYTE
+
+        # Find the gain, and fit the side latents at it.
+        gain = 0.05
         for _ in range(5):
             gain = steered(gain, self.cost(gain) / budget, 1.0)
         unit_t = self.analyse(self.call(self.net.before, self.x / gain)) * gain
         mean, log_std, gain = self.fit_side(unit_t, gain, budget, rng)
         t = unit_t / gain
 
+        # Code the side latents, which fixes every coefficient's scale.
         count = math.ceil(1.05 * float(kl_nats(mean, log_std).sum()) / BYTE / filled)  # the coder falls a little short
         count = min(max(count, layout.least_side_bytes(self.size)), room // 2)
         side, h = self.code_side(t, mean, log_std, count)
@@ -160,6 +195,7 @@ class Region:
         head = replace(head, escapes=best_escapes(t.cpu().numpy().ravel(), levels.ravel(), escape_bytes, most))
         head.escape(levels)
 
+        # Fit the coefficients under those scales, and code them in the bytes that are left.
         scale = torch.from_numpy(layout.scale_of(levels))[None].to(t)
         hint = torch.from_numpy(exact_hint / decoder.ONE).permute(2, 0, 1)[None].to(t)
         target, expected = self.fit(t, scale, hint, gain, rng)
@@ -167,13 +203,16 @@ class Region:
         missing = target.flatten().double().cpu().numpy()
         for part in layout.passes(levels.ravel(), length - len(code)):
             # log q/p is minus half the squared error, in units of what the pass may leave.
-            a, wanted = part.scales / part.left, missing[part.numbers] / part.left
-            code += (chosen := part.blocks.search(a * wanted, -a * a / 2, self.beam)[0])
+            a = part.scales / part.left
+            wanted = missing[part.numbers] / part.left
+            chosen = part.blocks.search(a * wanted, -a * a / 2, self.beam)[0]
+            code += chosen
             missing[part.numbers] -= part.scales * part.blocks.decode(chosen)
         return code, expected
 
     @property
     def beam(self) -> int:
+        """How many paths the coder keeps."""
         return self.encoder.search.beam * self.small
 
     def side_loss(self, t: Tensor, log_scale: Tensor) -> Tensor:
@@ -189,8 +228,9 @@ class Region:
         for step in range(steps):
             for group, lr in zip(optimizer.param_groups, (SIDE_LR, SIDE_LR / 2), strict=True):
                 group["lr"] = lr * min(1, 0.05 + 1.5 * (1 - step / steps))
-            t, noise = unit_t / gain, self.noise((-(-self.small // 2), mean.shape[1]), rng)
-            noise = torch.cat([noise, -noise])[: self.small]
+            t = unit_t / gain
+            noise = self.noise((ceil_div(self.small, 2), mean.shape[1]), rng)
+            noise = torch.cat([noise, -noise])[: self.small]  # in opposite pairs, for a steadier gradient
             log_scale = self.log_scales(mean + log_std.exp() * noise)
             side_nats = kl_nats(mean, log_std).sum()
             optimizer.zero_grad()
@@ -206,7 +246,8 @@ class Region:
 
     def code_side(self, t: Tensor, mean: Tensor, log_std: Tensor, count: int) -> tuple[bytes, np.ndarray]:
         """Of the best codes under q(h), the one that serves the image best."""
-        blocks, precision = layout.side_blocks(self.size, count), (-2 * log_std).exp()
+        blocks = layout.side_blocks(self.size, count)
+        precision = (-2 * log_std).exp()
         linear, square = (term[0].cpu().numpy() for term in (mean * precision, (1 - precision) / 2))
         codes = blocks.search(linear, square, self.beam, keep=self.small**2)
         samples = np.stack([blocks.decode(code) for code in codes])
@@ -216,10 +257,13 @@ class Region:
     def fit(self, t: Tensor, scale: Tensor, hint: Tensor, gain: float, rng: Generator) -> tuple[Tensor, float]:
         """Move the coefficients to be coded so that S makes the best of them. Also gives a sample's squared error."""
         variance = 1 / (1 + scale.square())
-        share, steps, velocity = 1 - variance, self.encoder.search.fit_steps * min(self.small, 4), torch.zeros_like(t)
+        share = 1 - variance  # of t that a sample of the posterior keeps
+        steps = self.encoder.search.fit_steps * min(self.small, 4)
+        velocity = torch.zeros_like(t)
         x = self.x[..., : self.size[0], : self.size[1]] / gain
         black, white = ((level - self.colour) / 255 / gain for level in (0.5, 254.5))
-        floor, ceiling = torch.where(x < black, 0, -math.inf), torch.where(x > white, 0, math.inf)
+        floor = torch.where(x < black, 0, -math.inf)
+        ceiling = torch.where(x > white, 0, math.inf)
         for step in range(steps):
             noise = share.sqrt() * self.noise(t.shape, rng)
             received = (share * t + noise).requires_grad_()

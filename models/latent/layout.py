@@ -17,6 +17,7 @@ from typing import Self
 
 import numpy as np
 
+from common.pixels import ceil_div
 from models.latent.beam import MOST_VALUES, Blocks, deal
 from models.latent.network import ACROSS, PER_BLOCK, side_size
 from models.latent.transform import PATCH
@@ -25,7 +26,11 @@ REGION = 1024  # the longest side of a part that is coded by itself
 LENGTH_BYTES = 3
 # A coefficient's scale is a = exp(level / 8). Below FAINT it is not coded. Above HEAVY it needs more than a byte, so a
 # coarse pass first codes it at WIDER levels more, which reaches outliers, and leaves it FINER levels less.
-FAINT, HEAVY, WIDER, FINER, LEVELS = -11, 40, 3, 22, 128
+FAINT = -11
+HEAVY = 40
+WIDER = 3
+FINER = 22
+LEVELS = 128
 COARSE_BITS = 4.75  # that such a pass spends on a value
 EXACT = Context(prec=40)  # Decimal's exp and ln are correctly rounded, so they are the same on every machine
 
@@ -39,6 +44,7 @@ def _tables() -> tuple[np.ndarray, np.ndarray]:
 
 
 def scale_of(levels: np.ndarray) -> np.ndarray:
+    """The scale a of each level. It is 0 below FAINT."""
     return _tables()[0].take(levels - (FAINT - 1), mode="clip")
 
 
@@ -48,22 +54,26 @@ def gain_of(byte: int) -> float:
 
 
 def gain_byte(gain: float) -> int:
+    """The byte whose `gain_of` is nearest to this gain."""
     return min(max(round(20 * math.log2(gain)) + 200, 0), 255)
 
 
 def padded(size: Sequence[int]) -> tuple[int, int]:
-    return -(-size[0] // PATCH) * PATCH, -(-size[1] // PATCH) * PATCH
+    """A size, rounded up to whole patches."""
+    return ceil_div(size[0], PATCH) * PATCH, ceil_div(size[1], PATCH) * PATCH
 
 
 def patch_count(size: Sequence[int]) -> int:
+    """How many patches cover this size."""
     return math.prod(padded(size)) // PATCH**2
 
 
 def regions(size: Sequence[int]) -> list[tuple[slice, slice]]:
-    """Row by row, and as equal as whole patches allow."""
+    """The parts of an image that are coded by themselves: row by row, and as equal as whole patches allow."""
 
     def parts(side: int) -> list[slice]:
-        patches, count = -(-side // PATCH), -(-side // REGION)
+        patches = ceil_div(side, PATCH)
+        count = ceil_div(side, REGION)
         borders = [min(patches * number // count * PATCH, side) for number in range(count + 1)]
         return [slice(*ends) for ends in pairwise(borders)]
 
@@ -76,10 +86,12 @@ def least_bytes(size: Sequence[int]) -> int:
 
 
 def join(codes: Sequence[bytes]) -> bytes:
+    """The regions' codes as one payload."""
     return b"".join([*(len(code).to_bytes(LENGTH_BYTES, "little") for code in codes[:-1]), *codes])
 
 
 def split(payload: bytes, count: int) -> list[bytes]:
+    """The inverse of `join`, for `count` regions."""
     starts = range(0, LENGTH_BYTES * (count - 1), LENGTH_BYTES)
     lengths = [int.from_bytes(payload[start : start + LENGTH_BYTES], "little") for start in starts]
     return [payload[start:end] for start, end in pairwise([*accumulate(lengths, initial=starts.stop), len(payload)])]
@@ -87,6 +99,8 @@ def split(payload: bytes, count: int) -> list[bytes]:
 
 @dataclass(frozen=True)
 class Head:
+    """The fields at the start of a region's code."""
+
     gain: int
     colour: bytes
     spectra: bytes
@@ -95,11 +109,15 @@ class Head:
 
     @staticmethod
     def widths(size: Sequence[int], length: int) -> tuple[list[int], int]:
-        """Of the fixed fields, and of an escape, in a code of `length` bytes. h never takes more than half of it."""
-        fixed = [1, 3, 3 * (patch_count(size) > 1), 1 + (length >= 2**8) + (length >= 2**16)]
-        return fixed, 3 + (3 * math.prod(padded(size)) > 2**16)
+        """The bytes of the fixed fields, and of an escape, in a code of `length` bytes. h takes at most half of it."""
+        spectra = 3 if patch_count(size) > 1 else 0
+        side_count = 1 if length < 2**8 else 2 if length < 2**16 else 3
+        coefficients = 3 * math.prod(padded(size))
+        escape = 4 if coefficients > 2**16 else 3
+        return [1, 3, spectra, side_count], escape
 
     def to_bytes(self, size: Sequence[int], length: int) -> bytes:
+        """The head of a code of `length` bytes, for a region of this size."""
         fixed, each = self.widths(size, length)
         numbers = [(2 * self.side_bytes + bool(self.escapes), fixed[-1])]
         if self.escapes:
@@ -108,27 +126,32 @@ class Head:
 
     @classmethod
     def read(cls, code: bytes, size: Sequence[int]) -> tuple[Self, bytes]:
-        """And the rest of the code. Beyond its end come zeros."""
-        source, (fixed, each) = io.BytesIO(code), cls.widths(size, len(code))
+        """The head of a code, and the rest of that code. Beyond its end come zeros."""
+        source = io.BytesIO(code)
+        fixed, each = cls.widths(size, len(code))
         gain, colour, spectra, side = (source.read(width).ljust(width, b"\0") for width in fixed)
         side_bytes, escaped = divmod(int.from_bytes(side, "little"), 2)
-        entries = source.read(each * int.from_bytes(source.read(2 * escaped), "little"))
+        count = int.from_bytes(source.read(2), "little") if escaped else 0
+        entries = source.read(each * count)
         escapes = [divmod(int.from_bytes(entries[i : i + each], "little"), 256) for i in range(0, len(entries), each)]
         return cls(gain[0], colour, spectra, side_bytes, tuple(escapes)), source.read()
 
     def escape(self, levels: np.ndarray) -> None:
+        """Give the escaped coefficients their own levels, in place."""
         for number, level in self.escapes:
             levels.flat[number % levels.size] = level % LEVELS
 
 
 def side_blocks(size: Sequence[int], count: int) -> Blocks:
+    """How the side latents h are dealt to `count` bytes."""
     loads = np.full(side_size(*padded(size)), 256)
     loads[patch_count(size) * PER_BLOCK * ACROSS**2 :] *= 4  # a patch's latents carry more than a block's
     return deal(loads, count)
 
 
 def least_side_bytes(size: Sequence[int]) -> int:
-    return -(-side_size(*padded(size)) // MOST_VALUES)
+    """The fewest bytes whose blocks have room for all of h."""
+    return ceil_div(side_size(*padded(size)), MOST_VALUES)
 
 
 def mean_levels(spectra: bytes, rows: int, columns: int) -> np.ndarray:
@@ -143,6 +166,8 @@ def mean_levels(spectra: bytes, rows: int, columns: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Pass:
+    """A run of bytes, and the coefficients that it adds to."""
+
     numbers: np.ndarray  # of the coefficients that it adds to
     scales: np.ndarray
     left: np.ndarray  # the deviation of what it leaves of each
@@ -155,7 +180,10 @@ class Pass:
 def passes(levels: np.ndarray, length: int) -> Iterator[Pass]:
     """How `length` bytes are spent on coefficients of these levels (n,)."""
     levels = levels.copy()
-    while len(heavy := np.flatnonzero(levels > HEAVY)) and length > 1:
+    while length > 1:
+        heavy = np.flatnonzero(levels > HEAVY)
+        if not len(heavy):
+            break
         count = min(1 + math.ceil(len(heavy) * COARSE_BITS / 8), length - 1)
         blocks = deal(np.full(len(heavy), round(1024 * COARSE_BITS)), count)
         yield Pass(heavy, scale_of(levels[heavy] + WIDER), scale_of(levels[heavy] - FINER), blocks)

@@ -17,13 +17,15 @@ from torch import Tensor, nn
 from models.inr.candidates import kl_nats
 from models.latent.transform import BANDS, BLOCK, PATCH, Transform, analyse, is_detail, synthesise
 
-PER_BLOCK, PER_PATCH = 6, 8  # side latents
+PER_BLOCK = 6  # side latents
+PER_PATCH = 8
 ACROSS = PATCH // BLOCK  # blocks in a side of a patch
 LOG_SCALES = (-8, 10)
 MOST_EDGE = 16  # of a filter's first activations: far beyond its training, it then does little harm
 
 
 def conv(inputs: int, outputs: int, size: int = 1, start: float = 1.0) -> nn.Conv2d:
+    """A convolution that keeps the size. Its first weights are torch's times `start`."""
     layer = nn.Conv2d(inputs, outputs, size, padding=size // 2)
     for parameter in layer.parameters():
         parameter.data *= start
@@ -31,10 +33,12 @@ def conv(inputs: int, outputs: int, size: int = 1, start: float = 1.0) -> nn.Con
 
 
 def enlarged(x: Tensor) -> Tensor:
+    """ACROSS times the rows and columns, by repeating each value."""
     return F.interpolate(x, scale_factor=ACROSS)
 
 
 def channels_last(x: Tensor) -> Tensor:
+    """The same tensor in the layout that convolutions are fastest in."""
     return x.contiguous(memory_format=torch.channels_last)
 
 
@@ -50,7 +54,8 @@ class Filter(nn.Module):
 
     def __init__(self, width: int, depth: int) -> None:
         super().__init__()
-        self.first, self.last = nn.Conv2d(12, width, 3), conv(width, 12, 3, start=0)
+        self.first = nn.Conv2d(12, width, 3)
+        self.last = conv(width, 12, 3, start=0)
         self.layers = nn.ModuleList(conv(width, width, 3) for _ in range(depth))
 
     def edge_kernel(self) -> Tensor:
@@ -74,8 +79,10 @@ class SideEncoder(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.first, self.mix = conv(BANDS, width), conv(width, width, 3)
-        self.by_block, self.shortcut = conv(width, 2 * PER_BLOCK), conv(BANDS, 2 * PER_BLOCK, start=0)
+        self.first = conv(BANDS, width)
+        self.mix = conv(width, width, 3)
+        self.by_block = conv(width, 2 * PER_BLOCK)
+        self.shortcut = conv(BANDS, 2 * PER_BLOCK, start=0)
         self.by_patch = conv(width + BANDS, 2 * PER_PATCH)
         self.register_buffer("usual", 0.7 * F.softplus(2 * usual_log_scales()).view(-1, 1, 1), persistent=False)
 
@@ -84,24 +91,32 @@ class SideEncoder(nn.Module):
         power = channels_last((t.square() * is_detail(t)).log1p() - self.usual)
         e = F.silu(self.first(power))
         e = e + F.silu(self.mix(e))
-        parts = self.by_block(e) + self.shortcut(power), self.by_patch(F.avg_pool2d(torch.cat([e, power], 1), ACROSS))
-        mean, spread = torch.cat([part.reshape(len(t), 2, -1) for part in parts], dim=2).float().unbind(1)
+        of_blocks = self.by_block(e) + self.shortcut(power)
+        of_patches = self.by_patch(F.avg_pool2d(torch.cat([e, power], 1), ACROSS))
+        both = torch.cat([of_blocks.reshape(len(t), 2, -1), of_patches.reshape(len(t), 2, -1)], dim=2)
+        mean, spread = both.float().unbind(1)
         return mean, spread / 2 - 1
 
 
 class Scales(nn.Module):
+    """The hyperprior's decoder: from side latents to the scale of every coefficient."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.by_block, self.by_patch = conv(PER_BLOCK, width, 3), conv(PER_PATCH, width)
+        self.by_block = conv(PER_BLOCK, width, 3)
+        self.by_patch = conv(PER_PATCH, width)
         self.by_place = nn.Parameter(torch.zeros(width, ACROSS, ACROSS))
-        self.hidden, self.last = conv(width, width), conv(2 * width, BANDS, start=0.3)
+        self.hidden = conv(width, width)
+        self.last = conv(2 * width, BANDS, start=0.3)
         self.last.bias = nn.Parameter(usual_log_scales())
         self.hint = conv(width, width, start=0)
 
     def forward(self, h: Tensor, rows: int, columns: int) -> tuple[Tensor, Tensor]:
         """From h (B, n), for so many blocks: log a (B, 192, rows, columns), and what S should know of each block."""
-        patches, split = (rows // ACROSS, columns // ACROSS), PER_BLOCK * rows * columns
-        fine, coarse = h[:, :split].unflatten(1, (-1, rows, columns)), h[:, split:].unflatten(1, (-1, *patches))
+        patches = (rows // ACROSS, columns // ACROSS)
+        split = PER_BLOCK * rows * columns
+        fine = h[:, :split].unflatten(1, (-1, rows, columns))
+        coarse = h[:, split:].unflatten(1, (-1, *patches))
         f1 = self.by_block(channels_last(fine)) + enlarged(self.by_patch(coarse)) + self.by_place.repeat(1, *patches)
         f2 = F.silu(self.hidden(F.silu(f1)))
         return self.last(torch.cat([f1, f2], 1)).float().clamp(*LOG_SCALES), self.hint(f2)
@@ -115,14 +130,20 @@ def coefficient_nats(t: Tensor, log_scale: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def in_fp32(like: Tensor) -> Any:
+    """A context that turns autocast off on this tensor's device."""
     return torch.autocast("cuda" if like.is_cuda else "cpu", enabled=False)
 
 
 class LatentNet(nn.Module):
+    """All of the codec's networks. The equations are at the top of this file."""
+
     def __init__(self, width: int, depth: int) -> None:
         super().__init__()
-        self.transform, self.side, self.scales = Transform(), SideEncoder(width), Scales(width)
-        self.before, self.after = Filter(width // 2, 1), Filter(width, depth)  # A and S
+        self.transform = Transform()  # T
+        self.side = SideEncoder(width)
+        self.scales = Scales(width)
+        self.before = Filter(width // 2, 1)  # A
+        self.after = Filter(width, depth)  # S
 
     def kernels(self) -> list[nn.Parameter]:
         """The weights that Muon trains: those that touch neither a latent nor a scale."""
@@ -143,16 +164,18 @@ class LatentNet(nn.Module):
         mean, log_std = self.side(t)
         log_scale, hint = self.scales(mean + log_std.exp() * for_h, *t.shape[2:])
         nats, variance = coefficient_nats(t, log_scale)
-        share = 1 - variance * (detail := is_detail(t))  # a u = share t + sqrt(share) noise
+        detail = is_detail(t)
+        share = 1 - variance * detail  # a u = share t + sqrt(share) noise
         with in_fp32(x):
             y = synthesise(share * t + (share + 1e-9).sqrt() * for_u.view(t.shape), *matrices)
         return self.after(y, hint), (nats * detail).sum((1, 2, 3)) + kl_nats(mean, log_std).sum(1)
 
 
 def side_size(rows: int, columns: int) -> int:
-    """Of h, for so many pixels."""
+    """The length of h, for so many pixels."""
     return rows * columns // PATCH**2 * (PER_BLOCK * ACROSS**2 + PER_PATCH)
 
 
 def noise_size(rows: int, columns: int) -> int:
+    """How many normal numbers a sample of u and h takes, for so many pixels."""
     return 3 * rows * columns + side_size(rows, columns)

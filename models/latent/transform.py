@@ -10,7 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-BLOCK, PATCH, BANDS = 8, 32, 192
+BLOCK = 8  # pixels along a side
+PATCH = 32
+BANDS = 3 * BLOCK**2
 LOWEST = (slice(None), slice(None, None, BLOCK**2))  # the channels of the block means
 MEANS = (*LOWEST, slice(None, None, PATCH // BLOCK), slice(None, None, PATCH // BLOCK))
 DENSE_SIDE = 128  # up to here one matrix for a whole side is faster than the stages
@@ -18,13 +20,16 @@ DENSE_SIDE = 128  # up to here one matrix for a whole side is faster than the st
 
 def dct(size: int) -> Tensor:
     """Orthonormal, float64; a column for each frequency."""
-    position, frequency = torch.arange(size, dtype=torch.float64)[:, None] + 0.5, torch.arange(size)
-    return (math.pi / size * position * frequency).cos() * ((2 - (frequency == 0).double()) / size).sqrt()
+    position = torch.arange(size, dtype=torch.float64)[:, None] + 0.5
+    frequency = torch.arange(size)
+    norm = (torch.where(frequency == 0, 1, 2).double() / size).sqrt()
+    return (math.pi / size * position * frequency).cos() * norm
 
 
 def rotation(free: Tensor) -> Tensor:
     """Cayley's map from any square matrices to orthogonal ones; 0 gives the identity."""
-    skew, identity = free - free.mT, torch.eye(free.shape[-1], device=free.device)
+    skew = free - free.mT
+    identity = torch.eye(free.shape[-1], device=free.device)
     return torch.linalg.solve_ex(identity + skew, identity - skew).result
 
 
@@ -69,12 +74,15 @@ class Stages(nn.Module):
 
 
 class Transform(nn.Module):
+    """The transform's parameters: a rotation of the colours, and the stages at each of its two scales."""
+
     opponents: Tensor
 
     def __init__(self) -> None:
         super().__init__()
         self.colour = nn.Parameter(torch.zeros(3, 3))
-        self.fine, self.coarse = Stages(BLOCK, 4), Stages(PATCH // BLOCK, 2)
+        self.fine = Stages(BLOCK, 4)
+        self.coarse = Stages(PATCH // BLOCK, 2)
         self.register_buffer("opponents", dct(3).float(), persistent=False)  # brightness, red - blue, and the rest
 
     def forward(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -83,16 +91,21 @@ class Transform(nn.Module):
 
 
 def analyse(x: Tensor, colour: Tensor, fine: Tensor, coarse: Tensor) -> Tensor:
-    t = F.pixel_unshuffle(lapped((colour.T @ x.flatten(2)).view_as(x), fine), BLOCK)
+    """Images (B, 3, H, W) to coefficients (B, 192, H/8, W/8)."""
+    planes = (colour.T @ x.flatten(2)).view_as(x)
+    t = F.pixel_unshuffle(lapped(planes, fine), BLOCK)
     return with_lowest(t, lapped(t[LOWEST], coarse))
 
 
 def synthesise(t: Tensor, colour: Tensor, fine: Tensor, coarse: Tensor) -> Tensor:
-    x = lapped(F.pixel_shuffle(with_lowest(t, lapped(t[LOWEST], coarse, inverse=True)), BLOCK), fine, inverse=True)
+    """The inverse of `analyse`."""
+    t = with_lowest(t, lapped(t[LOWEST], coarse, inverse=True))
+    x = lapped(F.pixel_shuffle(t, BLOCK), fine, inverse=True)
     return (colour @ x.flatten(2)).view(x.shape)
 
 
 def with_lowest(t: Tensor, planes: Tensor) -> Tensor:
+    """A copy of the coefficients, with these three planes as the block means."""
     return t.slice_scatter(planes, dim=1, step=BLOCK**2)
 
 

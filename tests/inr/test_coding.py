@@ -14,7 +14,6 @@ from scipy import stats
 from torch.distributions import Normal, kl_divergence
 
 from data.inr.bitstream import Stream, overhead, pack, parse, unpack
-from data.inr.folders import score
 from models.inr.blocks import Patching, Plan, Scheme, deal
 from models.inr.candidates import (
     candidate,
@@ -28,6 +27,7 @@ from models.inr.candidates import (
 )
 from models.inr.linear import LinearModel
 from models.inr.sharing import Rows
+from pipelines.inr.folders import score
 
 CPU = torch.device("cpu")
 

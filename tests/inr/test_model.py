@@ -12,8 +12,6 @@ import torch.nn.functional as F
 
 from common.pixels import grid_coordinates
 from common.world import World
-from data.inr.folders import score
-from data.inr.other_codecs import at_size, sweep
 from models.inr import decoder, encoder
 from models.inr.blocks import Scheme
 from models.inr.candidates import kl_bits
@@ -21,6 +19,8 @@ from models.inr.encoder import Effort, Fitting, adjusted, jobs_of
 from models.inr.network import Architecture, PriorNet, geometric, render, sample_grid
 from models.inr.posteriors import Posteriors
 from models.inr.prior import Prior
+from pipelines.inr.folders import score
+from pipelines.inr.other_codecs import at_size, sweep
 from run_inr_compress import update_prior
 from tests.samples import noise_images
 

@@ -10,14 +10,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from skimage import data
 
-from data.inr.folders import score
-from data.inr.priors import read_prior
 from models.inr.candidates import split_mix
 from models.latent import beam, layout
 from models.latent.beam import MOST_VALUES, Blocks, deal
 from models.latent.decoder import decode
 from models.latent.encoder import RETRIES, SHORTFALL_DB, Encoder, Search
 from models.latent.layout import Head
+from pipelines.inr.checkpoint import read_prior
+from pipelines.inr.folders import score
 from tests.jobs import ROOT
 from tests.samples import hard_images
 

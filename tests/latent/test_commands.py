@@ -11,11 +11,11 @@ import torch
 from skimage.metrics import peak_signal_noise_ratio
 
 from common.world import World
-from data.inr.coding import latent_coder
-from data.inr.folders import Task
-from data.inr.priors import load_prior
 from models.latent.beam import Blocks
 from models.latent.encoder import Search
+from pipelines.inr.apply import latent_coder
+from pipelines.inr.checkpoint import load_prior
+from pipelines.inr.folders import Task
 from tests.inr.test_commands import FIXTURES, MACHINES, SCRIPT, photo, pixels, record
 from tests.jobs import load_last
 

@@ -20,34 +20,35 @@ from common.files import atomic_write, write_json
 from common.pixels import MOST_DB
 from data.inr.bitstream import MAX_BYTES, Stream, overhead, read_stream, unpack
 from data.inr.pictures import Picture
-from data.inr.priors import AnyPrior, PriorFile
 from models.inr.decoder import decode
 from models.latent import decoder as latent_decoder
 from models.latent.prior import LatentPrior
+from pipelines.inr.checkpoint import AnyPrior, PriorFile
 
-MARK = "decoded"  # in each PNG that we write, so that no other is ever overwritten
+SIGNATURE = "decoded"  # a note in each PNG that we write, so that no other is ever overwritten
 
 
 @dataclass(frozen=True)
 class Task:
+    """One file to write."""
+
     picture: Picture
-    payload: int
+    payload: int  # bytes, without the header
     path: Path
 
 
 def payload_of(prior: AnyPrior, picture: Picture, file_bytes: int | None, bpp: float | None) -> int:
-    """For a file of exactly so many bytes, or the most that fit in so many bits per pixel; else at the prior's rate."""
-    extra, pixels = overhead(picture.size), math.prod(picture.size)
+    """The payload of a file of exactly so many bytes, or of the largest within `bpp`, or else at the prior's rate."""
+    extra = overhead(picture.size)
+    pixels = math.prod(picture.size)
     least, usual, most = prior.payloads(picture.size)
     most = min(most, MAX_BYTES - extra)
     if file_bytes is None and bpp is None:
         return min(usual, most)
     wanted = file_bytes if file_bytes is not None else math.floor((bpp or 0) * pixels / 8 + 1e-6)
     if not least <= wanted - extra <= most:
-        lowest, highest = (
-            math.ceil(8000 * (least + extra) / pixels) / 1000,
-            math.floor(8000 * (most + extra) / pixels) / 1000,
-        )
+        lowest = math.ceil(8000 * (least + extra) / pixels) / 1000
+        highest = math.floor(8000 * (most + extra) / pixels) / 1000
         advice = "" if isinstance(prior, LatentPrior) else " For another rate, train a prior with --bpp or --bytes."
         raise InputError(
             f"this prior cannot code {picture.source} in {wanted} bytes: it serves {least + extra} to"
@@ -83,18 +84,16 @@ def encode_batch(
 ) -> list[dict[str, Any]]:
     """Write the files that are not there yet, and return each one's record. Its PSNR is that of decoding the file."""
     images = [task.picture.read() for task in tasks]
-    keys = [
-        hashlib.sha256(
-            f"{settings} {task.payload} {image.shape}".encode() + prior.fingerprint + image.tobytes()
-        ).hexdigest()
-        for task, image in zip(tasks, images, strict=True)
-    ]
+    keys = [_key(task, image, prior, settings) for task, image in zip(tasks, images, strict=True)]
     records = [_finished(task.path, key) for task, key in zip(tasks, keys, strict=True)]
-    missing, start = [number for number, record in enumerate(records) if not record], time.perf_counter()
+    missing = [number for number, record in enumerate(records) if not record]
+
+    start = time.perf_counter()
     coded = encode([tasks[number] for number in missing], [images[number] for number in missing]) if missing else []
     seconds = (time.perf_counter() - start) / max(len(missing), 1)
     for number, payload in zip(missing, coded, strict=True):
-        task, size = tasks[number], tasks[number].picture.size
+        task = tasks[number]
+        size = task.picture.size
         contents = Stream(size, payload).to_bytes(prior.fingerprint)
         with atomic_write(task.path) as file:
             file.write(contents)
@@ -110,6 +109,12 @@ def encode_batch(
         }
         write_json(_record_path(task.path), records[number])
     return records
+
+
+def _key(task: Task, image: np.ndarray, prior: AnyPrior, settings: str) -> str:
+    """A hash of all that a file is made from."""
+    described = f"{settings} {task.payload} {image.shape}".encode()
+    return hashlib.sha256(described + prior.fingerprint + image.tobytes()).hexdigest()
 
 
 def _record_path(path: Path) -> Path:
@@ -128,21 +133,31 @@ def _finished(path: Path, key: str) -> dict[str, Any]:
 def match_prior(path: Path, priors: Sequence[AnyPrior]) -> tuple[AnyPrior, Stream]:
     """Check a file, without decoding it, and find which prior it was coded with."""
     contents, stream = read_stream(path)
+    return prior_of_stream(contents, stream, priors, str(path)), stream
+
+
+def prior_of_stream(contents: bytes, stream: Stream, priors: Sequence[AnyPrior], name: str) -> AnyPrior:
+    """The prior that makes a file's checksum right. `name` is for the message if there is none."""
     prior = next((prior for prior in priors if stream.to_bytes(prior.fingerprint) == contents), None)
     if prior is None:
         tried = ", ".join(dict.fromkeys(prior.fingerprint.hex()[:12] for prior in priors))
-        raise InputError(f"{path} is damaged or cut short, or was coded with another prior than {tried}")
+        raise InputError(f"{name} is damaged or cut short, or was coded with another prior than {tried}")
     least, _, most = prior.payloads(stream.size)
     if not least <= len(stream.payload) <= most:
         raise InputError(
-            f"{path} claims {stream.size[0]} x {stream.size[1]} pixels, which no file of its size can hold"
+            f"{name} claims {stream.size[0]} x {stream.size[1]} pixels, which no file of its size can hold"
         )
-    return prior, stream
+    return prior
 
 
 def decode_file(path: Path, priors: Sequence[AnyPrior]) -> np.ndarray:
-    """uint8 (3, H, W)."""
+    """The image in a file that was coded with one of the `priors`: uint8 (3, H, W)."""
     prior, stream = match_prior(path, priors)
+    return decode_stream(prior, stream)
+
+
+def decode_stream(prior: AnyPrior, stream: Stream) -> np.ndarray:
+    """The image in a file's contents: uint8 (3, H, W)."""
     if isinstance(prior, LatentPrior):
         return latent_decoder.decode(prior, stream.size, stream.payload)
     indices = unpack(stream.payload, prior.plan(stream.size, len(stream.payload)).bits)

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Generator, Tensor
 
 from common.loader import Batch, Draw
+from common.pixels import ceil_div
 from common.seeding import generator, randn
 from models.latent.network import noise_size
 from models.latent.transform import Transform, analyse
@@ -17,18 +18,22 @@ SHIFT = 2  # most pixels by which a tile is moved
 
 
 def centred(x: Tensor) -> Tensor:
+    """Pictures (..., H, W), less the mean of each channel."""
     return x - x.mean((-2, -1), keepdim=True)
 
 
 @torch.no_grad()
 def gains_at(tiles: Tensor, bpp: float, each: bool) -> Tensor:
     """(N,): roughly the gain at which uint8 tiles cost `bpp`, each or on average. It takes a DCT, and no network."""
-    matrices, gains = Transform()(), []
-    for some in tiles.split(256) if each else [tiles[:: -(-tiles[:, 0].numel() // 2**21)]]:
+    stride = ceil_div(tiles[:, 0].numel(), 2**21)  # two megapixels are enough for an average
+    groups = tiles.split(256) if each else [tiles[::stride]]
+    matrices = Transform()()
+    gains = []
+    for some in groups:
         power = analyse(centred(some / 255), *matrices).square().view(len(some) if each else 1, -1)
         gain = torch.full((len(power), 1), 0.05)
         for _ in range(6):
-            cost = 3 * (power / gain**2).log1p().mean(1, keepdim=True) / math.log(4)
+            cost = 3 * (power / gain**2).log1p().mean(1, keepdim=True) / math.log(4)  # bits per pixel
             gain = (gain * (cost / bpp).clamp(0.2, 5) ** 0.8).clamp(0.004, 1)
         gains.append(gain[:, 0])
     return torch.cat(gains).expand(len(tiles))
@@ -36,6 +41,8 @@ def gains_at(tiles: Tensor, bpp: float, each: bool) -> Tensor:
 
 @dataclass(frozen=True)
 class Crops:
+    """Call it with a `Draw` for a training batch."""
+
     tiles: Tensor  # uint8 (N, 3, H, W)
     gains: Tensor  # (N,)
     spread: float  # a sample's gain is its tile's, times or over at most this
@@ -43,6 +50,7 @@ class Crops:
 
     @classmethod
     def of(cls, tiles: Tensor, bpp: float, spread: float, from_photos: bool) -> Self:
+        """Crops whose gains lie round the one at which the tiles cost `bpp`."""
         return cls(tiles, gains_at(tiles, bpp, each=not from_photos), spread, from_photos)
 
     def __call__(self, draw: Draw) -> Batch:
@@ -61,12 +69,22 @@ class Crops:
         return centred(x) / gains.view(-1, 1, 1, 1), gains, randn(rngs, noise_size(*x.shape[2:]))
 
     def _varied(self, tile: Tensor, rng: Generator) -> Tensor:
-        top, left, mirror, upend, turn, recolour, saturate = torch.rand(7, generator=rng).tolist()
+        u_top, u_left, u_mirror, u_upend, u_transpose, u_colours, u_saturation = torch.rand(7, generator=rng).tolist()
         rows, columns = self.tiles.shape[2:]
-        x = tile.narrow(1, int(top * (2 * SHIFT + 1)), rows).narrow(2, int(left * (2 * SHIFT + 1)), columns)
-        x = x.flip([2] * (mirror < 0.5) + [1] * (upend < (0.5 if self.from_photos else 0.25)))
+        top = int(u_top * (2 * SHIFT + 1))
+        left = int(u_left * (2 * SHIFT + 1))
+        x = tile[:, top : top + rows, left : left + columns].contiguous()
+        if u_mirror < 0.5:
+            x = x.flip(2)
+        if u_upend < (0.5 if self.from_photos else 0.25):
+            x = x.flip(1)
         if not self.from_photos:
             return x
-        x = x.mT if turn < 0.5 and rows == columns else x
-        x = x[torch.randperm(3, generator=rng)] if recolour < 0.3 else x.flip(0) if recolour > 0.5 else x
-        return torch.lerp(x.mean(0), x, 2.4 ** (2 * saturate - 1))
+
+        if u_transpose < 0.5 and rows == columns:
+            x = x.mT
+        if u_colours < 0.3:
+            x = x[torch.randperm(3, generator=rng)]
+        elif u_colours > 0.5:
+            x = x.flip(0)  # swaps red and blue
+        return torch.lerp(x.mean(0), x, 2.4 ** (2 * u_saturation - 1))

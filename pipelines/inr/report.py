@@ -11,14 +11,15 @@ import numpy as np
 import torch
 
 from data.images import write_image
-from data.inr.folders import MARK, Task, decode_file, score
-from data.inr.other_codecs import SETTINGS, at_size, available, sweep
 from data.inr.pictures import read_pixels
-from data.inr.priors import PriorFile
 from models.inr.linear import LinearModel
 from pipelines.figures import new_figure, show_image, show_losses, show_text, write_figure
+from pipelines.inr.checkpoint import PriorFile
+from pipelines.inr.folders import SIGNATURE, Task, decode_file, score
+from pipelines.inr.other_codecs import SETTINGS, at_size, available, sweep
 
-SHOWN, SHOWN_SIDE = 3, 192  # images in the report, and the most pixels of each side
+SHOWN = 3  # images in the report
+SHOWN_SIDE = 192  # the most pixels of each side
 CURVE_QUALITIES = (0, 5, 10, 20, 35, 50, 70)
 CODECS = ("linear", *SETTINGS)
 CONVENTIONS = {
@@ -36,7 +37,8 @@ class Comparison:
     """One image under the baselines."""
 
     def __init__(self, image: np.ndarray, linear: LinearModel) -> None:
-        self.image, self.linear = image, linear
+        self.image = image
+        self.linear = linear
         self.sweeps = {codec: sweep(codec, image) for codec in SETTINGS if available(codec, image)}
 
     def at(
@@ -51,15 +53,16 @@ class Comparison:
             scores[codec], point = at_size(at, file_bytes)
             panels[f"{codec}, {point.size} B, {point.psnr:.1f} dB"] = point.decoded
         top, left = (max(side - SHOWN_SIDE, 0) // 2 for side in self.image.shape[1:])
-        return scores, {
-            title: x[:, top : top + SHOWN_SIDE, left : left + SHOWN_SIDE].copy() for title, x in panels.items()
-        }
+        middle = (slice(None), slice(top, top + SHOWN_SIDE), slice(left, left + SHOWN_SIDE))
+        return scores, {title: picture[middle].copy() for title, picture in panels.items()}
 
     def curves(self) -> dict[str, list[tuple[float, float]]]:
+        """(bpp, PSNR) of each of the other codecs, at fixed qualities."""
         pixels = math.prod(self.image.shape[1:])
-        return {
-            name: [(8 * at(q).size / pixels, at(q).psnr) for q in CURVE_QUALITIES] for name, at in self.sweeps.items()
-        }
+        curves = {}
+        for codec, at in self.sweeps.items():
+            curves[codec] = [(8 * at(quality).size / pixels, at(quality).psnr) for quality in CURVE_QUALITIES]
+        return curves
 
 
 def compare(
@@ -67,14 +70,18 @@ def compare(
 ) -> tuple[list[dict[str, Any]], dict[str, Any], dict[str, np.ndarray]]:
     """One image's files, by rate and then by model: the scores at each rate, the baselines' curves, and pictures."""
     first = next(iter(files))
-    comparison, items, panels = Comparison(tasks[0][first].picture.read(), files[first].linear), [], []
+    comparison = Comparison(tasks[0][first].picture.read(), files[first].linear)
+    items = []
+    panels = []
     for by_model in tasks:
-        decoded, seconds = {}, {}
+        decoded = {}
+        seconds = {}
         for model, task in by_model.items():
             start = time.perf_counter()
             pixels = torch.from_numpy(decode_file(task.path, [files[model].prior]))
             seconds[model] = time.perf_counter() - start
-            write_image(png := task.path.with_suffix(".png"), pixels, MARK)
+            png = task.path.with_suffix(".png")
+            write_image(png, pixels, SIGNATURE)
             decoded[model] = read_pixels(png)
         scores, shown = comparison.at(decoded, by_model[first].path.stat().st_size, by_model[first].payload)
         items.append({"decode_seconds": seconds[first], "psnr": scores})
@@ -87,40 +94,49 @@ def _models(psnr: Mapping[str, Any]) -> list[str]:
 
 
 def summary(items: Sequence[Mapping[str, Any]], curves: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """`items` has a row for each rate and image."""
-    scores, seconds = {}, {}
+    """The means at each rate. `items` has a row for each rate and image, and `curves` an entry for each image."""
+    scores = {}
+    seconds = {}
     for rate in dict.fromkeys(item["rate"] for item in items):
         rows = [item for item in items if item["rate"] == rate]
         names = (*_models(rows[0]["psnr"]), *CODECS)
-        found = {name: [x for row in rows if (x := row["psnr"].get(name)) is not None] for name in names}
+        found = {name: [row["psnr"][name] for row in rows if row["psnr"].get(name) is not None] for name in names}
         scores[rate] = {
             **{name: fmean(row[name] for row in rows) for name in ("bytes", "bpp")},
             "psnr": {name: fmean(values) for name, values in found.items() if values},
             "images": {name: len(values) for name, values in found.items()},
         }
         seconds[rate] = {part: fmean(row[f"{part}_seconds"] for row in rows) for part in ("encode", "decode")}
-    means = {
-        name: np.mean(own, 0).tolist()
-        for name in SETTINGS
-        if len(own := [c[name] for c in curves if name in c]) == len(curves)
-    }
+    means = {}
+    for codec in SETTINGS:
+        if all(codec in by_codec for by_codec in curves):
+            means[codec] = np.mean([by_codec[codec] for by_codec in curves], axis=0).tolist()
     return {"scores": scores, "seconds": seconds, "curves": means, "conventions": CONVENTIONS, "items": items}
 
 
 def score_table(result: Mapping[str, Any]) -> str:
+    """The contents of eval.json as text, with a line for each rate."""
     names = (*_models(result["items"][0]["psnr"]), *CODECS)
     titles = ("bytes", "bpp", *names, "encode s", "decode ms")
-    lines, notes = ["".join(f"{title:>{max(len(title) + 1, 8)}}" for title in titles)], []
+
+    def line_of(cells: Sequence[str]) -> str:
+        return "".join(cell.rjust(max(len(title) + 1, 8)) for cell, title in zip(cells, titles, strict=True))
+
+    lines = [line_of(titles)]
+    notes = []
     for rate, row in result["scores"].items():
-        cells, total = [f"{row['bytes']:.0f}", f"{row['bpp']:.3f}"], row["images"][names[0]]
+        total = row["images"][names[0]]
+        cells = [f"{row['bytes']:.0f}", f"{row['bpp']:.3f}"]
         for name in names:
-            cells.append(
-                f"{row['psnr'][name]:.2f}" + "*" * (row["images"][name] < total) if name in row["psnr"] else "-"
-            )
-            if 0 < row["images"][name] < total:
+            if name not in row["psnr"]:
+                cells.append("-")
+            elif row["images"][name] < total:
+                cells.append(f"{row['psnr'][name]:.2f}*")
                 notes.append(f"* {name} at {rate}: only {row['images'][name]} of the {total} images get so small")
-        cells += [f"{result['seconds'][rate]['encode']:.2f}", f"{1000 * result['seconds'][rate]['decode']:.1f}"]
-        lines.append("".join(f"{cell:>{max(len(title) + 1, 8)}}" for cell, title in zip(cells, titles, strict=True)))
+            else:
+                cells.append(f"{row['psnr'][name]:.2f}")
+        seconds = result["seconds"][rate]
+        lines.append(line_of([*cells, f"{seconds['encode']:.2f}", f"{1000 * seconds['decode']:.1f}"]))
     heading = f"Mean PSNR in dB of {total} images at equal file size; the prior has {result['prior']['bytes']:,} bytes"
     return "\n".join([heading, *lines, *notes])
 
@@ -128,6 +144,7 @@ def score_table(result: Mapping[str, Any]) -> str:
 def write_report(
     path: Path, result: Mapping[str, Any], panels: Sequence[Mapping[str, np.ndarray]], metrics: list[dict[str, Any]]
 ) -> None:
+    """A row of crops for each of the first images; below, PSNR against rate, the training curves and the scores."""
     models = _models(result["items"][0]["psnr"])
     figure = new_figure(12 + 2 * len(models), 2.5 * len(panels) + 4)
     above, below = figure.subfigures(2, 1, height_ratios=[2.5 * len(panels), 4])

@@ -1,0 +1,171 @@
+"""Images to files and back, with either model. `encode`, `evaluate` and the Python API all come through here."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import fields, replace
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from common.errors import InputError, warn
+from common.progress import Progress
+from common.world import World
+from data.images import Photo, as_rgb
+from data.inr.bitstream import Stream, pack, parse
+from data.inr.pictures import Picture
+from models.inr import encoder
+from models.inr.blocks import GROUP
+from models.inr.encoder import Effort
+from models.inr.prior import Prior
+from models.latent.encoder import SHORTFALL_DB, Encoder, Search
+from models.latent.prior import LatentPrior
+from pipelines.inr.checkpoint import AnyPrior
+from pipelines.inr.folders import Task, decode_stream, encode_batch, payload_of, prior_of_stream
+from pipelines.inr.options import EffortName, EncodeConfig, EncoderOptions
+
+# What each --effort means to COMBINER, and to the latent model.
+EFFORTS = {
+    "fast": Effort(fit_steps=300, refine_steps=4),
+    "normal": Effort(fit_steps=1000, refine_steps=15),
+    "high": Effort(fit_steps=4000, refine_steps=60),
+    "paper": Effort(fit_steps=25_000, refine_steps=12),
+}
+SEARCHES = {
+    "fast": Search(side_steps=20, fit_steps=0, beam=64),
+    "normal": Search(side_steps=60, fit_steps=8, beam=256),
+    "high": Search(side_steps=200, fit_steps=24, beam=1024),
+    "paper": Search(side_steps=200, fit_steps=24, beam=1024),
+}
+
+Tick = Callable[[float], Any]  # gets the pixels that are newly done
+Coder = Callable[[Sequence[Task], list[np.ndarray], Tick], list[bytes]]  # tasks and their images to payloads
+
+
+class Pipeline:
+    """A prior on a device. `pipelines.inr.load` makes one."""
+
+    def __init__(self, prior: AnyPrior, world: World) -> None:
+        self.prior = prior
+        self.world = world
+
+    def encode(
+        self,
+        image: Photo,
+        *,
+        size: int | None = None,
+        bpp: float | None = None,
+        effort: EffortName = "normal",
+        seed: int = 0,
+    ) -> bytes:
+        """The contents of an .inr file: of exactly `size` bytes, or within `bpp`, or else at the prior's own rate."""
+        if size is not None and bpp is not None:
+            raise InputError("give size or bpp, not both")
+        cfg = EncodeConfig(bytes=size, bpp=bpp, effort=effort, seed=seed)
+        pixels = np.array(as_rgb(image)).transpose(2, 0, 1)
+        picture = Picture("image", "the image", pixels.shape[1:], lambda: pixels)
+        task = Task(picture, payload_of(self.prior, picture, cfg.bytes, cfg.bpp), Path("the image"))
+        coder, _ = coder_for(self.prior, cfg, self.world)
+        (payload,) = coder([task], [pixels], lambda _pixels: None)
+        return Stream(picture.size, payload).to_bytes(self.prior.fingerprint)
+
+    def decode(self, contents: bytes) -> Tensor:
+        """The image in an .inr file's contents: uint8 (3, H, W), the same on every machine."""
+        try:
+            stream = parse(contents)
+        except ValueError as error:
+            raise InputError(f"cannot decode the file: {error}") from None
+        prior = prior_of_stream(contents, stream, [self.prior], "the file")
+        return torch.from_numpy(decode_stream(prior, stream))
+
+
+def encode_tasks(tasks: Sequence[Task], prior: AnyPrior, cfg: EncoderOptions, world: World) -> list[dict[str, Any]]:
+    """Write the tasks' files, shared among the ranks, and return each one's record."""
+    coder, settings = coder_for(prior, cfg, world)
+    return encode_all(list(in_batches(tasks, prior, cfg.batch_size)), prior, settings, coder, world)
+
+
+def coder_for(prior: AnyPrior, cfg: EncoderOptions, world: World) -> tuple[Coder, str]:
+    """The encoder that the flags ask for, and its settings as text for the files' records."""
+    if isinstance(prior, LatentPrior):
+        search = _with_flags(SEARCHES[cfg.effort], cfg)
+        return latent_coder(prior, search, world), repr(search)
+    effort = _with_flags(replace(EFFORTS[cfg.effort], lr=prior.lr), cfg)
+    return combiner_coder(prior, effort, world, cfg.compile), repr(effort)
+
+
+def _with_flags(settings: Any, cfg: EncoderOptions) -> Any:
+    """Each field of an `Effort` or a `Search` has a flag of its name, which overrules it."""
+    flags = {spec.name: getattr(cfg, spec.name) for spec in fields(settings)}
+    return replace(settings, **{name: value for name, value in flags.items() if value is not None})
+
+
+def in_batches(tasks: Sequence[Task], prior: AnyPrior, most_images: int) -> Iterator[list[Task]]:
+    """Group the tasks, since COMBINER fits small images together. A batch is what a stop can lose."""
+    most_pixels = 0  # the latent model takes one at a time
+    if isinstance(prior, Prior):
+        most_pixels = GROUP * (1024 if prior.whole else prod(prior.tile))
+    batch: list[Task] = []
+    for task in tasks:
+        if batch and (len(batch) == most_images or _pixels([*batch, task]) > most_pixels):
+            yield batch
+            batch = []
+        batch.append(task)
+    if batch:
+        yield batch
+
+
+def _pixels(tasks: Sequence[Task]) -> int:
+    return sum(prod(task.picture.size) for task in tasks)
+
+
+def combiner_coder(prior: Prior, effort: Effort, world: World, compile: bool) -> Coder:
+    """COMBINER's encoder, which fits a batch of images together."""
+    draw = torch.compile(prior.render) if compile else prior.render
+
+    def code(tasks: Sequence[Task], images: list[np.ndarray], tick: Tick) -> list[bytes]:
+        plans = [prior.plan(task.picture.size, task.payload) for task in tasks]
+        per_patch = _pixels(tasks) / sum(plan.patches for plan in plans)
+        how: dict[str, Any] = {"tick": lambda done: tick(done * per_patch), "autocast": world.autocast, "draw": draw}
+        indices = encoder.encode(prior, images, [task.payload for task in tasks], effort, world.device, **how)
+        return [pack(own, plan.bits) for own, plan in zip(indices, plans, strict=True)]
+
+    return code
+
+
+def latent_coder(prior: LatentPrior, search: Search, world: World) -> Coder:
+    """The latent model's encoder. It warns of a file that came out worse than it should."""
+    latent = Encoder(prior, search, world.device, world.autocast)
+
+    def code(tasks: Sequence[Task], images: list[np.ndarray], tick: Tick) -> list[bytes]:
+        results = [latent.encode(image, task.payload, tick) for task, image in zip(tasks, images, strict=True)]
+        for task, result in zip(tasks, results, strict=True):
+            if result.shortfall > SHORTFALL_DB:
+                warn(
+                    f"{task.path} is {result.shortfall:.1f} dB worse than expected, even after retries. Look at it; a"
+                    " higher --effort, or a prior trained on such images, may do better."
+                )
+        return [result.payload for result in results]
+
+    return code
+
+
+def encode_all(
+    batches: Sequence[list[Task]], prior: AnyPrior, settings: str, coder: Coder, world: World
+) -> list[dict[str, Any]]:
+    """Each rank encodes its own batches, with no communication. Returns every file's record."""
+    total = sum(_pixels(batches[i]) for i in world.share(len(batches)))
+    with Progress(total=total, desc="encoding", unit="px", unit_scale=True, disable=not world.is_main) as bar:
+
+        def advance(pixels: float) -> None:
+            bar.update(min(pixels, total - bar.n))
+
+        def encode_one_batch(batch: list[Task]) -> list[dict[str, Any]]:
+            end = bar.n + _pixels(batch)
+            records = encode_batch(batch, prior, settings, lambda tasks, images: coder(tasks, images, advance))
+            advance(end - bar.n)  # past the files that were there already
+            return records
+
+        return [record for records in world.map_items(encode_one_batch, batches) for record in records]

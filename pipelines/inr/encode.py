@@ -1,0 +1,54 @@
+"""The `encode` command: image files to .inr files."""
+
+from dataclasses import replace
+from statistics import fmean
+
+from common.config import flag
+from common.errors import InputError
+from common.world import World
+from data.images import list_images
+from data.inputs import find_inputs, unique_stems
+from data.inr.pictures import natural_order, pictures_of
+from models.latent.prior import LatentPrior
+from pipelines.inr.apply import encode_tasks
+from pipelines.inr.checkpoint import CODECS, Parts, PriorFile, load_prior, with_block_flags
+from pipelines.inr.folders import Task, payload_of
+from pipelines.inr.options import COMBINER_FLAGS, LATENT_FLAGS, EncodeConfig, EncoderOptions, chosen
+from pipelines.loading import ScriptCheck, made_by_this_script
+
+
+def write_encoded(cfg: EncodeConfig, world: World, parts: Parts) -> None:
+    """Compress images to .inr files of an exact size, leaving alone those that are done already."""
+    file = open_model(cfg, parts, made_by_this_script(cfg, world))
+    output = cfg.folder("encoded")
+    first, _, shards = cfg.shard.partition("/")
+    if not (first.isdecimal() and shards.isdecimal() and int(first) < int(shards)):
+        raise InputError(f"--shard must be like 0/4 to 3/4, not {cfg.shard!r}")
+
+    images = find_inputs(cfg.inputs, lambda folder: natural_order(list_images(folder)), "images")[: cfg.count]
+    named = chosen(cfg, list(zip(images, unique_stems(path.stem for path in images), strict=True)))
+    tasks = []
+    for picture in pictures_of(named[int(first) :: int(shards)], world):
+        payload = payload_of(file.prior, picture, cfg.bytes, cfg.bpp)
+        tasks.append(Task(picture, payload, output / f"{picture.stem}.inr"))
+    world.print(f"{len(tasks)} images, {world}: {output}")
+    if cfg.dry_run or not tasks:
+        return
+
+    world.from_main(lambda: file.write(output / file.name))  # so that the folder is all that a decoder needs
+    records = encode_tasks(tasks, file.prior, cfg, world)
+    size, bpp, psnr = (fmean(record[name] for record in records) for name in ("bytes", "bpp", "psnr"))
+    world.print(f"Means: {size:.0f} bytes, {bpp:.3f} bpp, {psnr:.2f} dB. Decoding needs {output / file.name}.")
+
+
+def open_model(cfg: EncoderOptions, parts: Parts = CODECS, check_script: ScriptCheck | None = None) -> PriorFile:
+    """The prior that the flags name, with their block settings. A flag of the other model is refused."""
+    file = load_prior(cfg.source, parts, check_script)
+    if getattr(cfg, "beside", None) is None:  # with a second prior, either model's flags may be meant
+        for name in COMBINER_FLAGS if file.model == "latent" else LATENT_FLAGS:
+            if getattr(cfg, name) != getattr(EncoderOptions, name):
+                raise InputError(f"{flag(name)} is not for a {file.model} prior, which {cfg.source} is")
+    if isinstance(file.prior, LatentPrior):
+        return file
+    scheme = with_block_flags(file.prior.scheme, cfg.to_dict())
+    return replace(file, prior=replace(file.prior, scheme=scheme))

@@ -1,0 +1,92 @@
+"""The `evaluate` command: encode, decode and score beside other codecs, and write eval.json and report.png."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from common.files import make_folder, write_json
+from common.logger import read_metrics
+from common.world import World
+from data.inr.pictures import Picture, pictures_to_score
+from pipelines.inr.apply import encode_tasks
+from pipelines.inr.checkpoint import Parts, load_prior, training_config
+from pipelines.inr.encode import open_model
+from pipelines.inr.folders import tasks_of
+from pipelines.inr.options import EvaluateConfig, chosen
+from pipelines.inr.report import SHOWN, compare, score_table, summary, write_report
+from pipelines.loading import made_by_this_script
+
+FROM_RECORD = ("source", "size", "bytes", "bpp", "encode_seconds")  # what eval.json takes from a file's record
+
+
+def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
+    """Encode images, decode the files, and score them beside JPEG, WebP, AVIF and a linear model at equal size."""
+    check_script = made_by_this_script(cfg, world)
+    file = open_model(cfg, parts, check_script)
+    files = {file.model: file}
+    if cfg.beside:
+        other = load_prior(cfg.beside, parts, check_script)
+        files[other.model if other.model != file.model else "other"] = other
+
+    output = cfg.folder(".")
+    pictures = list(chosen(cfg, _pictures(cfg, world)))
+    rates = _rates(cfg)
+    tasks = {}  # by rate, then by picture, then by model
+    for rate, (size, bpp) in rates.items():
+        tasks[rate] = [tasks_of(picture, files, size, bpp, output, rate) for picture in pictures]
+    world.print(f"{len(pictures)} images at {', '.join(rates)}, {world}: {output / 'report.png'}")
+    if cfg.dry_run:
+        return
+
+    make_folder(output)
+    records = {}
+    for rate in rates:
+        for model in files:
+            own_tasks = [by_model[model] for by_model in tasks[rate]]
+            records[rate, model] = encode_tasks(own_tasks, files[model].prior, cfg, world)
+
+    def score_picture(index: int) -> tuple[list[dict[str, Any]], dict[str, Any], dict[str, np.ndarray]]:
+        """The picture's entries in eval.json, the other codecs' curves, and its crops for the report."""
+        items, curves, panels = compare([tasks[rate][index] for rate in rates], files, show=index < SHOWN)
+        for rate, item in zip(rates, items, strict=True):
+            record = records[rate, file.model][index]
+            item["rate"] = rate
+            item |= {key: record[key] for key in FROM_RECORD}
+        return items, curves, panels
+
+    items, curves, panels = zip(*world.map_items(score_picture, range(len(pictures)), "baselines"), strict=True)
+    if not world.is_main:
+        return
+
+    result = {
+        "version": 1,
+        "prior": {
+            "source": str(cfg.source),
+            "fingerprint": file.prior.fingerprint.hex(),
+            "bytes": len(file.to_bytes()),
+        },
+        "encoder": {"effort": cfg.effort, "a_star": cfg.a_star, "on": str(world)},
+        **summary([item for by_rate in items for item in by_rate], curves),
+    }
+    write_json(output / "eval.json", result)
+    write_report(output / "report.png", result, panels[:SHOWN], read_metrics(cfg.source))
+    print(score_table(result))
+
+
+def _pictures(cfg: EvaluateConfig, world: World) -> list[Picture]:
+    """Those of --data-dir, or else those that training held out."""
+    if cfg.data_dir:
+        return pictures_to_score(cfg.data_dir, cfg.count, world)
+    training = training_config(cfg.source)
+    data_dir = Path(training["data_dir"]) if training["data_dir"] else None
+    return pictures_to_score(data_dir, cfg.count, world, held_out=training["val_images"])
+
+
+def _rates(cfg: EvaluateConfig) -> dict[str, tuple[int | None, float | None]]:
+    """(bytes, bpp) of each rate to score at, by its name."""
+    if cfg.bytes:
+        return {f"{size} bytes": (size, None) for size in cfg.bytes}
+    if cfg.bpp:
+        return {f"{bpp:g} bpp": (None, bpp) for bpp in cfg.bpp}
+    return {"own rate": (None, None)}

@@ -15,11 +15,13 @@ NAMES = ("ddpm", "gifs", "gvs", "holo", "inr", "latent", "demos", "growth", "pre
 
 
 def main() -> None:
+    """Run the benchmarks that the command line names, else all."""
     parser = argparse.ArgumentParser(prog="./run bench", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(NAMES)} (default: all)")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.device_count() else "cpu")
     arguments = parser.parse_args()
-    if unknown := set(arguments.names) - set(NAMES):
+    unknown = set(arguments.names) - set(NAMES)
+    if unknown:
         parser.error(f"no benchmark {min(unknown)!r}; choose from {', '.join(NAMES)}")
     device = torch.device("cuda:0" if arguments.device == "cuda" else "cpu")
     configure_torch(Options(), device, local_ranks=1)  # as the scripts do, and for the baselines too

@@ -62,6 +62,7 @@ def all_identical(old: Path, new: Path, scripts: list[Script], folder: Path) -> 
 
 
 def main() -> None:
+    """Exit with status 0 if the two sides are identical, else 1."""
     parser = argparse.ArgumentParser(prog="./run compare", description=__doc__)
     parser.add_argument("old", metavar="OLD", help="a commit, branch or tag")
     parser.add_argument("new", metavar="NEW", nargs="?", help="another one (default: the working tree)")

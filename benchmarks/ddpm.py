@@ -25,8 +25,10 @@ DEMO = Architecture(16, 1, (16, 32, 32), blocks=1, attention_levels=(), groups=4
 
 
 def our_step(arch: Architecture, pixels: Tensor, world: World) -> Callable[[], None]:
+    """A function that takes one of train_ddpm.py's steps on these pixels."""
     net = UNet(arch).to(world.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    ema, diffusion = copy.deepcopy(net), Diffusion(Process()).to(world.device)
+    ema = copy.deepcopy(net)
+    diffusion = Diffusion(Process()).to(world.device)
     guard = StepGuard(torch.optim.AdamW(net.parameters(), 2e-4, fused=True), Config(), world)
 
     def step() -> None:
@@ -45,10 +47,12 @@ def diffusers_step(arch: Architecture, pixels: Tensor, world: World, layout: tor
     config, _ = to_diffusers(UNet(arch).state_dict(), arch)
     net = diffusers.UNet2DModel.from_config(config).to(world.device, memory_format=layout).train()
     ema = require("diffusers.training_utils").EMAModel(net.parameters(), foreach=True)
-    optimizer, scheduler = torch.optim.AdamW(net.parameters(), 2e-4, fused=True), diffusers.DDPMScheduler()
+    optimizer = torch.optim.AdamW(net.parameters(), 2e-4, fused=True)
+    scheduler = diffusers.DDPMScheduler()
 
     def step() -> None:
-        x0, t = pixels / 127.5 - 1, torch.randint(1000, (len(pixels),), device=world.device)
+        x0 = pixels / 127.5 - 1
+        t = torch.randint(1000, (len(pixels),), device=world.device)
         noise = torch.randn_like(x0)
         with world.autocast():
             output = net(scheduler.add_noise(x0, noise, t), t).sample
@@ -62,6 +66,7 @@ def diffusers_step(arch: Architecture, pixels: Tensor, world: World, layout: tor
 
 
 def run(device: torch.device) -> Iterator[Row]:
+    """This benchmark's rows of the table."""
     world = World(device=device, precision=resolve_precision("auto", device))
     paper_batch = 128 if device.type == "cuda" else 4
     for name, arch, batch, rounds in (("demo", DEMO, 64, 41), ("cifar10", Architecture(), paper_batch, 9)):

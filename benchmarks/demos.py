@@ -19,6 +19,8 @@ HEAVY = re.compile(r"aten::.*(conv|mm$|matmul|mv$|_fft_|attention)")
 
 
 class Demo(NamedTuple):
+    """How to start a demo's training, cut down."""
+
     flags: str
     batch: int
     steps: int  # that take about a second
@@ -37,11 +39,13 @@ DEMOS = {
 
 
 def steps_of(demo: Demo, jobs: Jobs, *flags: Any, **options: Any) -> dict[str, Any]:
+    """Start the demo afresh under the probe, and return what that saw."""
     shutil.rmtree(jobs.folder / "run", ignore_errors=True)
     return probe(jobs, *demo.flags.split(), "--run-dir", "run", "--device", "cpu", *flags, **options)
 
 
 def heavy_share(name: str, demo: Demo, jobs: Jobs) -> Row:
+    """The share of a step that its heavy operations take, and the three largest others."""
     shares = steps_of(demo, jobs, last_step=demo.steps + 30, profile=demo.steps)["shares"]
     heavy = sum(share for operation, share in shares.items() if HEAVY.match(operation))
     rest = sorted((one for one in shares if one.startswith("aten::") and not HEAVY.match(one)), key=shares.get)
@@ -61,6 +65,7 @@ def two_ranks(name: str, demo: Demo, jobs: Jobs) -> Row:
 
 
 def run(_device: torch.device) -> Iterator[Row]:
+    """This benchmark's rows of the table."""
     with tempfile.TemporaryDirectory() as folder, Jobs(Path(folder)) as jobs:
         for measure in (heavy_share, two_ranks):
             yield from (measure(name, demo, jobs) for name, demo in DEMOS.items())

@@ -38,9 +38,9 @@ def poisson(points: np.ndarray, neighbours: int) -> Mesh:
 
 
 def quality(mesh: Mesh, truth: Mesh) -> str:
-    return "Chamfer {chamfer:.3f}, F {f:.1f}, {boundary_edges:,} boundary edges".format(
-        **(scores := score_mesh(mesh, truth)), f=scores["f_0.005"]
-    )
+    """A mesh's main scores, in words."""
+    scores = score_mesh(mesh, truth)
+    return f"Chamfer {scores['chamfer']:.3f}, F {scores['f_0.005']:.1f}, {scores['boundary_edges']:,} boundary edges"
 
 
 def against_poisson(name: str, truth: Mesh, net: Net, world: World) -> Row:
@@ -57,6 +57,7 @@ def against_poisson(name: str, truth: Mesh, net: Net, world: World) -> Row:
 
 
 def against_plain(name: str, truth: Mesh, net: Net, world: World) -> Row:
+    """Our extractor beside one that takes a cube at a time, on the same network."""
     field = net.field(truth.sample(10_000, np.random.default_rng(0))[0])
     ours = partial(extract, field, Extraction(reach=net.reach, agreement=False, clean=False))
     plain = partial(plain_extract, field, 120)
@@ -84,12 +85,16 @@ def large_scan(name: str, truth: Mesh, run: Path, jobs: Jobs, device: torch.devi
 
 
 def run(device: torch.device) -> Iterator[Row]:
+    """This benchmark's rows of the table."""
     folder = outside_path("meshes")
     shapes = {name: normalised(read_mesh(folder / name))[0] for name in REAL} if folder else {}
     shapes = shapes or {f"made-up shape {index}": procedural_shape(f"test-{index:05d}") for index in range(3)}
     with tempfile.TemporaryDirectory() as scratch, Jobs(Path(scratch)) as jobs:
         trained = demo_run("train_gifs.py", "demo", "gifs")
-        net, world = load_model(trained, Data(), device).net, World(device=device)
-        yield from (against_poisson(*shape, net, world) for shape in shapes.items())
-        yield against_plain(*(first := next(iter(shapes.items()))), net, world)
-        yield large_scan(*first, trained, jobs, device)
+        net = load_model(trained, Data(), device).net
+        world = World(device=device)
+        for name, truth in shapes.items():
+            yield against_poisson(name, truth, net, world)
+        name, truth = next(iter(shapes.items()))
+        yield against_plain(name, truth, net, world)
+        yield large_scan(name, truth, trained, jobs, device)

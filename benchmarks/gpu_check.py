@@ -29,6 +29,8 @@ from tests.jobs import Jobs, assert_identical, metrics, saved_steps, starts
 
 
 class Size(NamedTuple):
+    """The flags that give a script its paper's size."""
+
     flags: str  # the paper's network, on made-up data
     for_speed: str  # the rest of the paper's size, which is too much for the CPU to keep up with
 
@@ -69,20 +71,24 @@ class Runs:
 
     @property
     def described(self) -> Script:
+        """What the conformance suite knows of this script."""
         return next(one for one in SCRIPTS if self.script == one.file or one.preset == f"{self.script}-smoke")
 
     def train(self, *flags: Any, name: str | None = None) -> Path:
+        """The folder of a run of three steps with these flags."""
         run = self.jobs.folder / (name or "".join(map(str, ["run", *flags])))
         if name or not saved_steps(run):
             self.measure(run, "--steps", 3, "--global-batch", 2, "--log-every", 1, *flags)
         return run
 
     def measure(self, run: Path, *flags: Any, **options: Any) -> dict[str, float]:
+        """Train at the paper's size, or on the CPU at the smoke preset's, and return what the probe saw."""
         size = PAPER_SIZE[self.script].flags if self.device == "cuda" else f"--config {self.described.preset}"
         base = [*size.split(), "--device", self.device, "--procs", 1, "--precision", "fp32", "--run-dir", run]
         return self.start(*base, *flags, **options)
 
     def start(self, *words: Any, **options: Any) -> dict[str, float]:
+        """Run the script with these words, within the deadline."""
         assert time() < self.deadline
         return probe(self.jobs, self.described.file, *words, seconds=self.deadline - time(), **options)
 
@@ -98,7 +104,8 @@ def follows(tolerance: float, flags: str, runs: Runs) -> str:
 def resumes(then: str, runs: Runs) -> str:
     """From the checkpoint before the last: exactly on the same device, or at all with the flags `then`."""
     flags = ("--deterministic", "--save-every", 2)
-    whole, name = runs.train(*flags), f"resumed{then}"
+    whole = runs.train(*flags)
+    name = f"resumed{then}"
     run = shutil.copytree(whole, runs.jobs.folder / name)
     for file in ("step_00000003.pt", "best.pt"):
         (run / "checkpoints" / file).unlink(missing_ok=True)
@@ -131,7 +138,8 @@ def speed(flags: str, turn: Path, runs: Runs, steps: int = 30) -> str:
     """
     size = PAPER_SIZE[runs.script].for_speed.split() if runs.device == "cuda" else []
     words = ("--steps", 1000, "--log-every", 10, "--eval-every", 1000, "--save-every", 1000, *size, *flags.split())
-    seen = runs.measure(runs.jobs.folder / "run", *words, last_step=steps, turn=[str(turn), 2 * ("compile" in flags)])
+    steps_before_turn = 2 if "compile" in flags else 0
+    seen = runs.measure(runs.jobs.folder / "run", *words, last_step=steps, turn=[str(turn), steps_before_turn])
     return f"{seen['steps_per_second']:.3g} steps/s, {seen['mib']:,.0f} MiB at the peak"
 
 
@@ -142,7 +150,8 @@ def one_rank_group(runs: Runs) -> str:
     try:
         net = DistributedDataParallel(torch.nn.Linear(3, 1, bias=False).to(runs.device))
         net(torch.ones(2, 3, device=runs.device)).sum().backward()
-        dist.all_reduce(flag := torch.ones(1))
+        flag = torch.ones(1)
+        dist.all_reduce(flag)
         assert flag == 1 and net.module.weight.grad.tolist() == [[2, 2, 2]]
     finally:
         dist.destroy_process_group()
@@ -154,7 +163,7 @@ Lane = tuple[str, Checks]  # a script, and checks that share its runs
 
 
 def lanes(scripts: list[str], device: str, compiles: bool) -> list[Lane]:
-    """The slowest come first."""
+    """The checks, in groups that can run side by side. The slowest come first."""
     shared_card = "0,0" if device == "cuda" else "cpu"
     kinds: list[Checks] = [{"--compile": partial(follows, 1e-3, "--compile")}] if compiles else []
     kinds += [
@@ -171,7 +180,9 @@ def lanes(scripts: list[str], device: str, compiles: bool) -> list[Lane]:
 
 
 def passes(device: str, deadline: float, lane: Lane) -> bool:
-    (script, checks), failures = lane, 0
+    """Run a lane's checks, and print a line for each."""
+    script, checks = lane
+    failures = 0
     with tempfile.TemporaryDirectory() as folder, Jobs(Path(folder)) as jobs:
         for name, check in checks.items():
             try:
@@ -185,6 +196,7 @@ def passes(device: str, deadline: float, lane: Lane) -> bool:
 
 
 def lanes_at_once(device: str) -> int:
+    """How many lanes the cores, and the card's memory, have room for."""
     count = len(os.sched_getaffinity(0))
     if device == "cuda":
         count = min(count // THREADS, torch.cuda.get_device_properties(0).total_memory // (LANE_GIB * 2**30))
@@ -192,6 +204,8 @@ def lanes_at_once(device: str) -> int:
 
 
 def check_all(scripts: list[str], device: str, compiles: bool, deadline: float) -> bool:
+    """Run all checks and then all speeds. True if none failed."""
+
     def timed(name: str, flags: str) -> list[Lane]:
         return [(script, {f"speed in {name}": partial(speed, flags, Path(turn.name))}) for script in scripts]
 
@@ -210,14 +224,19 @@ def check_all(scripts: list[str], device: str, compiles: bool, deadline: float) 
 
 
 def main() -> None:
+    """Exit with status 0 if every check passes, else 1."""
     parser = argparse.ArgumentParser(prog="./run gpu-check", description=__doc__)
     parser.add_argument("scripts", nargs="*", metavar="SCRIPT", help=f"any of {', '.join(PAPER_SIZE)} (default: all)")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--no-compile", action="store_true", help="leave out the checks that take minutes to compile")
     parser.add_argument("--minutes", type=float, default=8, help="what has not passed by then fails (default: 8)")
-    arguments, start = parser.parse_args(), time()
-    scripts, device, compiles = arguments.scripts or list(PAPER_SIZE), arguments.device, not arguments.no_compile
-    if unknown := set(scripts) - set(PAPER_SIZE):
+    arguments = parser.parse_args()
+    start = time()
+    scripts = arguments.scripts or list(PAPER_SIZE)
+    device = arguments.device
+    compiles = not arguments.no_compile
+    unknown = set(scripts) - set(PAPER_SIZE)
+    if unknown:
         parser.error(f"no script {min(unknown)!r}; choose from {', '.join(PAPER_SIZE)}")
     if device == "cuda" and not torch.cuda.device_count():
         parser.error("torch sees no GPU here; --device cpu runs the checks at small size")

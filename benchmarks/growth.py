@@ -23,41 +23,49 @@ Command = Callable[[Path, int], list[Any]]  # writes so much data into a folder,
 
 
 def images(folder: Path, count: int) -> list[Any]:
+    """DDPM on so many random images."""
     np.save(folder / "images.npy", np.random.default_rng(0).integers(0, 256, (count, 32, 32, 3), np.uint8))
     flags = "--config smoke --data-dir images.npy --cache-dir . --image-size 32 --attention-at 16 --steps 100"
     return ["train_ddpm.py", *flags.split()]
 
 
 def meshes(folder: Path, count: int) -> list[Any]:
-    """In one process, so that its memory is all there is."""
+    """GIFS on so many meshes, prepared in one process so that its memory is all there is."""
     write_meshes(folder / "meshes", count)
-    return ["train_gifs.py", *["--config", "grid-smoke", "--data-dir", "meshes", "--pairs", "20000", "--num-cpus", "1"]]
+    return ["train_gifs.py", "--config", "grid-smoke", "--data-dir", "meshes", "--pairs", 20_000, "--num-cpus", 1]
 
 
 def scenes(_folder: Path, count: int) -> list[Any]:
-    return ["train_gvs.py", *f"--config smoke --builtin-scenes {count} --height 48 --width 48 --cache-dir .".split()]
+    """GVS on so many made-up scenes."""
+    flags = f"--config smoke --builtin-scenes {count} --height 48 --width 48 --cache-dir ."
+    return ["train_gvs.py", *flags.split()]
 
 
 def photo(folder: Path, pixels: int) -> Path:
+    """Write a square photo of about so many pixels."""
     side = 32 * round(pixels**0.5 / 32)
-    open_rgb(scikit_image_files("coffee.png")[0]).resize((side, side), Image.Resampling.BICUBIC).save(folder / "a.bmp")
+    (source,) = scikit_image_files(["coffee.png"])
+    open_rgb(source).resize((side, side), Image.Resampling.BICUBIC).save(folder / "a.bmp")
     return folder / "a.bmp"
 
 
 def hologram(folder: Path, pixels: int) -> list[Any]:
+    """SGD on an SLM of so many pixels."""
     side = round(pixels**0.5)
     flags = f"--method sgd --iterations 20 --slm {side} {side} --distance {side / 64}"
     return ["train_holo.py", "generate", photo(folder, 2**18), *flags.split()]
 
 
 def combiner(folder: Path, pixels: int) -> list[Any]:
-    """Few steps: their number costs no memory."""
-    PriorFile(untrained(SHALLOW, (32, 32), 32), LinearModel(32)).write(prior := folder / "prior.safetensors")
+    """COMBINER on a photo of so many pixels, in few steps: their number costs no memory."""
+    prior = folder / "prior.safetensors"
+    PriorFile(untrained(SHALLOW, (32, 32), 32), LinearModel(32)).write(prior)
     flags = ("--checkpoint", prior, "--fit-steps", 5, "--refine-steps", 0)
     return ["run_inr_compress.py", "encode", photo(folder, pixels), *flags]
 
 
 def latent(folder: Path, pixels: int) -> list[Any]:
+    """The latent codec on a photo of so many pixels."""
     flags = ("--checkpoint", trained_prior(), "--bpp", 0.1, "--side-steps", 3, "--fit-steps", 1, "--beam", 32)
     return ["run_inr_compress.py", "encode", photo(folder, pixels), *flags, "--output", "."]
 
@@ -73,13 +81,16 @@ CASES: dict[str, tuple[Command, int]] = {
 
 
 def measured(command: Command, amount: int) -> dict[str, float]:
+    """The time and peak memory of a command, with so much data."""
     with tempfile.TemporaryDirectory() as folder, Jobs(Path(folder)) as jobs:
         return probe(jobs, *command(jobs.folder, amount), "--device", "cpu")
 
 
 def run(_device: torch.device) -> Iterator[Row]:
+    """This benchmark's rows of the table."""
     for name, (command, amount) in CASES.items():
-        small, large = measured(command, amount), measured(command, 10 * amount)
+        small = measured(command, amount)
+        large = measured(command, 10 * amount)
         ten, one = ("{seconds:.1f} s, {mib:,.0f} MiB".format(**seen) for seen in (large, small))
         growth = f"{large['seconds'] / small['seconds']:.1f}x the time, {large['mib'] / small['mib']:.2f}x the memory"
         yield Row(name.format(10 * amount), ten, f"{one}, a tenth", growth)

@@ -30,17 +30,20 @@ ARCH = Architecture()
 
 
 def random_pair(batch: int, device: torch.device) -> Sample:
-    labels, photos = (
-        torch.randint(13, (2, batch, *ARCH.size)).byte(),
-        torch.randint(256, (2, batch, 3, *ARCH.size)).byte(),
-    )
-    camera, t = torch.full((batch, 4), 0.5), torch.tensor([-0.54, 0, 0.2]).expand(batch, 3)
+    """A batch of noise at the paper's size."""
+    labels = torch.randint(13, (2, batch, *ARCH.size)).byte()
+    photos = torch.randint(256, (2, batch, 3, *ARCH.size)).byte()
+    camera = torch.full((batch, 4), 0.5)
+    t = torch.tensor([-0.54, 0, 0.2]).expand(batch, 3)
     return Sample(*(part.to(device) for part in (*labels, camera, t, torch.ones(batch), torch.ones(batch), *photos)))
 
 
 def renderers(pair: Sample) -> Iterator[Row]:
-    (batch, *size), device = pair.labels.shape, pair.t.device
-    rho, straight = ARCH.inverse_depths(device), torch.eye(3, device=device).expand(batch, 3, 3)
+    """Both stages' renderers beside the plain one, once they are seen to agree."""
+    batch, *size = pair.labels.shape
+    device = pair.t.device
+    rho = ARCH.inverse_depths(device)
+    straight = torch.eye(3, device=device).expand(batch, 3, 3)
     layers, association = (torch.randn(batch, *axes, *size, device=device).softmax(2) for axes in ((3, 13), (32, 3)))
     frozen = MPI(layers, 0.2 * torch.rand(batch, 32, *size, device=device), association)
     learned = MPI(*(part.clone().requires_grad_() for part in frozen))
@@ -72,19 +75,22 @@ def renderers(pair: Sample) -> Iterator[Row]:
 
 def gan_step(pair: Sample) -> Row:
     """The script's own loop. VGG19 has random weights here, which cost the same."""
-    batch, device = len(pair.t), pair.t.device
-    cfg, world = (
-        Config(global_batch=batch, sun_steps=0),
-        World(device=device, precision=resolve_precision("auto", device)),
-    )
+    batch = len(pair.t)
+    device = pair.t.device
+    cfg = Config(global_batch=batch, sun_steps=0)
+    world = World(device=device, precision=resolve_precision("auto", device))
     vgg = require("timm").create_model("vgg19")
-    model, disc, perceptual = GVS(ARCH), Discriminator(13), Perceptual(VggTaps(vgg.features), vgg.pretrained_cfg)
-    gen, noise = copy.deepcopy(model.generator), torch.randn(batch, ARCH.z_dim, device=device)
+    model = GVS(ARCH)
+    disc = Discriminator(13)
+    perceptual = Perceptual(VggTaps(vgg.features), vgg.pretrained_cfg)
+    gen = copy.deepcopy(model.generator)
+    noise = torch.randn(batch, ARCH.z_dim, device=device)
     for net in (model, gen, disc, perceptual):
         net.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     nets = {"sun": model.sun, "gen": gen, "disc": disc}
     guards = {name: StepGuard(torch.optim.Adam(net.parameters(), fused=True), cfg, world) for name, net in nets.items()}
-    steps, example = ((step, (*pair, noise)) for step in itertools.count(1)), random_pair(2, device)
+    steps = ((step, (*pair, noise)) for step in itertools.count(1))
+    example = random_pair(2, device)
     loop = train_gan(model, gen, disc, perceptual, guards, steps, example, cfg, world)
     next(loop)
 
@@ -108,6 +114,7 @@ def paper_size(device: torch.device) -> Row:
 
 
 def run(device: torch.device) -> Iterator[Row]:
+    """This benchmark's rows of the table."""
     torch.manual_seed(0)
     pair = random_pair(1 if device.type == "cpu" else 8, device)
     yield from renderers(pair)

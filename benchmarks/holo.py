@@ -26,7 +26,9 @@ PHOTO = next(file for file in find_photos(None)["train"] if file.name == "motorc
 
 def peers(optics: Optics, device: torch.device) -> dict[str, Move]:
     """Each padded to twice the size, in single precision. odak keeps its kernel; torchoptics has no way to."""
-    wavelength, pitch, z = optics.wavelength * NANOMETRE, optics.pitch[0] * MICROMETRE, optics.distance * CENTIMETRE
+    wavelength = optics.wavelength * NANOMETRE
+    pitch = optics.pitch[0] * MICROMETRE
+    z = optics.distance * CENTIMETRE
     cached = require("odak.learn.wave").propagator(
         resolution=list(optics.slm),
         wavelengths=[wavelength],
@@ -36,7 +38,8 @@ def peers(optics: Optics, device: torch.device) -> dict[str, Move]:
         distances=torch.tensor([z]),
         device=device,
     )
-    torchoptics, padding = require("torchoptics"), tuple(side // 2 for side in optics.slm)
+    torchoptics = require("torchoptics")
+    padding = tuple(side // 2 for side in optics.slm)
     torchoptics.set_default_dtype(torch.float32)
 
     def through_torchoptics(field: Tensor) -> Tensor:
@@ -50,6 +53,7 @@ def peers(optics: Optics, device: torch.device) -> dict[str, Move]:
 
 
 def there_and_back(move: Move, field: Tensor, gradient: Tensor) -> Callable[[], object]:
+    """A function that propagates the field, and its gradient back."""
     return lambda: torch.autograd.grad(move(field), field, gradient)
 
 
@@ -71,11 +75,15 @@ def autograd_sgd(move: Move, start: Tensor, target: Tensor) -> Callable[[], None
 
 
 def speeds(optics: Optics, device: torch.device) -> Iterator[Row]:
-    ours, size = Propagator(optics, device), " x ".join(map(str, optics.slm))
-    others, rounds = peers(optics, device), 15 if math.prod(optics.slm) < 10**6 else 5
+    """Propagation and a step of SGD beside each peer, at one size."""
+    ours = Propagator(optics, device)
+    others = peers(optics, device)
+    size = " x ".join(map(str, optics.slm))
+    rounds = 15 if math.prod(optics.slm) < 10**6 else 5
     phase = torch.rand(optics.slm, device=device)
     field = torch.exp(1j * phase).requires_grad_()
-    gradient, target = ours(field).detach(), amplitude_of(Fit(optics.roi, channels="g").pixels(PHOTO).to(device))[0]
+    gradient = ours(field).detach()
+    target = amplitude_of(Fit(optics.roi, channels="g").pixels(PHOTO).to(device))[0]
 
     moves: dict[str, Move] = {"ours": ours, **others}
     passes = {name: there_and_back(move, field, gradient) for name, move in moves.items()}
@@ -92,20 +100,8 @@ def full_hd(device: torch.device) -> Row:
     results = []
     with tempfile.TemporaryDirectory() as folder, Jobs(Path(folder)) as jobs:
         for method in ("sgd", "double-phase"):
-            flags = (
-                "--method",
-                method,
-                "--iterations",
-                20,
-                "--slm",
-                1072,
-                1920,
-                "--device",
-                device.type,
-                "--output",
-                ".",
-            )
-            seen = probe(jobs, "train_holo.py", "generate", PHOTO, *flags)
+            flags = f"--method {method} --iterations 20 --slm 1072 1920 --device {device.type} --output ."
+            seen = probe(jobs, "train_holo.py", "generate", PHOTO, *flags.split())
             (record,) = json.loads((jobs.folder / "optics.json").read_text())["holograms"].values()
             results.append(
                 (record["scores"]["psnr_amp"], f"{seen['seconds']:.1f} s, {seen['mib']:,.0f} MiB at the peak")
@@ -118,6 +114,7 @@ def full_hd(device: torch.device) -> Row:
 
 
 def run(device: torch.device) -> Iterator[Row]:
+    """This benchmark's rows of the table."""
     for optics in SIZES:
         yield from speeds(optics, device)
     yield full_hd(device)

@@ -21,22 +21,26 @@ from models.inr.prior import Prior
 from pipelines.inr.folders import decode_file
 
 SHALLOW = Architecture(geometric(0.5, 12, 12), 32, 2)
-SMALL, KODAK = Architecture(geometric(0.5, 12, 8), 16, 4), Architecture(geometric(1, 1024, 16), 48, 6)
+SMALL = Architecture(geometric(0.5, 12, 8), 16, 4)
+KODAK = Architecture(geometric(1, 1024, 16), 48, 6)
 STEPS = 5  # with one adjustment of the betas, which only ours pays for
 
 
 def untrained(arch: Architecture, tile: tuple[int, int], payload: int, share: float = 1) -> Prior:
-    """Speed and memory do not depend on the values."""
-    net, start = PriorNet(arch, 30, 6, 0.5).requires_grad_(False), np.full(arch.weights, -2, np.float32)
+    """A prior that was never trained: speed and memory do not depend on the values."""
+    net = PriorNet(arch, 30, 6, 0.5).requires_grad_(False)
+    start = np.full(arch.weights, -2, np.float32)
     arrays = net.centre.numpy(), net.log_scale.exp().numpy()
     return Prior(arch, *arrays, Scheme((1,) * arch.weights), tile, False, payload, start, 1e-6, 0.05, share)
 
 
 def repeated(step: Callable[[], object], then: Callable[[], object] = lambda: None) -> Callable[[], object]:
+    """A function that takes STEPS steps, and `then` one more thing."""
     return lambda: ([step() for _ in range(STEPS)], then())
 
 
 def fitting(name: str, prior: Prior, batch: int, rounds: int, device: torch.device) -> Row:
+    """A step of fitting, for each image of a batch, beside the plain method's on one."""
     image = torch.randint(256, (3, *prior.tile), dtype=torch.uint8)
     ours = Fitting(prior, list(jobs_of(prior, image.numpy(), prior.payload)) * batch, Effort(), device)
     plain = PlainFit(prior.arch, image.to(device), prior.pixel_share)
@@ -51,10 +55,13 @@ def fitting(name: str, prior: Prior, batch: int, rounds: int, device: torch.devi
 
 def coding(batch: int, device: torch.device) -> Row:
     """A* in both. Our candidates and arrival times are drawn once for all blocks and images, so that is not timed."""
-    mean, log_std = torch.randn(batch, 18, device=device) / 2, -torch.rand(batch, 18, device=device)
-    table, times = candidate_table(22, 16, 18, device), log_arrival_times(16, torch.Generator()).to(device)
+    mean = torch.randn(batch, 18, device=device) / 2
+    log_std = -torch.rand(batch, 18, device=device)
+    table = candidate_table(22, 16, 18, device)
+    times = log_arrival_times(16, torch.Generator()).to(device)
     bits = torch.full((batch,), 16, device=device)
-    q, p = Normal(mean[0], log_std[0].exp()), Normal(0 * mean[0], 1)
+    q = Normal(mean[0], log_std[0].exp())
+    p = Normal(torch.zeros_like(mean[0]), 1)
     variants = {"ours": lambda: choose(mean, log_std, bits, table, times), "plain": lambda: a_star(q, p, 16, 22)}
     seconds = interleaved(variants, 31, device)
     seconds["ours"] = [time / batch for time in seconds["ours"]]
@@ -62,14 +69,16 @@ def coding(batch: int, device: torch.device) -> Row:
 
 
 def decoding(folder: Path) -> Row:
+    """From a small file to its pixels, beside WebP."""
     prior = untrained(SHALLOW, (32, 32), 122)
     (folder / "a.inr").write_bytes(Stream((32, 32), np.random.default_rng(0).bytes(122)).to_bytes(prior.fingerprint))
-    open_rgb(scikit_image_files("coffee.png")[0]).resize((32, 32)).save(folder / "a.webp", quality=5)
+    open_rgb(scikit_image_files(["coffee.png"])[0]).resize((32, 32)).save(folder / "a.webp", quality=5)
     variants = {"ours": lambda: decode_file(folder / "a.inr", [prior]), "WebP": lambda: open_rgb(folder / "a.webp")}
     return speed_up("Decoding a 32 x 32 file", interleaved(variants, 31, torch.device("cpu")), "ours", "WebP")
 
 
 def run(device: torch.device) -> Iterator[Row]:
+    """This benchmark's rows of the table."""
     yield fitting("32 x 32, the presets' 1,667 weights in 2 layers", untrained(SHALLOW, (32, 32), 122), 64, 15, device)
     yield fitting("32 x 32, 1,123 weights in 4 layers", untrained(SMALL, (32, 32), 122), 64, 15, device)
     yield fitting("the same on 256 of the pixels", untrained(SMALL, (32, 32), 122, 0.25), 64, 15, device)

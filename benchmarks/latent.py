@@ -22,18 +22,23 @@ from pipelines.inr.folders import score
 from pipelines.inr.other_codecs import SETTINGS, sweep
 from tests.jobs import outside_path
 
-SIZE, PAYLOAD = (512, 768), 14_737  # 0.3 bpp
+SIZE = (512, 768)
+PAYLOAD = 14_737  # 0.3 bpp
 
 
 def trained_prior() -> Path:
+    """The demo's run folder, trained if need be."""
     return demo_run("run_inr_compress.py", "latent-demo", "inr/latent")
 
 
 def times(device: torch.device) -> Iterator[Row]:
-    file = outside_path("kodak/kodim05.png") or scikit_image_files("coffee.png")[0]
-    picture, prior = open_rgb(file).resize(SIZE[::-1]), load_prior(trained_prior()).prior
+    """Encoding at two efforts, and decoding."""
+    file = outside_path("kodak/kodim05.png") or scikit_image_files(["coffee.png"])[0]
+    picture = open_rgb(file).resize(SIZE[::-1])
+    prior = load_prior(trained_prior()).prior
     assert isinstance(prior, LatentPrior)
-    image, codes = np.array(picture).transpose(2, 0, 1), {}
+    image = np.array(picture).transpose(2, 0, 1)
+    codes = {}
     at = sweep("AVIF", image)
     quality = min(range(0, 50, 2), key=lambda quality: abs(at(quality).size - PAYLOAD))
 
@@ -41,7 +46,8 @@ def times(device: torch.device) -> Iterator[Row]:
         codes[effort] = Encoder(prior, SEARCHES[effort], device).encode(image, PAYLOAD).payload
 
     def avif() -> None:
-        picture.save(buffer := io.BytesIO(), "AVIF", quality=quality, **SETTINGS["AVIF"])
+        buffer = io.BytesIO()
+        picture.save(buffer, "AVIF", quality=quality, **SETTINGS["AVIF"])
         codes["AVIF"] = buffer.getvalue()
 
     def row(name: str, our_times: list[float], their_times: list[float], effort: str) -> Row:
@@ -61,6 +67,7 @@ def times(device: torch.device) -> Iterator[Row]:
 
 
 def run(device: torch.device) -> Iterator[Row]:
+    """This benchmark's rows of the table."""
     trained_prior()
     cores = os.sched_getaffinity(0)
     with threadpool_limits(1):  # torch's and NumPy's

@@ -19,6 +19,8 @@ from tests.jobs import ROOT, Jobs
 
 
 class Row(NamedTuple):
+    """A line of the table."""
+
     name: str
     measured: str
     baseline: str
@@ -26,6 +28,7 @@ class Row(NamedTuple):
 
 
 def machine(device: torch.device) -> str:
+    """The processor or card, the threads and the versions, in words."""
     name = platform.machine()
     with suppress(OSError, IndexError):
         name = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
@@ -34,6 +37,7 @@ def machine(device: torch.device) -> str:
 
 
 def clock(device: torch.device) -> float:
+    """The time in seconds, once the device has finished its work."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     return time.perf_counter()
@@ -43,7 +47,8 @@ def interleaved(variants: Mapping[str, Callable[[], Any]], rounds: int, device: 
     """Seconds of each call, after a warm-up. The variants take turns, so a slow spell of the machine hits all alike."""
     seconds: dict[str, list[float]] = {name: [] for name in variants}
     for turn in range(1 + rounds):
-        for name in list(variants)[:: 1 if turn % 2 else -1]:
+        order = list(variants) if turn % 2 else reversed(list(variants))
+        for name in order:
             start = clock(device)
             variants[name]()
             seconds[name].append(clock(device) - start)
@@ -51,16 +56,18 @@ def interleaved(variants: Mapping[str, Callable[[], Any]], rounds: int, device: 
 
 
 def duration(seconds: Sequence[float]) -> str:
+    """The median, in words."""
     middle = median(seconds)
     return f"{middle:.3g} s" if middle >= 0.9995 else f"{1000 * middle:.3g} ms"
 
 
 def ratio(above: Sequence[float], below: Sequence[float]) -> float:
-    """The median over the rounds."""
+    """The median over the rounds of one time divided by the other."""
     return median(a / b for a, b in zip(above, below, strict=True))
 
 
 def speed_up(name: str, seconds: Mapping[str, Sequence[float]], ours: str, baseline: str) -> Row:
+    """A row that compares two of the variants that `interleaved` timed."""
     times = f"{ratio(seconds[baseline], seconds[ours]):.2f}x as fast"
     return Row(name, duration(seconds[ours]), f"{duration(seconds[baseline])}, {baseline}", times)
 
@@ -78,6 +85,7 @@ def probe(
 @cache
 def demo_run(script: str, preset: str, name: str) -> Path:
     """The folder in which `./run demo` trains that model. What is missing of its training is done first."""
+    run = ROOT / "runs/demo" / name
     with tempfile.TemporaryDirectory() as folder, Jobs(Path(folder)) as jobs:
-        probe(jobs, script, "--config", preset, "--run-dir", run := ROOT / "runs/demo" / name)
+        probe(jobs, script, "--config", preset, "--run-dir", run)
     return run

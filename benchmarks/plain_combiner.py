@@ -16,6 +16,8 @@ from models.inr.network import Architecture
 
 
 class BayesianLayer(nn.Module):
+    """A linear layer with a Gaussian posterior over each weight."""
+
     def __init__(self, inputs: int, outputs: int, reach: float) -> None:
         super().__init__()
         self.mu = nn.Parameter(torch.empty(inputs + 1, outputs).uniform_(-reach, reach))  # the last row is the bias
@@ -25,19 +27,24 @@ class BayesianLayer(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         """The local reparameterisation: pre-activations are sampled, not weights."""
         variance = F.softplus(self.rho) ** 2
-        mean, spread = x @ self.mu[:-1] + self.mu[-1], (x**2 @ variance[:-1] + variance[-1]).sqrt()
+        mean = x @ self.mu[:-1] + self.mu[-1]
+        spread = (x**2 @ variance[:-1] + variance[-1]).sqrt()
         return mean + spread * torch.randn_like(mean)
 
     def kl(self) -> Tensor:
+        """Each weight's KL divergence from the prior."""
         q = Normal(self.mu, F.softplus(self.rho), validate_args=False)
         return kl_divergence(q, Normal(0.0, self.prior_std, validate_args=False))
 
 
 class PlainFit:
+    """One image's posterior, and its optimiser."""
+
     def __init__(self, arch: Architecture, image: Tensor, pixel_share: float) -> None:
         angles = math.pi * grid_coordinates(*image.shape[1:]).view(-1, 2, 1) * torch.tensor(arch.frequencies)
         self.features = torch.cat([angles.cos(), angles.sin()], dim=1).flatten(1).to(image.device)
-        self.colours, self.share = image.flatten(1).T / 255, pixel_share
+        self.colours = image.flatten(1).T / 255
+        self.share = pixel_share
         sizes = [self.features.shape[1], *[arch.hidden] * (arch.layers - 1), 3]
         reaches = [1 / sizes[0], *[math.sqrt(6 / arch.hidden) / 30] * (arch.layers - 1)]
         layers = [BayesianLayer(*size, reach) for size, reach in zip(pairwise(sizes), reaches, strict=True)]
@@ -46,10 +53,13 @@ class PlainFit:
         self.optimizer = torch.optim.Adam(nn.ModuleList(self.layers).parameters(), 1e-4)
 
     def step(self) -> None:
-        x, colours = self.features, self.colours
+        """One step on the error plus the weighted KL."""
+        x = self.features
+        colours = self.colours
         if self.share < 1:
             some = torch.randperm(len(x), device=x.device)[: int(self.share * len(x))]
-            x, colours = x[some], colours[some]
+            x = x[some]
+            colours = colours[some]
         for layer in self.layers[:-1]:
             x = torch.sin(30 * layer(x))
         rate = sum((beta * layer.kl()).sum() for beta, layer in zip(self.betas, self.layers, strict=True))

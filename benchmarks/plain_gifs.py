@@ -38,8 +38,10 @@ def plain_extract(field: Field, resolution: int, levels: int = 3, reach: float =
             case = np.where(SEPARATES, 1 - b, b).sum(1).argmin()
             for triangle in TRIANGLES[case]:
                 for i, j in (EDGES[edge] for edge in triangle if edge >= 0):
-                    p, q = cube + CORNERS[i], cube + CORNERS[j]
-                    if (name := (*p, *q)) not in numbers:
+                    p = cube + CORNERS[i]
+                    q = cube + CORNERS[j]
+                    name = (*p, *q)
+                    if name not in numbers:
                         numbers[name] = len(vertices)
                         vertices.append(position(p + (q - p) * u[i] / (u[i] + u[j])))
                     triangles.append(numbers[name])

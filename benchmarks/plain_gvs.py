@@ -18,7 +18,8 @@ def homographies(camera: Tensor, rotation: Tensor, t: Tensor, rho: Tensor, size:
     """(B, D, 3, 3): K (R + rho t n^T) K^-1, from source to target pixels."""
     height, width = size
     k = torch.zeros(len(camera), 1, 3, 3, device=t.device, dtype=t.dtype)
-    k[:, 0, [0, 1, 0, 1], [0, 1, 2, 2]], k[..., 2, 2] = camera * camera.new_tensor([width, height, width, height]), 1
+    k[:, 0, [0, 1, 0, 1], [0, 1, 2, 2]] = camera * camera.new_tensor([width, height, width, height])  # fx, fy, cx, cy
+    k[..., 2, 2] = 1
     return k @ (rotation[:, None] + rho[:, None, None] * F.pad(t[:, None, :, None], (2, 0))) @ k.inverse()
 
 
@@ -35,7 +36,8 @@ def plain_render(mpi: MPI, features: Tensor, camera: Tensor, rotation: Tensor, t
         return moved.unflatten(0, (batch, planes)).unbind(1)
 
     colours = warped((mpi.association[:, :, :, None] * features[:, None]).sum(2))
-    alphas, out = warped(mpi.alpha[:, :, None]), colours[-1]
+    alphas = warped(mpi.alpha[:, :, None])
+    out = colours[-1]
     for d in reversed(range(planes - 1)):
         alpha = alphas[d] * (source[:, d, None, ..., 2] > 0)
         out = alpha * colours[d] + (1 - alpha) * out
@@ -43,14 +45,21 @@ def plain_render(mpi: MPI, features: Tensor, camera: Tensor, rotation: Tensor, t
 
 
 def plain_gradients(
-    sun: Uplifter, gen: Generator, disc: Discriminator, perceptual: Callable[..., Tensor] | None,
-    pair: Sample, noise: Tensor, cfg: Config,
-) -> None:  # fmt: skip
+    sun: Uplifter,
+    gen: Generator,
+    disc: Discriminator,
+    perceptual: Callable[..., Tensor] | None,
+    pair: Sample,
+    noise: Tensor,
+    cfg: Config,
+) -> None:
     """One whole pass for the generator's gradients, and another, with no graph through it, for the discriminator's."""
-    real, straight = pair.target_photo / 127.5 - 1, torch.eye(3).to(pair.t).expand(len(noise), 3, 3)
+    real = pair.target_photo / 127.5 - 1
+    straight = torch.eye(3).to(pair.t).expand(len(noise), 3, 3)
 
     def generated() -> Generated:
-        mpi, styles = sun(pair.labels), gen.encoder(pair.photo / 127.5 - 1)
+        mpi = sun(pair.labels)
+        styles = gen.encoder(pair.photo / 127.5 - 1)
         features = gen.translator(mpi.layers, styles[:, 0] + noise * (styles[:, 1] / 2).exp())
         with torch.autocast(noise.device.type, enabled=False):
             seen = plain_render(
@@ -64,9 +73,8 @@ def plain_gradients(
         )
 
     fake = generated()
-    losses(fake, perceptual(fake.photos, real) if perceptual else None)["loss"].mean().backward(
-        inputs=list(gen.parameters())
-    )
+    perceived = perceptual(fake.photos, real) if perceptual else None
+    losses(fake, perceived)["loss"].mean().backward(inputs=list(gen.parameters()))
     with torch.no_grad():
         fake = generated()
     losses(fake, None)["d_loss"].mean().backward()

@@ -29,17 +29,20 @@ STAGES = {"train_gvs.py": {", stage 1": "--sun-steps 9", ", stage 2": "--sun-ste
 
 
 def without_weights(name: str, *_: Any, **__: Any) -> Any:
+    """In place of `load_timm`: the network, with no download."""
     with torch.device("meta"):
         return require("timm").create_model(name).to_empty(device="cpu")
 
 
 def sizes(script: str, preset: str) -> Iterator[Row]:
+    """A row for each of the preset's stages."""
     for stage, flags in STAGES.get(script, {"": ""}).items():
         words = ("--config", preset, "--steps", 10, *PRESETS[script][1].split(), *flags.split())
         no_download = patch("pipelines.gvs.features.load_timm", without_weights)
         with tempfile.TemporaryDirectory() as folder, chdir(folder), no_download:
             write_photos(Path("photos"), 24)  # so that the first step does not end an epoch
-            with redirect_stdout(plan := io.StringIO()), redirect_stderr(io.StringIO()):
+            plan = io.StringIO()
+            with redirect_stdout(plan), redirect_stderr(io.StringIO()):
                 run_here(ROOT / script, World(), *words, "--dry-run")
                 assert "10 steps" in plan.getvalue() and not Path("runs").exists()
                 step = meta_step(ROOT / script, *words)
@@ -50,6 +53,7 @@ def sizes(script: str, preset: str) -> Iterator[Row]:
 
 
 def run(_device: torch.device) -> Iterator[Row]:
+    """This benchmark's rows of the table."""
     for script, (presets, _) in PRESETS.items():
         for preset in presets.split():
             yield from sizes(script, preset)

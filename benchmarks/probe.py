@@ -27,13 +27,15 @@ from common.logger import Logger
 
 OPTIONS = json.loads(os.environ.get("PROBE", "{}"))
 RESULT = Path("probe.json")
-peak_mib, start = 0.0, time.perf_counter()
+peak_mib = 0.0
+start = time.perf_counter()
 step_ends: deque[float] = deque(maxlen=1 + OPTIONS.get("timed", 20))
-add, recording = Logger.add, Logger.recording
+add = Logger.add
+recording = Logger.recording
 
 
 class Enough(SystemExit):
-    pass
+    """Ends the script at its `last_step`."""
 
 
 class Profile:
@@ -53,6 +55,7 @@ class Profile:
             self.steps.append({one.key: one.self_cpu_time_total / microseconds for one in self.profiler.key_averages()})
 
     def shares(self) -> dict[str, float]:
+        """The mean share of each operation, by its name."""
         return {name: fmean(step.get(name, 0.0) for step in self.steps) for name in set().union(*self.steps)}
 
 
@@ -68,6 +71,7 @@ def watch_memory() -> None:
 
 
 def wait_for_turn(step: int) -> None:
+    """After the step that `turn` names, wait until no other run is being timed."""
     file, at = OPTIONS.get("turn", (None, None))
     if step == at:
         torch.cuda.empty_cache()
@@ -76,11 +80,13 @@ def wait_for_turn(step: int) -> None:
 
 
 def waiting_recording(self: Logger, done: int) -> Any:
+    """In place of `Logger.recording`, for a turn that comes before the first step."""
     wait_for_turn(done)
     return recording(self, done)
 
 
 def timed_add(self: Logger, step: int, **values: Any) -> None:
+    """In place of `Logger.add`, which every script calls once a step."""
     add(self, step, **values)
     if step < self.cfg.steps:  # the last step validates
         step_ends.append(time.perf_counter())
@@ -93,6 +99,7 @@ def timed_add(self: Logger, step: int, **values: Any) -> None:
 
 
 def report() -> None:
+    """Write probe.json."""
     seen: dict[str, Any] = {"seconds": time.perf_counter() - start, "mib": peak_mib}
     if len(step_ends) > 1:
         seen["steps_per_second"] = (len(step_ends) - 1) / (step_ends[-1] - step_ends[0])
@@ -106,7 +113,8 @@ if __name__ == "__main__":
     RESULT.unlink(missing_ok=True)
     if not {"timed", "profile"} & set(OPTIONS):  # it would slow the steps down
         threading.Thread(target=watch_memory, daemon=True).start()
-    Logger.add, Logger.recording = timed_add, waiting_recording  # type: ignore[method-assign]
+    Logger.add = timed_add  # type: ignore[method-assign]
+    Logger.recording = waiting_recording  # type: ignore[method-assign]
     sys.argv = sys.argv[1:]
     with suppress(Enough):
         runpy.run_path(sys.argv[0], run_name="__main__")

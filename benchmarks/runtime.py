@@ -31,7 +31,9 @@ def bare_step(cfg: train_ddpm.Config) -> Callable[[], None]:
     """The script's network, loss and optimiser, with no seeding, sampler, guard, log or stop flag."""
     cfg, data, net, process = train_ddpm.prepare_training(cfg, World())
     net.to(memory_format=torch.channels_last)
-    ema, diffusion, images = copy.deepcopy(net), Diffusion(process), data.train[range(len(data.train))]
+    ema = copy.deepcopy(net)
+    diffusion = Diffusion(process)
+    images = data.train[range(len(data.train))]
     optimizer = torch.optim.AdamW(net.parameters(), 1e-3, fused=True)
 
     def step() -> None:
@@ -49,7 +51,9 @@ def bare_step(cfg: train_ddpm.Config) -> Callable[[], None]:
 def step_overhead(folder: Path) -> Row:
     """The demo's own `train`, with a bare step run after each of its steps."""
     cfg = train_ddpm.Config(**{**train_ddpm.PRESETS["demo"], "run_dir": folder / "demo", "steps": 400})
-    bare, ours, theirs = bare_step(cfg), [], []
+    bare = bare_step(cfg)
+    ours = []
+    theirs = []
 
     def taking_turns(*arguments: Any) -> Iterator[Any]:
         start = time.perf_counter()
@@ -88,6 +92,7 @@ def late_resume(jobs: Jobs) -> Row:
 
 
 def more_steps(jobs: Jobs) -> Row:
+    """Whether memory grows with a run's length."""
     often = ("--eval-every", 100, "--save-every", 100)
     few, many = (probe(jobs, *SMOKE, *often, "--run-dir", f"steps{n}", "--steps", n)["mib"] for n in (500, 5000))
     growth = f"{many / few:.2f}x the memory"
@@ -95,6 +100,7 @@ def more_steps(jobs: Jobs) -> Row:
 
 
 def run(_device: torch.device) -> Iterator[Row]:
+    """This benchmark's rows of the table."""
     with tempfile.TemporaryDirectory() as folder, Jobs(Path(folder)) as jobs:
         yield step_overhead(jobs.folder)
         yield late_resume(jobs)

@@ -28,10 +28,12 @@ STEPS = 100
 
 
 def newest_step(run: Path) -> int:
+    """The step of the run's last checkpoint, or 0."""
     return max(saved_steps(run), default=0)
 
 
 def count_starts(run: Path) -> int:
+    """How often the run has begun to train."""
     return len(starts(run)) if (run / "run.json").exists() else 0
 
 
@@ -50,7 +52,9 @@ def disturb(job: Job, jobs: Jobs, rng: random.Random) -> str:
 
 def soak(script: str, kills: int, seed: int, jobs: Jobs) -> Counter[str]:
     """Raises at the first broken promise. Otherwise returns how much was tried."""
-    rng, tried, seconds = random.Random(seed), Counter[str](), {}
+    rng = random.Random(seed)
+    tried = Counter[str]()
+    seconds = {}  # that an unbroken run takes, by its ranks
 
     def start(run: Path, ranks: int) -> Job:
         flags = ["--config", "smoke", "--steps", STEPS, "--save-every", 3, "--workers", 1, "--procs", ranks]
@@ -59,16 +63,20 @@ def soak(script: str, kills: int, seed: int, jobs: Jobs) -> Counter[str]:
     for ranks in itertools.cycle((1, 2, 3)):
         if tried["kills"] >= kills:
             break
-        run, twin = jobs.folder / "run", jobs.folder / f"twin{ranks}"
+        run = jobs.folder / "run"
+        twin = jobs.folder / f"twin{ranks}"
         if not twin.exists():
-            job, began = start(twin, ranks), time.monotonic()
+            job = start(twin, ranks)
+            began = time.monotonic()
             job.succeeds(600)
             seconds[ranks] = time.monotonic() - began
         while tried["kills"] < kills and newest_step(run) < STEPS:
-            resumes_at, started = newest_step(run), count_starts(run)
+            resumes_at = newest_step(run)
+            started = count_starts(run)
             job = start(run, ranks)
             time.sleep(rng.uniform(0, seconds[ranks] / 2))  # start-up, steps, saves and validations all get hit
-            had, kind = newest_step(run), disturb(job, jobs, rng) if job.poll() is None else None
+            had = newest_step(run)
+            kind = disturb(job, jobs, rng) if job.poll() is None else None
             disturbed = job.wait(120) != 0
             assert kind or not disturbed, job.output
             jobs.assert_none_left()
@@ -90,6 +98,7 @@ def soak(script: str, kills: int, seed: int, jobs: Jobs) -> Counter[str]:
 
 
 def run(_device: torch.device, script: str = "train_ddpm.py", kills: int = 50, seed: int = 0) -> Iterator[Row]:
+    """This benchmark's rows of the table."""
     with tempfile.TemporaryDirectory() as folder, Jobs(Path(folder)) as jobs:
         tried = soak(script, kills, seed, jobs)
     name = (

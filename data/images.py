@@ -49,34 +49,42 @@ def read_image(path: str | os.PathLike[str]) -> Tensor:
 
 def open_rgb(path: Path, least_side: int | None = None) -> Image.Image:
     """`read_image` rounded to 8 bits. A JPEG may come at a half, quarter or eighth size, down to `least_side`."""
-    decoded = _decode(path, least_side)
-    if isinstance(decoded, Image.Image) and decoded.mode == "RGB":
-        return decoded
-    pixels = decoded if isinstance(decoded, np.ndarray) else _over_white(decoded)
-    return Image.fromarray((pixels * 255).round().astype(np.uint8))
+    return _in_8_bits(_decode(path, least_side))
 
 
 def as_rgb(photo: Photo) -> Image.Image:
     """A picture from a notebook, as `open_rgb` would give it from a file."""
     if isinstance(photo, Image.Image):
-        pixels = np.asarray(photo.convert("RGB"))
-    elif isinstance(photo, Tensor):
-        photo = photo.detach().cpu()
-        channels_last = photo.movedim(0, -1) if photo.ndim == 3 else photo
-        pixels = (channels_last.float() if photo.is_floating_point() else channels_last).numpy()
+        return _in_8_bits(_upright_colours(photo))
+
+    if isinstance(photo, Tensor):
+        shape = tuple(photo.shape)
+        tensor = photo.detach().cpu()
+        if tensor.is_floating_point():
+            tensor = tensor.float()  # numpy has no bf16
+        pixels = (tensor.movedim(0, -1) if tensor.ndim == 3 else tensor).numpy()
     else:
         pixels = np.asarray(photo)
+        shape = pixels.shape
 
     if pixels.ndim == 2:
         pixels = pixels[..., None]
     if pixels.ndim != 3 or pixels.shape[2] not in (1, 3) or pixels.size == 0:
-        shape = tuple(np.shape(photo))
         raise InputError(f"a picture is a tensor (3, H, W), an array (H, W, 3) or a PIL image; this has shape {shape}")
     if pixels.dtype != np.uint8:
         if pixels.dtype.kind != "f" or not ((pixels >= 0) & (pixels <= 1)).all():
             raise InputError(f"a picture's values are uint8, or floats from 0 to 1; these {pixels.dtype} ones are not")
         pixels = (pixels * 255).round().astype(np.uint8)
-    return Image.fromarray(np.repeat(pixels, 3 // pixels.shape[2], axis=2))
+    if pixels.shape[2] == 1:
+        pixels = pixels.repeat(3, axis=2)
+    return Image.fromarray(pixels)
+
+
+def _in_8_bits(decoded: Image.Image | np.ndarray) -> Image.Image:
+    if isinstance(decoded, Image.Image) and decoded.mode == "RGB":
+        return decoded
+    pixels = decoded if isinstance(decoded, np.ndarray) else _over_white(decoded)
+    return Image.fromarray((pixels * 255).round().astype(np.uint8))
 
 
 def check_images(files: Sequence[Path], world: World) -> None:
@@ -104,16 +112,20 @@ def opened(path: Path, formats: Iterable[str], most_pixels: int, wanted: str) ->
 
 
 def _decode(path: Path, least_side: int | None = None) -> Image.Image | np.ndarray:
-    """An RGB or RGBA image; or, for grey of more than 8 bits, which `convert` would clip to white, float (H, W, 3)."""
     wanted = "an image that can be read: convert it to PNG (8 or 16 bits) or JPEG"
     with opened(path, FORMATS, MAX_PIXELS, wanted) as image:
         if least_side:
             image.draft(None, (least_side, least_side))
-        bits = getattr(image, "tag_v2", {}).get(TIFF_BITS_PER_SAMPLE, (16,))[0]
-        upright = ImageOps.exif_transpose(image)
-        if upright.mode.startswith(("I", "F")):
-            return _deep_grey(upright, bits)
-        return upright.convert("RGBA" if upright.has_transparency_data else "RGB")
+        return _upright_colours(image)
+
+
+def _upright_colours(image: Image.Image) -> Image.Image | np.ndarray:
+    """An RGB or RGBA image; or, for grey of more than 8 bits, which `convert` would clip to white, float (H, W, 3)."""
+    bits = getattr(image, "tag_v2", {}).get(TIFF_BITS_PER_SAMPLE, (16,))[0]
+    upright = ImageOps.exif_transpose(image)
+    if upright.mode.startswith(("I", "F")):
+        return _deep_grey(upright, bits)
+    return upright.convert("RGBA" if upright.has_transparency_data else "RGB")
 
 
 def _deep_grey(image: Image.Image, bits: int) -> np.ndarray:

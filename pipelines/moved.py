@@ -121,7 +121,7 @@ MOVED = {
 
 def _moved_names(old_module: str) -> dict[str, Any]:
     """All that the table gives to this module, by its old name."""
-    names = {}
+    names: dict[str, Any] = {}
     for entry in MOVED[old_module]:
         old_name, _, place = entry.rpartition("=")
         if "." in old_name:

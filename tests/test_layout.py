@@ -1,10 +1,12 @@
 """The layers: which may import which, what is packaged, and the import paths that have moved."""
 
 import ast
+import importlib
 import sys
 import tomllib
 
 import pytest
+import torch
 
 import common
 from pipelines.moved import MOVED
@@ -14,7 +16,7 @@ SCRIPTS = [*ROOT.glob("*.py"), *ROOT.glob("examples/*.py")]
 MAY_IMPORT = {
     "common": {"common"},
     "models": {"common", "models"},
-    "data": {"common", "data", "models"},
+    "data": {"common", "data", "models"},  # but no network: see below
     "pipelines": {"common", "data", "models", "pipelines"},
 }
 
@@ -35,6 +37,52 @@ def test_imports_go_one_way():
     for path, allowed in files.items():
         imported = {name.partition(".")[0] for name in imports(path) if name != "pipelines.moved"}
         assert imported & watched <= allowed, path
+
+
+def our_imports(module):
+    """The modules of ours that this one imports, directly or through others."""
+    found = set()
+    waiting = [module]
+    while waiting:
+        for name in imports(ROOT / f"{waiting.pop().replace('.', '/')}.py"):
+            if name not in found and name != "pipelines.moved" and (ROOT / f"{name.replace('.', '/')}.py").exists():
+                found.add(name)
+                waiting.append(name)
+    return found
+
+
+def networks_in(module):
+    values = vars(importlib.import_module(module)).values()
+    classes = [one for one in values if isinstance(one, type) and one.__module__ == module]
+    return [one for one in classes if issubclass(one, torch.nn.Module)]
+
+
+def test_data_has_no_network_and_no_flag():
+    assert "models.latent.network" in our_imports("pipelines.inr.crops") and networks_in("models.latent.network")
+    for path in (ROOT / "data").rglob("*.py"):
+        module = ".".join(path.relative_to(ROOT).with_suffix("").parts)
+        assert not [name for name in our_imports(module) if networks_in(name)], module
+        assert "option(" not in path.read_text(), module
+
+
+@pytest.mark.parametrize("method", ["ddpm", "gifs", "gvs", "holo", "inr"])
+def test_each_pipeline_has_the_same_files_and_imports_no_other(method):
+    files = {path.stem: path for path in (ROOT / "pipelines" / method).glob("*.py")}
+    assert {"__init__", "options", "original", "checkpoint", "apply", "evaluate", "report"} <= files.keys()
+    others = {"ddpm", "gifs", "gvs", "holo", "inr"} - {method}
+    for path in files.values():
+        assert not [name for name in imports(path) if name.startswith("pipelines.") and name.split(".")[1] in others]
+
+
+def test_a_renamed_function_or_attribute_works_by_its_old_names():
+    from data.holo.display import Display
+    from data.holo.original import translate
+
+    from models.holo.optics import Optics
+
+    assert translate(layer={"data.homography_res": "8"}, settled={})["fit"] == "crop"
+    assert "fit" not in translate({"data.homography_res": "8"}, settled={"fit": "cover"})
+    assert Display().settled("g", Optics(532.0))["wavelength"] == (638, 532, 450)
 
 
 def test_no_source_uses_a_path_that_is_gone():

@@ -14,7 +14,7 @@ class Classifier(nn.Module):
 
     def __init__(self, images: Tensor, labels: Tensor, classes: int) -> None:
         super().__init__()
-        seed_torch("judge")  # a fixed seed, so that every model is scored by the same classifier
+        seed_torch("judge")  # a fixed label, so that every model is scored by the same classifier
         inputs = self._inputs(images)
         self.body = nn.Sequential(nn.Linear(inputs.shape[1], 128), nn.ReLU(), nn.Linear(128, 64), nn.ReLU())
         self.head = nn.Linear(64, classes)

@@ -7,9 +7,11 @@
     python run_inr_compress.py decode coded --checkpoint runs/demo/inr --output decoded
     python run_inr_compress.py evaluate --checkpoint runs/demo/inr --bpp 0.3 0.5 0.8
 
-A small network maps a pixel's position to its colour. The encoder fits a Gaussian posterior over that network's weights
-to the image, and sends one sample of it. That costs as many bits as the posterior's KL divergence from a prior which
-the decoder also has. Training learns this prior, on tiles cut from images. The manual is docs/inr_compress.md.
+A small network, an implicit neural representation (INR), maps a pixel's position to its colour. The encoder fits a
+Gaussian posterior over that network's weights to the image, and sends one sample of it by relative entropy coding: both
+sides draw the same candidates from a prior, and the file holds the chosen one's index for each block of weights. That
+costs about as many bits as the posterior's KL divergence from the prior. Training learns this prior for one rate, or
+file size, on tiles: crops of a fixed size. The manual is docs/inr_compress.md.
 
 `--model latent` compresses far better. It sends a sample of latents instead, under networks that all images share, and
 those networks are its prior. Its manual is docs/inr_latent.md. The two models have a training function each.
@@ -58,7 +60,10 @@ from pipelines.inr.original import old_flags
 from pipelines.inr.validation import validate_combiner, validate_latent
 
 # ----------------------------------------------------------------------------------------------------------------------
-# Settings. Each field is a flag. A resumed run may change only the `free` ones.
+# Settings
+#
+# Each field is a flag: option(default, help). A resumed run may change only those with free=True. Giving a flag clears
+# the one that its `unsets` names. `RunConfig` (common/config.py) adds --steps, --global-batch and the like.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,10 +80,10 @@ class CombinerSettings(Blocks):
     layers: int = option(2, "affine layers of COMBINER's network", least=2, most=32)
     w0: float = option(7.0, "SIREN's frequency factor, which sets the first layer's range", least=1e-3, most=1000)
     c: float = option(0.5, "SIREN's constant, which sets the range of the later layers' weights", least=1e-6, most=100)
-    spread: float = option(0.3, "the prior's first deviation, as a share of each layer's range", least=1e-6, most=10)
+    spread: float = option(0.3, "the prior's initial std, as a share of each layer's range", least=1e-6, most=10)
 
     # Training
-    beta: float = option(2e-6, "weight of the KL in COMBINER's loss; given a rate, only its first value", least=1e-12)
+    beta: float = option(2e-6, "weight of the KL in COMBINER's loss; with a rate, its initial value", least=1e-12)
     centre_lr: float = option(0.02, "peak learning rate of the mean of COMBINER's prior", least=0)
     scale_lr: float = option(0.06, "peak learning rate of the log deviation of COMBINER's prior", least=0)
     update_every: int = option(5, "steps between closed-form updates of COMBINER's prior", least=1)
@@ -94,7 +99,7 @@ class LatentSettings(Options):
     depth: int = option(3, "residual layers of the latent model's last filter", least=0, most=16)
     tiles: int = option(4096, "most tiles that the latent model trains on; they stay in memory", least=1, most=2**22)
     gain_spread: float = option(
-        1.2, "the latent model trains with coding noise up to this factor off that of the rate", least=1, most=20
+        1.2, "the latent model varies each image's gain by up to this factor, to serve many rates", least=1, most=20
     )
     muon_lr: float = option(0.015, "peak learning rate of Muon, which trains the latent model's kernels", least=0)
 
@@ -112,12 +117,16 @@ class Config(CombinerSettings, LatentSettings, RunConfig):
     val_images: int = option(8, "tiles to validate on", least=1, most=4096)
 
     # Rate
-    bytes: int | None = option(None, "the rate, as the size of a file of one tile and header", least=10, unsets="bpp")
+    bytes: int | None = option(None, "the rate, as the bytes of one tile's whole file", least=10, unsets="bpp")
     bpp: float | None = option(None, "the rate in bits per pixel; with no rate, --beta decides it", unsets="bytes")
 
     # Optimiser
     global_batch: int = option(
-        1024, "tiles per step over all ranks; COMBINER has no others", least=1, most=2**17, unsets="batch_per_rank"
+        1024,
+        "tiles per step over all ranks; COMBINER's whole training set",
+        least=1,
+        most=2**17,
+        unsets="batch_per_rank",
     )
     micro_batch: int | None = option(128, "most tiles in a forward pass; gradients accumulate", least=1, free=True)
     lr: float = option(0.25, "peak learning rate of COMBINER's posteriors, or of the latent model's Adam", least=0)
@@ -198,25 +207,15 @@ PRESETS: dict[str, Mapping[str, Any]] = {
     "latent-cifar10-cpu": {**LATENT, "bytes": 128, "tiles": 50_000, "global_batch": 16, "steps": 7000},
 }
 
-
-def latent_defaults(settings: Mapping[str, Any], earlier: Mapping[str, Any]) -> Mapping[str, Any]:
-    """`Config`'s defaults suit COMBINER, so --model latent brings a preset's values for all that is not given."""
-    if str(settings.get("model")).lower() != "latent":
-        return settings
-    given = {name for name, value in {**earlier, **settings}.items() if str(value).lower() != "none"}
-    preset = PRESETS["latent-cifar10-cpu" if "bytes" in given else "latent-photo"]
-    replaced = {field.metadata.get("unsets") for field in fields(Config) if field.name in given}  # as bpp by --bytes
-    defaults = {name: value for name, value in preset.items() if name not in earlier and name not in replaced}
-    return {**defaults, **settings}
-
-
-OLD_FLAGS = old_flags(PRESETS["kodak"], then=latent_defaults)
-
 # ----------------------------------------------------------------------------------------------------------------------
 # What both models share
+#
+# A rank is one process, usually with one GPU. `world` has this rank's device, and `world.size` counts the ranks.
+# DDP (DistributedDataParallel) averages their gradients.
 
-# The networks, which every command takes from here. A file must decode to the same pixels on every machine, so each
-# model has a second version in whole numbers. If you change what a decoder computes, change both.
+# What every command takes from this script. Each decoder exists in floats, for training, and in integers, so that a
+# file decodes alike on every machine: `render` and `draw` for COMBINER, `LatentNet` and `decode_region` for the latent
+# model. If you change one of a pair, change the other.
 PARTS = Parts(render=render, draw=draw, build_latent_network=LatentNet, decode_region=decode_region)
 
 
@@ -224,10 +223,11 @@ def lr_factor(cfg: Config, step: int) -> float:
     """The share of its peak that each learning rate has. A function of the step has no state to save."""
     remaining = 1 - step / cfg.steps
     if cfg.model == "combiner":
-        return min(1, 0.05 + 1.9 * remaining)  # constant for half of the run, then a linear decay to 5%
+        decay = 0.05 + 1.9 * remaining  # from 1 at half of the run to 0.05 at its end
+        return min(1, decay)
     warmup = step / 20
-    decay = 0.01 + remaining / 0.62
-    return min(warmup, 1, decay)  # a short warm-up, a constant, then a linear decay to 1%
+    decay = 0.01 + remaining / 0.62  # from 1 at 39% of the run to 0.01 at its end
+    return min(warmup, 1, decay)
 
 
 def train(cfg: Config, world: World) -> None:
@@ -239,18 +239,20 @@ def train(cfg: Config, world: World) -> None:
     cfg = replace(cfg, tile=(cfg.tile[0], cfg.tile[-1]))
 
     if cfg.model == "combiner":
-        refuse_settings(cfg, LatentSettings, "latent")
+        refuse_settings(cfg, LatentSettings, other_model="latent")
         train_combiner(cfg, world)
     else:
-        refuse_settings(cfg, CombinerSettings, "combiner")
+        refuse_settings(cfg, CombinerSettings, other_model="combiner")
         train_latent(cfg, world)
 
 
-def refuse_settings(cfg: Config, settings: type[Options], model: str) -> None:
-    """A flag of the other `model` would do nothing, so it is an error."""
+def refuse_settings(cfg: Config, settings: type[Options], other_model: str) -> None:
+    """The other model's `settings` would do nothing, so giving one is an error."""
     for field in fields(settings):
-        if not hasattr(Options, field.name) and getattr(cfg, field.name) != field.default:
-            raise InputError(f"{flag(field.name)} is only for --model {model}. The latent-… presets are for latent.")
+        is_shared = hasattr(Options, field.name)  # --seed, --device and the like
+        if not is_shared and getattr(cfg, field.name) != field.default:
+            problem = f"{flag(field.name)} is only for --model {other_model}"
+            raise InputError(f"{problem}. The latent-… presets are for latent.")
 
 
 # ----------------------------------------------------------------------------------------------------------------------
@@ -258,6 +260,12 @@ def refuse_settings(cfg: Config, settings: type[Options], model: str) -> None:
 #
 # Every training tile has a posterior of its own, and every step improves them all. They are over whitened weights u:
 # the network's weights are centre + scale * u, where N(centre, scale^2) is the prior. So the prior of u is N(0, I).
+#
+# A step has four parts:
+#   1. Sample each tile's u, and backpropagate its mean squared error.
+#   2. Adam moves the prior.
+#   3. The posteriors take an Adam step of their own, on the error + beta KL. The KL's gradient has a closed form.
+#   4. Every --update-every steps the prior is also refitted in closed form, and beta is steered towards the rate.
 
 BYTE = math.log(256)  # in nats
 
@@ -267,14 +275,15 @@ class Shard:
 
     def __init__(self, cfg: Config, weights: int, world: World) -> None:
         self.world = world
-        self.tiles = world.share(cfg.global_batch)  # a range
+        self.tiles = world.share(cfg.global_batch)  # their indices, a range
         self.q = Posteriors.start(len(self.tiles), log_std=torch.full((weights,), -2.0, device=world.device))
         self.beta = torch.tensor(cfg.beta, device=world.device)
 
     def state_dict(self) -> dict[str, Any]:
         """All ranks' posteriors, with the state of their Adam. All ranks must call it."""
         state = {}
-        for name in ("parameters", "momentum", "variance"):  # each (2, tiles, weights)
+        # Each is (2, tiles, weights), for the mean and the log std. Momentum and variance are Adam's two moments.
+        for name in ("parameters", "momentum", "variance"):
             state[name] = torch.cat(self.world.gather(getattr(self.q, name).cpu()), dim=1)
         return state | {"steps": self.q.steps, "beta": self.beta.cpu()}
 
@@ -295,10 +304,11 @@ def sum_over_ranks(part: Tensor, world: World) -> Tensor:
 
 @torch.no_grad()
 def update_prior(net: PriorNet, q: Posteriors, tiles: int, world: World) -> None:
-    """Set the prior to the Gaussian that is nearest to the posteriors of all `tiles`, which has a closed form."""
-    first = q.mean.sum(dim=0, dtype=torch.float64)
-    second = (q.mean**2 + (2 * q.log_std).exp()).sum(dim=0, dtype=torch.float64)
-    mean, mean_square = sum_over_ranks(torch.stack([first, second]), world) / tiles  # of u, each (weights,)
+    """Give the prior the mean and variance of all `tiles` posteriors together, which minimises their mean KL."""
+    sum_of_means = q.mean.sum(dim=0, dtype=torch.float64)
+    sum_of_squares = (q.mean**2 + (2 * q.log_std).exp()).sum(dim=0, dtype=torch.float64)
+    sums = sum_over_ranks(torch.stack([sum_of_means, sum_of_squares]), world)
+    mean, mean_square = sums / tiles  # of u, each (weights,)
     deviation = (mean_square - mean**2).sqrt().float()
     mean = mean.float()
 
@@ -311,10 +321,12 @@ def update_prior(net: PriorNet, q: Posteriors, tiles: int, world: World) -> None
 
 
 def steer_beta(shard: Shard, payload: int, cfg: Config, step: int, world: World) -> None:
-    """Raise beta if a tile's KL is more than `payload` bytes, and lower it if less, by at most a tenth."""
+    """Raise beta if the tiles' mean KL is above its target, and lower it if below, by at most a tenth."""
     cost = sum_over_ranks(shard.q.kl().sum(dtype=torch.float64), world) / cfg.global_batch / BYTE
-    allowance = max(2 - step / cfg.steps / 0.6, 1)  # the rate starts twice as high, and is reached at 60% of the run
-    shard.beta *= (cost / payload / allowance).sqrt().clamp(1 / 1.1, 1.1)
+    progress = step / cfg.steps
+    allowance = max(2 - progress / 0.6, 1)  # the target falls from 2 x payload to payload bytes by 60% of the run
+    overshoot = cost / payload / allowance
+    shard.beta *= overshoot.sqrt().clamp(1 / 1.1, 1.1)
 
 
 def combiner_sizes(cfg: Config) -> tuple[Architecture, int | None]:
@@ -339,7 +351,9 @@ def combiner_sizes(cfg: Config) -> tuple[Architecture, int | None]:
 def train_combiner(cfg: Config, world: World) -> None:
     """Learn a prior over the network's weights, for one rate. A tile's loss is its mean squared error + beta KL."""
     arch, payload = combiner_sizes(cfg)
-    cfg = replace(cfg, steps=math.ceil(cfg.epochs or cfg.steps), epochs=None)  # every step is a pass over the tiles
+
+    # Training is full-batch: an epoch is one step, and the size of the data set is the global batch.
+    cfg = replace(cfg, steps=math.ceil(cfg.epochs or cfg.steps), epochs=None)
     cfg = cfg.resolved(cfg.global_batch, world.size)
     tiles = load_tiles(cfg.data_dir, cfg.tile, cfg.global_batch, cfg.val_images)
     rate = f"{payload} bytes a tile" if payload else f"beta {cfg.beta:g}"
@@ -357,19 +371,19 @@ def train_combiner(cfg: Config, world: World) -> None:
     guard = StepGuard(optimizer, cfg, world)  # like a GradScaler, and it also skips a non-finite step
     log = Logger(cfg, world)
 
-    # Name all that training changes: it is saved, and restored when the same command runs again.
+    # Each keyword's state_dict() is saved, and restored on resume. If you add a network or an optimiser, add it here.
     metadata = tiles.metadata | {"architecture": asdict(arch), "payload": payload}
     checkpoints = Checkpoints(
         cfg, world, metadata, net=net, posteriors=shard, linear=linear, optimizer=optimizer, guard=guard, log=log
     )
 
-    def prior_file() -> Any:
+    def current_prior() -> Any:
         state = {"net": net.state_dict(), "posteriors": shard.state_dict(), "linear": linear.state_dict()}
         return prior_of(cfg.to_dict(), metadata, state, PARTS)
 
     steps_done = checkpoints.resume()
     if steps_done >= cfg.steps:  # it may have been killed between its last checkpoint and its prior
-        write_prior(prior_file(), cfg, world)
+        write_prior(current_prior(), cfg, world)
         return
 
     q = shard.q
@@ -379,7 +393,8 @@ def train_combiner(cfg: Config, world: World) -> None:
     column_features = arch.features(cfg.tile[1], world.device)  # (features / 2, W)
     tile_weight = world.size / cfg.global_batch  # of a tile in the mean; DDP and the logger divide by world.size
 
-    # DDP rehearses on this input, which keeps a resume exact.
+    # DDP sums gradients in another order after its first backward. A throw-away pass on `example` gets that over
+    # with, so a resumed run rounds like an unbroken one. Leave `example` out if some parameters get no gradient.
     model: Any = data_parallel(net, world, example=(q.mean[:1], row_features[:, :2], column_features[:, :2]))
     if cfg.compile:
         model = torch.compile(model)
@@ -390,7 +405,8 @@ def train_combiner(cfg: Config, world: World) -> None:
             optimizer.param_groups[0]["lr"] = cfg.centre_lr * factor
             optimizer.param_groups[1]["lr"] = cfg.scale_lr * factor
 
-            # Tile i takes the numbers from i on of one short draw. That is cheap, and the same on any number of ranks.
+            # Tile i's noise is the window numbers[i : i + weights] of one random vector. Windows overlap, but each is
+            # N(0, I). That is cheaper than tiles x weights numbers, and the same on any number of ranks.
             rng = generator(cfg.seed, "step", step)
             numbers = torch.randn(cfg.global_batch + arch.weights, generator=rng).to(world.device, non_blocking=True)
             noise = numbers.unfold(0, arch.weights, 1)[mine]  # (B, weights)
@@ -403,18 +419,24 @@ def train_combiner(cfg: Config, world: World) -> None:
             for u, target in micro_batches(model, (q.sample(noise), targets), cfg.micro_batch):
                 u = u.detach().requires_grad_()
                 with world.autocast():
-                    picture = model(u, rows, columns)  # not `net`, or the ranks' priors drift apart
+                    picture = model(u, rows, columns)  # plain `net` would skip DDP
                 loss = F.mse_loss(picture, target / 255, reduction="sum") * (tile_weight / target[0].numel())
                 guard.scale(loss).backward()
                 mse += loss.detach()
                 u_gradients.append(u.grad)
-            u_gradient = torch.cat(u_gradients).div_(guard.scale(mse.new_full((), tile_weight)))  # of a tile's own MSE
 
-            # The prior's step, then the posteriors' own Adam, which adds the KL's gradient.
-            grad_norm = guard.step(step)
+            # Undo the tile's weight and fp16's loss scale, to get the gradient of each tile's own error.
+            # This comes before guard.step, which may change the loss scale.
+            loss_factor = guard.scale(torch.full((), tile_weight, device=world.device))
+            u_gradient = torch.cat(u_gradients).div_(loss_factor)  # (B, weights)
+
+            grad_norm = guard.step(step)  # the prior's optimizer.step() and zero_grad()
+
+            # The posteriors' step. After a non-finite gradient, theirs and their learning rate are 0.
             is_finite = guard.skipped_in_a_row == 0  # a tensor, since an `if` would wait for the GPU
             gradients = q.gradients(u_gradient, noise, shard.beta).masked_fill_(~is_finite, 0)
-            q.step(gradients, lr=is_finite * cfg.lr * factor, most_bits=16)
+            lr = is_finite * cfg.lr * factor
+            q.step(gradients, lr, most_bits=16)  # no block could carry a weight whose KL is larger
 
             nats = q.total_kl() * world.size / cfg.global_batch
             losses = {"loss": mse + shard.beta * nats, "mse": mse, "kl_bytes": nats / BYTE}
@@ -427,17 +449,20 @@ def train_combiner(cfg: Config, world: World) -> None:
             if cfg.due(step, cfg.eval_every):
                 preview = cfg.preview_path(step)
                 effort = Effort(fit_steps=cfg.val_steps, refine_steps=0, lr=cfg.lr)
-                prior = prior_file().prior
+                prior = current_prior().prior
                 scores = validate_combiner(prior, tiles.val.numpy(), effort, cfg.micro_batch, preview, world)
                 log.image(step, "samples", preview)
 
             log.add(step, **losses, beta=shard.beta.clone(), grad_norm=grad_norm, **scores)
-            checkpoints.save_if_due(step)  # it also answers Ctrl-C and SLURM's signals
-    write_prior(prior_file(), cfg, world)
+            checkpoints.save_if_due(step)  # after Ctrl-C or a signal, it saves and exits
+    write_prior(current_prior(), cfg, world)
 
 
 # ----------------------------------------------------------------------------------------------------------------------
 # Training the latent model. models/latent/network.py has its equations.
+#
+# A learned orthogonal transform turns each PATCH x PATCH square into coefficients, as JPEG's DCT does. Side latents
+# say how large those will be, and a small network turns their noisy samples back into the picture.
 
 
 def latent_rate(cfg: Config) -> float:
@@ -451,7 +476,10 @@ def latent_rate(cfg: Config) -> float:
 
 
 def latent_optimizer(net: LatentNet) -> AdamAndMuon:
-    """Three groups: Adam for most parameters, Adam for the transform's rotations, and Muon for the kernels."""
+    """Three groups: Adam for most parameters, Adam for the learned transform, and Muon for the convolutions' kernels.
+
+    Muon (Jordan et al. 2024) is momentum, orthogonalised. Its group reads `muon_lr`, and the other two read `lr`.
+    """
     rotations = list(net.transform.parameters())
     kernels = net.kernels()
     special = {*rotations, *kernels}
@@ -462,7 +490,7 @@ def latent_optimizer(net: LatentNet) -> AdamAndMuon:
 def train_latent(cfg: Config, world: World) -> None:
     """Learn the networks end to end. An image's loss is half its squared error, plus its KL in nats.
 
-    There is no beta: each image comes divided by a gain, the size of the coding noise, and that sets its rate.
+    There is no beta. Each image is divided by a gain, which acts like a quantiser's step: a larger one costs less.
     """
     bpp = latent_rate(cfg)
     whole_images = cfg.bytes is not None  # a size in bytes is for small images, such as CIFAR-10's, not crops of photos
@@ -485,19 +513,20 @@ def train_latent(cfg: Config, world: World) -> None:
     guard = StepGuard(optimizer, cfg, world)  # like a GradScaler, and it also clips and skips a non-finite step
     log = Logger(cfg, world)
 
-    # Name all that training changes: it is saved, and restored when the same command runs again.
+    # Each keyword's state_dict() is saved, and restored on resume. If you add a network or an optimiser, add it here.
     metadata = tiles.metadata | {"bpp": bpp}
     checkpoints = Checkpoints(cfg, world, metadata, net=net, linear=linear, optimizer=optimizer, guard=guard, log=log)
 
-    def prior_file() -> Any:
+    def current_prior() -> Any:
         return prior_of(cfg.to_dict(), metadata, {"net": net.state_dict(), "linear": linear.state_dict()}, PARTS)
 
     steps_done = checkpoints.resume()
     if steps_done >= cfg.steps:  # it may have been killed between its last checkpoint and its prior
-        write_prior(prior_file(), cfg, world)
+        write_prior(current_prior(), cfg, world)
         return
 
-    # DDP rehearses on this input, which keeps a resume exact. Leave `example` out if some parameters go unused.
+    # DDP sums gradients in another order after its first backward. A throw-away pass on `example` gets that over
+    # with, so a resumed run rounds like an unbroken one. Leave `example` out if some parameters get no gradient.
     x, _, noise = held_out.unvaried(range(1))
     model: Any = data_parallel(net, world, example=(x.to(world.device), noise.to(world.device)))
     if cfg.compile:
@@ -515,22 +544,22 @@ def train_latent(cfg: Config, world: World) -> None:
             step_terms = torch.zeros(2, device=world.device)  # distortion and rate
             for x, noise in micro_batches(model, (images, noises), cfg.micro_batch):
                 with world.autocast():
-                    decoded, nats = model(x, noise)  # (B, 3, H, W) and (B,); not `net`, or the ranks drift apart
+                    decoded, nats = model(x, noise)  # (B, 3, H, W) and (B,); plain `net` would skip DDP
                 distortion = (decoded - x).square().sum() / 2
                 terms = torch.stack([distortion, nats.sum()]) * per_pixel
                 guard.scale(terms.sum()).backward()
                 step_terms += terms.detach()
 
-            grad_norm = guard.step(step, max_norm=1)
+            grad_norm = guard.step(step, max_norm=1)  # optimizer.step() and zero_grad()
 
             scores = {}
             if cfg.due(step, cfg.eval_every):
-                scores = validate_latent(prior_file().prior, held_out, cfg.preview_path(step), world)
+                scores = validate_latent(current_prior().prior, held_out, cfg.preview_path(step), world)
                 log.image(step, "samples", cfg.preview_path(step))
 
             log.add(step, loss=step_terms.sum(), kl_bpp=step_terms[1] / math.log(2), grad_norm=grad_norm, **scores)
-            checkpoints.save_if_due(step)  # it also answers Ctrl-C and SLURM's signals
-    write_prior(prior_file(), cfg, world)
+            checkpoints.save_if_due(step)  # after Ctrl-C or a signal, it saves and exits
+    write_prior(current_prior(), cfg, world)
 
 
 # ----------------------------------------------------------------------------------------------------------------------
@@ -552,9 +581,29 @@ def evaluate(cfg: EvaluateConfig, world: World) -> None:
     write_scores(cfg, world, PARTS)
 
 
+def latent_defaults(settings: Mapping[str, Any], earlier: Mapping[str, Any]) -> Mapping[str, Any]:
+    """`Config`'s defaults suit COMBINER, so --model latent brings a preset's values for all that is not given.
+
+    `settings` come from one source, such as the command line, and `earlier` from the sources that it overrules.
+    """
+    if str(settings.get("model")).lower() != "latent":
+        return settings
+    given = {name for name, value in {**earlier, **settings}.items() if str(value).lower() != "none"}
+    preset = PRESETS["latent-cifar10-cpu" if "bytes" in given else "latent-photo"]
+    # Some flags clear another: --bytes clears the preset's bpp.
+    cleared = {field.metadata.get("unsets") for field in fields(Config) if field.name in given}
+    defaults = {name: value for name, value in preset.items() if name not in earlier and name not in cleared}
+    return {**defaults, **settings}
+
+
+# The flag names and config files of the original code, and then `latent_defaults`, which your own copy needs too.
+OLD_FLAGS = old_flags(PRESETS["kodak"], then=latent_defaults)
+
+
 def main() -> None:
     """Read the command line, and run the command that it names (else `train`) on every rank."""
-    run_name = Path(__file__).stem.removeprefix("run_").removesuffix("_compress")  # runs go to runs/CONFIG/inr
+    # Runs go to runs/CONFIG/inr. The name comes from this file's, so that a copy gets a folder of its own.
+    run_name = Path(__file__).stem.removeprefix("run_").removesuffix("_compress")
     command, cfg = parse([train, encode, decode, evaluate], PRESETS, OLD_FLAGS, run_name=run_name)
     launch(command, cfg)
 

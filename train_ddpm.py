@@ -48,11 +48,14 @@ from pipelines.loading import load_weights
 
 # ----------------------------------------------------------------------------------------------------------------------
 # Settings
+#
+# Each field is a flag: option(default, help). A resumed run may change only those with free=True. Giving a flag clears
+# the one that its `unsets` names. `RunConfig` (common/config.py) adds --steps, --global-batch and the like.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Config(RunConfig):
-    """Each field is a flag. A resumed run may change only the `free` ones."""
+    """The flags of `train`."""
 
     # Data
     data_dir: Path | None = option(None, "a folder of images, CelebA, CIFAR-10, idx files or a .npz file", free=True)
@@ -62,25 +65,28 @@ class Config(RunConfig):
     )
     channels: int | None = option(None, "channels of the images, 1 or 3 (default: the data's)", least=1, most=3)
     crop: Literal["center", "ddim"] = option("center", "how images are made square; ddim is that paper's CelebA crop")
-    flip: bool | None = option(None, "mirror half of the images (default: if they are in colour)")
-    val_images: int = option(1000, "images to validate on; up to a fifth are held out if there is no split", least=0)
+    flip: bool | None = option(None, "random horizontal flips (default: on for colour images, off for grey ones)")
+    val_images: int = option(1000, "images to validate on; with no validation split, at most 20% of the data", least=0)
     skip_unreadable: bool = option(False, "leave out damaged image files instead of stopping", free=True)
     cache_dir: Path | None = option(None, "folder for decoded images (default: ~/.cache/quintet)", free=True)
 
     # Network
-    checkpoint: str | None = option(None, "a model to fine-tune; its network and process replace those set here")
+    checkpoint: str | None = option(
+        None,
+        "a model to fine-tune; its sizes and diffusion settings apply, but not its --conditional or --dropout",
+    )
     widths: tuple[int, ...] = option((128, 256, 256, 256), "channels at each level of the U-Net", least=1, most=8192)
     blocks: int = option(2, "residual blocks at each level of the U-Net", least=1, most=8)
     attention_at: tuple[int, ...] = option((16,), "sides of the feature maps that get attention, in pixels", least=1)
     groups: int = option(32, "groups of each GroupNorm", least=1)
     dropout: float = option(0.1, "dropout rate inside each residual block", least=0, most=0.9)
     conditional: bool = option(False, "learn the data's classes, for classifier-free guidance")
-    label_dropout: float = option(0.1, "share of the labels that a conditional model is not told", least=0, most=1)
+    label_dropout: float = option(0.1, "share of the labels that are replaced by the null class", least=0, most=1)
 
     # Diffusion
     timesteps: int = option(1000, "diffusion steps, the paper's T", least=2, most=100_000)
     schedule: Literal["linear", "cosine"] = option("linear", "how the noise grows over the diffusion steps")
-    prediction: Literal["noise", "v"] = option("noise", "what the network predicts")
+    prediction: Literal["noise", "v"] = option("noise", "the network's target: the noise, or the velocity v")
 
     # Optimiser
     lr: float = option(2e-4, "peak learning rate of AdamW", least=0)
@@ -93,7 +99,7 @@ class Config(RunConfig):
     ema: float = option(0.9999, "decay of the moving average of the weights, which sampling uses", least=0, most=1)
 
 
-# The paper's optimiser.
+# The paper's optimiser. The defaults above, with their cosine decay and weight decay, are not the paper's.
 PAPER = {"lr_decay": "constant", "warmup_steps": 5000, "warmup_from": 0, "weight_decay": 0}
 
 # Each is a --config, and lists only what differs from the defaults above.
@@ -151,21 +157,25 @@ PRESETS: dict[str, Mapping[str, Any]] = {
 
 # ----------------------------------------------------------------------------------------------------------------------
 # The method: its network, sampler, batch and loss
+#
+# A rank is one process, usually with one GPU. `world` has this rank's device, and `world.size` counts the ranks.
+# DDP (DistributedDataParallel) averages their gradients.
 
 
 def build_network(arch: Architecture, cfg: Config) -> nn.Module:
-    """Any module that maps (x_t, t, labels) to a tensor shaped like x_t. `cfg` is there for settings that you add."""
+    """Any module from x_t (B, C, H, W), t (B,) and labels (B,) to (B, C, H, W). `cfg` is for settings that you add."""
     return UNet(arch)
 
 
-# Previews, `sample` and `evaluate` all build this network, and draw with this class of sampler.
+# What previews, `sample` and `evaluate` take from this script. Put a Sampler subclass of your own here.
 PARTS = Parts(Config, build_network, Sampler)
 
 
 def training_batch(draw: Draw, images: ImageSet, cfg: Config, no_label: int) -> Batch:
-    """This rank's (pixels, t, noise, labels) for one step. `no_label` is the label that means "not told".
+    """This rank's (pixels, t, noise, labels) for one step. `no_label` is the null class.
 
-    Each image has a random generator of its own in `draw.rngs`, so any split over the ranks sees the same batch.
+    `draw.items` are this rank's indices into the data set. Each has a random generator of its own in `draw.rngs`, so
+    any split over the ranks sees the same batch.
     """
     pixels = images[draw.items]  # (B, C, H, W), uint8
     u_flip, u_label, u_time = rand(draw.rngs, 3).T  # each (B,), uniform in [0, 1)
@@ -178,9 +188,10 @@ def training_batch(draw: Draw, images: ImageSet, cfg: Config, no_label: int) -> 
     labels = images.labels(draw.items)
     labels = labels.masked_fill(u_label < cfg.label_dropout, no_label)
 
-    # Each place in the global batch takes its own stretch of t: still uniform for every image, but a steadier gradient.
-    places = torch.tensor(draw.slots)
-    t = ((places + u_time.double()) * cfg.timesteps / cfg.global_batch).long()
+    # Stratified sampling: slot i of the global batch draws t from the i-th of global_batch equal parts of [0, T).
+    # Images are shuffled into the slots, so each one's t is still uniform, and the gradient is steadier.
+    slots = torch.tensor(draw.slots)
+    t = ((slots + u_time.double()) * cfg.timesteps / cfg.global_batch).long()  # (B,); the paper counts from 1
 
     noise = randn(draw.rngs, *pixels.shape[1:])
     return pixels, t, noise, labels
@@ -190,8 +201,8 @@ def denoising_loss(net: Network, diffusion: Diffusion, batch: Batch, world: Worl
     """The simplified objective (eq. 14) of each image: (B,)."""
     pixels, t, noise, labels = batch
     x0 = to_unit(pixels)  # (B, C, H, W) in [-1, 1]
-    x_t = diffusion.noised(x0, t, noise)  # eq. 4
-    target = diffusion.target(x0, t, noise)  # the noise, or v
+    x_t = diffusion.noised(x0, t, noise)  # eq. 4: sqrt(alpha_bar) x0 + sqrt(1 - alpha_bar) noise
+    target = diffusion.target(x0, t, noise)  # the noise, or v = sqrt(alpha_bar) noise - sqrt(1 - alpha_bar) x0
     with world.autocast():
         output = net(x_t, t, labels)
     return (output.float() - target).square().mean(dim=(1, 2, 3))
@@ -224,19 +235,20 @@ def train(cfg: Config, world: World) -> None:
 
     net.to(world.device, memory_format=torch.channels_last)
     ema = copy.deepcopy(net).eval().requires_grad_(False)  # the moving average of the weights
-    diffusion = Diffusion(process).to(world.device)
+    diffusion = Diffusion(process).to(world.device)  # the tables of `process`, which is T, schedule and prediction
     optimizer = torch.optim.AdamW(net.parameters(), betas=(0.9, cfg.beta2), weight_decay=cfg.weight_decay, fused=True)
     guard = StepGuard(optimizer, cfg, world)  # like a GradScaler, and it also clips and skips a non-finite step
     log = Logger(cfg, world)
 
-    # Name all that training changes: it is saved, and restored when the same command runs again.
+    # Each keyword's state_dict() is saved, and restored on resume. If you add a network or an optimiser, add it here.
     metadata = data.metadata | model_metadata(net.arch, process)
     checkpoints = Checkpoints(cfg, world, metadata, net=net, ema=ema, optimizer=optimizer, guard=guard, log=log)
     steps_done = checkpoints.resume()
     if steps_done >= cfg.steps:
         return
 
-    # DDP rehearses on this input, which keeps a resume exact. Leave `example` out if some parameters go unused.
+    # DDP sums gradients in another order after its first backward. A throw-away pass on `example` gets that over
+    # with, so a resumed run rounds like an unbroken one. Leave `example` out if some parameters get no gradient.
     blank_images = torch.zeros(2, *net.arch.image_shape, device=world.device)
     zeros = torch.zeros(2, dtype=torch.long, device=world.device)
     model: Any = data_parallel(net, world, example=(blank_images, zeros, zeros))  # x_t, t, labels
@@ -247,16 +259,17 @@ def train(cfg: Config, world: World) -> None:
     with log.recording(steps_done):
         for step, batch in batches(load, len(data.train), cfg, world, steps_done):
             lr = learning_rate(cfg, step)
-            optimizer.param_groups[0]["lr"] = lr
+            optimizer.param_groups[0]["lr"] = lr  # a function of the step, so there is no scheduler
 
             step_loss = torch.zeros((), device=world.device)
             for micro_batch in micro_batches(model, batch, cfg.micro_batch):
-                losses = denoising_loss(model, diffusion, micro_batch, world)  # not `net`, or the ranks drift apart
-                loss = losses.sum() * world.size / cfg.global_batch  # DDP divides by world.size
+                losses = denoising_loss(model, diffusion, micro_batch, world)  # plain `net` would skip DDP
+                # This part of the global batch's mean. DDP averages over the ranks, and world.size undoes that.
+                loss = losses.sum() * world.size / cfg.global_batch
                 guard.scale(loss).backward()
                 step_loss += loss.detach()
 
-            grad_norm = guard.step(step, max_norm=cfg.clip)
+            grad_norm = guard.step(step, max_norm=cfg.clip)  # optimizer.step() and zero_grad()
             update_ema(ema, net, step, cfg.ema)
 
             scores = {}
@@ -266,7 +279,7 @@ def train(cfg: Config, world: World) -> None:
                 log.image(step, "samples", cfg.preview_path(step))
 
             log.add(step, loss=step_loss, grad_norm=grad_norm, lr=lr, **scores)
-            checkpoints.save_if_due(step, score=scores.get("val_loss"))  # it also answers Ctrl-C and SLURM's signals
+            checkpoints.save_if_due(step, score=scores.get("val_loss"))  # after Ctrl-C or a signal, it saves and exits
 
 
 def prepare_training(cfg: Config, world: World) -> tuple[Config, ImageData, Any, Process]:
@@ -277,7 +290,7 @@ def prepare_training(cfg: Config, world: World) -> tuple[Config, ImageData, Any,
     pretrained = None
     channels = cfg.channels  # None leaves it to the data
     if cfg.checkpoint:
-        # Once the run has saved, it no longer depends on the model that it came from.
+        # On a resume, read the run's own checkpoint, so that the pretrained file may be moved or deleted.
         source = cfg.run_dir if run_checkpoints(cfg.run_dir) else cfg.checkpoint
         pretrained = load_model(source, cfg.image_size)
         arch = pretrained.arch
@@ -286,13 +299,15 @@ def prepare_training(cfg: Config, world: World) -> tuple[Config, ImageData, Any,
     else:
         size = cfg.image_size or 32
         attention_levels = levels_at(cfg.attention_at, size, len(cfg.widths))
+        # 3 channels stand in until the data is loaded.
         arch = Architecture(size, channels or 3, cfg.widths, cfg.blocks, attention_levels, cfg.groups)
         process = Process(cfg.timesteps, cfg.schedule, cfg.prediction)
         missing = set(cfg.attention_at) - set(arch.attention_at)
         if missing and world.is_main:
             warn(f"--attention-at {min(missing)}: no level has that side at {size} px")
 
-    data = DataSpec.of(cfg.to_dict()).load(arch.image_size, channels)
+    data_flags = DataSpec.of(cfg.to_dict())  # those under "Data" in Config
+    data = data_flags.load(arch.image_size, channels)
     if cfg.conditional and not data.classes:
         raise InputError(f"--conditional needs labels, and {data.name} has none: put each class in a folder of its own")
     classes = data.classes if cfg.conditional else ()
@@ -317,7 +332,7 @@ def prepare_training(cfg: Config, world: World) -> tuple[Config, ImageData, Any,
     seed_torch(cfg.seed, "weights")
     net: Any = build_network(arch, cfg)
     net.arch = arch  # the rest of this file asks the network for its image shape and classes
-    if pretrained:  # layers that it lacks, such as a new label embedding, keep their fresh weights
+    if pretrained:  # a layer that the checkpoint lacks, such as a new label embedding, keeps its fresh weights
         weights = net.state_dict() | pretrained.weights_for(arch.classes)
         load_weights(net, weights, pretrained.origin)
     return cfg, data, net, process
@@ -330,11 +345,12 @@ def validate(net: Any, diffusion: Diffusion, images: ImageSet, cfg: Config, worl
         return {}
 
     def losses_of(indices: range) -> Tensor:
-        # Multiples of the golden ratio, modulo 1, are evenly spread over any run of images.
-        u_time = torch.tensor(indices) * (math.sqrt(5) - 1) / 2 % 1
+        # The fractional parts of index * golden ratio cover [0, 1) evenly, however many images there are.
+        u_time = (torch.tensor(indices) * (math.sqrt(5) - 1) / 2).frac()
         t = (u_time * cfg.timesteps).long()
         noise = randn(generators(indices, "validation"), *net.arch.image_shape)
-        labels = images.labels(indices) % (len(net.arch.classes) + 1)  # -1, unknown, becomes "not told"
+        labels = images.labels(indices)  # -1 where the data has none; an unconditional network ignores them
+        labels = labels.masked_fill(labels < 0, len(net.arch.classes))  # the null class
         batch = tuple(tensor.to(world.device) for tensor in (images[indices], t, noise, labels))
         return denoising_loss(net, diffusion, batch, world).cpu()
 
@@ -360,7 +376,7 @@ def sample(cfg: SampleConfig, world: World) -> None:
 
 
 def evaluate(cfg: EvaluateConfig, world: World) -> None:
-    """Score samples against real images, beside a fitted Gaussian and other real images."""
+    """FID or a like distance from real images, beside that of a fitted Gaussian's samples and of other real images."""
     write_scores(cfg, world, PARTS)
 
 
@@ -371,6 +387,7 @@ def export(cfg: ModelOptions, world: World) -> None:
 
 def main() -> None:
     """Read the command line, and run the command that it names (else `train`) on every rank."""
+    # OLD_FLAGS accepts the flag names of the original code. Your own copy can leave it out.
     command, cfg = parse([train, sample, evaluate, export], PRESETS, OLD_FLAGS)
     launch(command, cfg)
 

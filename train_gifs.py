@@ -7,10 +7,11 @@
     python train_gifs.py --config shapenet-cars --data-dir 02958343   # a rank per GPU; also under torchrun and srun
     python train_gifs.py evaluate --checkpoint runs/shapenet-cars/gifs
 
-Given a cloud, a network answers two questions: does the surface lie between these two points (the paper's flag), and
-how far is this point from it? Neither needs an inside and an outside. A mesh comes from asking both about the corners
-of small cubes. There are two networks: `grid` is the paper's 3D CNN, trained on pairs of points, and `nearest` is a
-small one on each point's nearest cloud points, trained on whole cubes. The manual is docs/gifs.md.
+GIFS is a General Implicit Function for Shapes. Given a cloud, a network answers two questions about query points: does
+the surface lie between these two (the paper's crossing flag), and how far is this one from it? Neither needs an inside
+and an outside. A mesh comes from asking both about the corners of small cubes. There are two networks: `grid` is the
+paper's 3D CNN, trained on pairs of query points, and `nearest` is a small one on each query point's nearest cloud
+points, trained on whole cubes. 02958343 is ShapeNet's folder of cars. The manual is docs/gifs.md.
 """
 
 from collections.abc import Mapping
@@ -52,38 +53,44 @@ from pipelines.gifs.prepare import write_prepared
 
 # ----------------------------------------------------------------------------------------------------------------------
 # Settings
+#
+# Each field is a flag: option(default, help). A resumed run may change only those with free=True. Giving a flag clears
+# the one that its `unsets` names. `RunConfig` (common/config.py) adds --steps, --global-batch and the like.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Config(Data, RunConfig):
-    """Each field is a flag, and `Data` adds those of the data set. A resumed run may change only the `free` ones."""
+    """The flags of `train`. `Data` adds those of the data set."""
 
     # Network
     checkpoint: Path | None = option(None, "a model to fine-tune; its network replaces the one set here")
     encoder: Literal["grid", "nearest"] = option(
-        "grid", "the network: grid is the paper's 3D CNN, nearest a small one on each point's nearest cloud points"
+        "grid", "the network: grid is the paper's 3D CNN, nearest a small one on a query's nearest cloud points"
     )
     widths: tuple[int, ...] | None = option(
-        None, "channels of grid's stages; for nearest, those of a neighbour and of a point", least=1, most=4096
+        None, "grid: channels of each stage; nearest: features of a neighbour, and of a query", least=1, most=4096
     )
     hidden: int | None = option(None, "units of the heads (default: 256 for grid, 48 for nearest)", least=1, most=4096)
     heads: Literal["sound", "relu"] = option(
-        "sound", "grid's output layers: sound ends in a logit; relu has the original's heads and loss, and can die"
+        "sound",
+        "grid's output layers: `sound` (our fix) gives a logit; the authors' `relu` can get stuck at 0",
     )
     voxels: Literal["occupancy", "splat"] = option(
         "occupancy", "grid's input: occupancy marks each point's voxel, and splat shares a point among eight"
     )
 
-    # Samples
+    # Samples. --pairs (grid) and --cubes (nearest) size the pool that is labelled once; a step draws --samples from it.
     global_batch: int = option(4, "shapes per step over all ranks", least=1, most=2**20, unsets="batch_per_rank")
     samples: int = option(50_000, "pairs (grid) or cubes (nearest) of each shape in a step", least=1, most=10**7)
     cubes: int = option(250_000, "cubes to label for nearest, over all shapes, at 2 kB each", least=1, most=10**8)
-    augment: bool = option(False, "turn and mirror each shape at random; only grid sees a difference")
+    augment: bool = option(False, "turn and mirror each shape at random; nearest is invariant to both")
 
     # Loss and optimiser
-    distance_weight: float = option(10.0, "weight of the distance loss; the flag loss has 1", least=0)
+    distance_weight: float = option(10.0, "weight of the distance loss; the crossing loss has 1", least=0)
     epochs: float | None = option(1500, "passes over the shapes, instead of --steps", least=1e-6, free=True)
-    optimizer: Literal["adam", "adadelta", "rmsprop"] = option("adam", "optimiser; only adam never makes a GPU wait")
+    optimizer: Literal["adam", "adadelta", "rmsprop"] = option(
+        "adam", "optimiser; adam is fused, and the others synchronise with the GPU in every step"
+    )
     lr: float = option(1e-4, "peak learning rate", least=0)
     lr_decay: Literal["constant", "linear"] = option(
         "constant", "learning-rate schedule; linear warms up for 1% of the run and falls over the last 70%"
@@ -92,7 +99,9 @@ class Config(Data, RunConfig):
     clip: float = option(0.0, "largest gradient norm; 0 does not clip", least=0)
 
     # Validation
-    val_meshes: int = option(2, "shapes to mesh and score in a validation; 0 only previews one", least=0, free=True)
+    val_meshes: int = option(
+        2, "shapes to mesh and score in a validation; with 0, one is meshed for the preview", least=0, free=True
+    )
     val_resolution: int = option(120, "cubes along a side for a validation's meshes", least=12, most=1024, free=True)
 
 
@@ -155,6 +164,9 @@ PRESETS: dict[str, Mapping[str, Any]] = {
 
 # ----------------------------------------------------------------------------------------------------------------------
 # The method: its network, batch and loss
+#
+# A rank is one process, usually with one GPU. `world` has this rank's device, and `world.size` counts the ranks.
+# DDP (DistributedDataParallel) averages their gradients.
 
 
 def build_network(arch: GridArchitecture | NearestArchitecture, cfg: Config) -> Net:
@@ -171,12 +183,15 @@ PARTS = Parts(Config, build_network)
 def training_batch(draw: Draw, samples: Samples, cfg: Config) -> Batch:
     """This rank's batch for one step: B shapes, with G groups of n points each. A group is a pair, or a cube's corners.
 
-    context    what the network sees of the cloud: all of it (grid), or each point's nearest points (nearest)
-    points     (B, G, n, 3)
+    context    grid: the cloud, (B, N, 3). nearest: each query point's neighbourhood, (B, G, n, features)
+    points     (B, G, n, 3), the query points
     distances  (B, G, n), from each point to the true surface
     labels     (B, G, pairs), for each pair in a group: 1 if the surface lies between the two
 
-    Each shape has a random generator of its own in `draw.rngs`, so any split over the ranks sees the same batch.
+    G is --samples. grid has n = 2 and pairs = 1; nearest has n = 8 and pairs = 28.
+
+    `draw.items` are this rank's indices into the data set. Each has a random generator of its own in `draw.rngs`, so
+    any split over the ranks sees the same batch.
     """
     context, points, distances, labels = samples.batch(draw.items.tolist(), draw.rngs, cfg.samples)
     if cfg.augment and cfg.encoder == "grid":
@@ -185,23 +200,25 @@ def training_batch(draw: Draw, samples: Samples, cfg: Config) -> Batch:
 
 
 def shape_losses(prediction: Prediction, batch: Batch, cfg: Config) -> Tensor:
-    """The flag loss plus the weighted distance loss of each shape: (B,)."""
+    """The crossing flags' loss plus the weighted distance loss of each shape: (B,)."""
     context, _, true_distances, labels = batch
-    flags, distances = prediction  # (B, G, pairs) and (B, G, n)
+    flags, distances = prediction  # (B, G, pairs) and (B, G, n); flags are logits, except with --heads relu
 
     if cfg.encoder == "nearest":
         flag_loss = F.binary_cross_entropy_with_logits(flags, labels, reduction="none")
-        unit = Neighbourhood.of(context).size.squeeze(-1)  # so that sparse and dense clouds count alike
-        distance_loss = (distances - true_distances).abs() / unit
+        # In units of the rms distance to the nearest cloud points, so that sparse and dense clouds count alike.
+        radius = Neighbourhood.of(context).size.squeeze(-1)  # (B, G, n)
+        distance_loss = (distances - true_distances).abs() / radius
     elif cfg.heads == "relu":
-        # The paper's: L1 on both, and distances beyond CLAMP do not matter.
+        # The paper's: L1 on both, and distances beyond CLAMP (a tenth of the shape's size) do not matter.
         flag_loss = (flags - labels).abs()
         distance_loss = (distances.clamp(max=CLAMP) - true_distances.clamp(max=CLAMP)).abs()
     else:
         # Like the paper's, but a distance that is wrongly beyond CLAMP still has a gradient.
         flag_loss = F.binary_cross_entropy_with_logits(flags, labels, reduction="none")
-        is_near = true_distances < CLAMP
-        distance_loss = torch.where(is_near, (distances - true_distances).abs(), (CLAMP - distances).relu())
+        near_loss = (distances - true_distances).abs()
+        far_loss = (CLAMP - distances).relu()  # a far point need only be predicted beyond CLAMP
+        distance_loss = torch.where(true_distances < CLAMP, near_loss, far_loss)
 
     return flag_loss.mean(dim=(1, 2)) + cfg.distance_weight * distance_loss.mean(dim=(1, 2))
 
@@ -230,7 +247,7 @@ def learning_rate(cfg: Config, step: int) -> float:
 
 
 def train(cfg: Config, world: World) -> None:
-    """Train a network, or go on training it. What is not prepared yet is prepared first."""
+    """Train a network, or go on training it. Meshes that `prepare` has not labelled yet are labelled first."""
     cfg, data, net = prepare_training(cfg, world)
     parameters = sum(parameter.numel() for parameter in net.parameters())
     budget = f"{cfg.steps:,} steps of {cfg.global_batch}"
@@ -244,14 +261,15 @@ def train(cfg: Config, world: World) -> None:
     guard = StepGuard(optimizer, cfg, world)  # like a GradScaler, and it also clips and skips a non-finite step
     log = Logger(cfg, world)
 
-    # Name all that training changes: it is saved, and restored when the same command runs again.
+    # Each keyword's state_dict() is saved, and restored on resume. If you add a network or an optimiser, add it here.
     metadata = {"checksum": data.checksum} | model_metadata(net)
     checkpoints = Checkpoints(cfg, world, metadata, net=net, optimizer=optimizer, guard=guard, log=log)
     steps_done = checkpoints.resume()
     if steps_done >= cfg.steps:
         return
 
-    # DDP rehearses on this input, which keeps a resume exact. Leave `example` out if some parameters go unused.
+    # DDP sums gradients in another order after its first backward. A throw-away pass on `example` gets that over
+    # with, so a resumed run rounds like an unbroken one. Leave `example` out if some parameters get no gradient.
     context, points, _, _ = data.train.batch([0], [generator("example")], count=2)
     model: Any = data_parallel(net, world, example=(context.to(world.device), points.to(world.device)))
     if cfg.compile:
@@ -267,13 +285,14 @@ def train(cfg: Config, world: World) -> None:
             for micro_batch in micro_batches(model, batch, cfg.micro_batch):
                 context, points, _, _ = micro_batch
                 with world.autocast():
-                    prediction = model(context, points)  # not `net`, or the ranks drift apart
+                    prediction = model(context, points)  # plain `net` would skip DDP
                 losses = shape_losses(prediction, micro_batch, cfg)
-                loss = losses.sum() * world.size / cfg.global_batch  # DDP divides by world.size
+                # This part of the global batch's mean. DDP averages over the ranks, and world.size undoes that.
+                loss = losses.sum() * world.size / cfg.global_batch
                 guard.scale(loss).backward()
                 step_loss += loss.detach()
 
-            grad_norm = guard.step(step, max_norm=cfg.clip)
+            grad_norm = guard.step(step, max_norm=cfg.clip)  # optimizer.step() and zero_grad()
 
             scores = {}
             if cfg.due(step, cfg.eval_every):
@@ -284,14 +303,15 @@ def train(cfg: Config, world: World) -> None:
                 log.image(step, "samples", cfg.preview_path(step))
 
             log.add(step, loss=step_loss, grad_norm=grad_norm, lr=lr, **scores)
-            checkpoints.save_if_due(step, score=scores.get("val_loss"))  # it also answers Ctrl-C and SLURM's signals
+            checkpoints.save_if_due(step, score=scores.get("val_loss"))  # after Ctrl-C or a signal, it saves and exits
 
 
 def prepare_training(cfg: Config, world: World) -> tuple[Config, TrainingData, Net]:
     """Build the network, new or pretrained, and prepare the data. The config comes back with its blanks filled in."""
     seed_torch(cfg.seed, "weights")
+    # Start from --checkpoint, or from checkpoints that the authors' code left in the run folder, if there are any.
     if cfg.checkpoint or original_checkpoints(cfg.run_dir):
-        # Once the run has saved, it no longer depends on the model that it came from.
+        # On a resume, read the run's own checkpoint, so that the pretrained file may be moved or deleted.
         has_saved = bool(run_checkpoints(cfg.run_dir))
         source = cfg.checkpoint if cfg.checkpoint and not has_saved else cfg.run_dir
         pretrained = load_model(source, cfg, parts=PARTS)
@@ -305,9 +325,9 @@ def prepare_training(cfg: Config, world: World) -> tuple[Config, TrainingData, N
     cfg = replace(cfg, **network_settings(net))
 
     # Preparing the data can take hours, so a batch that does not suit the ranks is refused first.
-    batch_only = cfg.resolved(1, world.size)
+    batch_only = cfg.resolved(1, world.size)  # 1 stands in for the number of shapes, which is not known yet
     if cfg.encoder == "grid":
-        batch_only.require_equal_passes(world.size)  # its batch norm talks to the other ranks in every micro-batch
+        batch_only.require_equal_passes(world.size)  # synced batch norm hangs if ranks differ in micro-batches
 
     cubes = cfg.cubes if cfg.encoder == "nearest" else None
     data = load_training_data(cfg, cubes, world, cfg.dry_run)
@@ -316,7 +336,7 @@ def prepare_training(cfg: Config, world: World) -> tuple[Config, TrainingData, N
 
 
 def architecture(cfg: Config) -> GridArchitecture | NearestArchitecture:
-    """The sizes that the flags ask for. A network keeps them as `net.arch`, and its checkpoints hold them."""
+    """The sizes that the command line asks for. A network keeps them as `net.arch`, and its checkpoints hold them."""
     sizes: dict[str, Any] = {}
     if cfg.widths:
         sizes["widths"] = cfg.widths
@@ -329,7 +349,7 @@ def architecture(cfg: Config) -> GridArchitecture | NearestArchitecture:
 
 @torch.no_grad()
 def validate(net: Net, samples: Samples, cfg: Config, world: World) -> dict[str, float]:
-    """The loss and the flags' accuracy on the held-out shapes. Each has the same samples every time."""
+    """The loss and the crossing flags' accuracy on held-out shapes. Each has the same samples every time."""
     if not samples.shapes:
         return {}
 
@@ -341,17 +361,17 @@ def validate(net: Net, samples: Samples, cfg: Config, world: World) -> dict[str,
             prediction = net(context, points)
         values = {
             "loss": shape_losses(prediction, batch, cfg),
-            "accuracy": (net.chance(prediction.flags) > 0.5) == (labels > 0.5),
-            "flag": prediction.flags != 0,  # a head that ends in a ReLU can die, and then gives only zeros
-            "distance": prediction.distances != 0,
+            "accuracy": (net.chance(prediction.flags) > 0.5) == (labels > 0.5),  # `chance` gives probabilities
+            "flag_nonzero": prediction.flags != 0,  # a head that ends in a ReLU can die, and then gives only zeros
+            "distance_nonzero": prediction.distances != 0,
         }
         return {name: value.double().mean().item() for name, value in values.items()}
 
     rows = world.map_items(scores_of, range(len(samples.shapes)))  # the ranks share the work
     means = {name: mean(row[name] for row in rows) for name in rows[0]}
     for head in ("flag", "distance"):
-        if means[head] < 0.05 and world.is_main:
-            zeros = 1 - means[head]
+        zeros = 1 - means[f"{head}_nonzero"]
+        if zeros > 0.95 and world.is_main:
             warn(f"the {head} head is dead: {zeros:.0%} of its outputs are 0. Start again with --heads sound.")
     return {"val_loss": means["loss"], "val_accuracy": means["accuracy"]}
 
@@ -371,12 +391,13 @@ def generate(cfg: GenerateConfig, world: World) -> None:
 
 
 def evaluate(cfg: EvaluateConfig, world: World) -> None:
-    """Score meshes against the truth, beside the input cloud and the floor that sampling sets."""
+    """Score meshes against the truth, beside the input cloud, and the true mesh against itself as the best score."""
     write_scores(cfg, world, PARTS)
 
 
 def main() -> None:
     """Read the command line, and run the command that it names (else `train`) on every rank."""
+    # OLD_FLAGS accepts the flag names of the original code. Your own copy can leave it out.
     command, cfg = parse([train, prepare, generate, evaluate], PRESETS, OLD_FLAGS)
     launch(command, cfg)
 

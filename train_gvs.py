@@ -7,8 +7,10 @@
 
 A training sample is one street seen by two cameras, the source and the target. Stage 1 trains the semantic uplifting
 network (the paper's SUN) to lift the source's label map to a multi-plane image (MPI): a stack of half-transparent
-planes, which can be rendered from the target's camera. Stage 2 freezes that network, and trains a GAN to paint the MPI
-in the style of a photo. The manual is docs/gvs.md.
+planes, which can be rendered from the target's camera. It predicts K label layers (the input, and what is hidden behind
+it) and D planes, each of which shows a mix of those layers. Stage 2 freezes that network, and trains a GAN to paint the
+MPI in the style of a photo. Disparity is the shift of a pixel between two views, which grows with 1 / depth.
+The manual is docs/gvs.md.
 """
 
 import copy
@@ -58,15 +60,18 @@ from pipelines.gvs.validation import validate
 
 # ----------------------------------------------------------------------------------------------------------------------
 # Settings
+#
+# Each field is a flag: option(default, help). A resumed run may change only those with free=True. Giving a flag clears
+# the one that its `unsets` names. `RunConfig` (common/config.py) adds --steps, --global-batch and the like.
 
 Norm = Literal["spectralinstance", "spectral", "instance", "none"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Config(Data, RunConfig):
-    """Each field is a flag, and `Data` adds those of the data set. A resumed run may change only the `free` ones."""
+    """The flags of `train`. `Data` adds those of the data set."""
 
-    # The two stages. --steps counts both.
+    # The two stages. --steps counts both, but --epochs only stage 2. Data with single views skips stage 1.
     sun_epochs: float | None = option(30, "passes over the scenes in stage 1", least=0, unsets="sun_steps")
     sun_steps: int | None = option(None, "steps of stage 1, instead of --sun-epochs", least=0, unsets="sun_epochs")
     epochs: float | None = option(20, "passes over the scenes in stage 2, instead of --steps", least=1e-6, free=True)
@@ -85,14 +90,15 @@ class Config(Data, RunConfig):
         Architecture.sun_widths, "channels at each level of the uplifting network", least=1, most=4096
     )
     mpi_encoder_features: int = option(96, "channels of the head of --sun paper", least=1, most=4096)
-    embedding_size: int | None = option(None, "channels to pack the classes into (default: none)", least=1, most=1024)
+    embedding_size: int | None = option(None, "size of a class embedding (default: one-hot)", least=1, most=1024)
 
     # Stage 1: loss and optimiser
-    disparity_weight: float = option(0.1, "weight of the disparity error, in pixels of a picture 256 wide", least=0)
-    class_balance: float = option(0, "a pixel's label weighs its class's area to the minus this power", least=0, most=1)
+    disparity_weight: float = option(0.1, "weight of the disparity error, which is measured at a width of 256", least=0)
+    class_balance: float = option(0, "p in each pixel's weight, 1 / (its class's area)^p", least=0, most=1)
     lr: float = option(4e-4, "peak learning rate of stage 1", least=0)
 
-    # Stage 2: the generator
+    # Stage 2: the generator. A style is a vector that a VAE encoder takes from a photo. SPADE (Park et al. 2019)
+    # scales and shifts the features at each pixel, by amounts that it predicts from the labels.
     feats_per_layer: int = option(20, "features that the renderer carries for each layer", least=1, most=1024)
     ngf: int = option(64, "base width of the generator's networks", least=1, most=512)
     num_upsampling_layers: Literal["few", "normal", "more", "most"] = option(
@@ -217,6 +223,9 @@ PRESETS: dict[str, Mapping[str, Any]] = {
 
 # ----------------------------------------------------------------------------------------------------------------------
 # The method: its networks, batch and losses
+#
+# A rank is one process, usually with one GPU. `world` has this rank's device, and `world.size` counts the ranks.
+# DDP (DistributedDataParallel) averages their gradients.
 
 
 def build_network(arch: Architecture, cfg: Config) -> GVS:
@@ -231,12 +240,22 @@ PARTS = Parts(Config, build_network)
 def training_batch(draw: Draw, data: SceneSet, cfg: Config, stage: int) -> Batch:
     """This rank's batch for one step: the fields of a `Sample`, and last the noise that styles are sampled with.
 
-    Each pair has a random generator of its own in `draw.rngs`, so any split over the ranks sees the same batch.
+    labels, target_labels  (B, H, W), class numbers in the source and the target view
+    camera                 (B, 4), the intrinsics
+    t                      (B, 3), the translation from the source's camera to the target's
+    disparity_scale        (B,), which turns an inverse depth into a disparity, as a share of the width
+    inverse_depth          (B, H, W) of the source view; only in stage 1
+    photo, target_photo    (B, 3, H, W), uint8; only in stage 2
+    noise                  (B, z_dim)
+
+    `draw.items` are this rank's indices into the data set. Each has a random generator of its own in `draw.rngs`, so
+    any split over the ranks sees the same batch.
     """
     pairs = []
     for item, rng in zip(draw.items.tolist(), draw.rngs, strict=True):
         scene = data.train[item]
-        pairs.append(data.reader.sample(scene, scene.random_pair(rng), depth=stage == 1, photos=stage == 2))
+        views = scene.random_pair(rng)
+        pairs.append(data.reader.sample(scene, views, depth=(stage == 1), photos=(stage == 2)))
     if cfg.flip:
         pairs = [pair.mirrored() if u < 0.5 else pair for pair, u in zip(pairs, rand(draw.rngs), strict=True)]
 
@@ -246,18 +265,23 @@ def training_batch(draw: Draw, data: SceneSet, cfg: Config, stage: int) -> Batch
 
 def uplifting_losses(mpi: MPI, pair: Sample, arch: Architecture, cfg: Config) -> dict[str, Tensor]:
     """Stage 1, each (B,): the labels' cross-entropy in the target view, and the disparity error in the source view."""
-    rho = arch.inverse_depths(pair.t.device)  # (D,), of the planes
-    target_view = View(mpi, Shift(pair.camera, pair.t, rho, arch.size))
-    is_labelled = pair.target_labels < arch.num_classes
-    probability = target_view.chance_of(pair.target_labels * is_labelled)  # (B, H, W), of each pixel's true class
+    rho = arch.inverse_depths(pair.t.device)  # (D,): 1 / depth of each plane
+    warp = Shift(pair.camera, pair.t, rho, arch.size)  # moves each plane to where the target's camera sees it
+    target_view = View(mpi, warp)
+
+    is_unlabelled = pair.target_labels >= arch.num_classes
+    true_classes = pair.target_labels.masked_fill(is_unlabelled, 0)  # any class will do: such a pixel weighs 0 below
+    probability = target_view.chance_of(true_classes)  # (B, H, W), of each pixel's true class
+    log_probability = (probability + 1e-4).log()
 
     # With --class-balance, a pixel of a small class weighs more. One without a label weighs 0.
     classes = one_hot(pair.target_labels, arch.num_classes)  # (B, C, H, W)
     areas = classes.sum(dim=(2, 3), keepdim=True).clamp(min=1)
     weights = (classes * areas**-cfg.class_balance).sum(dim=1)  # (B, H, W)
-    semantics = -(weights * (probability + 1e-4).log()).sum(dim=(1, 2)) / weights.sum(dim=(1, 2)).clamp(min=1e-6)
+    semantics = -(weights * log_probability).sum(dim=(1, 2)) / weights.sum(dim=(1, 2)).clamp(min=1e-6)
 
-    disparity = disparity_error(source_inverse_depth(mpi, rho), pair.inverse_depth, 256 * pair.disparity_scale)
+    pixels_per_rho = 256 * pair.disparity_scale  # disparity is measured as if the picture were 256 wide
+    disparity = disparity_error(source_inverse_depth(mpi, rho), pair.inverse_depth, pixels_per_rho)
     return {"loss": semantics + cfg.disparity_weight * disparity, "semantics": semantics, "disparity": disparity}
 
 
@@ -271,23 +295,34 @@ def gan_losses(
     """
     by_scale = []
     for layers in judged:
-        *hidden, (fake_scores, real_scores) = [layer.chunk(2) for layer in layers]
-        if cfg.gan_mode == "hinge":
-            fooling = -fake_scores.float().mean(dim=(1, 2, 3))
-        else:
-            fooling = adversarial_loss(fake_scores, real=True, mode=cfg.gan_mode)
-        gaps = [(ours - theirs.detach()).abs().mean(dim=(1, 2, 3), dtype=torch.float32) for ours, theirs in hidden]
+        halves = [layer.chunk(2) for layer in layers]  # (fake, real) of each layer
+        fake_scores, real_scores = halves[-1]  # each (B, 1, h, w)
+
         on_fake = adversarial_loss(fake_scores, real=False, mode=cfg.gan_mode)
         on_real = adversarial_loss(real_scores, real=True, mode=cfg.gan_mode)
-        by_scale.append(torch.stack([on_fake + on_real, fooling, torch.stack(gaps).sum(dim=0)]))
-    d_loss, fooling, matching = torch.stack(by_scale).mean(dim=0)
+        d_loss = on_fake + on_real
+
+        if cfg.gan_mode == "hinge":
+            adversarial = -fake_scores.float().mean(dim=(1, 2, 3))
+        else:
+            adversarial = adversarial_loss(fake_scores, real=True, mode=cfg.gan_mode)
+
+        # Feature matching: the L1 distance between the hidden layers on the fake and on the real photo.
+        by_layer = []
+        for fake_features, real_features in halves[:-1]:
+            difference = fake_features - real_features.detach()
+            by_layer.append(difference.abs().mean(dim=(1, 2, 3), dtype=torch.float32))
+        matching = torch.stack(by_layer).sum(dim=0)
+
+        by_scale.append(torch.stack([d_loss, adversarial, matching]))
+    d_loss, adversarial, matching = torch.stack(by_scale).mean(dim=0)  # (scales, 3, B) to three of (B,)
 
     mean, log_variance = fake.styles.unbind(dim=1)
     kl = (mean.square() + log_variance.exp() - log_variance - 1).sum(dim=1) / 2  # from N(0, I), as in a VAE
     kl_weight = cfg.lambda_kld if cfg.vae else 0.0
     pixels = (fake.photos - real).abs().mean(dim=(1, 2, 3))
 
-    loss = fooling + cfg.lambda_feat * matching + cfg.lambda_l1 * pixels + kl_weight * kl
+    loss = adversarial + cfg.lambda_feat * matching + cfg.lambda_l1 * pixels + kl_weight * kl
     losses = {"loss": loss, "d_loss": d_loss, "matching": matching, "pixels": pixels, "kl": kl}
     if perceived is not None:
         losses["loss"] = loss + cfg.lambda_vgg * perceived
@@ -308,7 +343,7 @@ def lr_factor(cfg: Config, step: int) -> float:
 
 
 # ----------------------------------------------------------------------------------------------------------------------
-# Training. Each stage is a generator that trains one step at a time, and `train` logs, validates and saves after each.
+# Training. Each stage is a Python iterator that yields after every step; `train` then logs, validates and saves.
 
 Steps = Iterator[tuple[int, Batch]]  # a stage takes (step, batch),
 Logs = Iterator[tuple[int, dict[str, Any]]]  # and yields (step, values to log)
@@ -318,7 +353,8 @@ def train(cfg: Config, world: World) -> None:
     """Train both stages, or go on with either."""
     cfg, data, model, perceptual = prepare_training(cfg, world)
     sun_steps = cfg.sun_steps or 0
-    gen = copy.deepcopy(model.generator)  # this one is trained, and the model's own is its moving average
+    # The optimiser trains `gen`. `model.generator` is its moving average, which validation and `render` use.
+    gen = copy.deepcopy(model.generator)
     disc = Discriminator(model.arch.num_classes, cfg.ndf, cfg.num_d, cfg.n_layers_d, cfg.norm_d)
     networks: dict[str, nn.Module] = {"sun": model.sun, "gen": gen, "disc": disc}
 
@@ -335,11 +371,11 @@ def train(cfg: Config, world: World) -> None:
     model.generator.eval().requires_grad_(False)
     log = Logger(cfg, world)
 
-    # Name all that training changes: it is saved, and restored when the same command runs again.
+    # Each object's state_dict() is saved, and restored on resume. If you add a network or an optimiser, add it here.
     state: dict[str, Any] = {"model": model, "gen": gen, "disc": disc, "log": log}
     guards = {}  # each is like a GradScaler, and it also skips a non-finite step
     for name, beta1 in (("sun", 0.9), ("gen", cfg.beta1), ("disc", 0.0)):
-        groups = [{"params": list(networks[name].parameters())}]  # in a group, so that a network may have no weights
+        groups = [{"params": list(networks[name].parameters())}]  # Adam takes an empty group: a flat model's sun
         optimizer = torch.optim.Adam(groups, betas=(beta1, 0.999), eps=cfg.eps, fused=True)
         guards[name] = StepGuard(optimizer, cfg, world)
         state[f"{name}_optimizer"] = optimizer
@@ -354,10 +390,12 @@ def train(cfg: Config, world: World) -> None:
         load = partial(training_batch, data=data, cfg=cfg, stage=stage)
         return batches(load, len(data.train), replace(cfg, steps=last), world, max(after, steps_done))
 
-    # DDP rehearses on this batch of two, which keeps a resume exact.
-    one_pair = data.reader.sample(data.train[0], (0, 0))
+    # DDP sums gradients in another order after its first backward. A throw-away pass on `example` gets that over
+    # with, so a resumed run rounds like an unbroken one.
+    one_pair = data.reader.sample(data.train[0], (0, 0))  # view 0 as both source and target
     example = Sample(*(tensor.to(world.device) for tensor in stacked([one_pair, one_pair])))
 
+    # Nothing trains yet: a stage's code runs only when the loop below asks for its next step.
     stages = []
     if steps_done < sun_steps:
         steps = stage_batches(1, after=0, last=min(sun_steps, cfg.steps))
@@ -390,10 +428,11 @@ def train_sun(sun: Uplifter, guard: StepGuard, steps: Steps, example: Sample, cf
             pair = Sample(*tensors)
             with world.autocast():
                 mpi = ddp_sun(pair.labels)
-            losses = accumulate(uplifting_losses(mpi, pair, sun.arch, cfg), logged, cfg, world)
+            by_pair = uplifting_losses(mpi, pair, sun.arch, cfg)
+            losses = accumulate(by_pair, logged, cfg, world)  # scalars; they are also added to `logged`
             guard.scale(losses["loss"]).backward()
 
-        logged["grad_norm"] = guard.step(step)
+        logged["grad_norm"] = guard.step(step)  # optimizer.step() and zero_grad()
         yield step, logged | {"lr": lr}
 
 
@@ -411,10 +450,14 @@ def train_gan(
     """Stage 2: the generator learns to paint the target view, from the source's labels and the source photo's style."""
     gen_guard = guards["gen"]
     disc_guard = guards["disc"]
-    gen_guard.skipped_in_a_row += guards["sun"].skipped_in_a_row  # a run of skipped steps goes on across the stages
+
+    # Carry over stage 1's count of consecutive non-finite steps, so that a divergence is still reported.
+    gen_guard.skipped_in_a_row += guards["sun"].skipped_in_a_row
     guards["sun"].skipped_in_a_row.zero_()
 
     sun: Any = model.sun.eval().requires_grad_(False)
+
+    # Inputs for DDP's throw-away pass. Only their shapes matter.
     with world.autocast():
         mpi = sun(example.labels)
     if cfg.compile:
@@ -430,6 +473,7 @@ def train_gan(
         disc_guard.optimizer.param_groups[0]["lr"] = cfg.disc_lr * lr_factor(cfg, step)
 
         logged: dict[str, Any] = {}
+        # Only the generator puts off its averaging. The discriminator's gradients are averaged in every micro-batch.
         for *tensors, noise in micro_batches(ddp_gen, batch, cfg.micro_batch):
             pair = Sample(*tensors)
             style_photo = pair.photo / 127.5 - 1  # (B, 3, H, W) in [-1, 1]
@@ -438,7 +482,8 @@ def train_gan(
                 fake = ddp_gen(sun(pair.labels), style_photo, noise, pair.camera, pair.t)
                 disc_outputs = ddp_disc(pair.target_labels.repeat(2, 1, 1), torch.cat([fake.photos, real]))
                 perceptual_loss = perceptual(fake.photos, real) if perceptual else None
-            losses = accumulate(gan_losses(fake, real, disc_outputs, perceptual_loss, cfg), logged, cfg, world)
+            by_pair = gan_losses(fake, real, disc_outputs, perceptual_loss, cfg)
+            losses = accumulate(by_pair, logged, cfg, world)
 
             # One forward serves both networks: `inputs` sends each loss only to its own network's weights.
             disc_guard.scale(losses["d_loss"]).backward(inputs=disc_guard.parameters, retain_graph=True)
@@ -446,7 +491,7 @@ def train_gan(
 
         logged["grad_norm"] = gen_guard.step(step)
         logged["d_grad_norm"] = disc_guard.step(step)
-        power_step(gen, disc)  # spectral norm's estimate follows the new weights
+        power_step(gen, disc)  # spectral norm iterates once a step, so that --micro-batch does not change it
         update_ema(model.generator, gen, step - (cfg.sun_steps or 0), cfg.ema, buffers=True)
         yield step, logged | {"lr": lr}
 
@@ -469,17 +514,17 @@ def accumulate(losses: dict[str, Tensor], totals: dict[str, Any], cfg: Config, w
 def prepare_training(cfg: Config, world: World) -> tuple[Config, SceneSet, GVS, Perceptual | None]:
     """Load the data, and build the model and the perceptual loss. The config comes back with its blanks filled in."""
     # Making the data can take long, so a batch that does not suit the ranks is refused first.
-    cfg.resolved(1, world.size).require_equal_passes(world.size, "the GAN")
+    cfg.resolved(1, world.size).require_equal_passes(world.size, "the GAN")  # 1 stands in for the number of scenes
 
     pretrained = None
     if cfg.pre_trained_sun:
-        # Once the run has saved, it no longer depends on the model that it came from.
+        # On a resume, read the run's own checkpoint, so that the pretrained file may be moved or deleted.
         source = cfg.run_dir if run_checkpoints(cfg.run_dir) else cfg.pre_trained_sun
         pretrained = load_model(source, parts=PARTS)
 
     perceptual = None
     if cfg.lambda_vgg and not cfg.stop_after_sun:
-        remedy = "give --perceptual-weights FILE or another --perceptual, or do without by --no_vgg_loss"
+        remedy = "give --perceptual-weights FILE or another --perceptual, or turn it off with --lambda-vgg 0"
         perceptual = load_perceptual(cfg.perceptual, cfg.perceptual_weights, remedy).to(world.device)
 
     data = load_scenes(cfg, world, pretrained.classes if pretrained else None)
@@ -544,6 +589,7 @@ def evaluate(cfg: EvaluateConfig, world: World) -> None:
 
 def main() -> None:
     """Read the command line, and run the command that it names (else `train`) on every rank."""
+    # OLD_FLAGS accepts the flag names of the original code. Your own copy can leave it out.
     command, cfg = parse([train, prepare, render, evaluate], PRESETS, OLD_FLAGS)
     launch(command, cfg)
 

@@ -9,7 +9,9 @@
 
 A spatial light modulator (SLM) delays laser light by a phase at each pixel. Some centimetres on, the light should form
 the photo in a region of interest (ROI). The network proposes the phase, a simulation carries the light to the ROI, and
-the loss compares it with the photo. So training needs photos, but no holograms. The manual is docs/holo.md.
+the loss compares it with the photo. So training needs photos, but no holograms. Light is a complex field, amplitude *
+exp(i phase). The recipe and the old flags are those of FlexMU (github.com/VML-lambda/FlexMU).
+The manual is docs/holo.md.
 """
 
 import math
@@ -51,27 +53,33 @@ from pipelines.holo.reconstruct import write_reconstructions
 
 # ----------------------------------------------------------------------------------------------------------------------
 # Settings
+#
+# Each field is a flag: option(default, help). A resumed run may change only those with free=True. Giving a flag clears
+# the one that its `unsets` names. `RunConfig` (common/config.py) adds --steps, --global-batch and the like.
 
-Squash = Literal["tanh", "flexmu", "identity"]  # how a network's output becomes radians
+# How a network's output x becomes radians. "tanh" is the field's name for a hard clip to [-pi, pi]. "flexmu" wraps
+# beta x into [-1, 1), and bends it with atanh by alpha.
+Squash = Literal["tanh", "flexmu", "identity"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Config(Display, FlexMUConfig):
-    """Each field is a flag. `Display` adds the optics, and `FlexMUConfig` the flags that every run has.
+    """The flags of `train`.
 
-    A resumed run may change only the `free` ones.
+    `Display` adds the optics: --slm and --roi in pixels (default: 1080p), --distance in cm, --channel and others.
+    `FlexMUConfig` is `RunConfig` plus --nominal-batch and two flags that count in epochs.
     """
 
     # Data
     data_dir: Path | None = option(None, "a folder of photos, DIV2K, or FlexMU's data YAML", free=True)
     builtin_data: bool = option(False, "use scikit-image's photos if there is no --data-dir", free=True)
     fit: Fitting = option("cover", FITTING)
-    picture: tuple[int, ...] | None = option(None, "rows and columns of a photo (default: the ROI's)", least=1)
+    picture: tuple[int, ...] | None = option(None, "rows and columns to fit photos to (default: the ROI)", least=1)
     zooms: tuple[float, ...] = option((1.0,), "enlargements of each photo to take random crops from", least=1, most=16)
-    any_channel: bool = option(False, "train on all three channels of the photos, as if each were --channel")
+    any_channel: bool = option(False, "take a random one of R, G and B as the target, at the light of --channel")
     flip_ud: float = option(0.5, "chance of turning a photo upside down", least=0, most=1)
     flip_lr: float = option(0.5, "chance of mirroring a photo", least=0, most=1)
-    val_images: int = option(100, "photos to validate on; up to a fifth are held out if there is no split", least=1)
+    val_images: int = option(100, "photos to validate on; with no validation split, at most 20% of the data", least=1)
     skip_unreadable: bool = option(False, "leave out damaged image files instead of stopping", free=True)
     cache: Literal["ram", "disk"] | None = option(None, "where decoded photos stay (default: ram if few)", free=True)
     cache_dir: Path | None = option(None, "folder for decoded photos (default: ~/.cache/quintet)", free=True)
@@ -79,11 +87,11 @@ class Config(Display, FlexMUConfig):
     # Network
     checkpoint: Path | None = option(None, "a model to fine-tune; its network replaces the one set here")
     model: Literal["holonet", "dprc", "nhvc", "unet", "ccnn", "residual", "carrier"] = option(
-        "holonet", "the kind of network; holonet is the paper's"
+        "holonet", "the network; holonet is the paper's, and carrier our own; docs/holo.md describes each"
     )
     width: int | None = option(None, "channels of a U-Net's first level (default: the model's)", least=1, most=256)
     depth: int | None = option(None, "levels of a U-Net (default: the model's)", least=1, most=12)
-    act_init: Squash | None = option(None, "activation on the phase at the target (default: the model's)")
+    act_init: Squash | None = option(None, "activation of the first network's phase (default: the model's)")
     act_init_alpha: float = option(0.1, "curvature of --act-init flexmu; at least 0.1 is used", least=0, most=0.9999)
     act_init_beta: float = option(0.318, "gain of --act-init flexmu")
     act_last: Squash | None = option(None, "activation on the phase at the SLM (default: the model's)")
@@ -92,19 +100,22 @@ class Config(Display, FlexMUConfig):
 
     # Loss and optimiser
     scale: float | None = option(
-        0.95, "factor on the light's amplitude in the loss; lower asks for a brighter picture, none fits it", least=0.01
+        0.95,
+        "s in (s amplitude - target)^2; a lower s asks for more light; --scale none fits s to each photo",
+        least=0.01,
     )
     global_batch: int = option(16, "photos per step over all ranks", least=1, most=2**20, unsets="batch_per_rank")
     lr: float = option(1e-4, "peak learning rate of Adam", least=0)
     lr_decay: Literal["plateau", "linear"] = option(
         "plateau", "learning-rate schedule: plateau falls when the loss stalls, linear over the last 60% of the run"
     )
-    patience: int = option(500, "epochs without a better loss, after which plateau takes 0.8 of the rate", least=0)
+    patience: int = option(500, "epochs with no better loss before plateau multiplies the rate by 0.8", least=0)
     beta2: float = option(0.999, "decay rate of Adam's second moment", least=0, most=0.999999)
     clip: float = option(10.0, "largest gradient norm; 0 does not clip", least=0)
 
 
-# FlexMU's recipe.
+# FlexMU's recipe. nominal_batch accumulates about 4 photos, so it acts only with --global-batch 1 or 2. And with the
+# default --patience, the learning rate does not fall within these 500 epochs.
 FULL_HD = {"epochs": 500, "nominal_batch": 4, "fit": "crop", "save_every": 1000}
 
 # Each is a --config, and lists only what differs from the defaults above.
@@ -113,7 +124,7 @@ PRESETS: dict[str, Mapping[str, Any]] = {
         "builtin_data": True,
         "slm": (24, 32),
         "roi": (18, 26),
-        "distance": 0.4,
+        "distance": 0.4,  # cm
         "zooms": (1, 1.5, 2, 3),
         "model": "carrier",
         "width": 4,
@@ -129,7 +140,7 @@ PRESETS: dict[str, Mapping[str, Any]] = {
     "demo": {  # minutes on a CPU
         "builtin_data": True,
         "slm": (128, 128),
-        "distance": 2,
+        "distance": 2,  # cm
         "zooms": (1, 1.2, 1.5, 2, 2.5, 4),
         "any_channel": True,
         "model": "carrier",
@@ -138,7 +149,7 @@ PRESETS: dict[str, Mapping[str, Any]] = {
         "lr": 3e-3,
         "lr_decay": "linear",
         "beta2": 0.99,
-        "clip": 0.01,
+        "clip": 0.01,  # the loss is small, and so are its gradients
         "procs": 1,
         "log_every": 100,
         "eval_every": 1000,
@@ -151,10 +162,17 @@ PRESETS: dict[str, Mapping[str, Any]] = {
 
 # ----------------------------------------------------------------------------------------------------------------------
 # The method: its network, batch and loss
+#
+# A rank is one process, usually with one GPU. `world` has this rank's device, and `world.size` counts the ranks.
+# DDP (DistributedDataParallel) averages their gradients.
 
 
 def build_network(arch: Architecture, cfg: Config) -> nn.Module:
-    """Any module that maps (target amplitude, propagator) to a phase. `cfg` is there for settings that you add."""
+    """Any module that maps (target amplitude, propagator) to a phase. `cfg` is there for settings that you add.
+
+    Ours has two networks. The first chooses a phase at the ROI (--act-init), that field is propagated back to the SLM,
+    and the second turns it into a phase alone (--act-last).
+    """
     return Generator(arch)
 
 
@@ -163,9 +181,10 @@ PARTS = Parts(Config, build_network)
 
 
 def training_batch(draw: Draw, photos: Photos, cfg: Config) -> Batch:
-    """This rank's (pixels,) for one step: uint8 (B, 1, *roi).
+    """This rank's (pixels,) for one step: uint8 (B, 1, *roi), where roi is (rows, columns).
 
-    Each crop has a random generator of its own in `draw.rngs`, so any split over the ranks sees the same batch.
+    `draw.items` are this rank's indices into the data set. Each has a random generator of its own in `draw.rngs`, so
+    any split over the ranks sees the same batch.
     """
     crops = []
     for item, uniform in zip(draw.items.tolist(), rand(draw.rngs, 5).tolist(), strict=True):
@@ -177,20 +196,20 @@ def training_batch(draw: Draw, photos: Photos, cfg: Config) -> Batch:
             crop = crop.flip(1)
         crops.append(crop)
     pixels = torch.stack(crops).unsqueeze(1)
-    return (centred(pixels, photos.roi),)  # black round a --picture that is smaller than the ROI
+    return (centred(pixels, photos.roi),)  # pads with black if --picture is smaller than the ROI
 
 
 def hologram_loss(
     net: Callable[..., Tensor], pixels: Tensor, propagator: Propagator, scale: float | None, world: World
 ) -> Tensor:
-    """The mean squared error of the amplitude that reaches the ROI, for each photo: (B,)."""
+    """mean((s |P(exp(i phase))| - target)^2) of each photo, where P propagates the light and s is `scale`: (B,)."""
     target = amplitude_of(pixels)  # (B, 1, *roi), the square root of the linear intensity
     with world.autocast():
         phase = net(target, propagator)  # (B, 1, *slm), float32
     field = propagator(unit_field(phase))  # exp(i phase), carried to the ROI: (B, 1, *roi), complex
     amplitude = field.abs()
-    gain = scale or fitted_scale(amplitude.detach(), target)
-    return (gain * amplitude - target).square().mean(dim=(1, 2, 3))
+    s = scale or fitted_scale(amplitude.detach(), target)  # a number, or (B, 1, 1, 1) by least squares
+    return (s * amplitude - target).square().mean(dim=(1, 2, 3))
 
 
 def learning_rate(cfg: Config, step: int) -> float:
@@ -218,12 +237,12 @@ def train(cfg: Config, world: World) -> None:
     net.to(world.device, memory_format=torch.channels_last)
     propagator = Propagator(optics, world.device)  # simulates the light; it has no weights
     optimizer = torch.optim.Adam(net.parameters(), cfg.lr, betas=(0.9, cfg.beta2), fused=True)
-    steps_per_epoch = math.ceil(len(photos) / cfg.global_batch)
+    steps_per_epoch = math.ceil(len(photos) / cfg.global_batch)  # each photo counts once for each zoom
     plateau = Plateau(optimizer, cfg.patience, steps_per_epoch, world)
     guard = StepGuard(optimizer, cfg, world)  # like a GradScaler, and it also clips and skips a non-finite step
     log = Logger(cfg, world)
 
-    # Name all that training changes: it is saved, and restored when the same command runs again.
+    # Each keyword's state_dict() is saved, and restored on resume. If you add a network or an optimiser, add it here.
     metadata = photos.metadata | model_metadata(net.arch, optics)
     checkpoints = Checkpoints(
         cfg, world, metadata, net=net, optimizer=optimizer, guard=guard, schedule=plateau, log=log
@@ -232,7 +251,8 @@ def train(cfg: Config, world: World) -> None:
     if steps_done >= cfg.steps:
         return
 
-    # DDP rehearses on this input, which keeps a resume exact. Leave `example` out if some parameters go unused.
+    # DDP sums gradients in another order after its first backward. A throw-away pass on `example` gets that over
+    # with, so a resumed run rounds like an unbroken one. Leave `example` out if some parameters get no gradient.
     white = torch.ones(1, 1, *optics.roi, device=world.device)
     model: Any = data_parallel(net, world, example=(white, propagator))
     if cfg.compile:
@@ -247,12 +267,13 @@ def train(cfg: Config, world: World) -> None:
 
             step_loss = torch.zeros((), device=world.device)
             for (pixels,) in micro_batches(model, batch, cfg.micro_batch):
-                losses = hologram_loss(model, pixels, propagator, cfg.scale, world)  # not `net`, or ranks drift apart
-                loss = losses.sum() * world.size / cfg.global_batch  # DDP divides by world.size
+                losses = hologram_loss(model, pixels, propagator, cfg.scale, world)  # plain `net` would skip DDP
+                # This part of the global batch's mean. DDP averages over the ranks, and world.size undoes that.
+                loss = losses.sum() * world.size / cfg.global_batch
                 guard.scale(loss).backward()
                 step_loss += loss.detach()
 
-            grad_norm = guard.step(step, max_norm=cfg.clip)
+            grad_norm = guard.step(step, max_norm=cfg.clip)  # optimizer.step() and zero_grad()
             if cfg.lr_decay == "plateau":
                 plateau.step(step, step_loss)
 
@@ -264,7 +285,7 @@ def train(cfg: Config, world: World) -> None:
                 log.image(step, "samples", cfg.preview_path(step))
 
             log.add(step, loss=step_loss, grad_norm=grad_norm, lr=lr, **scores)
-            checkpoints.save_if_due(step, score=scores.get("val_loss"))  # it also answers Ctrl-C and SLURM's signals
+            checkpoints.save_if_due(step, score=scores.get("val_loss"))  # after Ctrl-C or a signal, it saves and exits
 
 
 def prepare_training(cfg: Config, world: World) -> tuple[Config, Photos, Any, Optics]:
@@ -278,7 +299,7 @@ def prepare_training(cfg: Config, world: World) -> tuple[Config, Photos, Any, Op
 
     pretrained = None
     if cfg.checkpoint:
-        # Once the run has saved, it no longer depends on the model that it came from.
+        # On a resume, read the run's own checkpoint, so that the pretrained file may be moved or deleted.
         source = cfg.run_dir if run_checkpoints(cfg.run_dir) else cfg.checkpoint
         pretrained = load_model(source, parts=PARTS).net
         arch = pretrained.arch
@@ -300,7 +321,7 @@ def prepare_training(cfg: Config, world: World) -> tuple[Config, Photos, Any, Op
     if pretrained is not None:
         net.load_state_dict(pretrained.state_dict())
     if any(isinstance(module, SyncedBatchNorm) for module in net.modules()):
-        cfg.require_equal_passes(world.size)  # it talks to the other ranks in every micro-batch
+        cfg.require_equal_passes(world.size)  # synced batch norm hangs if ranks differ in micro-batches
     return cfg, photos, net, optics
 
 
@@ -320,8 +341,8 @@ def validate(
 
         amplitude = propagator(unit_field(phase)).abs()
         scores = score(amplitude, target)
-        gain = cfg.scale or scores["scale"]
-        loss = (gain * amplitude - target).square().mean()
+        s = cfg.scale or scores["scale"]
+        loss = (s * amplitude - target).square().mean()  # as in hologram_loss: change both
         return {"val_loss": loss.item(), "val_psnr": scores["psnr_amp"], "val_scale": scores["scale"]}
 
     rows = world.map_items(scores_of, range(len(photos.val.pixels)))  # the ranks share the work
@@ -349,6 +370,7 @@ def evaluate(cfg: EvaluateConfig, world: World) -> None:
 
 def main() -> None:
     """Read the command line, and run the command that it names (else `train`) on every rank."""
+    # OLD_FLAGS accepts the flag names of the original code. Your own copy can leave it out.
     command, cfg = parse([train, generate, reconstruct, evaluate], PRESETS, OLD_FLAGS)
     launch(command, cfg)
 

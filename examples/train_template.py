@@ -103,14 +103,14 @@ def train(cfg: Config, world: World) -> None:
     optimizer = torch.optim.AdamW(net.parameters(), cfg.lr, fused=True)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, cosine_decay)
 
-    # Name all that training changes: it is saved, and restored when the same command runs again.
+    # Each keyword's state_dict() is saved, and restored on resume. If you add a network or an optimiser, add it here.
     run = Run(cfg, world, folder.metadata, net=net, optimizer=optimizer, scheduler=scheduler)
     model = run.data_parallel(net)
 
     for step, micro_batches in run.batches(train_set):
         for images, labels in micro_batches:  # just one, unless --micro-batch splits the batch
             with world.autocast():
-                logits = model(images)  # not net(images), or the ranks drift apart
+                logits = model(images)  # plain net(images) would not average gradients over the ranks
             loss = F.cross_entropy(logits.float(), labels)  # the mean over these samples
             run.backward(loss)
             run.log(loss=loss)  # a tensor: .item() would make the host wait for the GPU
@@ -124,7 +124,7 @@ def train(cfg: Config, world: World) -> None:
             run.log(val_accuracy=fmean(correct))
             world.print(f"step {step}: validation accuracy {fmean(correct):.1%}")
 
-        run.save_if_due(highest="val_accuracy")  # in every step: it also answers Ctrl-C and SLURM's signals
+        run.save_if_due(highest="val_accuracy")  # in every step: after Ctrl-C or a signal, it saves and exits
 
 
 @torch.no_grad()

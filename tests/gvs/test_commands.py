@@ -162,7 +162,7 @@ def test_single_views_train_only_the_painter(jobs):
             Image.fromarray(values).save(jobs.folder / f"data/{kind}/{index}.png")
     torch.save(timm.create_model("resnet10t").state_dict(), jobs.folder / "net.pt")
     flags = (*SMOKE, "--data-dir", "data", "--steps", 2, "--lambda-vgg", 1, "--procs", 2, "--run-dir", "run")
-    jobs.start(*flags, "--perceptual", "no_such_net").fails(2, "no_such_net", "--no_vgg_loss")
+    jobs.start(*flags, "--perceptual", "no_such_net").fails(2, "no_such_net", "--lambda-vgg 0")
     jobs.start(*flags, "--perceptual", "resnet10t", "--perceptual-weights", "net.pt").succeeds()
     assert [(line["stage"], line["perceptual"] > 0) for line in metrics(jobs.folder / "run")] == [(2, True)] * 2
     assert "cannot move" in jobs.start(SCRIPT, "render", "data/labels/0.png", "--checkpoint", "run").succeeds().output

@@ -29,6 +29,7 @@ from torch import Tensor
 
 from common.checkpoints import Checkpoints
 from common.cli import parse
+from common.compiling import compiled
 from common.config import Options, RunConfig, flag, option
 from common.errors import InputError
 from common.guard import StepGuard
@@ -396,8 +397,7 @@ def train_combiner(cfg: Config, world: World) -> None:
     # DDP sums gradients in another order after its first backward. A throw-away pass on `example` gets that over
     # with, so a resumed run rounds like an unbroken one. Leave `example` out if some parameters get no gradient.
     model: Any = data_parallel(net, world, example=(q.mean[:1], row_features[:, :2], column_features[:, :2]))
-    if cfg.compile:
-        model = torch.compile(model)
+    model = compiled(model, cfg)  # with --compile
 
     with log.recording(steps_done):
         for step in seeded_steps(cfg, world, steps_done):
@@ -454,7 +454,8 @@ def train_combiner(cfg: Config, world: World) -> None:
                 log.image(step, "samples", preview)
 
             log.add(step, **losses, beta=shard.beta.clone(), grad_norm=grad_norm, **scores)
-            checkpoints.save_if_due(step)  # after Ctrl-C or a signal, it saves and exits
+            # A thread writes the file while training goes on. After Ctrl-C or a signal, this saves and exits.
+            checkpoints.save_if_due(step, wait=False)
     write_prior(current_prior(), cfg, world)
 
 
@@ -529,8 +530,7 @@ def train_latent(cfg: Config, world: World) -> None:
     # with, so a resumed run rounds like an unbroken one. Leave `example` out if some parameters get no gradient.
     x, _, noise = held_out.unvaried(range(1))
     model: Any = data_parallel(net, world, example=(x.to(world.device), noise.to(world.device)))
-    if cfg.compile:
-        model = torch.compile(model)
+    model = compiled(model, cfg)  # with --compile
 
     per_pixel = world.size / (cfg.global_batch * math.prod(cfg.tile))  # DDP divides by world.size
     with log.recording(steps_done):
@@ -558,7 +558,8 @@ def train_latent(cfg: Config, world: World) -> None:
                 log.image(step, "samples", cfg.preview_path(step))
 
             log.add(step, loss=step_terms.sum(), kl_bpp=step_terms[1] / math.log(2), grad_norm=grad_norm, **scores)
-            checkpoints.save_if_due(step)  # after Ctrl-C or a signal, it saves and exits
+            # A thread writes the file while training goes on. After Ctrl-C or a signal, this saves and exits.
+            checkpoints.save_if_due(step, wait=False)
     write_prior(current_prior(), cfg, world)
 
 

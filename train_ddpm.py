@@ -24,6 +24,7 @@ from torch import Tensor, nn
 from common.checkpoint_file import run_checkpoints
 from common.checkpoints import Checkpoints
 from common.cli import parse
+from common.compiling import compiled
 from common.config import RunConfig, option
 from common.errors import InputError, warn
 from common.guard import StepGuard
@@ -35,7 +36,7 @@ from common.world import World, data_parallel, micro_batches
 from data.image_sets import DataSpec, ImageData, ImageSet
 from models.ddpm.diffusion import Diffusion, Process, to_unit
 from models.ddpm.sampler import Network, Sampler
-from models.ddpm.unet import Architecture, UNet, levels_at
+from models.ddpm.unet import Architecture, UNet, best_layout, levels_at
 from models.ema import update_ema
 from pipelines.ddpm.apply import write_grid
 from pipelines.ddpm.checkpoint import Parts, load_model, model_metadata
@@ -233,7 +234,7 @@ def train(cfg: Config, world: World) -> None:
     if cfg.dry_run:
         return
 
-    net.to(world.device, memory_format=torch.channels_last)
+    net.to(world.device, memory_format=best_layout(world.device, cfg.compile))
     ema = copy.deepcopy(net).eval().requires_grad_(False)  # the moving average of the weights
     diffusion = Diffusion(process).to(world.device)  # the tables of `process`, which is T, schedule and prediction
     optimizer = torch.optim.AdamW(net.parameters(), betas=(0.9, cfg.beta2), weight_decay=cfg.weight_decay, fused=True)
@@ -252,8 +253,7 @@ def train(cfg: Config, world: World) -> None:
     blank_images = torch.zeros(2, *net.arch.image_shape, device=world.device)
     zeros = torch.zeros(2, dtype=torch.long, device=world.device)
     model: Any = data_parallel(net, world, example=(blank_images, zeros, zeros))  # x_t, t, labels
-    if cfg.compile:
-        model = torch.compile(model)
+    model = compiled(model, cfg)  # with --compile
 
     load = partial(training_batch, images=data.train, cfg=cfg, no_label=len(net.arch.classes))
     with log.recording(steps_done):
@@ -279,7 +279,8 @@ def train(cfg: Config, world: World) -> None:
                 log.image(step, "samples", cfg.preview_path(step))
 
             log.add(step, loss=step_loss, grad_norm=grad_norm, lr=lr, **scores)
-            checkpoints.save_if_due(step, score=scores.get("val_loss"))  # after Ctrl-C or a signal, it saves and exits
+            # A thread writes the file while training goes on. After Ctrl-C or a signal, this saves and exits.
+            checkpoints.save_if_due(step, score=scores.get("val_loss"), wait=False)
 
 
 def prepare_training(cfg: Config, world: World) -> tuple[Config, ImageData, Any, Process]:

@@ -28,6 +28,7 @@ from torch import Tensor
 from common.checkpoint_file import run_checkpoints
 from common.checkpoints import Checkpoints
 from common.cli import parse
+from common.compiling import compiled
 from common.config import RunConfig, option
 from common.errors import warn
 from common.guard import StepGuard
@@ -272,8 +273,7 @@ def train(cfg: Config, world: World) -> None:
     # with, so a resumed run rounds like an unbroken one. Leave `example` out if some parameters get no gradient.
     context, points, _, _ = data.train.batch([0], [generator("example")], count=2)
     model: Any = data_parallel(net, world, example=(context.to(world.device), points.to(world.device)))
-    if cfg.compile:
-        model = torch.compile(model)
+    model = compiled(model, cfg)  # with --compile
 
     load = partial(training_batch, samples=data.train, cfg=cfg)
     with log.recording(steps_done):
@@ -303,7 +303,8 @@ def train(cfg: Config, world: World) -> None:
                 log.image(step, "samples", cfg.preview_path(step))
 
             log.add(step, loss=step_loss, grad_norm=grad_norm, lr=lr, **scores)
-            checkpoints.save_if_due(step, score=scores.get("val_loss"))  # after Ctrl-C or a signal, it saves and exits
+            # A thread writes the file while training goes on. After Ctrl-C or a signal, this saves and exits.
+            checkpoints.save_if_due(step, score=scores.get("val_loss"), wait=False)
 
 
 def prepare_training(cfg: Config, world: World) -> tuple[Config, TrainingData, Net]:

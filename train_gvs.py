@@ -28,6 +28,7 @@ from torch import Tensor, nn
 from common.checkpoint_file import run_checkpoints
 from common.checkpoints import Checkpoints
 from common.cli import parse
+from common.compiling import compiled
 from common.config import RunConfig, option
 from common.errors import InputError, warn
 from common.guard import StepGuard
@@ -412,7 +413,8 @@ def train(cfg: Config, world: World) -> None:
                 log.image(step, "samples", cfg.preview_path(step))
 
             log.add(step, stage=stage, **values)
-            checkpoints.save_if_due(step)  # no score ranks a GAN's checkpoints, so there is no best.pt
+            # A thread writes the file while training goes on. After Ctrl-C or a signal, this saves and exits.
+            checkpoints.save_if_due(step, wait=False)  # no score ranks a GAN's checkpoints, so there is no best.pt
 
 
 def train_sun(sun: Uplifter, guard: StepGuard, steps: Steps, example: Sample, cfg: Config, world: World) -> Logs:
@@ -460,8 +462,7 @@ def train_gan(
     # Inputs for DDP's throw-away pass. Only their shapes matter.
     with world.autocast():
         mpi = sun(example.labels)
-    if cfg.compile:
-        sun = torch.compile(sun)
+    sun = compiled(sun, cfg)  # with --compile
     photos = example.photo / 255
     noise = torch.zeros(2, cfg.z_dim, device=world.device)
     ddp_gen = wrapped(gen, cfg, world, mpi, photos, noise, example.camera, example.t)
@@ -498,8 +499,7 @@ def train_gan(
 
 def wrapped(net: nn.Module, cfg: Config, world: World, *example: Any) -> Any:
     """`net` in DDP, and compiled if asked. Every training forward must go through the result, or ranks drift apart."""
-    parallel = data_parallel(net, world, example)
-    return torch.compile(parallel) if cfg.compile else parallel
+    return compiled(data_parallel(net, world, example), cfg)
 
 
 def accumulate(losses: dict[str, Tensor], totals: dict[str, Any], cfg: Config, world: World) -> dict[str, Tensor]:

@@ -27,6 +27,7 @@ from torch import Tensor, nn
 from common.checkpoint_file import run_checkpoints
 from common.checkpoints import Checkpoints
 from common.cli import parse
+from common.compiling import compiled
 from common.config import option
 from common.errors import InputError
 from common.guard import StepGuard
@@ -255,8 +256,7 @@ def train(cfg: Config, world: World) -> None:
     # with, so a resumed run rounds like an unbroken one. Leave `example` out if some parameters get no gradient.
     white = torch.ones(1, 1, *optics.roi, device=world.device)
     model: Any = data_parallel(net, world, example=(white, propagator))
-    if cfg.compile:
-        model = torch.compile(model)
+    model = compiled(model, cfg)  # with --compile
 
     load = partial(training_batch, photos=photos, cfg=cfg)
     with log.recording(steps_done):
@@ -285,7 +285,8 @@ def train(cfg: Config, world: World) -> None:
                 log.image(step, "samples", cfg.preview_path(step))
 
             log.add(step, loss=step_loss, grad_norm=grad_norm, lr=lr, **scores)
-            checkpoints.save_if_due(step, score=scores.get("val_loss"))  # after Ctrl-C or a signal, it saves and exits
+            # A thread writes the file while training goes on. After Ctrl-C or a signal, this saves and exits.
+            checkpoints.save_if_due(step, score=scores.get("val_loss"), wait=False)
 
 
 def prepare_training(cfg: Config, world: World) -> tuple[Config, Photos, Any, Optics]:

@@ -16,7 +16,7 @@ from common.world import World
 from models.ddpm.convert import to_diffusers
 from models.ddpm.diffusion import Diffusion, Process
 from models.ddpm.sampler import Sampler
-from models.ddpm.unet import Architecture, UNet
+from models.ddpm.unet import Architecture, UNet, best_layout
 from models.ema import update_ema
 from pipelines.ddpm.apply import draw_samples
 from train_ddpm import Config, denoising_loss
@@ -26,7 +26,7 @@ DEMO = Architecture(16, 1, (16, 32, 32), blocks=1, attention_levels=(), groups=4
 
 def our_step(arch: Architecture, pixels: Tensor, world: World) -> Callable[[], None]:
     """A function that takes one of train_ddpm.py's steps on these pixels."""
-    net = UNet(arch).to(world.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    net = UNet(arch).to(world.device, memory_format=best_layout(world.device))  # type: ignore[call-overload]
     ema = copy.deepcopy(net)
     diffusion = Diffusion(Process()).to(world.device)
     guard = StepGuard(torch.optim.AdamW(net.parameters(), 2e-4, fused=True), Config(), world)
@@ -77,7 +77,7 @@ def run(device: torch.device) -> Iterator[Row]:
         fastest = min(layouts, key=lambda label: sum(seconds[label]))
         yield speed_up(f"DDPM step with EMA, `{name}` network, batch {batch}", seconds, "ours", fastest)
 
-    net = UNet(DEMO).to(device, memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
+    net = UNet(DEMO).to(device, memory_format=best_layout(device)).eval()  # type: ignore[call-overload]
     process = Process(schedule="cosine", prediction="v")
     samplers = {"preview": Sampler(net, process), "1,000 ancestral steps": Sampler(net, process, "ancestral")}
     draws = {label: partial(draw_samples, sampler, DEMO, 0, world, range(16)) for label, sampler in samplers.items()}

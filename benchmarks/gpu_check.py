@@ -2,6 +2,8 @@
 
 The checks run side by side; then each speed is measured with the card to itself. With `--device cpu` all of it runs at
 the size of the smoke presets. `latent` is run_inr_compress.py's second model.
+
+Checks that have never passed on a GPU come first. The same command goes on where it stopped.
 """
 
 import argparse
@@ -23,9 +25,11 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from benchmarks.gpu_results import Results
 from benchmarks.measure import machine, probe
-from tests.conformance.scripts import SCRIPTS, Script
-from tests.jobs import Jobs, assert_identical, metrics, saved_steps, starts
+from common.checkpoint_file import write_checkpoint
+from tests.conformance.scripts import SCRIPTS, TEMPLATE, Script
+from tests.jobs import ROOT, Jobs, assert_identical, load_last, metrics, saved_steps, starts
 
 
 class Size(NamedTuple):
@@ -55,9 +59,18 @@ PAPER_SIZE = {
         "--config shapenet-cars --builtin-shapes 4 --n-val 1 --val-meshes 0 --val-resolution 24 --input-res 64",
         "--input-res 256 --global-batch 2",
     ),
+    "template": Size("--dropout 0", "--global-batch 128 --image-size 224 --width 64"),
+}
+OTHER_LEARNING_RATES = {
+    "run_inr_compress.py": "--centre-lr 0 --scale-lr 0",
+    "latent": "--muon-lr 0",
+    "train_gvs.py": "--gen-lr 0 --disc-lr 0",
 }
 THREADS = 2  # of each lane of checks
 LANE_GIB = 8  # of the card's memory
+GRADIENT_TOLERANCE = 0.03  # for each parameter; rounding that flips a ReLU moves a small one's gradient by a percent
+CUDA_GRAPHS = "--compile --compile-mode reduce-overhead"
+LAUNCH_BOUND = ("train_ddpm.py", "train_gvs.py")
 
 
 @dataclass(frozen=True)
@@ -72,6 +85,8 @@ class Runs:
     @property
     def described(self) -> Script:
         """What the conformance suite knows of this script."""
+        if self.script == "template":
+            return TEMPLATE
         return next(one for one in SCRIPTS if self.script == one.file or one.preset == f"{self.script}-smoke")
 
     def train(self, *flags: Any, name: str | None = None) -> Path:
@@ -80,6 +95,22 @@ class Runs:
         if name or not saved_steps(run):
             self.measure(run, "--steps", 3, "--global-batch", 2, "--log-every", 1, *flags)
         return run
+
+    def frozen(self, *flags: Any) -> Path:
+        """Like `train`, but all such runs take every step from the same weights: every learning rate is 0.
+
+        Otherwise Adam would turn rounding into different weights, and those into different gradients. The weights are
+        the plain run's last, since a layer that starts at zero passes no gradient on.
+        """
+        start = self.jobs.folder / "start.pt"
+        if not start.exists():
+            contents = load_last(self.train())
+            for state in contents["state"].values():
+                if "param_groups" in state:
+                    state["state"] = {}  # an optimiser's moments
+            write_checkpoint(start, contents | {"step": 0})
+        rates = ("--lr", 0, *OTHER_LEARNING_RATES.get(self.script, "").split())
+        return self.train("--branch-from", start.name, *rates, *flags)
 
     def measure(self, run: Path, *flags: Any, **options: Any) -> dict[str, float]:
         """Train at the paper's size, or on the CPU at the smoke preset's, and return what the probe saw."""
@@ -93,12 +124,53 @@ class Runs:
         return probe(self.jobs, self.described.file, *words, seconds=self.deadline - time(), **options)
 
 
-def follows(tolerance: float, flags: str, runs: Runs) -> str:
-    """A run with these flags has the losses of the plain fp32 run."""
-    ours, plain = ([line["loss"] for line in metrics(run)] for run in (runs.train(*flags.split()), runs.train()))
-    error = max(abs(a / b - 1) for a, b in zip(ours, plain, strict=True))
-    assert error <= tolerance, f"losses {ours}, against {plain}"
-    return f"losses within {error:.1e}"
+def loss_error(run: Path, plain: Path) -> float:
+    """The largest relative difference between two runs' losses."""
+    return max(abs(a["loss"] / b["loss"] - 1) for a, b in zip(metrics(run), metrics(plain), strict=True))
+
+
+def gradient_errors(run: Path, plain: Path) -> dict[str, float]:
+    """For every parameter, the relative difference between two runs' gradients.
+
+    They are read from Adam's first moment, which after a few steps is a weighted sum of those steps' gradients. A loss
+    alone would not do: a wrong backward kernel hardly moves it for hundreds of steps.
+    """
+    errors = {}
+    ours = load_last(run)["state"]
+    for name, state in load_last(plain)["state"].items():
+        if "param_groups" not in state:
+            continue
+        expected = {index: moments["exp_avg"].double() for index, moments in state["state"].items()}
+        assert ours[name]["state"].keys() == expected.keys(), f"other parameters of {name} have gradients"
+        values = sum(gradient.numel() for gradient in expected.values())
+        squares = sum(float(gradient.square().sum()) for gradient in expected.values())
+        for index, gradient in expected.items():
+            # Some gradients are 0 but for rounding, such as that of a bias before a norm.
+            floor = 1e-3 * (squares * gradient.numel() / values) ** 0.5
+            difference = ours[name]["state"][index]["exp_avg"].double() - gradient
+            errors[f"{name}'s parameter {index}, {tuple(gradient.shape)}"] = float(
+                difference.norm() / (gradient.norm() + floor)
+            )
+    return errors
+
+
+def follows(flags: str, runs: Runs, both: str = "") -> str:
+    """A run with these flags has the losses and the gradients of the plain fp32 run. Both runs get the flags `both`."""
+    run = runs.frozen(*both.split(), *flags.split())
+    plain = runs.frozen(*both.split())
+    loss = loss_error(run, plain)
+    assert loss <= 1e-3, f"the losses differ by {loss:.1e}"
+    errors = gradient_errors(run, plain)
+    wrong = [f"{name}: {error:.1e}" for name, error in errors.items() if not error <= GRADIENT_TOLERANCE]
+    assert not wrong, f"{len(wrong)} of {len(errors)} gradients differ, such as {'; '.join(wrong[:5])}"
+    return f"losses within {loss:.1e}, and all {len(errors)} gradients within {max(errors.values()):.1e}"
+
+
+def follows_in_bf16(runs: Runs) -> str:
+    """Only the losses: with three digits, a small parameter's gradient can be mostly rounding."""
+    loss = loss_error(runs.train("--precision", "bf16"), runs.train())
+    assert loss <= 5e-2, f"the losses differ by {loss:.1e}"
+    return f"losses within {loss:.1e}"
 
 
 def resumes(then: str, runs: Runs) -> str:
@@ -162,36 +234,51 @@ Checks = dict[str, Callable[[Runs], str]]
 Lane = tuple[str, Checks]  # a script, and checks that share its runs
 
 
-def lanes(scripts: list[str], device: str, compiles: bool) -> list[Lane]:
-    """The checks, in groups that can run side by side. The slowest come first."""
+def lanes(scripts: list[str], device: str, compiles: bool, results: Results) -> list[Lane]:
+    """The checks, in groups that can run side by side. Those that have never passed come first."""
     shared_card = "0,0" if device == "cuda" else "cpu"
-    kinds: list[Checks] = [{"--compile": partial(follows, 1e-3, "--compile")}] if compiles else []
-    kinds += [
+    kinds: list[Checks] = [
         {
-            "against the CPU": partial(follows, 1e-3, "--device cpu"),
-            "bf16": partial(follows, 5e-2, "--precision bf16"),
-            "two gloo ranks on one device": partial(follows, 1e-3, f"--device {shared_card} --procs 2"),
+            "against the CPU": partial(follows, "--device cpu"),
+            "two gloo ranks on one device": partial(follows, f"--device {shared_card} --procs 2"),
+            "bf16": follows_in_bf16,
         },
         {"resume": partial(resumes, ""), "resume on the CPU": partial(resumes, "--device cpu")},
         {"evaluate": scores_alike},
     ]
+    if compiles:
+        kinds.append({"--compile": partial(follows, "--compile")})
+        # With micro-batches, because a replayed graph could overwrite the gradients of the one before.
+        kinds.append({"CUDA graphs": partial(follows, CUDA_GRAPHS, both="--micro-batch 1")})
+
+    def has_ever_passed(lane: Lane) -> bool:
+        script, checks = lane
+        return all(results.has_ever_passed(script, name) for name in checks)
+
     own = [(script, checks) for checks in kinds for script in scripts]
-    return [*own, ("common", {"a process group of one rank": one_rank_group})]
+    return sorted([("common", {"a process group of one rank": one_rank_group}), *own], key=has_ever_passed)
 
 
-def passes(device: str, deadline: float, lane: Lane) -> bool:
-    """Run a lane's checks, and print a line for each."""
+def passes(device: str, deadline: float, results: Results, lane: Lane) -> bool:
+    """Run those of a lane's checks that have not passed yet, and print a line for each."""
     script, checks = lane
     failures = 0
     with tempfile.TemporaryDirectory() as folder, Jobs(Path(folder)) as jobs:
         for name, check in checks.items():
+            earlier = results.finding(script, name)
+            if earlier is not None:
+                print(f"ok      {script}, {name}: {earlier} (from before)", flush=True)
+                continue
             try:
-                print(f"ok      {script}, {name}: {check(Runs(jobs, script, device, deadline))}", flush=True)
+                finding = check(Runs(jobs, script, device, deadline))
             except Exception as error:  # one failure must not hide the rest
                 problem = f"{type(error).__name__}: {str(error)[-1500:]}"
-                problem = "out of time; name this script alone, or raise --minutes" if time() > deadline else problem
+                problem = "out of time; the same command goes on from here" if time() > deadline else problem
                 print(f"FAILED  {script}, {name}: {problem}", flush=True)
                 failures += 1
+            else:
+                results.add(script, name, finding)
+                print(f"ok      {script}, {name}: {finding}", flush=True)
     return not failures
 
 
@@ -203,21 +290,26 @@ def lanes_at_once(device: str) -> int:
     return max(count, 1)
 
 
-def check_all(scripts: list[str], device: str, compiles: bool, deadline: float) -> bool:
+def check_all(scripts: list[str], device: str, compiles: bool, deadline: float, results: Results) -> bool:
     """Run all checks and then all speeds. True if none failed."""
 
-    def timed(name: str, flags: str) -> list[Lane]:
+    def timed(name: str, flags: str, scripts: list[str] = scripts) -> list[Lane]:
         return [(script, {f"speed in {name}": partial(speed, flags, Path(turn.name))}) for script in scripts]
 
-    check = partial(passes, device, deadline)
+    check = partial(passes, device, deadline, results)
     with (
         ThreadPoolExecutor(len(scripts)) as compiler,
         ThreadPoolExecutor(lanes_at_once(device)) as pool,
         tempfile.NamedTemporaryFile() as turn,
     ):
         fcntl.flock(turn, fcntl.LOCK_EX)  # nothing is timed until the checks are done
-        compiled = compiler.map(check, timed("bf16, compiled", "--precision bf16 --compile") if compiles else [])
-        passed = list(pool.map(check, lanes(scripts, device, compiles)))
+        compiled_speeds = []
+        if compiles:
+            compiled_speeds += timed("bf16, compiled", "--precision bf16 --compile")
+            launch_bound = [script for script in scripts if script in LAUNCH_BOUND]
+            compiled_speeds += timed("bf16, CUDA graphs", f"--precision bf16 {CUDA_GRAPHS}", launch_bound)
+        compiled = compiler.map(check, compiled_speeds)
+        passed = list(pool.map(check, lanes(scripts, device, compiles, results)))
         fcntl.flock(turn, fcntl.LOCK_UN)
         passed += pool.map(check, timed("fp32", "") + timed("bf16", "--precision bf16"))
         return all([*compiled, *passed])
@@ -230,6 +322,9 @@ def main() -> None:
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--no-compile", action="store_true", help="leave out the checks that take minutes to compile")
     parser.add_argument("--minutes", type=float, default=8, help="what has not passed by then fails (default: 8)")
+    parser.add_argument(
+        "--results", type=Path, default=ROOT / "runs/gpu-check.json", help="what has passed; delete it to start again"
+    )
     arguments = parser.parse_args()
     start = time()
     scripts = arguments.scripts or list(PAPER_SIZE)
@@ -240,10 +335,12 @@ def main() -> None:
         parser.error(f"no script {min(unknown)!r}; choose from {', '.join(PAPER_SIZE)}")
     if device == "cuda" and not torch.cuda.device_count():
         parser.error("torch sees no GPU here; --device cpu runs the checks at small size")
-    print(machine(torch.device(device)), flush=True)
+    description = machine(torch.device(device))
+    print(description, flush=True)
+    results = Results(arguments.results, description)
 
     os.environ.setdefault("OMP_NUM_THREADS", str(THREADS if device == "cuda" else 1))
-    sys.exit(not check_all(scripts, device, compiles, start + 60 * arguments.minutes - 5))
+    sys.exit(not check_all(scripts, device, compiles, start + 60 * arguments.minutes - 5, results))
 
 
 if __name__ == "__main__":

@@ -4,9 +4,12 @@ import copy
 import itertools
 import tempfile
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 from benchmarks.measure import Row, interleaved, probe, speed_up
@@ -15,7 +18,9 @@ from common.devices import resolve_precision
 from common.errors import require
 from common.guard import StepGuard
 from common.world import World
-from data.gvs.scenes import Sample
+from data.gvs.classes import KNOWN
+from data.gvs.resized_cache import ResizedCache
+from data.gvs.scenes import Reader, Sample, Scene, Shot
 from models.gvs.architecture import Architecture
 from models.gvs.discriminator import Discriminator
 from models.gvs.layers import power_step
@@ -105,6 +110,28 @@ def gan_step(pair: Sample) -> Row:
     return speed_up(f"GAN step, {batch} x 256 x 256 in {world.precision}", seconds, "ours", "plain")
 
 
+def cityscapes_loader() -> Row:
+    """One process reads a pair for stage 2. The frames are made up, at Cityscapes' size."""
+    rng = np.random.default_rng(0)
+    blocks = rng.integers(7, 9, (32, 64), np.uint8).repeat(32, 0).repeat(32, 1)
+    maps = {"labels": blocks, "depth": blocks * np.uint16(256) + rng.integers(8, size=blocks.shape, dtype=np.uint16)}
+    for side in ("left", "right"):
+        maps[side] = 12 * blocks[..., None] + rng.integers(6, size=(*blocks.shape, 3), dtype=np.uint8)
+    with tempfile.TemporaryDirectory() as name:
+        files = {kind: f"{name}/{kind}.png" for kind in maps}
+        for kind, values in maps.items():
+            Image.fromarray(values).save(files[kind])
+        shots = (Shot(files["left"], files["labels"], files["depth"]), Shot(files["right"], None, None, (0.2, 0, 0)))
+        scene = Scene("made up", shots, encoding="cityscapes")
+
+        def read(cache: ResizedCache | None) -> None:
+            Reader(KNOWN["cityscapes"], (256, 512), cache=cache).sample(scene, (0, 1), depth=False)
+
+        variants = {"cached": partial(read, ResizedCache(Path(name, "cache"))), "decoding": partial(read, None)}
+        seconds = interleaved(variants, 10, torch.device("cpu"))
+    return speed_up("Reading a pair of 1024 x 2048 frames at 256 x 512", seconds, "cached", "decoding")
+
+
 def paper_size(device: torch.device) -> Row:
     """The whole command: a step of each stage, with their previews and a checkpoint."""
     flags = "--config carla --builtin-scenes 2 --test-scenes 1 --sun-steps 1 --steps 2 --global-batch 1 --lambda-vgg 0"
@@ -119,4 +146,5 @@ def run(device: torch.device) -> Iterator[Row]:
     pair = random_pair(1 if device.type == "cpu" else 8, device)
     yield from renderers(pair)
     yield gan_step(pair)
+    yield cityscapes_loader()
     yield paper_size(device)

@@ -3,7 +3,10 @@
 import copy
 import io
 import json
+import os
 import shutil
+import signal
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -16,13 +19,17 @@ import numpy as np
 import torch
 
 import train_ddpm
-from benchmarks.measure import Row, duration, probe, ratio
-from common.checkpoint_file import read_checkpoint, write_checkpoint
+from benchmarks.measure import Row, duration, probe, ratio, speed_up
+from common import background
+from common.checkpoint_file import read_checkpoint, step_files, write_checkpoint
+from common.checkpoints import Checkpoints
+from common.config import RunConfig
 from common.loader import batches
 from common.world import World
 from models.ddpm.diffusion import Diffusion
+from models.ddpm.unet import Architecture, UNet
 from models.ema import update_ema
-from tests.jobs import Jobs
+from tests.jobs import ROOT, Jobs
 
 SMOKE = ("train_ddpm.py", "--config", "smoke", "--device", "cpu")
 
@@ -73,6 +80,50 @@ def step_overhead(folder: Path) -> Row:
     return Row("DDPM demo step with all of `common/`", duration(ours), f"{duration(theirs)}, a bare loop", added)
 
 
+def save_stall(folder: Path) -> Row:
+    """How long `save_if_due` keeps the loop waiting, with the paper's CIFAR-10 network, its average and its Adam."""
+    net = UNet(Architecture())
+    optimizer = torch.optim.AdamW(net.parameters(), fused=True)
+    for parameter in net.parameters():
+        parameter.grad = torch.randn_like(parameter)
+    optimizer.step()
+    cfg = RunConfig(run_dir=folder / "saves", save_every=1)
+    checkpoints = Checkpoints(cfg, World(), {}, net=net, ema=copy.deepcopy(net), optimizer=optimizer)
+
+    seconds: dict[bool, list[float]] = {True: [], False: []}
+    with redirect_stderr(io.StringIO()):
+        for step, wait in enumerate([True, False] * 8, start=1):
+            start = time.perf_counter()
+            checkpoints.save_if_due(step, wait=wait)
+            seconds[wait].append(time.perf_counter() - start)
+            background.wait()  # training would go on meanwhile
+    waiting = seconds[True][1:]
+    ours = seconds[False][1:]
+    megabytes = step_files(checkpoints.folder)[0].stat().st_size / 1e6
+    name = f"Training held up by a save of {megabytes:.0f} MB"
+    return Row(
+        name, duration(ours), f"{duration(waiting)}, waiting for the write", f"{ratio(ours, waiting):.2f}x the time"
+    )
+
+
+def busy_machine(jobs: Jobs) -> Iterator[Row]:
+    """The hologram demo on every core, with OpenMP's own two ways to wait beside ours."""
+    policies = {"ours": {}, "spinning": {"GOMP_SPINCOUNT": "300000"}, "passive": {"OMP_WAIT_POLICY": "passive"}}
+    demo = ("train_holo.py", "--config", "demo", "--device", "cpu", "--run-dir", "holo")
+    for name, programs in (("an idle machine", 0), ("a machine with another busy program", 1)):
+        others = [jobs.start(sys.executable, "-c", "while True: pass") for _ in range(programs)]
+        seconds: dict[str, list[float]] = {policy: [] for policy in policies}
+        for policy in [*policies] * 3:
+            # A process of its own, since OpenMP reads these when torch is imported.
+            env = policies[policy] | {"PROBE": json.dumps({"last_step": 200, "timed": 170})}
+            jobs.start(sys.executable, ROOT / "benchmarks/probe.py", ROOT / demo[0], *demo[1:], env=env).succeeds()
+            seconds[policy].append(1 / json.loads((jobs.folder / "probe.json").read_text())["steps_per_second"])
+        for other in others:
+            os.kill(other.pid, signal.SIGKILL)
+        for baseline in ("spinning", "passive"):
+            yield speed_up(f"Hologram demo step on {name}", seconds, "ours", baseline)
+
+
 def late_resume(jobs: Jobs) -> Row:
     """The late run is the early one's checkpoint, renumbered, with a log of a million lines."""
     probe(jobs, *SMOKE, "--run-dir", "early", "--steps", 10)
@@ -103,5 +154,7 @@ def run(_device: torch.device) -> Iterator[Row]:
     """This benchmark's rows of the table."""
     with tempfile.TemporaryDirectory() as folder, Jobs(Path(folder)) as jobs:
         yield step_overhead(jobs.folder)
+        yield save_stall(jobs.folder)
+        yield from busy_machine(jobs)
         yield late_resume(jobs)
         yield more_steps(jobs)

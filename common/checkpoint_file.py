@@ -6,24 +6,27 @@ Version 1 is a `torch.save` of plain containers and tensors, so it loads with `w
     script            the name of the script that made it, such as train_ddpm; None or absent if that is not known
     step              optimiser steps done
     best              the best validation score so far, or None
+    milestones        the steps whose checkpoints --keep-every keeps; absent means none
     config            the resolved config
     facts             metadata that a resume must find unchanged, such as the architecture and a checksum of the data
     state             a state dict for each named object: bare networks, optimisers, ...
 """
 
+import io
 import pickle
 import re
 import sys
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import torch
 
 from common.errors import InputError, first_line, warn
 from common.files import atomic_write, must_exist
+from common.run_folder import moved_to
 
 FORMAT = "quintet"
 VERSION = 1
@@ -73,6 +76,17 @@ def open_checkpoint(path: Path) -> SavedCheckpoint:
     return SavedCheckpoint(path, script, contents["step"], contents["config"], contents["facts"], contents["state"])
 
 
+def newest_checkpoint(path: Path, flag: str) -> tuple[Path, Checkpoint]:
+    """A checkpoint file, or a run folder's newest, with its contents. `flag` is the one that gave `path`."""
+    must_exist(path, flag)
+    if not path.is_dir():
+        return path, read_checkpoint(path)
+    newest_first = sorted(run_checkpoints(path), key=lambda file: file.name == "best.pt")
+    if not newest_first:
+        raise InputError(f"{flag} {path} holds no checkpoint: give the folder of a run that has saved one")
+    return read_first_intact(newest_first)
+
+
 def write_checkpoint(path: Path, contents: Checkpoint) -> None:
     """Save `contents` under the format's name and version. A crash leaves what was at `path` before."""
     with atomic_write(path) as file:
@@ -98,16 +112,26 @@ def read_weights(path: Path) -> Any:
     try:
         with path.open("rb") as file:
             is_zip = file.read(2) == b"PK"  # torch wrote bare pickles before 1.6
+            file.seek(0)
+            return _verified_load(file, path, is_zip)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _verified_load(file: IO[bytes], path: Path, is_zip: bool) -> Any:
     try:
         if is_zip:
-            with zipfile.ZipFile(path) as archive:
+            if not any(name.endswith("/data.pkl") for name in zipfile.ZipFile(file).namelist()):
+                raise zipfile.BadZipFile("torch did not write this archive")  # it may be a whole data set
+            file.seek(0)
+            file = io.BytesIO(file.read())  # one pass over a slow file system serves the check and the load
+            with zipfile.ZipFile(file) as archive:
                 # No CRC covers the attributes, and torch reads nothing from an entry that they mark as a folder.
                 if archive.testzip() or any(entry.external_attr & FOLDER_ATTRIBUTE for entry in archive.infolist()):
                     raise zipfile.BadZipFile("a checksum is wrong")
+        file.seek(0)
         with torch.serialization.safe_globals(NUMPY_NUMBERS):
-            return torch.load(path, map_location="cpu", weights_only=True)
+            return torch.load(file, map_location="cpu", weights_only=True)
     except MemoryError:
         raise
     except pickle.UnpicklingError:
@@ -130,6 +154,9 @@ def read_checkpoint(path: Path) -> Checkpoint:
     contents = read_weights(path)
     if not is_checkpoint(contents, path):
         raise ForeignWeights(path, contents)
+    run_dir = run_of(path)
+    if run_dir is not None and "config" in contents:
+        contents["config"] = moved_to(run_dir, contents["config"])
     return contents
 
 
@@ -150,7 +177,12 @@ def check_script(made_by: str | None, checkpoint: object, script: str | None, al
 def step_files(folder: Path) -> list[Path]:
     """The numbered checkpoints in `folder`, newest first. Other files are none of our business."""
     files = [path for path in folder.glob("step_*.pt") if re.fullmatch(r"step_[0-9]+", path.stem)]
-    return sorted(files, key=lambda path: int(path.stem.removeprefix("step_")), reverse=True)
+    return sorted(files, key=step_of, reverse=True)
+
+
+def step_of(path: Path) -> int:
+    """The step in a numbered checkpoint's name."""
+    return int(path.stem.removeprefix("step_"))
 
 
 def read_first_intact(paths: list[Path]) -> tuple[Path, Checkpoint]:

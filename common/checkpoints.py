@@ -1,28 +1,32 @@
 """Resuming a run, and deciding when to save it."""
 
 import math
+import shutil
 import time
-from dataclasses import fields
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from common import signals
+from common import background, requeue, resuming, signals, status
 from common.checkpoint_file import (
     Checkpoint,
     check_script,
-    read_checkpoint,
+    newest_checkpoint,
     read_first_intact,
+    run_of,
     step_files,
+    step_of,
     write_checkpoint,
 )
-from common.config import RunConfig, convert, field_types, flag
-from common.errors import Failure, InputError, first_line, warn
-from common.files import PARTIAL, lock
+from common.config import RunConfig
+from common.errors import Failure, InputError, warn
+from common.files import PARTIAL, atomic_write, lock
 from common.guard import StepGuard
 from common.signals import Stopped
 from common.world import World
@@ -41,98 +45,27 @@ class Checkpoints:
         self.objects = objects
         self.folder = cfg.run_dir / "checkpoints"
         self.best: float | None = None
+        self.milestones: list[int] = []  # steps whose checkpoints are never deleted
         self._next_save = time.monotonic() + 60 * cfg.save_minutes
-        self._saved: Checkpoint | None = None  # read by rank 0 while it checks the folder
+        self._last_steps_vote: Callable[[], list[int]] | None = None
+
+    # ------------------------------------------------------------------------------------------------------------------
+    # Resuming
 
     def resume(self) -> int:
         """Take the run folder, restore its newest intact checkpoint, and return the steps done: 0 in a new run."""
-        path = self.world.from_main(self._claim_folder)
-        done = 0
-        if path is not None:
-            saved = self._saved or read_checkpoint(path)
-            self._saved = None  # frees its memory
-            self._restore(saved, path)
-            done = saved["step"]
-            self.best = saved["best"]
-            state = "is finished; more --steps extends it" if done >= self.cfg.steps else "resumes"
-            self.world.print(f"{self.cfg.run_dir} {state} (step {done} of {self.cfg.steps})")
+        background.wait()
+        found = self.world.from_main(self._claim_folder)  # only rank 0 reads the file
+        if found is not None:
+            done = self._go_on(*found)
+        elif self.cfg.branch_from is not None:
+            done = self._branch(*self.world.from_main(partial(self._read_parent, self.cfg.branch_from)))
+        else:
+            done = 0
         signals.defer()  # there is now work to save before stopping
         return done
 
-    def save_if_due(self, step: int, score: float | None = None, higher_is_better: bool = False) -> None:
-        """Call last in every step. The best `score` is kept as best.pt. A stop signal saves, then ends the run."""
-        # Signals and clocks differ between ranks, so they agree on both, in one message.
-        stop, overdue = self.world.max(signals.received(), time.monotonic() >= self._next_save)
-        regular = bool(stop or overdue or self.cfg.due(step, self.cfg.save_every))
-        best = False
-        if score is not None and self._is_best(score, higher_is_better):
-            best = True
-            self.best = float(score)
-        if regular or best:
-            self._save(step, regular, best, final=bool(stop) or step == self.cfg.steps)
-        if stop and step < self.cfg.steps:
-            raise Stopped(stop, f"; step {step} of {self.cfg.steps} is saved, and the same command resumes")
-
-    def _is_best(self, score: float, higher_is_better: bool) -> bool:
-        """NaN never is."""
-        if higher_is_better:
-            return score > (-math.inf if self.best is None else self.best)
-        return score < (math.inf if self.best is None else self.best)
-
-    def _save(self, step: int, regular: bool, best: bool, final: bool) -> None:
-        healthy = not any(item.skipped_in_a_row for item in self.objects.values() if isinstance(item, StepGuard))
-        if regular and not (healthy or final):
-            # These weights may be diverging, so the save waits for a step that succeeds.
-            regular = False
-            self._next_save = -math.inf
-            if not best:
-                return
-        self._check_weights(step)
-        state = {name: _state_of(item) for name, item in self.objects.items()}
-        contents = {
-            "script": self.world.script,
-            "step": step,
-            "best": self.best,
-            "config": self.cfg.to_dict(),
-            "facts": _without_numpy(self.facts),
-            "state": state,
-        }
-
-        def write() -> None:
-            if best:
-                write_checkpoint(self.folder / "best.pt", contents)
-            if regular:
-                path = self.folder / f"step_{step:08d}.pt"
-                write_checkpoint(path, contents)
-                _warn_if_unreadable(path)
-            if regular and healthy:
-                for old in step_files(self.folder)[self.cfg.keep :]:
-                    old.unlink()
-
-        self.world.from_main(write)
-        if regular:
-            self._next_save = time.monotonic() + 60 * self.cfg.save_minutes
-
-    def _check_weights(self, step: int) -> None:
-        """Refuse to save weights that are not finite, or not the same on every rank."""
-        for name, net in self.objects.items():
-            if not isinstance(net, nn.Module):
-                continue
-            # Whole numbers add up alike in any order, so ranks with other thread counts agree on this checksum.
-            checksum = sum(int(p.detach().flatten().contiguous().view(torch.uint8).sum()) for p in net.parameters())
-            finite = all(bool(tensor.isfinite().all()) for tensor in net.state_dict().values())
-            checksums, all_finite = zip(*self.world.gather((checksum, finite)), strict=True)
-            if not all(all_finite):
-                raise Failure(
-                    f"{name} has non-finite weights at step {step}; not saved. Earlier checkpoints are intact."
-                )
-            if len(set(checksums)) > 1:
-                raise Failure(
-                    f"the ranks hold different weights for {name} at step {step}; not saved. Every training forward"
-                    " must go through the DDP wrapper, and every rank must use the same learning rate."
-                )
-
-    def _claim_folder(self) -> Path | None:
+    def _claim_folder(self) -> tuple[Path, Checkpoint] | None:
         """Lock the run's folder, and return the checkpoint to resume from, if it has one."""
         self._lock = lock(self.cfg.run_dir / ".lock", wait_seconds=2)  # a killed job may still be leaving
         if self._lock is None:
@@ -142,44 +75,168 @@ class Checkpoints:
         candidates = [*step_files(self.folder), *self.folder.glob("best.pt")]
         if not candidates:
             return None
-        path, self._saved = read_first_intact(candidates)
-        check_script(self._saved.get("script"), path, self.world.script, self.cfg.made_by)
-        self._check_same_run(self._saved)
+        path, saved = read_first_intact(candidates)
+        check_script(saved.get("script"), path, self.world.script, self.cfg.made_by)
+        resuming.check_same_run(saved, self.cfg, self.facts)
         for damaged in candidates[: candidates.index(path)]:  # out of the count of files to keep, but not lost
             damaged.replace(damaged.with_suffix(".damaged"))
-        return path
+        return path, saved
 
-    def _check_same_run(self, saved: Checkpoint) -> None:
-        changes = []
-        for spec in fields(self.cfg):
-            stored = saved["config"].get(spec.name, spec.default)  # a setting newer than the file had its default
-            was = convert(stored, field_types(type(self.cfg))[spec.name], spec.name)
-            now = getattr(self.cfg, spec.name)
-            comparable = now.absolute() if isinstance(now, Path) else now
-            if was != comparable and not spec.metadata.get("free"):
-                changes.append(f"{flag(spec.name)} was {was}, is now {now}")
-        advice = f"Resume it with --config {self.cfg.run_dir / 'config.yaml'}"
-        if not changes:  # a changed setting usually changes the metadata too, and is the cause
-            advice = "Resume it with the data that it began with"
-            for name, now in self.facts.items():
-                was = saved["facts"].get(name, now)
-                if was != now:
-                    changes.append(f"{name} changed" if isinstance(now, dict) else f"{name} was {was}, is now {now}")
-        if changes:
-            problem = f"{self.cfg.run_dir} holds a different run: {'; '.join(changes)}"
-            raise InputError(f"{problem}. {advice}, or choose another --run-dir.")
+    def _go_on(self, path: Path, saved: Checkpoint) -> int:
+        resuming.restore(self.objects, saved, path, "choose another --run-dir")
+        done = saved["step"]
+        self.best = saved["best"]
+        self.milestones = saved.get("milestones", [])
+        state = "is finished; more --steps extends it" if done >= self.cfg.steps else "resumes"
+        self.world.print(f"{self.cfg.run_dir} {state} (step {done} of {self.cfg.steps})")
+        return done
 
-    def _restore(self, saved: Checkpoint, path: Path) -> None:
-        for name, item in self.objects.items():
-            try:
-                item.load_state_dict(saved["state"][name])
-            except (KeyError, RuntimeError, ValueError) as error:
-                if name in saved["state"] and not isinstance(item, nn.Module | torch.optim.Optimizer):
-                    raise  # from the script's own load_state_dict, whose author needs the traceback
-                problem = f"{path} does not fit this script's {name} ({first_line(error)})"
-                raise InputError(f"{problem}: choose another --run-dir") from None
-            if isinstance(item, torch.optim.Optimizer):
-                _match_layout(item)
+    def _read_parent(self, parent: Path) -> tuple[Path, Checkpoint]:
+        path, saved = newest_checkpoint(parent, "--branch-from")
+        check_script(saved.get("script"), path, self.world.script, self.cfg.made_by)
+        if saved["step"] >= self.cfg.steps:
+            raise InputError(f"{path} is at step {saved['step']}, and a branch counts on from there: give more --steps")
+        return path, saved
+
+    def _branch(self, path: Path, saved: Checkpoint) -> int:
+        """Start this run from another's checkpoint, and save at once, so that it never needs that file again."""
+        resuming.restore_branch(self.objects, saved, path, self.cfg)
+        changes = resuming.changed_settings(saved, self.cfg)
+        changes.pop("branch_from", None)
+        differences = resuming.describe_settings(changes) + resuming.describe_metadata(saved, self.facts)
+        self.world.print("; ".join([f"{self.cfg.run_dir} branches from {path} (step {saved['step']})", *differences]))
+
+        parent = run_of(path)
+        if self.world.is_main and parent is not None and (parent / "metrics.jsonl").is_file():
+            # The logger drops the lines beyond this step.
+            with (parent / "metrics.jsonl").open("rb") as log, atomic_write(self.cfg.run_dir / "metrics.jsonl") as own:
+                shutil.copyfileobj(log, own)
+        self._save(saved["step"], regular=True, best=False, final=True, wait=True)
+        return saved["step"]
+
+    # ------------------------------------------------------------------------------------------------------------------
+    # Saving
+
+    def save_if_due(
+        self, step: int, score: float | None = None, higher_is_better: bool = False, wait: bool = True
+    ) -> None:
+        """Call last in every step. The best `score` is kept as best.pt. A stop signal saves, then ends the run.
+
+        Without `wait`, the state is copied and a thread writes it while training goes on. A run's last save, and the
+        one before a stop, are always waited for.
+        """
+        background.check()
+        stop, overdue = self._agreed_stop_and_overdue()
+        is_milestone = self.cfg.keep_every is not None and step % self.cfg.keep_every == 0
+        if is_milestone:
+            self.milestones.append(step)
+        regular = bool(stop or overdue or is_milestone or self.cfg.due(step, self.cfg.save_every))
+        best = False
+        if score is not None and self._is_best(score, higher_is_better):
+            best = True
+            self.best = float(score)
+
+        final = bool(stop) or step == self.cfg.steps
+        if regular or best:
+            self._save(step, regular, best, final or is_milestone, wait or final)
+        if stop and step < self.cfg.steps:
+            raise Stopped(stop, f"; step {step} of {self.cfg.steps} is saved, and the same command resumes")
+        if self.world.runs_ahead and not final:
+            self._last_steps_vote = self.world.start_max(*self._own_stop_and_overdue())
+
+    def _own_stop_and_overdue(self) -> tuple[int, bool]:
+        return signals.received(), time.monotonic() >= self._next_save
+
+    def _agreed_stop_and_overdue(self) -> list[int]:
+        """Signals and clocks differ between ranks, so they agree on both, in one message.
+
+        Hosts that run ahead of their GPUs must not wait for each other, so they read the message of the step before.
+        """
+        if not self.world.runs_ahead:
+            return self.world.max(*self._own_stop_and_overdue())
+        return self._last_steps_vote() if self._last_steps_vote else [0, 0]
+
+    def _is_best(self, score: float, higher_is_better: bool) -> bool:
+        """NaN never is."""
+        if higher_is_better:
+            return score > (-math.inf if self.best is None else self.best)
+        return score < (math.inf if self.best is None else self.best)
+
+    def _save(self, step: int, regular: bool, best: bool, final: bool, wait: bool) -> None:
+        """Save as a numbered checkpoint if `regular`, and as best.pt if `best`. A `final` save cannot be put off."""
+        healthy = not any(item.skipped_in_a_row for item in self.objects.values() if isinstance(item, StepGuard))
+        if regular and not (healthy or final):
+            # These weights may be diverging, so the save waits for a step that succeeds.
+            regular = False
+            self._next_save = -math.inf
+            if not best:
+                return
+        self._check_ranks_agree(step)
+        contents = {
+            "script": self.world.script,
+            "step": step,
+            "best": self.best,
+            "milestones": self.milestones,
+            "config": self.cfg.to_dict(),
+            "facts": _without_numpy(self.facts),
+            "state": {name: _state_of(item) for name, item in self.objects.items()},
+        }
+        write = partial(self._write, regular=regular, best=best, prune=regular and healthy)
+
+        background.wait()  # files appear in the order of their steps, and only one snapshot takes up memory
+        if wait:
+            self.world.from_main(partial(write, contents))
+        elif self.world.is_main:
+            background.start(partial(write, background.snapshot(contents)))
+        if regular:
+            self._next_save = time.monotonic() + 60 * self.cfg.save_minutes
+            requeue.note_progress()
+
+    def _write(self, contents: Checkpoint, regular: bool, best: bool, prune: bool) -> None:
+        """Rank 0's part, which may run in a thread."""
+        step = contents["step"]
+        for name in self._networks():
+            tensors = [value for value in contents["state"][name].values() if isinstance(value, Tensor)]
+            if not all(bool(tensor.isfinite().all()) for tensor in tensors):
+                problem = f"{name} has non-finite weights at step {step}"
+                raise Failure(f"{problem}; not saved. Earlier checkpoints are intact.")
+
+        if best:
+            write_checkpoint(self.folder / "best.pt", contents)
+            status.note(f"saved step {step} as {self.folder / 'best.pt'}")
+        if regular:
+            path = self.folder / f"step_{step:08d}.pt"
+            write_checkpoint(path, contents)
+            status.note(f"saved {path}")
+            _warn_if_unreadable(path)
+        if prune:
+            for old in step_files(self.folder)[self.cfg.keep :]:
+                is_milestone = self.cfg.keep_every is not None and step_of(old) % self.cfg.keep_every == 0
+                if not is_milestone and step_of(old) not in contents["milestones"]:
+                    old.unlink()
+
+    def _networks(self) -> dict[str, nn.Module]:
+        return {name: item for name, item in self.objects.items() if isinstance(item, nn.Module)}
+
+    def _check_ranks_agree(self, step: int) -> None:
+        """Refuse to save weights that are not the same on every rank."""
+        if self.world.size == 1:
+            return
+        for name, net in self._networks().items():
+            checksum = int(sum(_checksum(parameter) for parameter in net.parameters()))
+            if len(set(self.world.gather(checksum))) > 1:
+                raise Failure(
+                    f"the ranks hold different weights for {name} at step {step}; not saved. Every training forward"
+                    " must go through the DDP wrapper, and every rank must use the same learning rate."
+                )
+
+
+def _checksum(parameter: Tensor) -> Tensor:
+    """The sum of its bits as integers. Those add up alike in any order, so ranks with other thread counts agree."""
+    values = parameter.detach()
+    if values.element_size() == 4:
+        return values.view(torch.int32).sum(dtype=torch.int32)  # it may wrap round
+    return values.flatten().contiguous().view(torch.uint8).sum()
 
 
 def _state_of(item: Any) -> Any:
@@ -200,11 +257,3 @@ def _warn_if_unreadable(path: Path) -> None:
             f"{path} cannot be resumed from, because it holds a {refused[0]}. Make every state_dict and the metadata"
             " tensors and plain values: numbers, strings, lists and dicts."
         )
-
-
-def _match_layout(optimizer: torch.optim.Optimizer) -> None:
-    """Fused kernels walk a parameter and its moments through memory in step, so both need the same strides."""
-    for parameter, state in optimizer.state.items():
-        for name, value in state.items():
-            if torch.is_tensor(value) and value.shape == parameter.shape and value.stride() != parameter.stride():
-                state[name] = torch.empty_like(parameter).copy_(value)

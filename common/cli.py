@@ -5,14 +5,17 @@ import os
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
+from common import run_folder
 from common.argument_parser import Command, build_parser, config_class, input_field
-from common.config import BOOLEANS, Options, convert, field_types, flag, without_none
+from common.checkpoint_file import run_checkpoints, run_of, step_files
+from common.config import BOOLEANS, Options, RunConfig, convert, field_types, flag, without_none
 from common.config_file import read_config_file
 from common.errors import InputError, did_you_mean, warn
+from common.files import must_exist
 from common.old_flags import OldFlags, Settings, Translate, unchanged
 
 OldNames = Mapping[str, str | None]
@@ -65,7 +68,12 @@ def _parse(
     source = from_flags.pop("config", None)
     if source is not None:  # the original may look for its config files in folders of its own
         source = own_translate({"config": source}, {})["config"]
-    from_config = dict(translate(_read_source(source, presets), {}))
+    parent = from_set.get("branch_from", from_flags.get("branch_from"))
+    if source is None and parent is not None:
+        from_config = _settings_of_parent(Path(parent).expanduser())
+    else:
+        from_config = dict(translate(_read_source(source, presets), {}))
+    config_name = Path(source).stem if source else "default"
 
     # A training config names a run. Given to another command, it says which run to use.
     training = config_class(commands[0])
@@ -73,7 +81,6 @@ def _parse(
     only_training = field_types(training).keys() - field_types(config).keys()
     if config is training or any(training_old_names.get(key, key) in only_training for key in from_config):
         if "run_dir" in field_types(training):  # no time stamp: the same command must find the same folder
-            config_name = Path(source).stem if source else "default"
             from_config.setdefault("run_dir", f"runs/{config_name}/{run_name}")
         if config is not training:
             from_config = _inherited(from_config, training, training_old_names, config, old_names)
@@ -82,7 +89,30 @@ def _parse(
     _apply(values, from_config, config, old_names, lambda key: f"{key} in {source}")
     _apply(values, translate(from_flags, values), config, old_names, flag)
     _apply(values, translate(from_set, values), config, old_names, lambda key: f"--set {key}")
-    return command, config(**values)
+    return command, _in_its_folder(config(**values), config_name)
+
+
+def _in_its_folder(cfg: Any, config_name: str) -> Options:
+    """The config, with the final name of its run's folder."""
+    if not isinstance(getattr(cfg, "run_dir", None), Path):
+        return cfg
+    settings = {spec.name: getattr(cfg, spec.name) for spec in fields(cfg)}
+    run_dir = run_folder.with_fields(cfg.run_dir, {"config": config_name} | settings)
+    if isinstance(cfg, RunConfig):
+        run_dir = run_folder.in_sweep(run_dir)
+        if cfg.branch_from is not None and not run_checkpoints(run_dir):
+            must_exist(cfg.branch_from, "--branch-from")
+    return cfg if run_dir == cfg.run_dir else replace(cfg, run_dir=run_dir)
+
+
+def _settings_of_parent(checkpoint: Path) -> dict[str, Any]:
+    """What a branch starts from, given no --config: its parent's config, less where and how that ran."""
+    parent = checkpoint if (checkpoint / "config.yaml").is_file() else run_of(checkpoint)
+    if parent is None or not (parent / "config.yaml").is_file():
+        must_exist(checkpoint, "--branch-from")
+        raise InputError(f"--branch-from {checkpoint} is not in a run folder, so give its --config too")
+    settings = _read_source(str(parent / "config.yaml"), {})
+    return {name: value for name, value in settings.items() if name not in ("run_dir", "device", "procs", "profile")}
 
 
 def _pick_command(words: list[str], commands: Mapping[str, Command]) -> tuple[Command, list[str]]:
@@ -177,7 +207,12 @@ def _read_source(source: str | None, presets: Mapping[str, Settings]) -> dict[st
     if not source or not os.path.exists(source):  # noqa: PTH110 (Path.exists raises on an over-long name)
         hint = did_you_mean(source, presets)
         raise InputError(f"--config {source}{hint} is neither a file nor a preset ({', '.join(presets)})")
-    return read_config_file(Path(source))
+    path = Path(source)
+    settings = read_config_file(path)
+    # A run's own config.yaml means the run that it lies in, even if the folder was copied or moved.
+    if path.name == "config.yaml" and ((path.parent / "run.json").is_file() or step_files(path.parent / "checkpoints")):
+        return run_folder.moved_to(path.parent, settings)
+    return settings
 
 
 def _inherited(

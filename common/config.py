@@ -47,14 +47,18 @@ class Options:
     """What every command takes."""
 
     seed: int = option(0, "seed of every random draw")
-    device: str = option("auto", "where to run: auto, cpu, cuda, or GPU indices such as 0,1", free=True)
-    procs: int | None = option(None, "ranks to start (default: one per GPU, else one)", least=1, most=256, free=True)
+    device: str = option("auto", "where to run: auto, cpu, cuda, mps, or GPU indices such as 0,1", free=True)
+    procs: int | None = option(
+        None, "ranks to start (default: one per GPU that the batch can feed)", least=1, most=256, free=True
+    )
     precision: Literal["auto", "fp32", "bf16", "fp16"] = option(
         "auto", "precision of the networks; auto is bf16 on a GPU (fp16 on an old one), fp32 on CPU", free=True
     )
     compile: bool = option(False, "torch.compile the networks", free=True)
     deterministic: bool = option(False, "use only repeatable CUDA kernels, for a bit-exact resume on GPUs", free=True)
-    timeout: int = option(1800, "seconds that a rank waits for the others", least=1, most=10**7, free=True)
+    timeout: int = option(
+        1800, "seconds that a rank waits for the others in a training step", least=1, most=10**7, free=True
+    )
     made_by: str | None = option(
         None, "also take checkpoints of the script with this name, as after a rename", free=True
     )
@@ -75,6 +79,10 @@ class Options:
             _check_range(spec, value)
             object.__setattr__(self, spec.name, value)
 
+    def most_ranks(self) -> int | None:
+        """How many ranks the command can keep busy, if there is a limit."""
+        return None
+
     def to_dict(self) -> dict[str, Any]:
         """Plain values that YAML, JSON and a weights-only checkpoint can hold. Paths become absolute."""
         return {name: _plain(value) for name, value in asdict(self).items()}
@@ -84,7 +92,8 @@ class Options:
 class RunConfig(Options):
     """What every `train` takes."""
 
-    run_dir: Path = option(Path("runs/run"), "the run's folder; the same command resumes", free=True)
+    run_dir: Path = option(Path("runs/run"), "the run's folder, which may have fields: runs/{lr}-{seed}", free=True)
+    branch_from: Path | None = option(None, "another run's checkpoint to go on from, with its optimiser and step")
     steps: int = option(100_000, "optimiser steps; more extends a finished run", least=1, free=True, unsets="epochs")
     epochs: float | None = option(None, "passes over the data, instead of --steps", least=1e-6, free=True)
     global_batch: int = option(128, "samples per step over all ranks", least=1, most=2**20, unsets="batch_per_rank")
@@ -96,8 +105,22 @@ class RunConfig(Options):
     save_every: int = option(5000, "steps between checkpoints", least=1, free=True)
     save_minutes: float = option(30.0, "also save when the last checkpoint is this old", least=0, free=True)
     keep: int = option(3, "checkpoints to keep, besides best.pt", least=2, free=True)
+    keep_every: int | None = option(None, "steps between milestones, which are never deleted", least=1, free=True)
+    compile_mode: Literal["default", "reduce-overhead", "max-autotune"] = option(
+        "default", "torch.compile's mode for --compile; the last two replay CUDA graphs", free=True
+    )
+    profile: bool = option(False, "trace a few steps with torch's profiler, and print the top operations", free=True)
     wandb: bool = option(False, "log to Weights & Biases", free=True)
     tensorboard: bool = option(False, "log to TensorBoard", free=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.compile_mode != "default" and not self.compile:
+            raise InputError(f"--compile-mode {self.compile_mode} needs --compile")
+
+    def most_ranks(self) -> int | None:
+        """Each rank needs a sample in every step."""
+        return None if self.batch_per_rank else self.global_batch
 
     def resolved(self, items: int, ranks: int) -> Self:
         """This config with its budget in steps and its batch global, for a training set of `items`."""

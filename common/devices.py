@@ -1,6 +1,7 @@
 """Choosing a rank's device and precision, and setting torch up for them."""
 
 import ctypes
+import importlib
 import os
 import platform
 import re
@@ -18,12 +19,16 @@ M_MMAP_THRESHOLD = -3
 
 
 def requested_gpus(device: str) -> list[int]:
-    """The GPUs that --device asks for; none means the CPU. Does not initialise CUDA."""
+    """The CUDA GPUs that --device asks for; none for the CPU and for mps. Does not initialise CUDA."""
     device = device.strip().lower()
     if device == "cpu":
         return []
+    if device == "mps":
+        if not torch.backends.mps.is_available():
+            raise InputError("--device mps: this torch has no Metal device. Use --device cpu.")
+        return []
     if device not in ("auto", "cuda") and not re.fullmatch(r"(cuda:)?[0-9]{1,4}( *, *[0-9]{1,4})*", device):
-        raise InputError(f"--device must be auto, cpu, cuda, or GPU indices such as 0,1, not {device!r}")
+        raise InputError(f"--device must be auto, cpu, cuda, mps, or GPU indices such as 0,1, not {device!r}")
     visible = torch.cuda.device_count()
     gpus = [int(index) for index in re.findall(r"[0-9]+", device)] or list(range(visible))
     if device != "auto" and (not gpus or max(gpus) >= visible):
@@ -49,23 +54,45 @@ def resolve_precision(precision: str, device: torch.device) -> str:
     return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
 
 
+def allowed_cores() -> list[int]:
+    """The cores that this process may run on."""
+    return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
+
+
 def configure_torch(cfg: Options, device: torch.device, local_ranks: int) -> None:
-    """Set this rank's threads and its GPU's switches. `local_ranks` ranks share the machine."""
+    """Set this rank's threads and its GPU's switches. `local_ranks` ranks share this rank's cores."""
     threads = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()  # OpenMP allows a list
     if threads:
         torch.set_num_threads(max(int(threads), 1) if threads.isdecimal() else 1)
     elif local_ranks > 1:  # ranks that each take every core are about three times slower
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        torch.set_num_threads(max(cores // local_ranks, 1))
+        torch.set_num_threads(max(len(allowed_cores()) // local_ranks, 1))
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.backends.cudnn.benchmark = not cfg.deterministic
         torch.backends.cudnn.allow_tf32 = cfg.precision != "fp32"  # fp32 means fp32
     else:
         keep_freed_memory()
+    if cfg.compile:
+        # A compiled backward may overwrite what its forward saved, and then a GAN cannot call it a second time.
+        importlib.import_module("torch._functorch.config").donated_buffer = False  # type: ignore[attr-defined]
     if cfg.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
+
+
+@contextmanager
+def full_fp32(device: torch.device) -> Iterator[None]:
+    """No autocast and no TF32 in here. With their few digits, a score such as FID would depend on the card."""
+    convolutions = torch.backends.cudnn.allow_tf32
+    products = torch.get_float32_matmul_precision()
+    torch.backends.cudnn.allow_tf32 = False
+    torch.set_float32_matmul_precision("highest")
+    try:
+        with torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        torch.backends.cudnn.allow_tf32 = convolutions
+        torch.set_float32_matmul_precision(products)
 
 
 @contextmanager

@@ -8,12 +8,15 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import IO, Any
 
 from common.errors import Failure, InputError, warn
 
 PARTIAL = ".partial"  # the suffix of a file that is still being written
+
+_written: ContextVar[list[Path] | None] = ContextVar("written", default=None)
 
 
 def must_exist(path: Path, flag: str = "") -> None:
@@ -59,9 +62,23 @@ def atomic_write(path: Path, durable: bool = True) -> Iterator[IO[bytes]]:
             partial.replace(path)
         if durable:
             _sync_folder(path.parent)
+        written = _written.get()
+        if written is not None:
+            written.append(path)
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+@contextmanager
+def recording_writes() -> Iterator[list[Path]]:
+    """Yield a list that gets the path of each file that `atomic_write` finishes meanwhile."""
+    written: list[Path] = []
+    token = _written.set(written)
+    try:
+        yield written
+    finally:
+        _written.reset(token)
 
 
 def _sync_folder(folder: Path) -> None:
@@ -89,17 +106,24 @@ def lock(path: Path, wait_seconds: float) -> IO[bytes] | None:
     make_folder(path.parent)
     with write_errors(path):
         file = path.open("ab")
+    try:
+        if not try_lock(file, wait_seconds):
+            file.close()
+            return None
+    except OSError:
+        warn(f"the file system of {path.parent} has no locks: nothing keeps a second job out of it")
+    return file
+
+
+def try_lock(file: IO[bytes], wait_seconds: float) -> bool:
+    """Whether the system's lock on `file` could be had in time. Raises an OSError if the file system has none."""
     deadline = time.monotonic() + wait_seconds
     while True:
         try:
             # Unlike flock, lockf is not inherited by forked loader workers, which may outlive a killed rank.
             fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return file
+            return True
         except (BlockingIOError, PermissionError):
             if time.monotonic() > deadline:
-                file.close()
-                return None
+                return False
             time.sleep(0.1)
-        except OSError:
-            warn(f"the file system of {path.parent} has no locks: nothing keeps a second job out of it")
-            return file

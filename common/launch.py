@@ -3,7 +3,6 @@
 import gc
 import inspect
 import io
-import math
 import os
 import socket
 import sys
@@ -20,17 +19,25 @@ import torch
 import torch.distributed as dist
 import torch.distributed.nn  # before any group exists, or its default arguments keep that group alive for ever
 
-from common import debugger, signals, slurm
+from common import background, debugger, requeue, signals, slurm
 from common.cli import Command, Settings, parse
-from common.config import Options
-from common.devices import configure_torch, gpu_of_rank, patient_threads, requested_gpus, resolve_precision
+from common.config import Options, RunConfig
+from common.devices import (
+    allowed_cores,
+    configure_torch,
+    gpu_of_rank,
+    patient_threads,
+    requested_gpus,
+    resolve_precision,
+)
 from common.errors import Failure, InputError, first_line, warn
+from common.rendezvous import JOIN_SECONDS as JOIN_SECONDS
+from common.rendezvous import Seat, choose_network, meet
 from common.seeding import seed_all
 from common.signals import Stopped
 from common.spawn import spawn
-from common.world import World
-
-JOIN_SECONDS = 300  # ranks that have not met by then never will
+from common.spinning import spin_only_when_idle
+from common.world import World, end_patient_group, start_patient_group
 
 
 @dataclass(frozen=True)
@@ -66,6 +73,10 @@ def launch(command: Command, cfg: Options) -> None:
         if placement is not None:
             _run_rank(command, cfg, gpus, placement)
             return
+        most_ranks = cfg.most_ranks()
+        if not cfg.procs and most_ranks is not None and most_ranks < len(gpus):
+            print(f"using {most_ranks} of {len(gpus)} GPUs: each needs a sample of the --global-batch", flush=True)
+            gpus = gpus[:most_ranks]
         procs = cfg.procs or max(len(gpus), 1)
         gpu_of_rank(gpus, procs - 1)  # too many ranks: say so before starting any
         if int(os.environ.get("SLURM_JOB_NUM_NODES", 1)) > 1 and "SLURM_STEP_ID" not in os.environ:
@@ -93,9 +104,8 @@ def external_placement() -> Placement | None:
             return Placement(rank, size, local_rank, int(env.get("LOCAL_WORLD_SIZE", size)), "env://")
         if tasks > 1:
             host, port = slurm.meeting_point()
-            per_node = math.ceil(tasks / int(env["SLURM_STEP_NUM_NODES"]))
             url = f"tcp://{host}:{port}"
-            return Placement(int(env["SLURM_PROCID"]), tasks, int(env["SLURM_LOCALID"]), per_node, url)
+            return Placement(int(env["SLURM_PROCID"]), tasks, int(env["SLURM_LOCALID"]), slurm.tasks_on_node(), url)
     except (KeyError, ValueError) as error:
         raise InputError(f"the launcher's environment variables are incomplete or not numbers ({error})") from None
     return None
@@ -107,6 +117,7 @@ def _run_local_rank(command: Command, cfg: Options, gpus: list[int], procs: int,
 
 def _run_rank(command: Command, cfg: Options, gpus: list[int], placement: Placement) -> None:
     store = None
+    seats = [Seat(socket.gethostname(), allowed_cores())]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a file's name need not fit the terminal's encoding
     try:
@@ -114,11 +125,13 @@ def _run_rank(command: Command, cfg: Options, gpus: list[int], placement: Placem
         if "TORCHELASTIC_RUN_ID" in os.environ:
             _exit_with_torchrun()
         if placement.size > 1:
-            store = _meet(placement, cfg.timeout)
+            store, seats = meet(placement.url, placement.rank, placement.size, cfg.timeout)
+            requeue.install(store)
             debugger.install(store, placement.rank)
-        world = _join(cfg, gpus, placement, store)
+        world = _join(cfg, gpus, placement, store, seats)
         command(cfg, replace(world, script=_script_of(command)))
         signals.defer()  # the work is done, so a late signal has nothing to stop or requeue
+        background.wait()
         if store is not None:
             _leave()
     except (Exception, Stopped) as error:
@@ -126,7 +139,10 @@ def _run_rank(command: Command, cfg: Options, gpus: list[int], placement: Placem
         if placement.size == 1 and not isinstance(error, Failure | Stopped):
             raise  # a bug in the script: as in any program, Python shows it and a debugger can catch it
         # No collective from here on: the other ranks may be anywhere.
-        _exit(_report(error) if store is None else _report_once(error, store, placement.rank))
+        is_training = isinstance(cfg, RunConfig)
+        with suppress(Exception):
+            background.wait()  # a checkpoint from before the error is worth finishing
+        _exit(_report(error, is_training) if store is None else _report_once(error, store, placement.rank, is_training))
 
 
 def _script_of(command: Any) -> str | None:
@@ -148,56 +164,61 @@ def _exit_with_torchrun() -> None:
             raise Failure("torchrun has ended, so this rank ends too") from None
 
 
-def _meet(placement: Placement, timeout: int) -> dist.Store:
-    """Wait for all ranks, and return the key-value store that they share."""
-    wait = timedelta(seconds=min(timeout, JOIN_SECONDS))
-    try:
-        store, _, _ = next(dist.rendezvous(placement.url, placement.rank, placement.size, timeout=wait))
-    except (RuntimeError, ValueError) as error:
-        raise Failure(
-            f"rank {placement.rank} of {placement.size} could not meet the others ({first_line(error)}). Check that all"
-            " were started, and that they can reach MASTER_ADDR and MASTER_PORT."
-        ) from None
-    # torchrun keeps its store when it restarts the ranks.
-    return dist.PrefixStore(f"quintet{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-
-
-def _join(cfg: Options, gpus: list[int], placement: Placement, store: dist.Store | None) -> World:
+def _join(cfg: Options, gpus: list[int], placement: Placement, store: dist.Store | None, seats: list[Seat]) -> World:
     """Take this rank's device, and start the process group."""
     # srun --gpus-per-task=1 shows each task only its own GPU, as number 0.
-    bound = len(gpus) == 1 and slurm.step_tasks() > 1 and "TORCHELASTIC_RUN_ID" not in os.environ
+    is_srun_task = slurm.step_tasks() > 1 and "TORCHELASTIC_RUN_ID" not in os.environ
+    bound = is_srun_task and len(gpus) == 1
+    if is_srun_task and not bound:
+        gpu_of_rank(gpus, slurm.tasks_on_node() - 1)  # too many tasks: all say so, and none waits for the others
     device = gpu_of_rank(gpus, 0 if bound else placement.local_rank)
-    configure_torch(cfg, device, placement.local_size)
+    if cfg.device.strip().lower() == "mps":
+        if placement.size > 1:
+            raise InputError("--device mps takes one rank: leave out --procs")
+        device = torch.device("mps")
+    configure_torch(cfg, device, sum(seats[placement.rank].shares_cores_with(seat) for seat in seats))
+    if device.type == "cpu":
+        spin_only_when_idle()
     world = World(placement.rank, placement.size, device, resolve_precision(cfg.precision, device))
-    if store is not None:
-        if world.is_main and placement.local_size < len(gpus):
-            warn(f"{len(gpus)} GPUs are visible on this node, but only {placement.local_size} of them get a rank")
-        nccl = bool(gpus) and len(set(gpus)) == len(gpus)  # only gloo lets ranks share a card: --device 0,0
-        backend = "cpu:gloo,cuda:nccl" if nccl else "gloo"
-        wait = timedelta(seconds=cfg.timeout)
+    if store is None:
+        return world
+
+    if world.is_main and placement.local_size < len(gpus):
+        warn(f"{len(gpus)} GPUs are visible on this node, but only {placement.local_size} of them get a rank")
+    choose_network(seats, world.rank)
+    nccl = bool(gpus) and len(set(gpus)) == len(gpus)  # only gloo lets ranks share a card: --device 0,0
+    backend = "cpu:gloo,cuda:nccl" if nccl else "gloo"
+    wait = timedelta(seconds=cfg.timeout)
+    try:
         with nullcontext() if gpus else patient_threads():
             dist.init_process_group(backend, store=store, rank=world.rank, world_size=world.size, timeout=wait)
-        if bound:
-            cards = world.gather(str(torch.cuda.get_device_properties(device).uuid))
-            if len(set(cards)) < world.size:
-                raise InputError("several tasks got the same GPU: ask SLURM for as many GPUs as tasks on each node")
+            start_patient_group()
+    except RuntimeError as error:
+        raise Failure(
+            f"rank {world.rank} met the others, but cannot connect to them ({first_line(error)}). Set"
+            " GLOO_SOCKET_IFNAME to the network interface that joins the nodes."
+        ) from None
+    if bound:
+        cards = world.gather(str(torch.cuda.get_device_properties(device).uuid))
+        if len(set(cards)) < world.size:
+            raise InputError("several tasks got the same GPU: ask SLURM for as many GPUs as tasks on each node")
     return world
 
 
 def _leave() -> None:
     """Gloo's threads end only once nothing refers to the group. One that outlives Python can abort the process."""
     gc.collect()  # a finished command's DDP model may sit in a reference cycle
-    dist.all_reduce(torch.zeros(1))  # rank 0 may host the store, so it must not leave early
+    end_patient_group()  # rank 0 may host the store, so it must not leave early
     dist.destroy_process_group()
 
 
-def _report(error: BaseException) -> int:
+def _report(error: BaseException, is_training: bool = False) -> int:
     """Tell the user, requeue the job if that is what the signal meant, and return the exit status."""
     if isinstance(error, Stopped):
-        job = slurm.job_id() if error.number in signals.REQUEUE else None
         print(error, file=sys.stderr, flush=True)  # first, because a requeue ends the job
-        if job:
-            print(slurm.requeue(job), file=sys.stderr)
+        outcome = requeue.after_stop(error.number, is_training)
+        if outcome:
+            print(outcome, file=sys.stderr)
     elif isinstance(error, Failure):
         print(f"error: {error}", file=sys.stderr)
     else:
@@ -205,7 +226,7 @@ def _report(error: BaseException) -> int:
     return error.status if isinstance(error, Stopped | Failure) else 1
 
 
-def _report_once(error: BaseException, store: dist.Store, rank: int) -> int:
+def _report_once(error: BaseException, store: dist.Store, rank: int, is_training: bool) -> int:
     """The first rank to fail speaks for the job. What the others see is the same error, or a lost connection."""
     try:
         first = store.add("failures", 1) == 1
@@ -214,14 +235,14 @@ def _report_once(error: BaseException, store: dist.Store, rank: int) -> int:
             return int(store.get("status"))
     except RuntimeError:  # the store has gone with rank 0, or with torchrun
         if rank == 0:
-            return _report(error)
+            return _report(error, is_training)
         if isinstance(error, Stopped | Failure):
             return error.status
         print(f"rank {rank}: {first_line(error)}", file=sys.stderr)
         return 1
     if not isinstance(error, Stopped | Failure):
         print(f"rank {rank} failed:", file=sys.stderr)
-    status = _report(error)
+    status = _report(error, is_training)
     with suppress(RuntimeError):
         store.set("status", str(status))
     return status

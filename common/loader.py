@@ -8,8 +8,10 @@ import torch
 from torch import Generator, Tensor
 from torch.utils.data import Dataset
 
+from common.compiling import begin_step
 from common.config import RunConfig
 from common.seeding import generators, key, seed_all, seed_host, shuffled
+from common.status import waiting_for_data
 from common.workers import prefetch
 from common.world import World
 
@@ -63,6 +65,7 @@ def seeded_steps(cfg: RunConfig, world: World, done: int) -> Iterator[int]:
     """The steps after `done`. Each begins with the global generators seeded, so dropout resumes exactly."""
     for step in range(done + 1, cfg.steps + 1):
         seed_all(cfg.seed, "dropout", step, world.rank)
+        begin_step(cfg)
         yield step
 
 
@@ -72,6 +75,11 @@ def batches(
     """Yield (step, batch on the device) for the steps after `done`. `load` builds a batch; there are `count` items."""
     dataset = Steps(load, count, cfg.global_batch, cfg.seed, world.share(cfg.global_batch))
     loaded = prefetch(dataset.__getitem__, range(done + 1, cfg.steps + 1), world.device, cfg.workers)
-    # The batch first: loading in this process uses the generators that the step's seed is for.
-    for batch, step in zip(loaded, seeded_steps(cfg, world, done), strict=True):
-        yield step, tuple(batch)
+    steps = seeded_steps(cfg, world, done)
+    while True:
+        with waiting_for_data():
+            batch = next(loaded, None)
+        if batch is None:
+            return
+        # The step comes second: loading in this process uses the generators that the step's seed is for.
+        yield next(steps), tuple(batch)

@@ -1,4 +1,4 @@
-"""A run's record: config.yaml, run.json, metrics.jsonl and the progress bar."""
+"""A run's record: config.yaml, run.json and metrics.jsonl."""
 
 import inspect
 import json
@@ -8,7 +8,6 @@ import os
 import platform
 import subprocess
 import sys
-import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -23,7 +22,8 @@ from torch import Tensor
 from common import slurm
 from common.config import RunConfig
 from common.files import write_errors, write_json, write_text
-from common.progress import Progress
+from common.profiling import profiling
+from common.status import Meter, Status
 from common.trackers import Trackers
 from common.world import World
 
@@ -49,13 +49,13 @@ class Logger:
         with write_errors(self.path):
             trim_metrics(self.path, done)
         self._trackers = Trackers(self.cfg, run_id, done)
-        self._bar = Progress(desc="train", unit="step", initial=done, total=self.cfg.steps)
-        self._last_line_step = done
-        self._last_line_time = time.monotonic()
+        self._status = Status(self.cfg, self.world, done)
+        self._meter = Meter(self.cfg, self.world, done)
         try:
-            yield
+            with profiling(self.cfg, self.world, done) as self._end_profiled_step:
+                yield
         finally:
-            self._bar.close()
+            self._status.close()
             self._trackers.close()
 
     def add(self, step: int, **values: Tensor | float) -> None:
@@ -66,10 +66,13 @@ class Logger:
         for name, value in values.items():
             if isinstance(value, Tensor):
                 self._on_device.setdefault(name, []).append(value.detach())
+        line = {}
         if self.cfg.due(step, self.cfg.log_every) or self.cfg.due(step, self.cfg.eval_every):
-            self._write_line(step, {name: value for name, value in values.items() if not isinstance(value, Tensor)})
+            numbers = {name: value for name, value in values.items() if not isinstance(value, Tensor)}
+            line = self._write_line(step, numbers)
         if self.world.is_main:
-            self._bar.update()
+            self._status.update(step, line)
+            self._end_profiled_step()
 
     def image(self, step: int, name: str, path: Path) -> None:
         """Show a picture that rank 0 has written in wandb and TensorBoard."""
@@ -85,12 +88,12 @@ class Logger:
             self._window.setdefault(name, []).extend(sum(values) / len(values) for values in steps)
         self._on_device = {}
 
-    def _write_line(self, step: int, numbers: dict[str, float]) -> None:
+    def _write_line(self, step: int, numbers: dict[str, float]) -> dict[str, float]:
         self._fetch()
         window = self._window
         self._window = {}
         if not self.world.is_main:
-            return
+            return {}
         line: dict[str, float] = {"step": step}
         for name, values in window.items():
             finite = [value for value in values if math.isfinite(value)]
@@ -103,15 +106,9 @@ class Logger:
         with write_errors(self.path), self.path.open("a") as file:
             file.write(json.dumps(without_nan) + "\n")
 
-        shown: dict[str, float] = {name: line[name] for name in ("loss", "non_finite_steps") if name in line}
-        self._bar.set_postfix(shown, refresh=False)
-
         # The speed is not in the file, which stays the same however often the run was interrupted.
-        now = time.monotonic()
-        speed = (step - self._last_line_step) / (now - self._last_line_time)
-        self._trackers.scalars(step, line | {"steps_per_second": speed})
-        self._last_line_step = step
-        self._last_line_time = now
+        self._trackers.scalars(step, line | self._meter.read(step))
+        return line
 
     def state_dict(self) -> dict[str, Any]:
         """The values that have not made a line yet. All ranks must call it."""
@@ -179,6 +176,8 @@ def _record_start(cfg: RunConfig, world: World, done: int) -> str:
 
 def _git_commit() -> str | None:
     """Of the script that is running, which may be a copy in another repository."""
+    if "QUINTET_COMMIT" in os.environ:  # the script is a frozen copy: see slurm/setup.sh
+        return os.environ["QUINTET_COMMIT"] or None
     with suppress(OSError, TypeError, subprocess.SubprocessError):
         folder = Path(inspect.getfile(sys.modules["__main__"])).parent
         describe = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]

@@ -8,11 +8,12 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from common import background
 from common.checkpoints import Checkpoints
+from common.compiling import compiled
 from common.config import RunConfig
 from common.datasets import Collate, load_batch
 from common.errors import InputError
@@ -56,7 +57,7 @@ class Run:
         model = data_parallel(net, self.world)
         if model is not net:
             self._wrappers.append(model)
-        return torch.compile(model) if self.cfg.compile else model
+        return compiled(model, self.cfg)
 
     def batches(self, dataset: Any, collate_fn: Collate | None = None) -> Iterator[tuple[int, "MicroBatches"]]:
         """Restore the newest checkpoint, then yield (step, this rank's micro-batches) for each step that is left.
@@ -79,7 +80,8 @@ class Run:
         # DDP takes the mean over the ranks, so these weights turn each micro-batch's mean into the global batch's.
         weights = [(part.stop - part.start) * self.world.size / cfg.global_batch for part in parts]
         load = partial(_load_micro_batches, dataset, collate_fn, parts)
-        with self._logger.recording(done):
+        with self._logger.recording(done), ExitStack() as on_exit:
+            on_exit.callback(background.wait)  # a loop may end early, with `break`
             for step, micro_batches in batches(load, len(dataset), cfg, self.world, done):
                 self._step = step
                 self._values = {}
@@ -127,7 +129,7 @@ class Run:
         name = highest or lowest
         score = self._score(name) if name else None
         self._end_step()
-        self._checkpoints.save_if_due(self._step, score, higher_is_better=highest is not None)
+        self._checkpoints.save_if_due(self._step, score, higher_is_better=highest is not None, wait=False)
         validated = self.cfg.due(self._step, self.cfg.eval_every)
         if name and validated and name not in self._logged_names:
             raise ValueError(f"best.pt is to follow {name!r}, but run.log got only {sorted(self._logged_names)}")

@@ -1,13 +1,12 @@
 """wandb and TensorBoard: opt-in copies of metrics.jsonl, whose failures never end a run."""
 
-import netrc
 import os
 import threading
+import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 import numpy as np
 from PIL import Image
@@ -15,6 +14,7 @@ from PIL import Image
 from common import signals
 from common.config import RunConfig
 from common.errors import first_line, require, warn
+from common.run_folder import sweep_run_id
 
 WANDB_SECONDS = 15  # the longest that training waits for wandb to connect, or to finish uploading
 
@@ -78,10 +78,16 @@ class Trackers:
 
 def _start_wandb(wandb: Any, cfg: RunConfig, run_id: str) -> Any:
     def start(mode: str) -> Any:
+        own_id = sweep_run_id() or run_id
+        if mode == "offline" and not sweep_run_id():
+            # An offline run cannot be resumed, and one with the same id would replace it on sync. So each start is a
+            # run of its own, and their group joins them.
+            own_id = f"{run_id}-{uuid.uuid4().hex[:6]}"
         run = wandb.init(
-            project=os.environ.get("WANDB_PROJECT", "quintet"),
+            project=os.environ.get("WANDB_PROJECT") or settings.project or "quintet",
             name=os.environ.get("WANDB_NAME", "/".join(cfg.run_dir.absolute().parts[-2:])),
-            id=run_id,
+            id=own_id,
+            group=os.environ.get("WANDB_RUN_GROUP", run_id if mode == "offline" else None),
             resume="allow" if mode == "online" else None,
             mode=mode,
             dir=cfg.run_dir,
@@ -91,23 +97,16 @@ def _start_wandb(wandb: Any, cfg: RunConfig, run_id: str) -> Any:
         run.define_metric("*", step_metric="step")
         return run
 
-    mode = os.environ.pop("WANDB_MODE", "") or "online"  # wandb would reject an empty one
-    if mode != "online":
-        return start(mode)
-    reason = "nobody is logged in"  # on a terminal wandb would ask for a key, and wait for ever
-    if _has_login():
-        try:
+    if not os.environ.get("WANDB_MODE"):
+        os.environ.pop("WANDB_MODE", None)  # wandb would reject an empty one
+    settings = wandb.setup().settings  # from the environment, and from `wandb offline` or `wandb disabled`
+    if settings.mode != "online":
+        return start("offline" if settings.mode == "dryrun" else settings.mode)
+    try:
+        if wandb.login(prompt=False, verify=False):  # on a terminal, `init` would ask for a key and wait for ever
             return start("online")
-        except Exception as error:
-            reason = first_line(error)
+        reason = "nobody is logged in"
+    except Exception as error:
+        reason = first_line(error)
     warn(f"wandb logs offline ({reason}); upload later with `wandb sync {cfg.run_dir}/wandb/offline-*`")
     return start("offline")
-
-
-def _has_login() -> bool:
-    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
-        return True
-    host = urlsplit(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
-    with suppress(OSError, netrc.NetrcParseError):
-        return host in netrc.netrc(os.environ.get("NETRC", Path.home() / ".netrc")).hosts
-    return False

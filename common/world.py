@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -25,10 +26,29 @@ Item = TypeVar("Item")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 BROADCAST_BYTES = 250 * 2**20  # in one message, as in DDP
 
+# The ranks' second process group, which has no time limit. Their shares of a command's work may end hours apart.
+_patient_group: Any = None
+
+
+def start_patient_group() -> None:
+    """Call on all ranks, after `init_process_group`. A rank that dies still ends the others' wait at once."""
+    global _patient_group
+    _patient_group = dist.new_group(backend="gloo", timeout=timedelta(days=365))
+
+
+def end_patient_group() -> None:
+    """Wait for all ranks, and let go of the group."""
+    global _patient_group
+    dist.all_reduce(torch.zeros(1), group=_patient_group)
+    _patient_group = None
+
 
 @dataclass(frozen=True)
 class World:
-    """`World()` is one process on the CPU. No collective here makes the host wait for a GPU."""
+    """`World()` is one process on the CPU. No collective here makes the host wait for a GPU.
+
+    `gather` and `max` are for training steps, and give up after --timeout. The others wait as long as the work takes.
+    """
 
     rank: int = 0
     size: int = 1
@@ -45,6 +65,11 @@ class World:
     def is_main(self) -> bool:
         """True on rank 0, which writes the files."""
         return self.rank == 0
+
+    @property
+    def runs_ahead(self) -> bool:
+        """True for several ranks on GPUs. Their hosts queue work ahead, and lose that lead if they wait."""
+        return self.size > 1 and self.device.type == "cuda"
 
     def print(self, message: str) -> None:
         """Print once, not once per rank."""
@@ -64,19 +89,51 @@ class World:
 
     def concat(self, items: list[T]) -> list[T]:
         """All ranks' lists as one, on every rank. Results made from `batches` come out in the data set's order."""
-        return [item for theirs in self.gather(items) for item in theirs]
+        lists = [items] * self.size
+        if self.size > 1:
+            dist.all_gather_object(lists, items, group=_patient_group)
+        return [item for theirs in lists for item in theirs]
+
+    def concat_on_main(self, items: list[T]) -> list[T]:
+        """Like `concat`, for large results that only rank 0 needs. The other ranks get an empty list."""
+        joined = list(items) if self.is_main else []
+        for sender in range(1, self.size):  # one at a time, so that rank 0 holds only one message
+            message = [items]
+            if self.is_main:
+                dist.recv_object_list(message, src=sender, group=_patient_group)
+                joined += message[0]
+            elif self.rank == sender:
+                dist.send_object_list(message, dst=0, group=_patient_group)
+        return joined
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """The sum over the ranks of a tensor on the CPU."""
+        total = tensor.clone(memory_format=torch.contiguous_format)
+        if self.size > 1:
+            dist.all_reduce(total, group=_patient_group)
+        return total
 
     def from_main(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0 while the others wait, and give all of them its result."""
-        return self.gather(work() if self.is_main else None)[0]  # type: ignore[return-value]
+        result: list[Any] = [work() if self.is_main else None]
+        if self.size > 1:
+            dist.broadcast_object_list(result, src=0, group=_patient_group)
+        return result[0]
 
     def max(self, *values: int) -> list[int]:
         """The largest of each value over the ranks."""
-        if self.size == 1:
-            return list(values)
+        return list(values) if self.size == 1 else self.start_max(*values)()
+
+    def start_max(self, *values: int) -> Callable[[], list[int]]:
+        """Send the values for `max` without waiting. The returned function waits for the result."""
         packed = torch.tensor(values)
-        dist.all_reduce(packed, dist.ReduceOp.MAX)
-        return packed.tolist()
+        request = dist.all_reduce(packed, dist.ReduceOp.MAX, async_op=True)
+
+        def result() -> list[int]:
+            request.wait()
+            return packed.tolist()
+
+        return result
 
     def share(self, count: int) -> range:
         """This rank's part of range(count). Nothing is padded, so parts may differ by one, or be empty."""
@@ -84,8 +141,12 @@ class World:
 
     def map(self, work: Callable[[range], T], count: int, batch: int, label: str | None = None) -> list[T]:
         """Call `work` on batches that cover range(count) once, split over the ranks. All get all results, in order."""
+        return self.concat(self.map_share(work, count, batch, label))
+
+    def map_share(self, work: Callable[[range], T], count: int, batch: int, label: str | None = None) -> list[T]:
+        """This rank's results of `map`, with no communication."""
         parts = Progress(self._my_batches(count, batch), desc=label, disable=not (label and self.is_main))
-        return self.concat([work(part) for part in parts])
+        return [work(part) for part in parts]
 
     def map_items(self, work: Callable[[Item], T], items: Sequence[Item], label: str | None = None) -> list[T]:
         """`[work(item) for item in items]` on every rank, though each rank does only its share of the work."""
@@ -145,12 +206,13 @@ def data_parallel(net: nn.Module, world: World, example: tuple[Any, ...] | None 
 
     # Sending buffers would make every forward a collective. torch 2.13 renamed the switch.
     renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
-    no_buffers: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
+    options: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
+    options["gradient_as_bucket_view"] = True  # gradients lie in DDP's buckets, which saves their memory and a copy
     if example is None:
         _silence_unused_parameter_warning(world.device)
-        return DistributedDataParallel(net, find_unused_parameters=True, **no_buffers)
+        return DistributedDataParallel(net, find_unused_parameters=True, **options)
 
-    wrapped = DistributedDataParallel(net, **no_buffers)
+    wrapped = DistributedDataParallel(net, **options)
     buffers = [buffer.clone() for buffer in net.buffers()]
     with world.autocast():
         output = wrapped(*example)

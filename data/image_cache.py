@@ -6,7 +6,6 @@ The key covers the sources' paths, sizes and times and all that shapes the pixel
 
 import hashlib
 import json
-import math
 import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -20,7 +19,8 @@ import torch
 from PIL import Image, ImageOps
 
 from common.errors import InputError, warn
-from common.files import PARTIAL, atomic_write, lock, write_json
+from common.files import PARTIAL, atomic_write, write_json
+from common.locks import exclusively
 from common.progress import Progress
 from data.array_files import Labelled
 from data.images import open_rgb
@@ -100,7 +100,7 @@ def load_cached(
     entry = folder / f"{_key(name, source, prepare, skip_unreadable)}.u8"
     cached = _open(entry, prepare)
     while cached is None:
-        with lock(entry.with_suffix(".lock"), wait_seconds=math.inf):  # type: ignore[union-attr]
+        with exclusively(entry.with_suffix(".lock")):
             if _open(entry, prepare) is None:  # else another process has built it meanwhile
                 _build(entry, name, source, prepare, skip_unreadable)
         cached = _open(entry, prepare)

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from common.errors import InputError
-from common.files import lock, write_text
+from common.files import write_text
+from common.locks import exclusively
 from common.seeding import shuffled
 from data.builtin import SHAPES, drawn_shapes
 from data.image_cache import Preparation, cache_folder, load_cached
@@ -89,7 +90,7 @@ def _checked(name: str, source: Source, labels: list[int], skip_unreadable: bool
 def _write_made_up_images() -> Path:
     """Once, into the cache. Of several ranks, one writes while the others wait."""
     folder = cache_folder() / "shapes"
-    with lock(folder / ".lock", wait_seconds=math.inf):  # type: ignore[union-attr]
+    with exclusively(folder / ".lock"):
         if not (folder / ".complete").exists():
             for index, (pixels, label) in enumerate(drawn_shapes(MADE_UP_IMAGES)):
                 assert label is not None

@@ -122,7 +122,6 @@ def train(cfg: Config, world: World) -> None:
         if cfg.due(step, cfg.eval_every):
             correct = classify(net, val_set, cfg.micro_batch or cfg.global_batch, cfg.workers, world)
             run.log(val_accuracy=fmean(correct))
-            world.print(f"step {step}: validation accuracy {fmean(correct):.1%}")
 
         run.save_if_due(highest="val_accuracy")  # in every step: after Ctrl-C or a signal, it saves and exits
 

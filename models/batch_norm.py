@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
+from models.fused_batch_norm import FusedSyncedBatchNorm
+
 MOST_VALUES = 2**9  # of a channel. Beyond it, the CPU's channels_last kernel loses digits: it sums in float32.
 
 
@@ -28,6 +30,9 @@ def synced_batch_norm(
     inexact = x.is_cpu and x.numel() > MOST_VALUES * x.shape[1]
     if not (training and (dist.is_initialized() or inexact)):
         return F.batch_norm(x, running_mean, running_var, weight, bias, training, momentum, eps)
+
+    if x.is_cuda and not torch.compiler.is_compiling():  # the compiler fuses what follows by itself
+        return FusedSyncedBatchNorm.apply(x, running_mean, running_var, weight, bias, momentum, eps)
 
     all_but_channels = (0, *range(2, x.ndim))
     variance, mean = torch.var_mean(x.float(), all_but_channels, correction=0)  # each (C,)

@@ -50,7 +50,7 @@ MOVED = {
     # DDPM
     "data.ddpm": [],
     "data.ddpm.evaluation": ["pipelines.ddpm.scoring"],
-    "data.ddpm.features": ["pipelines.ddpm.features"],
+    "data.ddpm.features": ["pipelines.ddpm.features", "real_features=pipelines.retired:ddpm_real_features"],
     "data.ddpm.model_files": [
         "pipelines.ddpm.checkpoint",
         "pipelines.ddpm.export",

@@ -1,12 +1,15 @@
 """Released code that no script uses any more, kept for users' programs. pipelines/moved.py gives its old names."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from common.world import World
+from data.image_sets import ImageSet
+from pipelines.ddpm.features import FeatureNet, cached_features
 from pipelines.holo.plateau import Plateau
 
 INR_SHORT_FLAGS = {"-c": "--config", "--config_path": "--config", "--config-path": "--config", "-p": "--port-offset"}
@@ -28,6 +31,12 @@ def inr_long_flags(argv: Sequence[str]) -> list[str]:
         name, equals, value = word.partition("=")
         words.append(INR_SHORT_FLAGS.get(name, name) + equals + value)
     return words
+
+
+def ddpm_real_features(net: FeatureNet, images: ImageSet, cache: Path, batch: int, world: World) -> Tensor | None:
+    """`cached_features`, on every rank."""
+    features = cached_features(net, images, cache, batch, world)
+    return world.from_main(lambda: features)
 
 
 class HoloSchedule(Plateau):

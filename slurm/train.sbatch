@@ -12,26 +12,39 @@
 #SBATCH --open-mode=append
 set -euo pipefail
 script=${1:?usage: sbatch [options] slurm/train.sbatch SCRIPT [flags]}
-[[ ${SLURM_GPUS_ON_NODE:-0} != 0 ]] || echo "warning: this job has no GPU; ask for some with --gpus-per-node" >&2
+shift
 
-# $0 is a copy in SLURM's spool, so the project is found from the script, or from where sbatch was run.
-python=$(command -v "$(dirname -- "$script")/.venv/bin/python" .venv/bin/python python python3 | sed -n 1p)
-
-# SIGUSR1 would kill a Python that is still importing torch. Blocked, it waits for the script's handler.
-hold='import os, signal as s, sys; s.pthread_sigmask(s.SIG_BLOCK, {s.SIGUSR1, s.SIGUSR2}); os.execv(sys.argv[1], sys.argv[1:])'
+# $0 is a copy in SLURM's spool, so look for the folder that this wrapper came from.
+submitted=$(scontrol show job "$SLURM_JOB_ID" 2>/dev/null | sed -n 's|^ *Command=\(.*\)/[^/]*\.sbatch.*|\1|p' | sed -n 1p) || true
+for here in "$submitted" "$(dirname -- "$0")" "$(dirname -- "$script")/slurm" slurm ""; do
+    [[ ! -f $here/setup.sh || ! -f $here/freeze.sh ]] || break
+done
+[[ -n $here ]] || { echo "error: keep this wrapper in Quintet's slurm/ folder, beside setup.sh" >&2; exit 2; }
+# shellcheck source=slurm/setup.sh
+source "$here/setup.sh"
 
 tasks=()
 if [[ -z ${SLURM_NTASKS:-}${SLURM_NTASKS_PER_NODE:-} ]]; then # no count was asked for
+    if ((SLURM_JOB_NUM_NODES > 1)) && [[ -n ${SLURM_JOB_GPUS:-} && -z ${SLURM_GPUS_PER_NODE:-} ]]; then
+        # With --gpus or --exclusive, the nodes may have got different numbers.
+        counts=$(env -u SLURM_TRES_PER_TASK srun --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 \
+            printenv SLURM_GPUS_ON_NODE | sort -u | paste -sd,) || true
+        [[ $counts != *,* ]] ||
+            fail "the nodes have different numbers of GPUs ($counts): use slurm/torchrun.sbatch, or --gpus-per-node"
+    fi
     gpus=$((${SLURM_GPUS_ON_NODE:-0} > 1 ? SLURM_GPUS_ON_NODE : 1))
     tasks=(--ntasks=$((gpus * SLURM_JOB_NUM_NODES)) --ntasks-per-node="$gpus")
-    if ((SLURM_CPUS_ON_NODE < gpus)); then
-        echo "warning: $gpus ranks share $SLURM_CPUS_ON_NODE CPUs; ask for more with --cpus-per-gpu" >&2
+
+    # Those of the node with the fewest, from a list such as 64(x2),48.
+    cpus=$(tr , '\n' <<<"${SLURM_JOB_CPUS_PER_NODE:-$SLURM_CPUS_ON_NODE}" | sed 's/(.*//' | sort -n | sed -n 1p)
+    if ((cpus < gpus)); then
+        warn "$gpus ranks share $cpus CPUs; ask for more with --cpus-per-gpu"
         tasks+=(--overcommit)
+    elif ((${SLURM_CPUS_PER_TASK:-0} > cpus / gpus)); then
+        warn "--cpus-per-task counts once for each node, so $gpus ranks share $cpus CPUs; see --cpus-per-gpu"
     fi
-    SLURM_CPUS_PER_TASK=$((SLURM_CPUS_ON_NODE > gpus ? SLURM_CPUS_ON_NODE / gpus : 1))
+    SLURM_CPUS_PER_TASK=$((cpus > gpus ? cpus / gpus : 1))
     unset SLURM_CPUS_PER_GPU
 fi
-[[ -z ${SLURM_CPUS_PER_TASK:-} ]] || export SLURM_CPUS_PER_TASK SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK # not inherited in 22.05
 
-# exec, so that a signal to the batch shell reaches the tasks too.
-exec srun --kill-on-bad-exit=1 "${tasks[@]}" "$python" -c "$hold" "$python" "$@"
+start --kill-on-bad-exit=1 "${tasks[@]}" "${run_python[@]}" "$script" "$@"

@@ -20,7 +20,9 @@ class Cluster:
 
     def __call__(self, *command, folder=ROOT):
         command = [*self.enter, "env", f"--chdir={folder}", *map(str, command)]
-        result = subprocess.run(command, env=self.env, capture_output=True, text=True, timeout=120)
+        result = subprocess.run(
+            command, env=self.env, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=120
+        )
         assert result.returncode == 0, result.stderr
         return result.stdout.strip()
 
@@ -74,7 +76,8 @@ def _cluster():
 @pytest.fixture
 def cluster(_cluster):
     yield _cluster
-    _cluster("scancel", "--partition=local", "--signal=KILL")
+    for partition in ("local", "graceful"):
+        _cluster("scancel", f"--partition={partition}", "--signal=KILL")
 
 
 @pytest.fixture

@@ -10,6 +10,9 @@ draw           each step logs a draw from the global generators of torch, numpy 
 record         each optimiser step's gradients go to the folder `gradients`
 follow:DIR     each step notes in errors.jsonl how far its gradient is from the one recorded in DIR, and uses the
                recorded one. So every step starts from the weights that the recorded run had.
+lag:STEP       like pause, with ranks that read the stop flag a step late, as they do on GPUs
+restart:STEP   the last rank dies in that step, once, while the others hang: only its torchrun counts a failure
+parts:N        a command says when it has finished a part of its work, and gets SIGUSR1 after the Nth
 census         each rank says whether gloo had threads in training, and whether it has when the script has ended
 """
 
@@ -20,6 +23,7 @@ import json
 import os
 import random
 import runpy
+import signal
 import sys
 import time
 from collections import Counter
@@ -30,10 +34,15 @@ import numpy as np
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from common import background, requeue
 from common.checkpoints import Checkpoints
 from common.logger import Logger
+from common.world import World
 
 fault, _, argument = sys.argv[1].partition(":")
+if fault == "lag":
+    fault = "pause"
+    World.runs_ahead = True
 add, backward, save, save_if_due = Logger.add, torch.Tensor.backward, torch.save, Checkpoints.save_if_due
 recording = Logger.recording
 saves, position = itertools.count(1), {"done": 0, "optimiser steps": 0}
@@ -54,6 +63,8 @@ def gloo_has_threads():
 
 
 def pause(rank):
+    if fault == "pause":
+        background.wait()  # so that a test knows which checkpoints there are
     Path(f"pid.{rank}").write_text(str(os.getpid()))
     Path(f"pid.{rank}").rename(f"paused.{rank}")
     deadline = time.monotonic() + 300
@@ -105,6 +116,14 @@ def faulty_add(self, step, **values):
     position["threads"] = fault == "census" and gloo_has_threads()
     if fault == "raise" and step == int(argument) and is_last_rank():
         raise ZeroDivisionError("the injected fault")
+    if fault == "restart" and step == int(argument) and not Path("died").exists():
+        background.wait()
+        self.world.max(0)
+        if is_last_rank():
+            Path("died").touch()
+            os._exit(1)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        time.sleep(300)
     if fault == "draw":
         values |= {"torch": torch.rand(()).item(), "numpy": np.random.rand(), "random": random.random()}
     add(self, step, **values)
@@ -133,6 +152,12 @@ def dumping_save_if_due(self, step, *args, **kwargs):
     save_if_due(self, step, *args, **kwargs)
 
 
+def counting_note_progress():
+    print("finished a part", flush=True)
+    if next(saves) == int(argument):
+        signal.raise_signal(signal.SIGUSR1)
+
+
 Logger.add = faulty_add
 Logger.recording = counting_recording
 if fault == "nan":
@@ -143,6 +168,8 @@ elif fault == "bypass":
     torch.nn.parallel.DistributedDataParallel.forward = lambda self, *args, **kwargs: self.module(*args, **kwargs)
 elif fault == "dump":
     Checkpoints.save_if_due = dumping_save_if_due
+elif fault == "parts":
+    requeue.note_progress = counting_note_progress
 elif fault == "census":
     gc.disable()  # or a timely collection could hide a cycle that holds the group
 

@@ -1,5 +1,7 @@
 """The checks in benchmarks/ run, and can fail. Nothing here is timed."""
 
+import json
+import re
 import shutil
 import signal
 import sys
@@ -10,7 +12,8 @@ import pytest
 from benchmarks import presets
 from benchmarks.compare import all_identical
 from benchmarks.demos import HEAVY
-from benchmarks.gpu_check import passes
+from benchmarks.gpu_check import PAPER_SIZE, Runs, follows, lanes, passes
+from benchmarks.gpu_results import PASSED_ON_A_GPU, Results
 from benchmarks.measure import probe
 from benchmarks.soak import soak
 from tests.conformance.scripts import TEMPLATE
@@ -18,13 +21,13 @@ from tests.edits import edited
 from tests.in_process import meta_step
 from tests.jobs import PACKAGES, ROOT
 
-GPU_CHECK = (sys.executable, "-m", "benchmarks.gpu_check", "--device", "cpu")
+GPU_CHECK = (sys.executable, "-m", "benchmarks.gpu_check", "--device", "cpu", "--results", "results.json")
 
 
 @pytest.mark.slow
 def test_the_gpu_check_passes_on_the_cpu(jobs):
     job = jobs.start(*GPU_CHECK, "--no-compile", "--minutes", 20).succeeds(1300)
-    assert job.output.count("resume: bit-identical") == 6 and "FAILED" not in job.output
+    assert job.output.count("resume: bit-identical") == 7 and "FAILED" not in job.output
 
 
 @pytest.mark.slow
@@ -35,25 +38,61 @@ def test_the_gpu_check_compiles_with_torchs_own_compiler(jobs):
 
 
 @pytest.mark.ci
-def test_the_gpu_check_passes_on_the_cpu_for_one_script(jobs):
-    job = jobs.start(*GPU_CHECK, "train_holo.py", "--no-compile", "--minutes", 60).succeeds(3600)
+def test_the_gpu_check_passes_on_the_cpu_for_one_script_and_goes_on_where_it_stopped(jobs):
+    job = jobs.start(*GPU_CHECK, "template", "--no-compile", "--minutes", 60).succeeds(3600)
     assert job.output.count("resume: bit-identical") == 1 and "FAILED" not in job.output
+
+    record = json.loads((jobs.folder / "results.json").read_text())
+    del record["passes"]["template, bf16"]
+    record["passes"]["template, evaluate"]["code"] = "other code"
+    (jobs.folder / "results.json").write_text(json.dumps(record))
+    again = jobs.start(*GPU_CHECK, "template", "--no-compile", "--minutes", 0)
+    assert again.wait() == 1
+    assert sorted(re.findall(r"FAILED  template, (.*): out of time", again.output)) == ["bf16", "evaluate"]
+    assert again.output.count("(from before)") == len(record["passes"]) - 1
+
+
+def test_checks_that_never_passed_on_a_gpu_come_first(tmp_path):
+    results = Results(tmp_path / "results.json", "a card")
+    results.add("latent", "evaluate", "from other code")
+    order = [(script, *checks) for script, checks in lanes(list(PAPER_SIZE), "cuda", True, results)]
+    last = order[-9:]
+    assert {script for script, *_ in last} == {*PASSED_ON_A_GPU, "latent"}
+    assert {check for _, check, *_ in last} == {"resume", "evaluate"}
+
+
+@pytest.mark.ci
+def test_the_gpu_check_catches_a_wrong_backward_that_the_losses_do_not_show(jobs, tmp_path):
+    """As on torch 2.11's CUDA: the discriminator's pooling is right forwards, and its gradient lies a pixel off."""
+    for folder in PACKAGES:
+        shutil.copytree(ROOT / folder, tmp_path / "tree" / folder)
+    file = tmp_path / "tree/models/gvs/discriminator.py"
+    wrong = "    x.register_hook(lambda gradient: gradient.roll((1, 1), (2, 3)))\n    x = F.avg_pool2d"
+    file.write_text(edited(file.read_text(), ("    x = F.avg_pool2d", "    x = x.clone().requires_grad_()\n" + wrong)))
+    runs = Runs(jobs, "train_gvs.py", "cpu", time.time() + 600)
+    both = "--sun-steps 1 --lambda-l1 0"
+    assert "gradients within" in follows("--procs 2", runs, both)
+    jobs.root = tmp_path / "tree"
+    with pytest.raises(AssertionError, match="gradients differ, such as gen_optimizer"):
+        follows("--procs 1", runs, both)
 
 
 @pytest.mark.ci
 def test_the_gpu_check_with_no_time_fails_and_names_every_check(jobs):
     job = jobs.start(*GPU_CHECK, "train_holo.py", "--minutes", 0)
-    assert job.wait() == 1 and job.output.count("train_holo.py, ") == job.output.count("out of time") == 10
+    assert job.wait() == 1 and job.output.count("train_holo.py, ") == job.output.count("out of time") == 11
 
 
-def test_a_check_that_would_never_end_is_ended_at_the_deadline(capsys):
+def test_a_check_that_would_never_end_is_ended_at_the_deadline(tmp_path, capsys):
     started = []
 
     def endless(runs):
         started.append(runs.jobs)
         runs.jobs.start("sleep", "infinity").wait(runs.deadline - time.time())
 
-    assert not passes("cpu", time.time(), ("script", {"endless": endless}))
+    assert not passes(
+        "cpu", time.time(), Results(tmp_path / "results.json", "a card"), ("script", {"endless": endless})
+    )
     assert "FAILED  script, endless: out of time" in capsys.readouterr().out
     assert started[0].started[0].wait() == -signal.SIGKILL
 

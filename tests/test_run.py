@@ -48,6 +48,9 @@ class Alone(World):
     def gather(self, value):
         return [value]
 
+    def from_main(self, work):
+        return work()
+
     def max(self, *values):
         return list(values)
 

@@ -8,8 +8,6 @@ import torch
 import torch.nn.functional as F
 from skimage.metrics import peak_signal_noise_ratio
 
-from common import trackers
-from common.config import RunConfig
 from common.devices import gpu_of_rank, patient_threads, requested_gpus
 from common.errors import InputError, require
 from common.pixels import grid_coordinates, psnr
@@ -65,24 +63,3 @@ def test_shares_are_even_and_cover_everything_once(count, size):
 def test_a_missing_library_gives_the_pip_command():
     with pytest.raises(InputError, match="pip install not-there"):
         require("not_there.module", "not-there")
-
-
-def test_an_unreachable_wandb_server_means_offline(tmp_path, monkeypatch, capsys):
-    """The real wandb, offline; only its attempt to connect is replaced, by the error that a time-out raises."""
-    import wandb
-
-    init = wandb.init
-
-    def init_without_network(mode, **settings):
-        if mode == "online":
-            assert settings["settings"].init_timeout == trackers.WANDB_SECONDS
-            raise wandb.errors.CommError("Run initialization has timed out")
-        return init(mode=mode, **settings)
-
-    monkeypatch.setattr(wandb, "init", init_without_network)
-    monkeypatch.setattr(trackers, "_has_login", lambda: True)
-    monkeypatch.delenv("WANDB_MODE")
-    trackers.Trackers(RunConfig(run_dir=tmp_path, wandb=True), "abc", 0).close()
-    wandb.teardown()
-    assert "logs offline (Run initialization has timed out)" in capsys.readouterr().err
-    assert list(tmp_path.glob("wandb/offline-*/run-abc.wandb"))

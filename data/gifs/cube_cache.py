@@ -6,7 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from common.files import PARTIAL, atomic_write, lock
+from common.files import PARTIAL, atomic_write
+from common.locks import exclusively
 from common.seeding import key
 from data.gifs.shapes import Shape
 from data.parallel import in_parallel
@@ -31,7 +32,7 @@ def cached_cubes(shapes: Sequence[Shape], checksum: str, count: int, folder: Pat
         return b"".join(labelled_cubes(mesh, cubes, rng).tobytes() for cubes in views)
 
     if not complete():
-        with lock(path.with_suffix(".lock"), wait_seconds=math.inf):  # type: ignore[union-attr]
+        with exclusively(path.with_suffix(".lock")):
             if not complete():
                 for leftover in folder.glob(f".{path.name}*{PARTIAL}"):
                     leftover.unlink()

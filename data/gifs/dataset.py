@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from common import requeue
 from common.errors import InputError, warn
 from common.files import atomic_write, must_exist
 from common.world import World
@@ -206,12 +207,16 @@ def prepare_shapes(shapes: Sequence[Shape], recipe: Recipe, world: World, procs:
     """Each rank takes its share. Lists the shapes that cannot be prepared, and returns their names."""
     # The ranks take shapes in turn, not in blocks, because those that an interrupted job left undone lie together.
     missing = [shape for shape in shapes[world.rank :: world.size] if not shape.is_prepared(recipe)]
+    errors = []
     try:
-        errors = list(in_parallel(partial(Shape.prepare, recipe=recipe), missing, "preparing", procs))
+        for problem in in_parallel(partial(Shape.prepare, recipe=recipe), missing, "preparing", procs):
+            errors.append(problem)
+            if problem is None:
+                requeue.note_progress()
     except InputError as error:
         raise InputError(f"{error} --prepared-dir keeps the prepared files apart from the meshes.") from None
-    mine = {shape.name: error for shape, error in zip(missing, errors, strict=True) if error}
-    problems = {name: error for theirs in world.gather(mine) for name, error in theirs.items()}
+    mine = [(shape.name, problem) for shape, problem in zip(missing, errors, strict=True) if problem]
+    problems = dict(world.concat(mine))
     if world.is_main:
         for name in sorted(problems):
             warn(f"left out: {problems[name]}")

@@ -10,7 +10,6 @@ back to its frame, and the settings of the samples; or the error. Files without 
 
 import hashlib
 import json
-import math
 import re
 import zipfile
 from contextlib import suppress
@@ -21,7 +20,8 @@ from typing import Any
 import numpy as np
 
 from common.errors import InputError
-from common.files import PARTIAL, atomic_write, lock, write_json
+from common.files import PARTIAL, atomic_write, write_json
+from common.locks import exclusively
 from common.seeding import key
 from data.array_files import read_array, reading
 from data.gifs.procedural import procedural_shape
@@ -180,7 +180,7 @@ class Shape:
     def prepare(self, recipe: Recipe) -> str | None:
         """Write what is missing or out of date. Returns what is wrong with the mesh, if anything."""
         # Jobs of a sweep may all find it missing. The lock ends with the process.
-        with lock(self.folder / ".lock", wait_seconds=math.inf):  # type: ignore[union-attr]
+        with exclusively(self.folder / ".lock"):
             return self._prepare(recipe)
 
     def _prepare(self, recipe: Recipe) -> str | None:

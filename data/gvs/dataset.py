@@ -14,9 +14,11 @@ from common.world import World
 from data.gvs.classes import IGNORED, Classes, numbered_classes, read_classes
 from data.gvs.layouts import LAYOUTS, detect
 from data.gvs.maps import plain_ids, read_raw
+from data.gvs.resized_cache import ResizedCache
 from data.gvs.scenes import Reader, Scene
 from data.gvs.street_files import Streets, check_finished, write_streets
 from data.image_cache import cache_folder
+from data.images import open_rgb
 
 T = TypeVar("T")
 CHECKED = 200  # scenes that are read before the work. A bad file among the rest ends the run when it is met.
@@ -120,9 +122,16 @@ def load_scenes(data: DataSpec, world: World, classes: Classes | None = None, ov
         train = train[:first_test]
     train, val = _hold_out(train, min(data.val_scenes, len(train) // 5))
 
-    reader = Reader(classes, (data.height, data.width))
+    reader = Reader(classes, (data.height, data.width), cache=_cache_for(data, (train + val + test)[0]))
     world.map_items(lambda scene: len(reader.sample(scene, scene.fixed_pair)), spread(train, CHECKED) + val)
     return SceneSet(layout, reader, train, val, test)
+
+
+def _cache_for(data: DataSpec, scene: Scene) -> ResizedCache | None:
+    """Frames of the networks' own size decode about as fast as a cache would give them, so they get none."""
+    frame = open_rgb(Path(scene.shots[0].photo))
+    is_larger = frame.height * frame.width >= 2 * data.height * data.width
+    return ResizedCache(cache_folder(data.cache_dir) / "frames") if is_larger else None
 
 
 def _hold_out(scenes: list[Scene], count: int) -> tuple[list[Scene], list[Scene]]:

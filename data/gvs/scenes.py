@@ -14,6 +14,7 @@ from torch import Generator, Tensor
 
 from data.gvs.classes import IGNORED, Classes
 from data.gvs.maps import nearest, read_inverse_depth, read_labels
+from data.gvs.resized_cache import ResizedCache
 from data.images import open_rgb
 
 KEPT_PIXELS = 2**25  # of decoded files: all of a small data set, where decoding would be a fifth of a step
@@ -26,6 +27,11 @@ class Shot(NamedTuple):
     labels: str | None
     depth: str | None = None
     position: tuple[float, float, float] = (0.0, 0.0, 0.0)  # metres: right, down and forward
+
+    @property
+    def files(self) -> list[str]:
+        """Those that it has."""
+        return [name for name in (self.photo, self.labels, self.depth) if name]
 
 
 class Scene(NamedTuple):
@@ -82,11 +88,12 @@ def photo_at(image: Image.Image, size: tuple[int, int]) -> Tensor:
 
 @dataclass(frozen=True)
 class Reader:
-    """Reads scenes as `Sample`s of one `size`. It keeps the first files that it decodes in memory."""
+    """Reads scenes as `Sample`s of one `size`. It keeps the first files in memory, and all in its `cache`, if any."""
 
     classes: Classes
     size: tuple[int, int]
     _kept: dict[str, np.ndarray] = field(default_factory=dict, compare=False, repr=False)
+    cache: ResizedCache | None = field(default=None, compare=False, repr=False)
 
     def sample(self, scene: Scene, pair: tuple[int, int], depth: bool = True, photos: bool = True) -> Sample:
         """The views numbered `pair`, as source and target. Without `depth` or `photos`, those are left empty."""
@@ -98,9 +105,7 @@ class Reader:
 
         rho = np.full(self.size, np.nan, np.float32)
         if source.depth and (depth or not target.labels):
-            rho = self._once(
-                source.depth, lambda path: nearest(read_inverse_depth(path, scene.encoding, scale), self.size)
-            )
+            rho = self._inverse_depth(source.depth, scene.encoding, scale)
             if "sky" in self.classes.names:  # where stereo matching finds nothing, or nonsense
                 rho[labels == self.classes.names.index("sky")] = 0
 
@@ -122,16 +127,31 @@ class Reader:
 
     def labels(self, shot: Shot) -> np.ndarray:
         """A view's label map: uint8 (H, W)."""
-        return self._once(str(shot.labels), lambda path: nearest(read_labels(path, self.classes), self.size))
+
+        def decode(path: Path) -> np.ndarray:
+            return nearest(read_labels(path, self.classes), self.size)
+
+        return self._once(str(shot.labels), decode, self.classes)
 
     def photo(self, shot: Shot) -> Tensor:
         """A view's photo: uint8 (3, H, W)."""
-        return torch.from_numpy(self._once(shot.photo, lambda path: read_photo(path, self.size).numpy()))
+        return torch.from_numpy(self._once(shot.photo, lambda path: read_photo(path, self.size).numpy(), "photo"))
 
-    def _once(self, file: str, read: Callable[[Path], np.ndarray]) -> np.ndarray:
-        if file not in self._kept and len(self._kept) < KEPT_PIXELS / math.prod(self.size):
-            self._kept[file] = read(Path(file))
-        return self._kept[file].copy() if file in self._kept else read(Path(file))
+    def _inverse_depth(self, file: str, encoding: str, scale: float) -> np.ndarray:
+        def decode(path: Path) -> np.ndarray:
+            return nearest(read_inverse_depth(path, encoding, scale), self.size)
+
+        return self._once(file, decode, (encoding, scale))
+
+    def _once(self, file: str, decode: Callable[[Path], np.ndarray], settings: object) -> np.ndarray:
+        """`decode(file)`. Besides the file and the size, it depends only on `settings`."""
+        if file in self._kept:
+            return self._kept[file].copy()
+        values = self.cache.read(Path(file), decode, (self.size, settings)) if self.cache else decode(Path(file))
+        values = np.ascontiguousarray(values)  # one layout wherever it came from, since rounding depends on it
+        if len(self._kept) < KEPT_PIXELS / math.prod(self.size):
+            self._kept[file] = values.copy()
+        return values
 
 
 def _float_tensor(values: ArrayLike) -> Tensor:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from common import requeue
 from common.errors import InputError
 from common.files import write_json, write_text
 from common.world import World
@@ -97,5 +98,7 @@ def write_streets(root: Path, streets: Streets, world: World) -> None:
         if not last_file.exists():
             mine.append((split, index))
     write = partial(_write_scene, root=root, size=(streets.height, streets.width))
-    world.gather(list(in_parallel(write, mine, "streets")))  # also waits for the other ranks
+    for _ in in_parallel(write, mine, "streets"):
+        requeue.note_progress()
+    world.concat([])  # waits for the other ranks
     world.from_main(finish)

@@ -18,7 +18,8 @@ from torch import Tensor
 
 from common.config_file import read_text
 from common.errors import InputError, first_line
-from common.files import lock, write_json
+from common.files import write_json
+from common.locks import exclusively
 from data.images import list_images, open_rgb, write_image
 from data.inputs import find_inputs, unique_stems
 from models.holo.optics import Optics, centred
@@ -134,7 +135,7 @@ def read_records(folder: Path) -> dict[str, Any]:
 
 def add_records(folder: Path, records: dict[str, Any]) -> None:
     """Add to a folder's optics.json. It keeps the records of the holograms that are there already."""
-    with lock(folder / ".lock", wait_seconds=math.inf):  # type: ignore[union-attr]
+    with exclusively(folder / ".lock"):
         merged = dict(sorted((read_records(folder) | records).items()))
         write_json(folder / "optics.json", {"version": VERSION, "convention": CONVENTION, "holograms": merged})
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -54,6 +55,15 @@ class Architecture:
 def levels_at(resolutions: tuple[int, ...], image_size: int, levels: int) -> tuple[int, ...]:
     """The levels whose feature maps have one of these sides."""
     return tuple(level for level in range(levels) if image_size >> level in resolutions)
+
+
+def best_layout(device: torch.device, is_compiled: bool = False) -> torch.memory_format:
+    """The memory format for the U-Net's weights, which its activations follow.
+
+    Convolutions like channels_last. But CUDA's group norm has no kernel for it, so unless the network is compiled,
+    every norm would copy its input into the other layout, and the next convolution would copy it back.
+    """
+    return torch.channels_last if device.type != "cuda" or is_compiled else torch.contiguous_format
 
 
 def _norm(width: int, arch: Architecture) -> nn.GroupNorm:
@@ -166,7 +176,10 @@ class UNet(nn.Module):
             time = time + self.label(labels)
         time = F.silu(time)  # what every block takes
 
-        h = self.stem(x).contiguous(memory_format=torch.channels_last)
+        # The stem's own weights cannot tell the layout: with one input channel, the two are the same.
+        middle_block: Any = self.middle[0]
+        is_channels_last = not middle_block.conv1.weight.is_contiguous()
+        h = self.stem(x).contiguous(memory_format=torch.channels_last if is_channels_last else torch.contiguous_format)
         skips = [h]
         for index, block in enumerate(self.down, 1):
             h = block(h, time)

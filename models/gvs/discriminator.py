@@ -33,7 +33,7 @@ class Discriminator(nn.Module):
         outputs = []
         for index, scale in enumerate(self.scales):
             if index > 0:
-                x = F.avg_pool2d(x, 3, stride=2, padding=1, count_include_pad=False)
+                x = halved(x)
             h = x
             activations = []
             for layer in scale.children():
@@ -41,6 +41,15 @@ class Discriminator(nn.Module):
                 activations.append(h)
             outputs.append(activations)
         return outputs
+
+
+def halved(x: Tensor) -> Tensor:
+    """A channels_last picture at half its size."""
+    if not x.is_cpu:
+        # On a GPU, padded pooling of channels_last input has a wrong gradient: pytorch/pytorch#188344.
+        x = x.contiguous()
+    x = F.avg_pool2d(x, 3, stride=2, padding=1, count_include_pad=False)
+    return x.contiguous(memory_format=torch.channels_last)
 
 
 def adversarial_loss(scores: Tensor, real: bool, mode: str) -> Tensor:

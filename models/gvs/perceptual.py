@@ -39,13 +39,16 @@ class Perceptual(nn.Module):
         self.size = config["input_size"][1:] if config.get("fixed_input_size") else None
         for name in ("mean", "std"):
             self.register_buffer(name, torch.tensor(config[name]).view(3, 1, 1))
-        self.eval().requires_grad_(False).to(memory_format=torch.channels_last)
+        # Other networks than VGG may pool with padding, whose gradient is wrong on a GPU in channels_last.
+        self.layout = torch.channels_last if isinstance(taps, VggTaps) else torch.contiguous_format
+        self.eval().requires_grad_(False).to(memory_format=self.layout)
 
     def features(self, photos: Tensor) -> list[Tensor]:
         """The last five feature maps of photos in [-1, 1]."""
         x = F.interpolate(photos, self.size, mode="bilinear") if self.size else photos
         x = ((x + 1) / 2 - self.mean) / self.std
-        return list(self.taps(x.contiguous(memory_format=torch.channels_last)))[-len(TAP_WEIGHTS) :]
+        x = x.contiguous(memory_format=torch.channels_last if x.is_cpu else self.layout)
+        return list(self.taps(x))[-len(TAP_WEIGHTS) :]
 
     def forward(self, photos: Tensor, targets: Tensor) -> Tensor:
         """(B,)."""

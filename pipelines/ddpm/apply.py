@@ -56,7 +56,7 @@ class Pipeline:
 
 def build_sampler(cfg: SamplerOptions, model: Model, world: World, default: str = "dpm++") -> Sampler:
     """The model's network on this rank's device, inside the sampler that the flags ask for."""
-    net = model.network(world.device)
+    net = model.network(world.device, cfg.compile)
     if cfg.compile:
         net = torch.compile(net)
     return _sampler_for(net, cfg, model, default)

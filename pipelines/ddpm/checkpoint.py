@@ -27,7 +27,7 @@ from common.world import World
 from models.ddpm import convert
 from models.ddpm.diffusion import Process
 from models.ddpm.sampler import Sampler
-from models.ddpm.unet import Architecture, UNet
+from models.ddpm.unet import Architecture, UNet, best_layout
 from pipelines.ddpm.options import ModelOptions
 from pipelines.loading import check_kind, load_weights, stored_config
 
@@ -60,12 +60,17 @@ class Model:
     script: str | None = None  # that trained it, if that is known
     parts: Parts = DDPM
 
-    def network(self, device: torch.device) -> Any:
+    @property
+    def identity(self) -> tuple[Any, ...]:
+        """All that tells this model's results from another's."""
+        return self.weights, self.arch, self.process
+
+    def network(self, device: torch.device, is_compiled: bool = False) -> Any:
         """The network on `device`, ready for sampling."""
         cfg = stored_config(self.parts.config, self.training)
         net = self.parts.build_network(self.arch, cfg)
         load_weights(net, self.weights, self.origin)
-        net.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        net.to(device, memory_format=best_layout(device, is_compiled))  # type: ignore[call-overload]
         return net.eval().requires_grad_(False)
 
     def weights_for(self, classes: tuple[str, ...]) -> convert.Weights:

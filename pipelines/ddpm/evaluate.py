@@ -4,6 +4,7 @@ from functools import partial
 
 from common.errors import InputError, warn
 from common.files import make_folder, write_json
+from common.journal import journal
 from common.logger import read_metrics
 from common.world import World
 from data.image_cache import cache_folder
@@ -38,7 +39,8 @@ def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
     cache = cache_folder(cfg.cache_dir or DataSpec.of(model.training).cache_dir)
     scorer = Scorer(feature_net, real, training_data.train, against, cfg.stats, cache, cfg.batch_size, world)
     draw = partial(draw_samples, sampler, model.arch, cfg.seed, world, label=cfg.label)
-    scored = {"model": scorer.score(draw, count, "sampling"), **scorer.baselines(count)}
+    with journal(output, cfg, world, model.identity, feature_net.identity) as once:
+        scored = {"model": scorer.score(draw, count, "sampling", once), **scorer.baselines(count)}
     if not world.is_main:
         return
 

@@ -15,13 +15,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from common.checkpoint_file import read_weights
+from common.devices import full_fp32
 from common.errors import InputError, require
 from common.files import atomic_write
 from common.world import World
 from data.array_files import reading
 from data.image_sets import ImageData, ImageSet
 from models.ddpm.feature_nets import Classifier, RandomConvNet
-from models.ddpm.scores import Statistics
+from models.ddpm.scores import Statistics, statistics
 from pipelines.pretrained import load_timm
 
 INCEPTION_FILE = "weights-inception-2015-12-05-6726825d.pth"  # as torch-fidelity downloads it
@@ -41,7 +42,8 @@ class FeatureNet:
     @torch.no_grad()
     def __call__(self, images: Tensor) -> Tensor:
         """uint8 (B, C, H, W) to (B, D) on the CPU, always in fp32."""
-        return self.extract(images.to(self.device)).float().cpu()
+        with full_fp32(self.device):
+            return self.extract(images.to(self.device)).float().cpu()
 
 
 def fitting_subset(images: ImageSet) -> ImageSet:
@@ -111,23 +113,38 @@ def _timm(name: str, weights: Path | None, device: torch.device) -> FeatureNet:
     return FeatureNet(name, extract, device, _digest(net))
 
 
-def real_features(net: FeatureNet, images: ImageSet, cache: Path, batch: int, world: World) -> Tensor:
-    """Features (N, D) of real images, which are the same for every model that is scored, so they are cached."""
+def cached_features(net: FeatureNet, images: ImageSet, cache: Path, batch: int, world: World) -> Tensor | None:
+    """Features (N, D) of real images, which are the same for every model that is scored. Only rank 0 gets them."""
     key = hashlib.blake2b(f"{net.identity} {images.cached.checksum}".encode() + images.rows.tobytes(), digest_size=12)
     path = cache / f"{key.hexdigest()}.features.npz"
-
-    def read() -> Tensor | None:
+    features = None
+    if world.is_main:
         with suppress(OSError, ValueError, EOFError, zipfile.BadZipFile), np.load(path) as file:
-            return torch.from_numpy(file["features"])
-        return None
+            features = torch.from_numpy(file["features"])
+    if world.from_main(lambda: features is not None):
+        return features
 
-    features = world.from_main(read)
-    if features is None:
-        features = torch.cat(world.map(lambda indices: net(images[indices]), len(images), batch))
-        if world.is_main:
-            with atomic_write(path) as file:
-                np.savez(file, features=features.numpy())
+    parts = world.concat_on_main(world.map_share(lambda indices: net(images[indices]), len(images), batch))
+    if world.is_main:
+        features = torch.cat(parts)
+        with atomic_write(path) as file:
+            np.savez(file, features=features.numpy())
     return features
+
+
+def pooled_statistics(own_features: Tensor, count: int, world: World) -> Statistics:
+    """The mean and covariance of all ranks' `count` features. Only these two travel, not the features (n, D)."""
+    n, dimensions = own_features.shape
+    own_mean = own_features.double().sum(0)  # of a rank with one feature or none
+    own_covariance = torch.zeros(dimensions, dimensions, dtype=torch.float64)
+    if n > 1:
+        own_mean, own_covariance = statistics(own_features)
+
+    mean = world.sum(own_mean * (n / count))
+    offset = own_mean - mean
+    within = own_covariance * ((n - 1) / (count - 1))
+    between = offset.outer(offset) * (n / (count - 1))
+    return mean, world.sum(within + between)
 
 
 def read_statistics(path: Path, dimensions: int) -> Statistics:

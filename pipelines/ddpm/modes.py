@@ -8,6 +8,7 @@ from torch import Tensor
 
 from common.errors import InputError, warn
 from common.files import make_folder
+from common.journal import Once, every_time, journal
 from common.world import World
 from data.image_cache import Preparation
 from data.images import format_of, write_image
@@ -51,7 +52,8 @@ def write_samples(cfg: SampleConfig, world: World, parts: Parts) -> None:
         elif cfg.mode in ("interpolation", "coarse_to_fine"):
             picture = interpolation_rows(cfg, model.arch, sampler, given, world)
         else:
-            picture = separate_images(cfg, model.arch, sampler, given, output, world)
+            with journal(output if cfg.save_path is None else path.parent, cfg, world, model.identity, given) as once:
+                picture = separate_images(cfg, model.arch, sampler, given, output, world, once)
 
     if not world.is_main:
         return
@@ -85,7 +87,13 @@ def given_images(cfg: SampleConfig, model: Model) -> Tensor:
 
 
 def separate_images(
-    cfg: SampleConfig, arch: Architecture, sampler: Sampler, given: Tensor, output: Path, world: World
+    cfg: SampleConfig,
+    arch: Architecture,
+    sampler: Sampler,
+    given: Tensor,
+    output: Path,
+    world: World,
+    once: Once = every_time,
 ) -> Tensor:
     """Each rank writes its own images as it goes. Returns the grid of the first ones."""
     count = cfg.count or cfg.batch_size
@@ -107,7 +115,7 @@ def separate_images(
         kept = max(in_grid - indices.start, 0)
         return images[:kept].clone()  # a view would keep the whole batch in memory
 
-    return grid(torch.cat(world.map(draw, count, cfg.batch_size, "sampling")))
+    return grid(torch.cat(world.map(once(draw), count, cfg.batch_size, "sampling")))
 
 
 def denoising_frames(cfg: SampleConfig, arch: Architecture, sampler: Sampler, world: World) -> Tensor:

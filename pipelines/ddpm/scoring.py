@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from common.errors import InputError
+from common.journal import Once, every_time
 from common.seeding import shuffled
 from common.world import World
 from data.image_sets import ImageData, ImageSet
 from models.ddpm.scores import Statistics, fit_gaussian, frechet_distance, kernel_distance, nearest, statistics
-from pipelines.ddpm.features import FeatureNet, fitting_subset, read_statistics, real_features
+from pipelines.ddpm.features import FeatureNet, cached_features, fitting_subset, pooled_statistics, read_statistics
 
 NOVELTY_IMAGES = 1000  # of each source, whose nearest training image is looked up
 SHOWN = 32  # of each source, in the report
@@ -62,15 +63,18 @@ class Scorer:
         reference = real.train if against == "train" else real.held_out
         self.others = real.held_out if against == "train" else real.train  # the "real" baseline
 
-        self.features: Tensor | None = None
+        self.dimensions = net(real.train[[0]]).shape[1]
+        self.has_kid = stats is None  # it needs the real images' features, which a file of statistics lacks
+        self.features: Tensor | None = None  # only on rank 0
         if stats is not None:
-            self.statistics = read_statistics(stats, net(real.train[[0]]).shape[1])
+            self.statistics = read_statistics(stats, self.dimensions)
             self.description = f"the statistics in {stats}"
         else:
             if len(reference) < 2:
                 raise InputError(f"{real.name} has {len(reference)} {against} images, too few: see --against")
-            self.features = real_features(net, reference, cache, batch, world)
-            self.statistics = statistics(self.features)
+            features = cached_features(net, reference, cache, batch, world)
+            self.features = features
+            self.statistics = world.from_main(lambda: statistics(features))  # type: ignore[arg-type]
             self.description = f"{len(reference):,} {against} images of {real.name}"
 
         # How far an image that was not trained on lies from the nearest one that was.
@@ -91,21 +95,30 @@ class Scorer:
             scored["real"] = self.score(lambda indices: others[order[list(indices)]], len(others))
         return scored
 
-    def score(self, draw: Callable[[range], Tensor], count: int, label: str | None = None) -> Scored:
-        """Score the uint8 images that `draw` gives for the indices below `count`."""
+    def score(
+        self, draw: Callable[[range], Tensor], count: int, label: str | None = None, once: Once = every_time
+    ) -> Scored:
+        """Score the uint8 images that `draw` gives for the indices below `count`. `once` is a journal's."""
+        world = self.world
 
         def measure(indices: range) -> tuple[Tensor, Tensor]:
             images = draw(indices)
             kept = max(NOVELTY_IMAGES - indices.start, 0)
             return self.net(images), images[:kept].clone()
 
-        features, images = _concatenated(self.world.map(measure, count, self.batch, label))
+        # FID's 50,000 features take 400 MB, so they stay on their rank. Only KID needs them together, on rank 0.
+        batches = world.map_share(once(measure), count, self.batch, label)
+        own_features = torch.cat([torch.empty(0, self.dimensions), *(features for features, _ in batches)])
+        images = torch.cat(world.concat([images for _, images in batches]))
+        own = pooled_statistics(own_features, count, world)
+        all_features = world.concat_on_main([own_features]) if self.has_kid else []
+
         distances, neighbours = self._nearest(images)
-        own = statistics(features)
-        scores = {"count": count} | self.world.from_main(lambda: self._distances(own, features))
+        scores = {"count": count} | world.from_main(lambda: self._distances(own, all_features))
         items = {"nearest_training_image": self.seen.rows[neighbours.numpy()].tolist(), "distance": distances.tolist()}
         if self.net.classify is not None:
-            confidence, predicted = self.net.classify(features).softmax(1).max(1)
+            logits = torch.cat(world.concat([self.net.classify(own_features).detach()]))
+            confidence, predicted = logits.softmax(1).max(1)
             scores["rarest_class"] = int(predicted.bincount(minlength=len(self.real.classes)).min()) / count
             scores["confidence"] = float(confidence.mean())
             items["class"] = [self.real.classes[label] for label in predicted[: len(images)]]
@@ -134,10 +147,10 @@ class Scorer:
         predicted = self.net.classify(features).argmax(1)
         return float((predicted == images.labels(range(len(images)))).float().mean())
 
-    def _distances(self, own: Statistics, features: Tensor) -> dict[str, float]:
+    def _distances(self, own: Statistics, features: list[Tensor]) -> dict[str, float]:
         scores = {"frechet": frechet_distance(own, self.statistics)}
-        if self.features is not None:  # a file of statistics has none
-            scores["kid"] = kernel_distance(features, self.features)
+        if self.features is not None:
+            scores["kid"] = kernel_distance(torch.cat(features), self.features)
         return scores
 
     def _nearest(self, images: Tensor) -> tuple[Tensor, Tensor]:

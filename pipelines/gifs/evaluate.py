@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from common.files import make_folder, write_json
+from common.journal import journal
 from common.logger import read_metrics
 from common.world import World
 from models.gifs.scores import score_cloud, score_mesh
@@ -46,7 +47,8 @@ def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
         return item, {"input cloud": draw_cloud(cloud), "mesh": draw_mesh(mesh), "truth": draw_mesh(wound)}
 
     make_folder(output)
-    items, panels = zip(*each_shape(score_shape, len(shapes), world), strict=True)
+    with journal(output, cfg, world, model.net.state_dict(), [(shape, shape.source) for shape in shapes]) as once:
+        items, panels = zip(*each_shape(once(score_shape), len(shapes), world), strict=True)
     if not world.is_main:
         return
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from common.errors import InputError, warn
+from common.journal import journal
 from common.world import World
 from data.gifs.scans import Scan, list_clouds, read_scan, stem_of
 from data.images import write_image
@@ -52,7 +53,9 @@ def write_meshes(cfg: GenerateConfig, world: World, parts: Parts) -> None:
         if not len(mesh.triangles):
             warn(f"{paths[index]} is empty: the model found no surface. Is it trained, and on clouds like this one?")
 
-    each_shape(convert_cloud, len(paths), world)
+    inputs = files if cfg.clouds else [(shape, shape.source) for shape in shapes]
+    with journal(output, cfg, world, model.net.state_dict(), inputs) as once:
+        each_shape(once(convert_cloud), len(paths), world)
 
 
 def check_outputs(paths: list[Path]) -> None:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from common.errors import InputError
 from common.files import make_folder, write_json
+from common.journal import journal
 from common.logger import read_metrics
 from common.world import World
 from data.gvs.dataset import DataSpec, SceneSet, load_scenes, spread
@@ -39,7 +40,9 @@ def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
 
     make_folder(output)
     baselines = Baselines(data.train or scenes, data.reader)
-    results = outcomes(model.net, model.paints, scenes, data.reader, world, baselines, feature_net)
+    files = [Path(name) for scene in scenes for shot in scene.shots for name in shot.files]
+    with journal(output, cfg, world, model.net.state_dict(), files, data.checksum(), data.reader, feature_name) as once:
+        results = outcomes(model.net, model.paints, scenes, data.reader, world, baselines, feature_net, once)
     if not world.is_main:
         return
 

@@ -29,7 +29,9 @@ class Data(Options, DataSpec):
     num_classes: int | None = option(None, "number of classes (default: the data's)", least=2, most=MOST_CLASSES)
     height: int = option(256, "rows that maps and photos are resized to", least=8, most=2048)
     width: int = option(256, "columns that maps and photos are resized to", least=8, most=2048)
-    cache_dir: Path | None = option(None, "folder for the made-up streets (default: ~/.cache/quintet)", free=True)
+    cache_dir: Path | None = option(
+        None, "folder for made-up streets and resized frames (default: ~/.cache/quintet)", free=True
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from common.errors import InputError, warn
 from common.files import write_json
+from common.journal import journal
 from common.world import World
 from data.gvs.classes import read_classes
 from data.gvs.layouts import list_maps, own_photo
@@ -50,12 +51,13 @@ def write_views(cfg: RenderConfig, world: World, parts: Parts) -> None:
 
     styles = [style_of_file(path) for path in cfg.style] + [pipeline.random_style(seed) for seed in cfg.style_seed]
     output = cfg.output or (model.run_dir / "rendered" if model.run_dir else Path("rendered"))
-    stems = dict(zip(files, unique_stems(file.stem for file in files), strict=True))
+    stems = unique_stems(file.stem for file in files)
     world.print(f"{len(files):,} maps, {len(poses):,} frames each, by {model.origin}, {world}: {output}")
     if cfg.dry_run:
         return
 
-    def render_map(file: Path) -> None:
+    def render_map(index: int) -> None:
+        file = files[index]
         labels = read_labels(file, classes)
         photo = own_photo(file)
         if styles:
@@ -64,9 +66,11 @@ def write_views(cfg: RenderConfig, world: World, parts: Parts) -> None:
             z = style_of_file(photo)
         else:
             z = pipeline.random_style(cfg.seed)
-        write_frames(output / stems[file], pipeline.frames(labels, z, poses), poses, cfg.size or labels.shape, model)
+        write_frames(output / stems[index], pipeline.frames(labels, z, poses), poses, cfg.size or labels.shape, model)
 
-    world.map_items(render_map, files, "maps")
+    photos = [own_photo(file) for file in files]
+    with journal(output, cfg, world, model.net.state_dict(), files, photos, poses, classes) as once:
+        world.map_items(once(render_map), range(len(files)), "maps")
 
 
 def write_frames(folder: Path, frames: Iterable[Frame], poses: Tensor, size: tuple[int, ...], model: Model) -> None:

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from common.devices import full_fp32
+from common.journal import Once, every_time
 from common.pixels import MOST_DB, psnr
 from common.world import World
 from data.gvs.dataset import spread
@@ -78,14 +80,15 @@ def outcomes(
     world: World,
     baselines: Baselines | None = None,
     feature_net: Perceptual | None = None,
+    once: Once = every_time,
 ) -> list[Outcome]:
     """Score each scene once over the ranks, through the code that `render` uses. Without `baselines`, only ours.
 
-    `paints` says whether stage 2 has begun, so that there are photos to score.
+    `paints` says whether stage 2 has begun, so that there are photos to score. `once` is a journal's.
     """
     shown = spread(range(len(scenes)), SHOWN)
 
-    def score_scene(index: int) -> Outcome:
+    def score_scene(index: int) -> dict[str, Any]:
         scene = scenes[index]
         is_stereo = len(scene.shots) > 1
         sample = reader.sample(scene, scene.fixed_pair)
@@ -123,9 +126,10 @@ def outcomes(
                 outcome.scores[name]["disparity_px"] = float(error)
         if index in shown:
             outcome.pictures = _pictures(net, sample, predicted, still, photos if paints else {}, reader)
-        return outcome
+        return {name: dict(values) for name, values in vars(outcome).items()}  # a journal holds only plain values
 
-    return world.map_items(score_scene, range(len(scenes)), "scenes" if baselines else None)
+    results = world.map_items(once(score_scene), range(len(scenes)), "scenes" if baselines else None)
+    return [Outcome(**result) for result in results]
 
 
 def _other_scene(scenes: Sequence[Scene], index: int) -> Scene:
@@ -147,7 +151,8 @@ def _score_photos(
         return
     maps = {}
     for name, photo in (photos | {"target": target}).items():
-        maps[name] = feature_net.features(2 * photo[None].to(world.device) - 1)
+        with full_fp32(world.device):
+            maps[name] = feature_net.features(2 * photo[None].to(world.device) - 1)
         outcome.features[name] = maps[name][-1].mean((2, 3))[0].cpu()
     for name in photos:
         outcome.scores[name]["perceptual"] = float(distance(maps[name], maps["target"]))

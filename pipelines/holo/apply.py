@@ -74,6 +74,12 @@ class Pipeline:
         self.model = colours[0].model
         self.optics = colours[0].propagator.optics
 
+    @property
+    def identity(self) -> list[Any]:
+        """All that tells this pipeline's results from another's with the same flags."""
+        weights = [colour.model.net.state_dict() for colour in self.colours if colour.model]
+        return weights + [colour.propagator.optics for colour in self.colours]
+
     def generate(
         self,
         photo: Photo,

@@ -2,12 +2,13 @@
 
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
 
 from common.files import make_folder, write_json
+from common.journal import journal
 from common.logger import read_metrics
 from common.world import World
 from data.holo.phase_files import add_records
@@ -42,10 +43,11 @@ def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
     stems = unique_stems(file.stem for file in files)
     _warm_up(pipeline, methods)
 
-    def score_photo(index: int) -> tuple[dict[str, dict[str, float]], dict[str, Tensor]]:
-        """Each method's scores, and the photo's pictures for the report."""
+    def score_photo(index: int) -> tuple[dict[str, dict[str, float]], dict[str, Tensor], dict[str, Any]]:
+        """Each method's scores, the photo's pictures for the report, and each method's records for optics.json."""
         photo = open_rgb(files[index])
         scores = {}
+        records = {}
         pictures = {"target": as_photo(dict(zip(pipeline.channels, pipeline.target(photo, fit), strict=True)))}
         for method in methods:
             result = pipeline.generate(photo, method, fit=fit, encoding=encoding)
@@ -54,14 +56,17 @@ def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
             if method == methods[0]:
                 pictures[f"phase, {method}"] = result.phase[:1] / 255
             if cfg.save_all:
-                records = result.write(output / method, stems[index], source=str(files[index]), method=method)
-                add_records(output / method, records)
-        return scores, pictures if index < SHOWN else {}
+                records[method] = result.write(output / method, stems[index], source=str(files[index]), method=method)
+        return scores, pictures if index < SHOWN else {}, records
 
-    rows, panels = zip(*world.map_items(score_photo, range(len(files)), "photos"), strict=True)
+    with journal(output, cfg, world, pipeline.identity, files) as once:
+        rows, panels, records = zip(*world.map_items(once(score_photo), range(len(files)), "photos"), strict=True)
     if not world.is_main:
         return
 
+    if cfg.save_all:
+        for method in methods:
+            add_records(output / method, {name: one for of_photo in records for name, one in of_photo[method].items()})
     result = {
         "version": 1,
         "weights": {colour.channel: colour.model.origin if colour.model else None for colour in pipeline.colours},

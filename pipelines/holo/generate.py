@@ -7,6 +7,7 @@ from typing import Any
 from common.config import convert
 from common.errors import warn
 from common.files import make_folder
+from common.journal import journal
 from common.world import World
 from data.holo.phase_files import add_records, read_records
 from data.images import check_images, list_images, open_rgb
@@ -37,14 +38,16 @@ def write_holograms(cfg: GenerateConfig, world: World, parts: Parts) -> None:
         return
 
     make_folder(output)
-    stems = dict(zip(files, unique_stems(file.stem for file in files), strict=True))
+    stems = unique_stems(file.stem for file in files)
 
-    def convert_photo(file: Path) -> tuple[dict[str, Any], dict[str, float]]:
+    def convert_photo(index: int) -> tuple[dict[str, Any], dict[str, float]]:
+        file = files[index]
         result = pipeline.generate(open_rgb(file), cfg.method, fit=cfg.fit, offset=offset, encoding=encoding)
-        records = result.write(output, stems[file], source=str(file), method=cfg.method)
+        records = result.write(output, stems[index], source=str(file), method=cfg.method)
         return records, result.scores | {"seconds": result.seconds}
 
-    results = world.map_items(convert_photo, files, "holograms")
+    with journal(output, cfg, world, pipeline.identity, files) as once:
+        results = world.map_items(once(convert_photo), range(len(files)), "holograms")
     if world.is_main:
         add_records(output, {name: record for records, _ in results for name, record in records.items()})
         print(score_table(summary({cfg.method: [scores for _, scores in results]})))

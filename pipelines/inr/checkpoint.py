@@ -67,6 +67,7 @@ class PriorFile:
     prior: AnyPrior
     linear: LinearModel  # fitted to the same images, for `evaluate`
     script: str | None = None  # that made it, if that is known
+    training: dict[str, Any] | None = None  # the config, if this was read from a checkpoint; no prior file has it
 
     @property
     def model(self) -> str:
@@ -221,7 +222,9 @@ def _from_checkpoint(path: Path, parts: Parts, check_script: ScriptCheck | None)
         raise InputError(problem)
     if check_script:
         check_script(saved.script, saved.origin)
-    return replace(prior_of(saved.config, saved.metadata, saved.state, parts), script=saved.script)
+    return replace(
+        prior_of(saved.config, saved.metadata, saved.state, parts), script=saved.script, training=saved.config
+    )
 
 
 def training_config(path: Path) -> dict[str, Any]:

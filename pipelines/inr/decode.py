@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 
 from common.errors import InputError
+from common.journal import journal
 from common.world import World
 from data.images import open_rgb, write_image
 from data.inputs import find_inputs, unique_stems
@@ -37,10 +38,12 @@ def write_decoded(cfg: DecodeConfig, world: World, parts: Parts) -> None:
     if cfg.dry_run:
         return
 
-    def decode_one(path: Path) -> None:
+    def decode_one(index: int) -> None:
+        path = files[index]
         write_image(targets[path], torch.from_numpy(decode_file(path, priors)), note=SIGNATURE)
 
-    world.map_items(decode_one, files, "decoding")
+    with journal(output, cfg, world, files) as once:
+        world.map_items(once(decode_one), range(len(files)), "decoding")
 
 
 def _priors_to_try(cfg: DecodeConfig, files: list[Path], parts: Parts) -> list[PriorFile]:

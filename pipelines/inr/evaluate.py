@@ -3,14 +3,16 @@
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+import torch
+from torch import Tensor
 
 from common.files import make_folder, write_json
+from common.journal import journal
 from common.logger import read_metrics
 from common.world import World
 from data.inr.pictures import Picture, pictures_to_score
 from pipelines.inr.apply import encode_tasks
-from pipelines.inr.checkpoint import Parts, load_prior, training_config
+from pipelines.inr.checkpoint import Parts, PriorFile, load_prior, training_config
 from pipelines.inr.encode import open_model
 from pipelines.inr.folders import tasks_of
 from pipelines.inr.options import EvaluateConfig, chosen
@@ -30,7 +32,7 @@ def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
         files[other.model if other.model != file.model else "other"] = other
 
     output = cfg.folder(".")
-    pictures = list(chosen(cfg, _pictures(cfg, world)))
+    pictures = list(chosen(cfg, _pictures(cfg, file, world)))
     rates = _rates(cfg)
     tasks = {}  # by rate, then by picture, then by model
     for rate, (size, bpp) in rates.items():
@@ -46,16 +48,19 @@ def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
             own_tasks = [by_model[model] for by_model in tasks[rate]]
             records[rate, model] = encode_tasks(own_tasks, files[model].prior, cfg, world)
 
-    def score_picture(index: int) -> tuple[list[dict[str, Any]], dict[str, Any], dict[str, np.ndarray]]:
+    def score_picture(index: int) -> tuple[list[dict[str, Any]], dict[str, Any], dict[str, Tensor]]:
         """The picture's entries in eval.json, the other codecs' curves, and its crops for the report."""
         items, curves, panels = compare([tasks[rate][index] for rate in rates], files, show=index < SHOWN)
         for rate, item in zip(rates, items, strict=True):
             record = records[rate, file.model][index]
             item["rate"] = rate
             item |= {key: record[key] for key in FROM_RECORD}
-        return items, curves, panels
+        return items, curves, {title: torch.from_numpy(panel) for title, panel in panels.items()}
 
-    items, curves, panels = zip(*world.map_items(score_picture, range(len(pictures)), "baselines"), strict=True)
+    encoded = [(record["key"], record["sha256"]) for of_one_rate in records.values() for record in of_one_rate]
+    with journal(output, cfg, world, encoded) as once:
+        results = world.map_items(once(score_picture), range(len(pictures)), "baselines")
+    items, curves, panels = zip(*results, strict=True)
     if not world.is_main:
         return
 
@@ -70,15 +75,16 @@ def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
         **summary([item for by_rate in items for item in by_rate], curves),
     }
     write_json(output / "eval.json", result)
-    write_report(output / "report.png", result, panels[:SHOWN], read_metrics(cfg.source))
+    shown = [{title: panel.numpy() for title, panel in row.items()} for row in panels[:SHOWN]]
+    write_report(output / "report.png", result, shown, read_metrics(cfg.source))
     print(score_table(result))
 
 
-def _pictures(cfg: EvaluateConfig, world: World) -> list[Picture]:
+def _pictures(cfg: EvaluateConfig, file: PriorFile, world: World) -> list[Picture]:
     """Those of --data-dir, or else those that training held out."""
     if cfg.data_dir:
         return pictures_to_score(cfg.data_dir, cfg.count, world)
-    training = training_config(cfg.source)
+    training = file.training or training_config(cfg.source)
     data_dir = Path(training["data_dir"]) if training["data_dir"] else None
     return pictures_to_score(data_dir, cfg.count, world, held_out=training["val_images"])
 

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from common import requeue
 from common.errors import InputError
 from common.files import atomic_write, write_json
 from common.pixels import MOST_DB
@@ -108,6 +109,7 @@ def encode_batch(
             "sha256": hashlib.sha256(contents).hexdigest(),
         }
         write_json(_record_path(task.path), records[number])
+        requeue.note_progress()
     return records
 
 

@@ -9,7 +9,7 @@ from common.errors import InputError
 from common.world import World
 from data.image_sets import DataSpec
 from models.ddpm.scores import fit_gaussian, frechet_distance, kernel_distance, nearest, statistics
-from pipelines.ddpm.features import INCEPTION_FILE, load_feature_net, real_features
+from pipelines.ddpm.features import INCEPTION_FILE, cached_features, load_feature_net
 from tests.samples import noise_images, write_photos
 
 
@@ -109,9 +109,31 @@ def test_timm_features_from_a_file_follow_timms_own_preprocessing(shapes, tmp_pa
         load_feature_net("no_such_net", None, shapes, World())
 
 
+POOLED = """
+import torch
+from common.config import Options
+from common.launch import launch
+from pipelines.ddpm.features import pooled_statistics
+
+def check(cfg, world):
+    features = 100 + torch.randn(9, 4, generator=torch.Generator().manual_seed(0))
+    mine = features[[slice(0, 0), slice(0, 1), slice(1, 4), slice(4, 9)][world.rank]]
+    expected = features.double().mean(0), features.double().T.cov()
+    torch.testing.assert_close(pooled_statistics(mine, 9, world), expected, rtol=1e-12, atol=1e-12)
+    assert torch.equal(torch.cat([features[:0], *world.concat_on_main([mine])]), features[: 9 * world.is_main])
+
+launch(check, Options(procs=4, device="cpu"))
+"""
+
+
+def test_ranks_with_any_shares_pool_their_statistics_and_only_rank_0_gets_features(jobs):
+    (jobs.folder / "pooled.py").write_text(POOLED)
+    jobs.start("pooled.py").succeeds()
+
+
 def test_real_features_are_cached_by_split(shapes, tmp_path):
     net = load_feature_net("random-cnn", None, shapes, World())
-    first = real_features(net, shapes.train, tmp_path, 50, World())
-    assert len(real_features(net, shapes.held_out, tmp_path, 50, World())) == len(shapes.held_out)
+    first = cached_features(net, shapes.train, tmp_path, 50, World())
+    assert len(cached_features(net, shapes.held_out, tmp_path, 50, World())) == len(shapes.held_out)
     net.extract.forward = None  # so computing them again would raise
-    assert torch.equal(real_features(net, shapes.train, tmp_path, 50, World()), first)
+    assert torch.equal(cached_features(net, shapes.train, tmp_path, 50, World()), first)

@@ -16,7 +16,7 @@ from data.gvs.classes import KNOWN, parse_classes
 from data.gvs.dataset import load_scenes
 from data.gvs.maps import read_labels, write_map
 from data.gvs.poses import read_poses
-from data.gvs.scenes import warped_labels
+from data.gvs.scenes import Reader, warped_labels
 from models.gvs.paths import named_path
 from pipelines.gvs.options import Data
 from tests.jobs import ROOT
@@ -238,6 +238,34 @@ def test_cityscapes(tmp_path):
     camera.write_text("{}")
     with pytest.raises(InputError, match=r"camera\.json"):
         scenes(tmp_path)
+
+
+def test_large_frames_are_decoded_once_and_again_when_they_change(tmp_path, monkeypatch, capsys):
+    folder = write_street_scenes(tmp_path / "streets", seed=1)  # 24 x 32
+
+    def read(cache="cache", height=12, **settings):
+        data = load_scenes(
+            Data(data_dir=folder, height=height, width=16, cache_dir=tmp_path / cache, **settings), World()
+        )
+        return data, data.reader.sample(data.train[0], (0, 1))
+
+    data, first = read()
+    plain = Reader(data.reader.classes, (12, 16)).sample(data.train[0], (0, 1))
+    with monkeypatch.context() as patch:
+        for name in ("read_photo", "read_labels", "read_inverse_depth"):
+            patch.delattr(f"data.gvs.scenes.{name}")
+        torch.testing.assert_close([first, read()[1]], [plain, plain], rtol=0, atol=0, equal_nan=True)
+
+    assert read(height=8)[1].photo.shape == (3, 8, 16)
+    for entry in (tmp_path / "cache").rglob("*.npz"):
+        entry.write_bytes(entry.read_bytes()[:-30])
+    assert torch.equal(read()[1].photo, plain.photo)
+    Image.new("RGB", (32, 24), "white").save(data.train[0].shots[0].photo)
+    assert read()[1].photo.min() == 255
+
+    (tmp_path / "a file").touch()
+    assert torch.equal(read("a file")[1].labels, plain.labels)
+    assert capsys.readouterr().err.count("decoded every time") == 1
 
 
 @pytest.mark.parametrize("apart", [False, True], ids=["one tree", "side by side"])

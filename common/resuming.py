@@ -1,0 +1,118 @@
+"""Putting a checkpoint's state back: exactly for a resume, and under the new run's settings for a branch."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from common.checkpoint_file import Checkpoint
+from common.config import RunConfig, convert, field_types, flag
+from common.errors import InputError, first_line
+
+
+def changed_settings(saved: Checkpoint, cfg: RunConfig) -> dict[str, tuple[Any, Any]]:
+    """(was, is now) of each setting that differs from the checkpoint's, and is not free to."""
+    changes = {}
+    for spec in fields(cfg):
+        stored = saved["config"].get(spec.name, spec.default)  # a setting newer than the file had its default
+        was = convert(stored, field_types(type(cfg))[spec.name], spec.name)
+        now = getattr(cfg, spec.name)
+        comparable = now.absolute() if isinstance(now, Path) else now
+        if was != comparable and not spec.metadata.get("free"):
+            changes[spec.name] = (was, now)
+    return changes
+
+
+def describe_settings(changes: Mapping[str, tuple[Any, Any]]) -> list[str]:
+    """`changed_settings`, in words."""
+    return [f"{flag(name)} was {was}, is now {now}" for name, (was, now) in changes.items()]
+
+
+def describe_metadata(saved: Checkpoint, metadata: Mapping[str, Any]) -> list[str]:
+    """What differs between `metadata` and the checkpoint's, in words."""
+    changes = []
+    for name, now in metadata.items():
+        was = saved["facts"].get(name, now)
+        if was != now:
+            changes.append(f"{name} changed" if isinstance(now, dict) else f"{name} was {was}, is now {now}")
+    return changes
+
+
+def check_same_run(saved: Checkpoint, cfg: RunConfig, metadata: Mapping[str, Any]) -> None:
+    """Refuse to resume with other settings or other data, and name what differs."""
+    changes = describe_settings(changed_settings(saved, cfg))
+    advice = f"Resume it with --config {cfg.run_dir / 'config.yaml'}"
+    if not changes:  # a changed setting usually changes the metadata too, and is the cause
+        changes = describe_metadata(saved, metadata)
+        advice = "Resume it with the data that it began with"
+    if changes:
+        problem = f"{cfg.run_dir} holds a different run: {'; '.join(changes)}"
+        raise InputError(f"{problem}. {advice}, or choose another --run-dir.")
+
+
+def restore(objects: Mapping[str, Any], saved: Checkpoint, path: Path, remedy: str) -> None:
+    """Load each object's state. If one does not fit, the message ends with `remedy`."""
+    for name, item in objects.items():
+        try:
+            item.load_state_dict(saved["state"][name])
+        except (KeyError, RuntimeError, ValueError) as error:
+            if name in saved["state"] and not isinstance(item, nn.Module | Optimizer):
+                raise  # from the script's own load_state_dict, whose author needs the traceback
+            raise InputError(f"{path} does not fit this script's {name} ({first_line(error)}): {remedy}") from None
+        if isinstance(item, Optimizer):
+            _match_layout(item)
+
+
+def restore_branch(objects: Mapping[str, Any], saved: Checkpoint, path: Path, cfg: RunConfig) -> None:
+    """Like `restore`, but optimisers and schedules keep the settings that this run built them with.
+
+    Their state dicts hold those settings too, so a plain load would silently undo a new --lr or --weight-decay.
+    """
+    schedules = {name: item for name, item in objects.items() if _depends_only_on_the_step(item)}
+    others = {name: item for name, item in objects.items() if name not in schedules}
+    optimizers = [item for item in objects.values() if isinstance(item, Optimizer)]
+    own_groups = {optimizer: [dict(group) for group in optimizer.param_groups] for optimizer in optimizers}
+    restore(others, saved, path, "a branch must keep its parent's networks")
+
+    changes = changed_settings(saved, cfg)
+    for optimizer in optimizers:
+        has_schedule = any(schedule.optimizer is optimizer for schedule in schedules.values())
+        for group, own in zip(optimizer.param_groups, own_groups[optimizer], strict=True):
+            reached_lr = group["lr"]
+            group.update(own)
+            if not has_schedule:  # the loop sets the rate, or a plateau has lowered it
+                group["lr"] = reached_lr * _change_of(own["lr"], changes)
+
+    for name, schedule in schedules.items():
+        steps_taken = saved["state"].get(name, {}).get("last_epoch", saved["step"])
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that the optimiser has not stepped
+            for _ in range(steps_taken - schedule.last_epoch):
+                schedule.step()
+
+
+def _depends_only_on_the_step(item: Any) -> bool:
+    is_schedule = isinstance(item, LRScheduler) and hasattr(item, "last_epoch")
+    return is_schedule and not isinstance(item, ReduceLROnPlateau)
+
+
+def _change_of(lr: float, changes: Mapping[str, tuple[Any, Any]]) -> float:
+    """The factor by which the setting that gave an optimiser this learning rate has changed."""
+    for name, (was, now) in changes.items():
+        if was and now == lr and ("lr" in name or "learning_rate" in name):
+            return now / was
+    return 1.0
+
+
+def _match_layout(optimizer: Optimizer) -> None:
+    """Fused kernels walk a parameter and its moments through memory in step, so both need the same strides."""
+    for parameter, state in optimizer.state.items():
+        for name, value in state.items():
+            if torch.is_tensor(value) and value.shape == parameter.shape and value.stride() != parameter.stride():
+                state[name] = torch.empty_like(parameter).copy_(value)

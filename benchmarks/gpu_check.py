@@ -59,7 +59,7 @@ PAPER_SIZE = {
         "--config shapenet-cars --builtin-shapes 4 --n-val 1 --val-meshes 0 --val-resolution 24 --input-res 64",
         "--input-res 256 --global-batch 2",
     ),
-    "template": Size("--dropout 0", "--global-batch 128 --image-size 224 --width 64"),
+    "template": Size("--config demo --dropout 0", "--global-batch 128 --image-size 224 --width 64"),
 }
 OTHER_LEARNING_RATES = {
     "run_inr_compress.py": "--centre-lr 0 --scale-lr 0",

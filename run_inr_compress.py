@@ -39,7 +39,7 @@ from common.logger import Logger
 from common.seeding import generator, seed_torch
 from common.world import World, data_parallel, micro_batches
 from data.inr.bitstream import overhead
-from data.inr.pictures import load_tiles
+from data.inr.pictures import Choice, load_tiles
 from models.inr.decoder import draw
 from models.inr.encoder import Effort
 from models.inr.linear import LinearModel
@@ -356,7 +356,7 @@ def train_combiner(cfg: Config, world: World) -> None:
     # Training is full-batch: an epoch is one step, and the size of the data set is the global batch.
     cfg = replace(cfg, steps=math.ceil(cfg.epochs or cfg.steps), epochs=None)
     cfg = cfg.resolved(cfg.global_batch, world.size)
-    tiles = load_tiles(cfg.data_dir, cfg.tile, cfg.global_batch, cfg.val_images)
+    tiles = load_tiles(cfg.data_dir, cfg.tile, cfg.global_batch, cfg.val_images, choice=Choice.of(cfg.to_dict()))
     rate = f"{payload} bytes a tile" if payload else f"beta {cfg.beta:g}"
     world.print(str(tiles))
     world.print(f"{arch.weights:,} weights at {rate}, {cfg.steps:,} steps, {world}: {cfg.run_dir}")
@@ -495,7 +495,7 @@ def train_latent(cfg: Config, world: World) -> None:
     """
     bpp = latent_rate(cfg)
     whole_images = cfg.bytes is not None  # a size in bytes is for small images, such as CIFAR-10's, not crops of photos
-    tiles = load_tiles(cfg.data_dir, cfg.tile, cfg.tiles, cfg.val_images, once=whole_images)
+    tiles = load_tiles(cfg.data_dir, cfg.tile, cfg.tiles, cfg.val_images, whole_images, Choice.of(cfg.to_dict()))
     crops = Crops.of(tiles.train, bpp, cfg.gain_spread, from_photos=not whole_images)
     held_out = Crops.of(tiles.val, bpp, cfg.gain_spread, from_photos=not whole_images)
     cfg = cfg.resolved(len(tiles.train), world.size)  # turns --epochs into steps

@@ -59,7 +59,10 @@ class Config(RunConfig):
     """The flags of `train`."""
 
     # Data
-    data_dir: Path | None = option(None, "a folder of images, CelebA, CIFAR-10, idx files or a .npz file", free=True)
+    data_dir: Path | None = option(None, "a folder of images, CelebA, CIFAR-10, LSUN, idx files or arrays", free=True)
+    dataset: Literal["cifar10", "celeba", "lsun", "mnist", "imagenet32"] | None = option(
+        None, "the data set to take, if --data-dir holds several", free=True
+    )
     builtin_data: Literal["digits", "shapes"] | None = option(None, "data to use if there is no --data-dir", free=True)
     image_size: int | None = option(
         None, "side of the images, in pixels (default: --checkpoint's, else 32)", least=1, most=2048
@@ -68,7 +71,6 @@ class Config(RunConfig):
     crop: Literal["center", "ddim"] = option("center", "how images are made square; ddim is that paper's CelebA crop")
     flip: bool | None = option(None, "random horizontal flips (default: on for colour images, off for grey ones)")
     val_images: int = option(1000, "images to validate on; with no validation split, at most 20% of the data", least=0)
-    skip_unreadable: bool = option(False, "leave out damaged image files instead of stopping", free=True)
     cache_dir: Path | None = option(None, "folder for decoded images (default: ~/.cache/quintet)", free=True)
 
     # Network
@@ -143,10 +145,11 @@ PRESETS: dict[str, Mapping[str, Any]] = {
         "eval_every": 400,
         "save_every": 400,
     },
-    "cifar10": {**PAPER, "image_size": 32, "steps": 800_000},
-    "celeba": {"image_size": 64, "epochs": 50, "lr": 3e-4},  # KimRass/DDPM's example, on 8 GPUs
+    "cifar10": {**PAPER, "dataset": "cifar10", "image_size": 32, "steps": 800_000},
+    "celeba": {"dataset": "celeba", "image_size": 64, "epochs": 50, "lr": 3e-4},  # KimRass/DDPM's example
     "lsun": {
         **PAPER,
+        "dataset": "lsun",
         "image_size": 256,
         "widths": (128, 128, 256, 256, 512, 512),
         "dropout": 0,

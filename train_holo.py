@@ -81,7 +81,6 @@ class Config(Display, FlexMUConfig):
     flip_ud: float = option(0.5, "chance of turning a photo upside down", least=0, most=1)
     flip_lr: float = option(0.5, "chance of mirroring a photo", least=0, most=1)
     val_images: int = option(100, "photos to validate on; with no validation split, at most 20% of the data", least=1)
-    skip_unreadable: bool = option(False, "leave out damaged image files instead of stopping", free=True)
     cache: Literal["ram", "disk"] | None = option(None, "where decoded photos stay (default: ram if few)", free=True)
     cache_dir: Path | None = option(None, "folder for decoded photos (default: ~/.cache/quintet)", free=True)
 
@@ -115,8 +114,8 @@ class Config(Display, FlexMUConfig):
     clip: float = option(10.0, "largest gradient norm; 0 does not clip", least=0)
 
 
-# FlexMU's recipe. nominal_batch accumulates about 4 photos, so it acts only with --global-batch 1 or 2. And with the
-# default --patience, the learning rate does not fall within these 500 epochs.
+# FlexMU's recipe. nominal_batch accumulates about 4 photos, so it acts only with --global-batch 1 or 2. With the
+# default --patience, the learning rate does not fall within 500 epochs.
 FULL_HD = {"epochs": 500, "nominal_batch": 4, "fit": "crop", "save_every": 1000}
 
 # Each is a --config, and lists only what differs from the defaults above.
@@ -157,7 +156,7 @@ PRESETS: dict[str, Mapping[str, Any]] = {
         "save_every": 1000,
     },
     "1080p-red": {**FULL_HD, "channel": "r"},
-    "1080p-green": {**FULL_HD, "channel": "g"},
+    "1080p-green": {**FULL_HD, "channel": "g", "epochs": 2000},
     "1080p-blue": {**FULL_HD, "channel": "b"},
 }
 

@@ -115,8 +115,8 @@ def busy_machine(jobs: Jobs) -> Iterator[Row]:
         seconds: dict[str, list[float]] = {policy: [] for policy in policies}
         for policy in [*policies] * 3:
             # A process of its own, since OpenMP reads these when torch is imported.
-            env = policies[policy] | {"PROBE": json.dumps({"last_step": 200, "timed": 170})}
-            jobs.start(sys.executable, ROOT / "benchmarks/probe.py", ROOT / demo[0], *demo[1:], env=env).succeeds()
+            env = policies[policy] | {"PROBE": json.dumps({"last_step": 80, "timed": 50})}
+            jobs.start(sys.executable, ROOT / "benchmarks/probe.py", ROOT / demo[0], *demo[1:], env=env).succeeds(900)
             seconds[policy].append(1 / json.loads((jobs.folder / "probe.json").read_text())["steps_per_second"])
         for other in others:
             os.kill(other.pid, signal.SIGKILL)

@@ -57,6 +57,8 @@ def build_parser(
     for old, name in old_names.items():
         if "." in old:  # a key of a config file, not a flag
             continue
+        if old in kinds:  # a shared flag that is newer than the script's table
+            continue
         kind = bool if name is None else kinds.get(name, str)  # as a switch, an ignored flag takes a value or none
         destination = "config" if name == "config" else old
         parser.add_argument(flag(old), dest=destination, help=argparse.SUPPRESS, **_values_taken(kind))

@@ -26,8 +26,9 @@ from common.checkpoint_file import (
 )
 from common.config import RunConfig
 from common.errors import Failure, InputError, warn
-from common.files import PARTIAL, atomic_write, lock
+from common.files import atomic_write, lock, remove_leftovers
 from common.guard import StepGuard
+from common.logger import check_run_folder, mark_run_folder
 from common.signals import Stopped
 from common.world import World
 
@@ -67,11 +68,13 @@ class Checkpoints:
 
     def _claim_folder(self) -> tuple[Path, Checkpoint] | None:
         """Lock the run's folder, and return the checkpoint to resume from, if it has one."""
+        if not self.cfg.overwrite:
+            check_run_folder(self.cfg.run_dir)
         self._lock = lock(self.cfg.run_dir / ".lock", wait_seconds=2)  # a killed job may still be leaving
         if self._lock is None:
             raise InputError(f"another job is running in {self.cfg.run_dir}: wait for it, or choose another --run-dir")
-        for leftover in self.cfg.run_dir.rglob(f".*{PARTIAL}"):
-            leftover.unlink()
+        for folder in (self.cfg.run_dir, self.folder, self.cfg.preview_path(0).parent):
+            remove_leftovers(folder)
         candidates = [*step_files(self.folder), *self.folder.glob("best.pt")]
         if not candidates:
             return None
@@ -106,6 +109,8 @@ class Checkpoints:
         differences = resuming.describe_settings(changes) + resuming.describe_metadata(saved, self.facts)
         self.world.print("; ".join([f"{self.cfg.run_dir} branches from {path} (step {saved['step']})", *differences]))
 
+        if self.world.is_main:
+            mark_run_folder(self.cfg.run_dir)
         parent = run_of(path)
         if self.world.is_main and parent is not None and (parent / "metrics.jsonl").is_file():
             # The logger drops the lines beyond this step.

@@ -5,6 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -102,7 +103,18 @@ def _in_its_folder(cfg: Any, config_name: str) -> Options:
         run_dir = run_folder.in_sweep(run_dir)
         if cfg.branch_from is not None and not run_checkpoints(run_dir):
             must_exist(cfg.branch_from, "--branch-from")
+        if cfg.colour_profiles is None and not _began_with_colour_profiles(run_dir):
+            cfg = replace(cfg, colour_profiles=False)
     return cfg if run_dir == cfg.run_dir else replace(cfg, run_dir=run_dir)
+
+
+def _began_with_colour_profiles(run_dir: Path) -> bool:
+    """Runs from before that setting ignored them, and can only resume on the pixels that they began with."""
+    with suppress(InputError, OSError):
+        if run_checkpoints(run_dir):
+            stored = read_config_file(run_dir / "config.yaml")
+            return convert(stored.get("colour_profiles", False), bool | None, "colour_profiles") is not False
+    return True
 
 
 def _settings_of_parent(checkpoint: Path) -> dict[str, Any]:
@@ -112,7 +124,11 @@ def _settings_of_parent(checkpoint: Path) -> dict[str, Any]:
         must_exist(checkpoint, "--branch-from")
         raise InputError(f"--branch-from {checkpoint} is not in a run folder, so give its --config too")
     settings = _read_source(str(parent / "config.yaml"), {})
-    return {name: value for name, value in settings.items() if name not in ("run_dir", "device", "procs", "profile")}
+    return {
+        name: value
+        for name, value in settings.items()
+        if name not in ("run_dir", "device", "procs", "profile", "overwrite")
+    }
 
 
 def _pick_command(words: list[str], commands: Mapping[str, Command]) -> tuple[Command, list[str]]:

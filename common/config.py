@@ -62,6 +62,14 @@ class Options:
     made_by: str | None = option(
         None, "also take checkpoints of the script with this name, as after a rename", free=True
     )
+    overwrite: bool = option(False, "also replace files that this command did not write from the same input", free=True)
+    skip_unreadable: bool = option(False, "leave out damaged input files instead of stopping", free=True)
+    colour_profiles: bool | None = option(
+        None, "convert photos from their colour profile to sRGB (default: yes; a run goes on as it began)", free=True
+    )
+    image_bits: int | None = option(
+        None, "bits that 16-bit grey images really use, such as a camera's 10 or 12", least=1, most=16, free=True
+    )
     dry_run: bool = option(False, "check the config and the data, print the plan and stop", free=True)
 
     def __init_subclass__(cls) -> None:

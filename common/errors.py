@@ -24,10 +24,20 @@ def warn(message: str) -> None:
     print(f"warning: {message}", file=sys.stderr, flush=True)
 
 
-def first_line(error: BaseException) -> str:
+_warned: set[str] = set()
+
+
+def warn_once(topic: str, message: str) -> None:
+    """Like `warn`, for what may hold of every file: only a process's first message on this `topic` is shown."""
+    if topic not in _warned:
+        _warned.add(topic)
+        warn(message)
+
+
+def first_line(error: BaseException, most_characters: int = 200) -> str:
     """A library's error, short enough to quote inside one of ours."""
     lines = str(error).strip().splitlines()
-    return lines[0][:200] if lines else type(error).__name__
+    return lines[0][:most_characters] if lines else type(error).__name__
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

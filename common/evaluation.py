@@ -4,10 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+from common import reading
 from common.checkpoint_file import check_script, open_checkpoint, run_of
 from common.config import Options, RunConfig, field_types, option
 from common.errors import InputError
 from common.files import make_folder, write_json
+from common.outputs import claim
 from common.world import World
 
 Config = TypeVar("Config", bound=RunConfig)
@@ -36,7 +38,10 @@ class EvaluateConfig(Options):
     workers: int | None = option(None, "loader processes per rank (default: 4 with a GPU, else 0)", least=0)
 
     def load_checkpoint(self, config_class: type[Config], world: World) -> SavedRun[Config]:
-        """Read the checkpoint that the flags name. `config_class` is the script's training config."""
+        """Read the checkpoint that the flags name. `config_class` is the script's training config.
+
+        Call it on all ranks. It also makes sure that eval.json may be written.
+        """
         path = self.checkpoint or self.run_dir
         if path is None:
             raise InputError("which model? Give --checkpoint, for example a run's folder")
@@ -48,6 +53,11 @@ class EvaluateConfig(Options):
             raise InputError(f"{problem}: use the one that made it")
         config = config_class(**checkpoint.config)
         saved = SavedRun(checkpoint.path, checkpoint.step, config, checkpoint.metadata, checkpoint.state)
+        if self.data_dir is None:
+            reading.settings.as_in_training(self, checkpoint.config)
+        data = self.data_dir or getattr(config, "data_dir", None) or "the built-in data"
+        sources = (run_of(saved.path) or saved.path, data)
+        claim({self._folder(saved) / "eval.json": sources}, self, world)
         if not self.dry_run:
             make_folder(self._folder(saved))  # a place that cannot be written is refused before the work
         return saved

@@ -4,9 +4,11 @@ import errno
 import fcntl
 import json
 import os
+import re
+import shutil
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
@@ -15,6 +17,9 @@ from typing import IO, Any
 from common.errors import Failure, InputError, warn
 
 PARTIAL = ".partial"  # the suffix of a file that is still being written
+
+# Called with (path, its finished new contents) by `atomic_write`, once common/outputs.py has set it.
+before_replacing: Callable[[Path, Path], None] | None = None
 
 _written: ContextVar[list[Path] | None] = ContextVar("written", default=None)
 
@@ -59,6 +64,8 @@ def atomic_write(path: Path, durable: bool = True) -> Iterator[IO[bytes]]:
                 file.flush()
                 if durable:
                     os.fsync(file.fileno())
+            if before_replacing is not None:
+                before_replacing(path, partial)
             partial.replace(path)
         if durable:
             _sync_folder(path.parent)
@@ -68,6 +75,24 @@ def atomic_write(path: Path, durable: bool = True) -> Iterator[IO[bytes]]:
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def remove_leftovers(folder: Path, name: str = "") -> None:
+    """Delete what a killed `atomic_write` left of files whose names begin with `name`. Nobody may be writing them."""
+    for file in folder.glob(f".*{PARTIAL}"):
+        if file.name.startswith(f".{name}") and re.search(r"\.[0-9a-f]{8}$", file.stem):
+            file.unlink(missing_ok=True)
+
+
+def require_space(folder: Path, size: int, what: str) -> None:
+    """Refuse to begin a cache of `size` bytes that the disk cannot hold."""
+    existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+    free = shutil.disk_usage(existing).free
+    if size > free:
+        raise InputError(
+            f"the cache of {what} needs {size / 1e9:,.1f} GB, and the disk of {folder} has {free / 1e9:,.1f} GB free:"
+            " choose another --cache-dir, or less data"
+        )
 
 
 @contextmanager

@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.nn  # before any group exists, or its default arguments keep that group alive for ever
 
-from common import background, debugger, requeue, signals, slurm
+from common import background, debugger, outputs, reading, requeue, signals, slurm
 from common.cli import Command, Settings, parse
 from common.config import Options, RunConfig
 from common.devices import (
@@ -129,7 +129,10 @@ def _run_rank(command: Command, cfg: Options, gpus: list[int], placement: Placem
             requeue.install(store)
             debugger.install(store, placement.rank)
         world = _join(cfg, gpus, placement, store, seats)
-        command(cfg, replace(world, script=_script_of(command)))
+        function = command.args[0] if isinstance(command, partial) and command.func is _run_seeded else command
+        outputs.set_command(getattr(function, "__name__", ""))
+        reading.settings.follow(cfg)
+        command(cfg, replace(world, script=_script_of(function)))
         signals.defer()  # the work is done, so a late signal has nothing to stop or requeue
         background.wait()
         if store is not None:
@@ -147,8 +150,6 @@ def _run_rank(command: Command, cfg: Options, gpus: list[int], placement: Placem
 
 def _script_of(command: Any) -> str | None:
     """The name of the file that defines `command`, if it is a function in a file."""
-    if isinstance(command, partial) and command.func is _run_seeded:
-        command = command.args[0]
     code = getattr(inspect.unwrap(command), "__code__", None)
     return Path(code.co_filename).stem if code and code.co_filename.endswith(".py") else None
 

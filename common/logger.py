@@ -20,8 +20,10 @@ import yaml
 from torch import Tensor
 
 from common import slurm
+from common.checkpoint_file import step_files
 from common.config import RunConfig
 from common.files import write_errors, write_json, write_text
+from common.outputs import refusal
 from common.profiling import profiling
 from common.status import Meter, Status
 from common.trackers import Trackers
@@ -44,8 +46,9 @@ class Logger:
         if not self.world.is_main:
             yield
             return
-        write_text(self.cfg.run_dir / "config.yaml", yaml.safe_dump(self.cfg.to_dict(), sort_keys=False))
-        run_id = _record_start(self.cfg, self.world, done)
+        run_id = _record_start(self.cfg, self.world, done)  # first, since it marks the folder as a run's
+        settings = {name: value for name, value in self.cfg.to_dict().items() if name != "overwrite"}
+        write_text(self.cfg.run_dir / "config.yaml", yaml.safe_dump(settings, sort_keys=False))
         with write_errors(self.path):
             trim_metrics(self.path, done)
         self._trackers = Trackers(self.cfg, run_id, done)
@@ -149,12 +152,36 @@ def read_metrics(run_dir: Path) -> list[dict[str, Any]]:
     return lines
 
 
+def check_run_folder(run_dir: Path) -> None:
+    """Refuse a folder that is not a run's, if it has files under the names that a run writes."""
+    if _read_run_json(run_dir) is not None or step_files(run_dir / "checkpoints"):
+        return
+    names = ("config.yaml", "run.json", "metrics.jsonl", "samples/step_*.png", "profile/step_*.json")
+    in_the_way = [path for name in names for path in sorted(run_dir.glob(name))]
+    if in_the_way:
+        raise refusal([f"{path} exists, and no run wrote it" for path in in_the_way], "--run-dir")
+
+
+def mark_run_folder(run_dir: Path) -> dict[str, Any]:
+    """The folder's run.json, which is made if there is none."""
+    record = _read_run_json(run_dir)
+    if record is None:
+        record = {"version": 1, "id": uuid.uuid4().hex[:12], "starts": []}
+        write_json(run_dir / "run.json", record)
+    return record
+
+
+def _read_run_json(run_dir: Path) -> dict[str, Any] | None:
+    with suppress(OSError, ValueError, TypeError, LookupError):
+        record = json.loads((run_dir / "run.json").read_bytes())
+        if isinstance(record["starts"], list) and isinstance(record["id"], str):
+            return record
+    return None
+
+
 def _record_start(cfg: RunConfig, world: World, done: int) -> str:
     """Add this start to run.json, and return the id that the run keeps through all its starts."""
-    path = cfg.run_dir / "run.json"
-    record: dict[str, Any] = {"version": 1, "id": uuid.uuid4().hex[:12], "starts": []}
-    with suppress(OSError, ValueError, TypeError):
-        record |= json.loads(path.read_bytes())
+    record = mark_run_folder(cfg.run_dir)
     on_gpu = world.device.type == "cuda"
     start = {
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
@@ -170,7 +197,7 @@ def _record_start(cfg: RunConfig, world: World, done: int) -> str:
         "threads": torch.get_num_threads(),
         "slurm_job": slurm.job_id(),
     }
-    write_json(path, record | {"starts": [*record["starts"], start]})
+    write_json(cfg.run_dir / "run.json", record | {"starts": [*record["starts"], start]})
     return record["id"]
 
 

@@ -7,6 +7,7 @@ import gzip
 import io
 import math
 import pickle
+import re
 import struct
 import tarfile
 import zipfile
@@ -27,16 +28,17 @@ MAX_CLASSES = 100_000
 MAX_WHOLE_BYTES = 2**31  # for what cannot be streamed: labels, a pickle, an array in Fortran order
 IDX_LABELS = 0x801  # the first number of an idx file; its last byte counts the dimensions
 IDX_IMAGES = 0x803
+IMAGENET_FILE = r"(train_data_batch_\d+|val_data)\.npz"  # of the downsampled ImageNet sets
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
+def reading(path: Path | str) -> Iterator[None]:
     """Blame `path` for whatever its parser raises."""
     damage = (EOFError, ValueError, zlib.error, zipfile.BadZipFile, tarfile.TarError, struct.error, RuntimeError)
     try:
         yield
     except (OSError, *damage) as error:
-        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or first_line(error)}") from None
+        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or first_line(error, 600)}") from None
 
 
 def _read(file: IO[bytes], size: int) -> bytes:
@@ -53,11 +55,14 @@ def _read(file: IO[bytes], size: int) -> bytes:
 
 
 def _image_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """(H, W, C) of a stack of images."""
+    """(H, W, C) of a stack of images; or (C, H, W), if it is stored as planes."""
     image = (*shape[1:], 1) if len(shape) == 3 else shape[1:]
-    if len(image) != 3 or image[2] not in (1, 3) or min(shape) < 1:
-        raise ValueError(f"its images have shape {shape}, not N x H x W or N x H x W x 3")
-    if image[0] * image[1] > MAX_PIXELS:
+    if len(shape) == 2 and 3 * math.isqrt(shape[1] // 3) ** 2 == shape[1]:  # flat, as ImageNet32 and CIFAR-10 are
+        side = math.isqrt(shape[1] // 3)
+        image = (3, side, side)
+    if len(image) != 3 or not {image[0], image[2]} & {1, 3} or min(shape) < 1:
+        raise ValueError(f"its images have shape {shape}, not N x H x W, N x H x W x 3 or N x 3 x H x W")
+    if math.prod(image) > (3 if 3 in image else 1) * MAX_PIXELS:
         raise ValueError(f"its images are over the limit of {MAX_PIXELS:,} pixels")
     return image
 
@@ -72,6 +77,8 @@ def _stream(file: IO[bytes], shape: tuple[int, ...], labels: np.ndarray | None) 
             )
     for index in range(shape[0]):
         pixels = np.frombuffer(_read(file, math.prod(image)), np.uint8).reshape(image)
+        if image[2] not in (1, 3):
+            pixels = pixels.transpose(1, 2, 0)
         yield pixels, None if labels is None else int(labels.flat[index])
     file.read(1)  # reaching the end makes gzip and zip verify their checksums
 
@@ -141,7 +148,19 @@ def read_numpy(path: Path, images_key: str | None = None, labels_key: str | None
         if fortran_order:
             whole = np.frombuffer(_read(file, math.prod(shape)), dtype).reshape(shape, order="F")
             file = io.BytesIO(whole.tobytes())
+        if labels is not None and len(shape) == 2 and re.fullmatch(IMAGENET_FILE, path.name):
+            labels = labels - 1  # its classes count from 1
         yield from _stream(file, shape, labels)
+
+
+def count_numpy(path: Path, key: str | None = None) -> int:
+    """How many images a .npy file, or an array of a .npz, claims to hold."""
+    with reading(path), ExitStack() as stack:
+        archive = stack.enter_context(zipfile.ZipFile(path)) if key else None
+        file = stack.enter_context(archive.open(f"{key}.npy") if archive else path.open("rb"))
+        shape, _, _ = _npy_header(file)
+        held = archive.getinfo(f"{key}.npy").file_size if archive else path.stat().st_size
+        return min(shape[0], held // max(math.prod(shape[1:]), 1)) if shape else 0  # reading reports a false claim
 
 
 def _open_idx(path: Path, magic: int, stack: ExitStack) -> tuple[IO[bytes], tuple[int, ...]]:

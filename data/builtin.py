@@ -13,6 +13,7 @@ from common.errors import InputError
 from common.pixels import grid_coordinates
 from common.seeding import generator
 from data.array_files import Labelled
+from data.images import READ_AS_STORED
 from data.layouts import Layout, Source
 
 SHAPES = ("disc", "square", "diamond")
@@ -37,7 +38,9 @@ def scikit_image_files(names: Sequence[str]) -> list[Path]:
     package = importlib.util.find_spec("skimage")  # only its files are needed
     if package is None or package.origin is None:
         raise InputError("the demo's photos come with scikit-image: pip install scikit-image, or give --data-dir")
-    return [Path(package.origin).parent / "data" / name for name in names]
+    files = [Path(package.origin).parent / "data" / name for name in names]
+    READ_AS_STORED.update(files)
+    return files
 
 
 def _digits(path: Path) -> Labelled:

@@ -1,24 +1,31 @@
 """Point clouds as scanners, spreadsheets and scripts save them."""
 
-import math
 import re
 from array import array
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from common.errors import InputError
+from common.errors import InputError, first_line
 from data import meshes
 from data.array_files import choose_array, npz_keys, read_array, reading
-from data.text_lines import COMMENT, count_in, open_text, unquoted
+from data.tables import MISSING, MOST_TITLE_LINES, Table, find_columns, is_number, plain_name, read_table
+from data.text_lines import count_in, open_text
 
 TEXT = (".xyz", ".csv", ".tsv", ".txt", ".pts", ".asc", ".xyzn", ".xyzrgb")
 SUFFIXES = (".ply", ".npy", ".npz", *TEXT)
 KEYS = ("point_cloud", "points", "xyz", "vertices")  # of a .npz with several arrays
-AXES = (("x", "y", "z"), ("easting", "northing", "elevation"), ("easting", "northing", "height"))
-MOST_TITLE_LINES = 50
+# Patterns for the names of x, y and z in a header, the plainest first.
+AXES = (
+    tuple(f"{axis}(_?(m|cm|mm|coord|coordinate|pos|position))?" for axis in "xyz"),
+    tuple(f"(p|pos|position|points?|coords?|coordinates?|vertex)_?[{names}]" for names in ("x0", "y1", "z2")),
+    ("(e|east|easting)(_m)?", "(n|north|northing)(_m)?", "(z|h|elev|elevation|height|level|rl|alt|altitude)(_m)?"),
+    tuple(f"(?!normal).*_{axis}" for axis in "xyz"),
+)
+NOT_AXES = r"|id|index|red|green|blue|intensity|n[xyz]|class|classification|label|time|timestamp"
+DEGREES = ("lat(itude)?(_.*)?", "(lon|long|lng|longitude)(_.*)?")
+IN_DEGREES = "latitude and longitude are degrees, not lengths: project them to metres first, or the shape is distorted"
 
 
 @dataclass(frozen=True)
@@ -29,15 +36,17 @@ class Cloud:
     not_finite: int  # points that were dropped
     duplicates: int
     prepared: bool  # a data set's own input, which is in the unit frame already
+    remarks: tuple[str, ...] = ()  # what the user should know about it
 
 
-def read_cloud(path: Path) -> Cloud:
-    """Read a cloud. Columns after the first three are left out, unless a header names others as x, y and z."""
+def read_cloud(path: Path, columns: str | None = None) -> Cloud:
+    """Read a cloud. In a table, x, y and z are the `columns`, or those that its header names, or the first three."""
     suffix = path.suffix.lower()
     prepared = False
+    remarks: tuple[str, ...] = ()
     if suffix in TEXT:
         with reading(path):
-            points = _read_text(path)
+            points, remarks = _read_text(path, columns)
     elif suffix == ".npy":
         points = _of_array(read_array(path, most_rows=meshes.MAX_ELEMENTS), path)
     elif suffix == ".npz":
@@ -51,7 +60,7 @@ def read_cloud(path: Path) -> Cloud:
         points = meshes.read_geometry(path).vertices
     else:
         raise InputError(f"{path} is not a point cloud: use one of {', '.join(SUFFIXES)}")
-    return _usable(points, prepared)
+    return replace(_usable(points, prepared), remarks=remarks)
 
 
 def cloud_of(values: np.ndarray) -> Cloud:
@@ -77,97 +86,49 @@ def _of_array(values: np.ndarray, name: Path | str) -> np.ndarray:
     return values[..., :3].reshape(-1, 3).astype(np.float64)
 
 
-def _lines(path: Path) -> Iterator[tuple[int, str]]:
+def _read_text(path: Path, columns: str | None) -> tuple[np.ndarray, tuple[str, ...]]:
+    """The points, and remarks on them."""
     if path.stat().st_size > meshes.MAX_BYTES:
         raise ValueError(f"it is over the limit of {meshes.MAX_BYTES // 2**30} GiB")
     if count_in(path, b"\n") > meshes.MAX_ELEMENTS + MOST_TITLE_LINES:
         raise ValueError(f"it is over the limit of {meshes.MAX_ELEMENTS:,} lines")
-    with open_text(path) as file:
-        for number, line in enumerate(file, 1):
-            line = unquoted(line).strip("\n \0\x1a")
-            if line.strip(",;\t"):  # not a row of empty cells
-                yield number, line
 
-
-@dataclass(frozen=True)
-class _Dialect:
-    separator: str | None  # None is any run of spaces
-
-    @classmethod
-    def of(cls, line: str) -> "_Dialect":
-        """Commas part the columns only if nothing else does: they may be decimal commas."""
-        if ";" in line:
-            return cls(";")
-        if line.count("\t") >= 2 and not re.search(r",\t|\t\t+\S+\t\t", line):
-            return cls("\t")
-        return cls("," if "," in line and (len(line.split()) < 3 or re.search(r",\s|\s,", line)) else None)
-
-    def cells(self, line: str) -> list[str]:
-        return (line if self.separator == "," else line.replace(",", ".")).split(self.separator)
-
-
-def _number(cell: str) -> float:
-    try:
-        return float(cell)
-    except ValueError:
-        if cell.strip().lower() in ("", "na", "n/a", "#n/a", "null", "none", "-nan(ind)"):
-            return math.nan
-        raise
-
-
-def _is_number(cell: str) -> bool:
-    try:
-        float(cell)
-    except ValueError:
-        return False
-    return True
-
-
-def _columns(titles: list[str], cells: list[str], dialect: _Dialect) -> list[int]:
-    """Of x, y and z, given the lines above the first point and that point's cells."""
-    for title in reversed(titles):
-        title = re.sub(r"\(.*?\)|\[.*?\]", "", title.lstrip("/# ").lower())  # units
-        separator = dialect.separator if (dialect.separator or " ") in title else _Dialect.of(title).separator
-        names = [re.split(r"[.:]", name.strip())[-1].removesuffix("_m") for name in title.split(separator)]
-        for axes in AXES:
-            if set(axes) <= set(names):
-                unnamed = len(cells) == len(names) + 1 and cells[0].isdecimal() and bool(cells[-1].strip())
-                return [names.index(axis) + unnamed for axis in axes]  # R writes no title above its row numbers
-    numeric = [index for index, cell in enumerate(cells) if _is_number(cell)]
-    if len(numeric) < 3 < len(cells):
-        raise ValueError("its first point lacks a number: mend it, or add a header line that names the columns x, y, z")
-    return numeric[:3] if len(numeric) >= 3 else [0, 1, 2]
-
-
-def _read_text(path: Path) -> np.ndarray:
-    titles: list[str] = []
     coordinates = array("d")
-    columns = None
-    for number, line in _lines(path):
-        comment = line.lstrip().startswith("//") or COMMENT.match(line.lstrip())
-        if columns is None:
-            dialect = _Dialect.of(line)
-            cells = dialect.cells(line)
-            numbers = [cell for cell in cells if _is_number(cell)]
-            damaged = len(numbers) == 2 < len(cells) and all("." in number for number in numbers)  # so it is no title
-            if comment or (len(numbers) < 3 and not damaged):
-                titles.append(line)
-                if sum(not title.startswith(("#", "//")) for title in titles) > MOST_TITLE_LINES:
-                    break
-                continue
-            columns = _columns(titles, cells, dialect)
-            x, y, z = columns
-        if not comment:
-            cells = dialect.cells(line)
+    with open_text(path) as file:
+        is_pts = path.suffix.lower() == ".pts"  # each of its scans begins with a line that counts its points
+        table = read_table(("" if is_pts and line.strip().isdecimal() else line for line in file), 3, AXES)
+        named = table.named(columns) if columns else next(filter(None, map(table.find, AXES)), None)
+        if named is not None and len(named) != 3:
+            raise ValueError(f"--columns must name three, as in --columns 2,3,4; {table.describe_columns()}")
+        x, y, z = named or _unnamed_axes(table)
+        for number, cells in table.rows:
             try:
-                coordinates.extend((_number(cells[x]), _number(cells[y]), _number(cells[z])))
-            except (ValueError, IndexError):
-                raise ValueError(f"line {number} is not a point like the others: {line[:60]!r}") from None
+                coordinates.extend((table.number(cells[x]), table.number(cells[y]), table.number(cells[z])))
+            except (ValueError, IndexError) as error:
+                why = first_line(error) if isinstance(error, ValueError) else "it has too few columns"
+                raise ValueError(f"line {number} is not a point like the others: {why}") from None
             if len(coordinates) > 3 * meshes.MAX_ELEMENTS:
                 raise ValueError(f"it is over the limit of {meshes.MAX_ELEMENTS:,} points")
-    if columns is None:
-        raise ValueError("it has no lines of three or more numbers")
+
     points = np.array(coordinates).reshape(-1, 3)
-    if len(points) > 2 and points[0, 0] in (0, 1) and (np.diff(points[:, 0]) == 1).all():
-        raise ValueError("its first column counts the rows: add a header line that names the columns x, y and z")
-    return points
+    counts_rows = len(points) > 2 and (np.diff(points[:, 0]) > 0).all() and not (points[:, 0] % 1).any()
+    if named is None and counts_rows and sum(map(is_number, table.first_row)) > 3:
+        raise ValueError("its first column counts the rows: say which are x, y and z, as in --columns 2,3,4")
+    titles = [title for index, title in enumerate(table.header) if index in (x, y, z)]
+    return points, (IN_DEGREES,) if find_columns(titles, DEGREES) else ()
+
+
+def _unnamed_axes(table: Table) -> list[int]:
+    """The first three columns of numbers, if nothing suggests that others are meant."""
+    numeric = [index for index, cell in enumerate(table.first_row) if is_number(cell)]
+    if len(numeric) < 3:
+        numeric = [index for index, cell in enumerate(table.first_row) if is_number(cell) or cell.lower() in MISSING]
+    if table.header:
+        colours = table.find(("r", "g", "b")) or []
+        others = [index for index, title in enumerate(table.header) if re.fullmatch(NOT_AXES, plain_name(title))]
+        numeric = [index for index in numeric if index not in colours + others]
+    is_in_degrees = table.find(DEGREES) is not None
+    if len(numeric) < 3 or (table.header and (len(numeric) > 3 or (is_in_degrees and len(table.header) > 3))):
+        remark = f". Note that {IN_DEGREES}" if is_in_degrees else ""
+        raise ValueError(f"{table.describe_columns()}: say which are x, y and z, as in --columns 2,3,4{remark}")
+    return numeric[:3]

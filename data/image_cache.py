@@ -5,29 +5,35 @@ The key covers the sources' paths, sizes and times and all that shapes the pixel
 """
 
 import hashlib
+import io
 import json
+import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
-from typing import Any, Protocol
+from typing import IO, Any, Protocol
 
 import numpy as np
 import torch
 from PIL import Image, ImageOps
 
-from common.errors import InputError, warn
-from common.files import PARTIAL, atomic_write, write_json
+from common.errors import InputError, warn_once
+from common.files import atomic_write, remove_leftovers, require_space, write_json
 from common.locks import exclusively
 from common.progress import Progress
+from common.reading import settings
 from data.array_files import Labelled
-from data.images import open_rgb
+from data.images import SLIVER, open_rgb
+from data.inputs import report_unreadable
 from data.layouts import Source
 
 VERSION = 1  # part of the key: raise it when the same source would give other pixels
 MAP_ABOVE_BYTES = 64 * 2**20
+DRY_RUN_IMAGES = 500  # that a dry run decodes of a large set
 
 
 class Prepare(Protocol):
@@ -99,11 +105,14 @@ def load_cached(
     """The split's images, built if need be. Of several processes, one builds while the others wait."""
     entry = folder / f"{_key(name, source, prepare, skip_unreadable)}.u8"
     cached = _open(entry, prepare)
+    if cached is None and settings.dry_run:
+        return _preview(name, source, prepare, folder, skip_unreadable)
     while cached is None:
         with exclusively(entry.with_suffix(".lock")):
             if _open(entry, prepare) is None:  # else another process has built it meanwhile
                 _build(entry, name, source, prepare, skip_unreadable)
         cached = _open(entry, prepare)
+    _warn_if_all_but_black(cached, name)
     if in_memory or (in_memory is None and cached.pixels.nbytes <= MAP_ABOVE_BYTES):
         return replace(cached, pixels=np.array(cached.pixels))
     return cached
@@ -111,6 +120,7 @@ def load_cached(
 
 def _key(name: str, source: Source, prepare: Prepare, skip_unreadable: bool) -> str:
     key = hashlib.blake2b(repr((VERSION, name, prepare, skip_unreadable, source.labels)).encode(), digest_size=12)
+    key.update(settings.cache_key.encode())
     for file in source.files:
         key.update(os.fsencode(file.absolute()))
         with suppress(OSError):  # a broken link is reported with the other unreadable files
@@ -133,24 +143,66 @@ def _open(entry: Path, prepare: Prepare) -> Cached | None:
 
 
 def _build(entry: Path, name: str, source: Source, prepare: Prepare, skip_unreadable: bool) -> None:
-    for leftover in entry.parent.glob(f".{entry.stem}*{PARTIAL}"):
-        leftover.unlink(missing_ok=True)
-    if source.read is None:
-        images = _decode_files(source, prepare, skip_unreadable)
-    else:
-        images = _prepare_arrays(source.read(), prepare)
-    checksum = hashlib.blake2b(digest_size=8)
-    labels: list[Any] = []
-    total = None if source.read else len(source.files)
+    remove_leftovers(entry.parent, entry.stem)
+    count = source.count()
+    require_space(entry.parent, count * math.prod(prepare.shape), name)
+    images = Progress(_images(source, prepare, skip_unreadable), f"caching {name}", count, unit="image", delay=2)
     with atomic_write(entry) as file:
-        for pixels, label in Progress(images, desc=f"caching {name}", total=total, unit="image", delay=2):
-            file.write(pixels.tobytes())
-            checksum.update(pixels.tobytes() + str(label).encode())
-            labels.append(label)
-        if not labels:
-            raise InputError(f"no image could be read from {source.files[0]}")
-    index = {"count": len(labels), "checksum": checksum.hexdigest(), "labels": None if None in labels else labels}
+        index = _write_pixels(images, file, source)
     write_json(entry.with_suffix(".json"), index)
+
+
+def _write_pixels(images: Iterable[tuple[np.ndarray, int | None]], file: IO[bytes], source: Source) -> dict[str, Any]:
+    """Returns their index."""
+    checksum = hashlib.blake2b(digest_size=8)
+    labels = []
+    for pixels, label in images:
+        file.write(pixels.tobytes())
+        checksum.update(pixels.tobytes() + str(label).encode())
+        labels.append(label)
+    if not labels:
+        raise InputError(f"no image could be read from {source.files[0]}")
+    return {"count": len(labels), "checksum": checksum.hexdigest(), "labels": None if None in labels else labels}
+
+
+def _preview(name: str, source: Source, prepare: Prepare, folder: Path, skip_unreadable: bool) -> Cached:
+    """For --dry-run, which writes no cache. A small set is decoded into memory; of a large one, a few are checked."""
+    count = source.count()
+    size = count * math.prod(prepare.shape)
+    size_text = f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.1f} MB"
+    print(f"{name}: {count:,} images would take {size_text} in {folder}", flush=True)
+    require_space(folder, size, name)
+
+    if size <= MAP_ABOVE_BYTES and (source.read or count <= 10 * DRY_RUN_IMAGES):
+        memory = io.BytesIO()
+        index = _write_pixels(_images(source, prepare, skip_unreadable), memory, source)
+        pixels = np.frombuffer(memory.getbuffer(), np.uint8).reshape(-1, *prepare.shape)
+        cached = Cached(pixels, None if index["labels"] is None else np.array(index["labels"]), index["checksum"])
+        _warn_if_all_but_black(cached, name)
+        return cached
+
+    some = source if source.read else Source(source.files[:: math.ceil(count / DRY_RUN_IMAGES)])
+    images = _images(some, prepare, skip_unreadable)
+    first_labels = [label for _, label in (islice(images, DRY_RUN_IMAGES) if source.read else images)]
+    labels = source.labels or (None if None in first_labels else np.resize(np.array(first_labels), count))
+    blank = np.broadcast_to(np.uint8(0), (count, *prepare.shape))  # takes no memory
+    return Cached(blank, None if labels is None else np.array(labels), "not computed")
+
+
+def _warn_if_all_but_black(cached: Cached, name: str) -> None:
+    brightest = int(cached.pixels[:: max(len(cached.pixels) // 20, 1)].max())
+    if brightest <= 256 * SLIVER:
+        warn_once(
+            "sliver",
+            f"the images of {name} reach only {brightest} of 255, so they are nearly black. If they are 16-bit grey"
+            " from a camera of fewer bits, pass --image-bits; otherwise rescale them.",
+        )
+
+
+def _images(source: Source, prepare: Prepare, skip_unreadable: bool) -> Labelled:
+    if source.read is None:
+        return _decode_files(source, prepare, skip_unreadable)
+    return _prepare_arrays(source.read(), prepare)
 
 
 def _prepare_arrays(images: Labelled, prepare: Prepare) -> Labelled:
@@ -175,12 +227,6 @@ def _decode_files(source: Source, prepare: Prepare, skip_unreadable: bool) -> La
     for index, result in enumerate(results()):
         if isinstance(result, InputError):
             problems.append(str(result))
-            if skip_unreadable:
-                warn(f"skipped: {result}")
         else:
             yield result, None if source.labels is None else source.labels[index]
-    if problems and not skip_unreadable:
-        listed = "".join(f"\n  {problem}" for problem in problems[:10])
-        if len(problems) > 10:
-            listed += "\n  ..."
-        raise InputError(f"{len(problems)} of the images cannot be used; mend them, or pass --skip-unreadable:{listed}")
+    report_unreadable(problems, len(source.files), skip_unreadable)

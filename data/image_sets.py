@@ -91,6 +91,7 @@ class DataSpec:
     val_images: int = 1000
     skip_unreadable: bool = False
     cache_dir: Path | None = None
+    dataset: str | None = None
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> Self:
@@ -105,7 +106,7 @@ class DataSpec:
         """`channels` defaults to those of an array, and to 3 for image files."""
         if self.data_dir is None and self.builtin_data is None:
             raise InputError("there is no data: give --data-dir (or try --config demo)")
-        layout = detect_layout(self.data_dir) if self.data_dir else builtin_layout(str(self.builtin_data))
+        layout = detect_layout(self.data_dir, self.dataset) if self.data_dir else builtin_layout(str(self.builtin_data))
         channels = channels or _own_channels(layout)
         digits = layout.kind in ("idx", "digits")
         prepare = Preparation(size, channels, self.crop, area_filter=layout.kind == "celeba", pad=digits)
@@ -138,7 +139,7 @@ def _hold_out(images: ImageSet, count: int) -> tuple[ImageSet, ImageSet]:
 
 def _own_channels(layout: Layout) -> int:
     read = layout.splits["train"].read
-    if read is None or layout.kind == "cifar10":
+    if read is None or layout.kind in ("cifar10", "lsun"):
         return 3
     if layout.kind in ("idx", "digits"):
         return 1

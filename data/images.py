@@ -1,5 +1,6 @@
 """Reading and writing photographs, and finding them in folders."""
 
+import importlib.util
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,14 +9,16 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from PIL.PngImagePlugin import PngInfo
 from torch import Tensor
 
-from common.errors import InputError, first_line, warn
+from common.errors import InputError, first_line, require, warn, warn_once
 from common.files import atomic_write
+from common.reading import settings
 from common.world import World
-from data.inputs import list_files
+from data.colour_profiles import in_srgb
+from data.inputs import list_files, readable
 
 MAX_PIXELS = 100_000_000
 FORMATS = {  # Pillow's name: suffixes. No other decoder is tried, whatever a file claims to be.
@@ -28,9 +31,15 @@ FORMATS = {  # Pillow's name: suffixes. No other decoder is tried, whatever a fi
     "GIF": (".gif",),
     "PPM": (".ppm", ".pgm", ".pbm", ".pnm"),
 }
-SUFFIXES = {suffix for suffixes in FORMATS.values() for suffix in suffixes}
-UNSUPPORTED = {".heic", ".heif", ".jxl", ".jp2", ".tga", ".exr", ".psd", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".pfm"}
+HEIC = {".heic", ".heif", ".hif"}  # read through an extra
+HAS_HEIC = importlib.util.find_spec("pillow_heif") is not None
+SUFFIXES = {suffix for suffixes in FORMATS.values() for suffix in suffixes} | (HEIC if HAS_HEIC else set())
+UNSUPPORTED = {".jxl", ".jp2", ".tga", ".exr", ".psd", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".pfm"}
 TIFF_BITS_PER_SAMPLE = 258
+SLIVER = 1 / 16  # of its range, which a picture that is all but black stays within
+
+# The presets' built-in photos. Their results and their runs are of the pixels as they are stored.
+READ_AS_STORED: set[Path] = set()
 
 Photo = Tensor | np.ndarray | Image.Image  # (3, H, W) or (H, W, 3) as each library has it; uint8, or floats in [0, 1]
 
@@ -38,24 +47,27 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MA
 
 
 def read_image(path: str | os.PathLike[str]) -> Tensor:
-    """A photograph as float RGB (3, H, W) in [0, 1]: its first frame, upright, with transparency over white.
+    """A photograph as float RGB (3, H, W) in [0, 1]: its first frame, upright, in sRGB, over white.
 
-    Gamma chunks and colour profiles are ignored. Label and depth maps need their raw values, so not this reader.
+    Gamma chunks are ignored. Label and depth maps need their raw values, so not this reader.
     """
     decoded = _decode(Path(path))
     pixels = decoded if isinstance(decoded, np.ndarray) else _over_white(decoded)
     return torch.from_numpy(pixels).permute(2, 0, 1).contiguous()
 
 
-def open_rgb(path: Path, least_side: int | None = None) -> Image.Image:
-    """`read_image` rounded to 8 bits. A JPEG may come at a half, quarter or eighth size, down to `least_side`."""
-    return _in_8_bits(_decode(path, least_side))
+def open_rgb(path: Path, least_side: int | None = None, as_stored: bool = False) -> Image.Image:
+    """`read_image` rounded to 8 bits. A JPEG may come at a half, quarter or eighth size, down to `least_side`.
+
+    With `as_stored` its colour profile is ignored, for a picture whose values are not colours.
+    """
+    return _in_8_bits(_decode(path, least_side, as_stored))
 
 
 def as_rgb(photo: Photo) -> Image.Image:
     """A picture from a notebook, as `open_rgb` would give it from a file."""
     if isinstance(photo, Image.Image):
-        return _in_8_bits(_upright_colours(photo))
+        return _in_8_bits(_upright_colours(photo, "the picture", as_stored=False))
 
     if isinstance(photo, Tensor):
         shape = tuple(photo.shape)
@@ -87,14 +99,28 @@ def _in_8_bits(decoded: Image.Image | np.ndarray) -> Image.Image:
     return Image.fromarray((pixels * 255).round().astype(np.uint8))
 
 
-def check_images(files: Sequence[Path], world: World) -> None:
-    """Raise for a file that cannot be read, before long work on the others starts."""
-    world.map_items(lambda file: open_rgb(file, least_side=1).close(), files)
+def check_images(files: Sequence[Path], world: World, skip_unreadable: bool = False) -> list[Path]:
+    """The files that can be read. Any others are named at once, before long work starts."""
+    checked = readable(files, lambda file: open_rgb(file, least_side=1).close(), world, skip_unreadable)
+    return [file for file, _ in checked]
+
+
+def upright_size(path: Path) -> tuple[int, int]:
+    """(width, height) after the file's EXIF rotation. Of most formats only the header is read."""
+    with opened(path, FORMATS, MAX_PIXELS, "an image") as image:
+        has_exif = image.format != "PNG" or "exif" in image.info  # or Pillow would decode it to look further
+        is_on_its_side = has_exif and image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation, 1) >= 5
+        return (image.height, image.width) if is_on_its_side else image.size
 
 
 @contextmanager
 def opened(path: Path, formats: Iterable[str], most_pixels: int, wanted: str) -> Iterator[Image.Image]:
     """An image that is not decoded yet. What goes wrong with it becomes a message, which says what is `wanted`."""
+    if formats is FORMATS and path.suffix.lower() in HEIC:
+        if not HAS_HEIC:
+            raise InputError(f"{path} is a HEIC file, which needs an extra: pip install pillow-heif")
+        require("pillow_heif", "pillow-heif").register_heif_opener()
+        formats = [*FORMATS, "HEIF"]
     Image.init()
     try:
         with Image.open(path, formats=[name for name in formats if name in Image.OPEN]) as image:
@@ -111,28 +137,35 @@ def opened(path: Path, formats: Iterable[str], most_pixels: int, wanted: str) ->
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or first_line(error)}") from None
 
 
-def _decode(path: Path, least_side: int | None = None) -> Image.Image | np.ndarray:
+def _decode(path: Path, least_side: int | None = None, as_stored: bool = False) -> Image.Image | np.ndarray:
     wanted = "an image that can be read: convert it to PNG (8 or 16 bits) or JPEG"
     with opened(path, FORMATS, MAX_PIXELS, wanted) as image:
         if least_side:
             image.draft(None, (least_side, least_side))
-        return _upright_colours(image)
+        return _upright_colours(image, path, as_stored or path in READ_AS_STORED)
 
 
-def _upright_colours(image: Image.Image) -> Image.Image | np.ndarray:
+def _upright_colours(image: Image.Image, name: Path | str, as_stored: bool) -> Image.Image | np.ndarray:
     """An RGB or RGBA image; or, for grey of more than 8 bits, which `convert` would clip to white, float (H, W, 3)."""
     bits = getattr(image, "tag_v2", {}).get(TIFF_BITS_PER_SAMPLE, (16,))[0]
     upright = ImageOps.exif_transpose(image)
     if upright.mode.startswith(("I", "F")):
-        return _deep_grey(upright, bits)
+        return _deep_grey(upright, settings.image_bits or bits, name)
+    if settings.colour_profiles and not as_stored:
+        return in_srgb(upright)
     return upright.convert("RGBA" if upright.has_transparency_data else "RGB")
 
 
-def _deep_grey(image: Image.Image, bits: int) -> np.ndarray:
+def _deep_grey(image: Image.Image, bits: int, name: Path | str) -> np.ndarray:
     raw = np.asarray(image)
     grey = raw.astype(np.float32) / (1 if image.mode == "F" else 2**bits - 1)
     if not ((grey >= 0) & (grey <= 1)).all():
-        raise ValueError("its values lie outside black to white; rescale it to 8 or 16 bits")
+        remedy = "see --image-bits" if settings.image_bits else "rescale it to 8 or 16 bits"
+        raise ValueError(f"its values lie outside black to white; {remedy}")
+    if image.mode != "F" and 0 < grey.max() <= SLIVER and not settings.image_bits:
+        used = int(raw.max()).bit_length()
+        problem = f"{name} uses {used} of its {bits} bits, so it reads as nearly black"
+        warn_once("sliver", f"{problem}. If that is the camera's range, pass --image-bits {used + used % 2}.")
     if "transparency" in image.info:
         grey[raw == image.info["transparency"]] = 1
     return np.repeat(grey[..., None], 3, axis=2)
@@ -177,4 +210,7 @@ def list_images(folder: Path) -> list[Path]:
     skipped = [path.name for path in files if path.suffix.lower() in UNSUPPORTED]
     if skipped:
         warn(f"left out {len(skipped)} images in {folder}, such as {skipped[0]}: convert them to PNG or JPEG")
+    phones = [] if HAS_HEIC else [path.name for path in files if path.suffix.lower() in HEIC]
+    if phones:
+        warn(f"left out {len(phones)} HEIC images in {folder}, such as {phones[0]}: pip install pillow-heif")
     return found

@@ -4,17 +4,25 @@ import os
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import TypeVar
 
-from common.errors import InputError
+from common.errors import InputError, warn
 from common.files import must_exist
+from common.outputs import RECORDS, own_outputs
+from common.world import World
 
 MAX_STEM_BYTES = 200  # leaves room for what outputs add, within a file name's 255
+MOST_LISTED = 200  # bad files in one message
+
+T = TypeVar("T")
+Item = TypeVar("Item")
 
 
 def list_files(folder: Path) -> list[Path]:
     """The files in and below `folder`, in an order that is the same on every system.
 
     Hidden files and folders are left out, and with them macOS's `._photo.jpg`, which is no photo. Links are followed.
+    Also left out are what the running command wrote there earlier, and any run's folder below `folder`.
     """
     found: list[Path] = []
 
@@ -26,8 +34,12 @@ def list_files(folder: Path) -> list[Path]:
             entries = sorted(os.scandir(directory), key=lambda entry: unicodedata.normalize("NFC", entry.name))
         except OSError as error:
             raise InputError(f"cannot read {directory}: {error.strerror}") from None
+        names = {entry.name for entry in entries}
+        if above and {"run.json", "config.yaml", "metrics.jsonl"} <= names:
+            return
+        outputs = own_outputs(directory) if RECORDS in names else set()
         for entry in entries:
-            if entry.name.startswith(".") or entry.name in ("__MACOSX", "@eaDir"):
+            if entry.name.startswith(".") or entry.name in outputs or entry.name in ("__MACOSX", "@eaDir"):
                 continue
             if entry.is_dir():
                 visit(directory / entry.name, above | {real})
@@ -53,6 +65,43 @@ def find_inputs(paths: Sequence[Path], search: Callable[[Path], list[Path]], kin
         for file in found:
             files.setdefault(file.absolute(), file)
     return list(files.values())
+
+
+def readable(
+    items: Sequence[Item], read: Callable[[Item], T], world: World, skip_unreadable: bool
+) -> list[tuple[Item, T]]:
+    """Each item with what `read` gives for it, before long work starts. The ranks share the reading.
+
+    All that raise an InputError are named at once. With `skip_unreadable` they are left out, unless none would be left.
+    """
+
+    def attempt(item: Item) -> T | InputError:
+        try:
+            return read(item)
+        except InputError as error:
+            return error
+
+    results = list(zip(items, world.map_items(attempt, items), strict=True))
+    problems = [str(result) for _, result in results if isinstance(result, InputError)]
+    report_unreadable(problems, len(items), skip_unreadable, speak=world.is_main)
+    return [(item, result) for item, result in results if not isinstance(result, InputError)]
+
+
+def report_unreadable(problems: Sequence[str], total: int, skip_unreadable: bool, speak: bool = True) -> None:
+    """The one rule for bad files among `total` inputs: raise with all of them, or warn of each that is skipped."""
+    if not problems:
+        return
+    if skip_unreadable and len(problems) < total:
+        for problem in problems if speak else []:
+            warn(f"skipped: {problem}")
+        return
+    if total == 1:
+        raise InputError(problems[0])
+    remedy = "mend them, or pass --skip-unreadable" if len(problems) < total else "mend them"
+    listed = "".join(f"\n  {problem}" for problem in problems[:MOST_LISTED])
+    if len(problems) > MOST_LISTED:
+        listed += f"\n  and {len(problems) - MOST_LISTED:,} more"
+    raise InputError(f"{len(problems):,} of the {total:,} inputs cannot be used; {remedy}:{listed}")
 
 
 def unique_stems(stems: Iterable[str]) -> list[str]:

@@ -1,17 +1,21 @@
-"""Recognising a data set from its files: image folders, CelebA, CIFAR-10, idx and numpy arrays."""
+"""Recognising a data set from its files: image folders, CelebA, CIFAR-10, LSUN, ImageNet32, idx and arrays."""
 
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from common.config_file import read_text
 from common.errors import InputError, warn
 from common.files import must_exist
+from data import lsun
 from data.array_files import (
+    IMAGENET_FILE,
     Labelled,
     choose_array,
+    count_numpy,
     npz_keys,
     read_cifar,
     read_cifar_archive,
@@ -20,8 +24,10 @@ from data.array_files import (
     reading,
 )
 from data.images import SUFFIXES, list_images
+from data.tables import is_number, read_table
 
 CIFAR_CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
+DIV2K = {"div2k_train_hr": "train", "div2k_valid_hr": "val"}
 SPLIT_NAMES = {
     "train": "train",
     "training": "train",
@@ -31,6 +37,7 @@ SPLIT_NAMES = {
     "test": "test",
     "testing": "test",
     "t10k": "test",
+    **DIV2K,
 }
 CELEBA_SPLITS = {"0": "train", "1": "val", "2": "test"}
 
@@ -42,6 +49,13 @@ class Source:
     files: list[Path]
     labels: list[int] | None = None
     read: Callable[[], Labelled] | None = None
+    quick_count: Callable[[], int] | None = None  # of what `read` gives, from the files' headers
+
+    def count(self) -> int:
+        """How many images there are."""
+        if self.read is None:
+            return len(self.files)
+        return self.quick_count() if self.quick_count else sum(1 for _ in self.read())
 
 
 @dataclass(frozen=True)
@@ -53,14 +67,16 @@ class Layout:
     classes: tuple[str, ...] = ()  # empty if labels are bare numbers, or absent
 
 
-def detect_layout(path: Path) -> Layout:
-    """Find the splits in a file or folder, without decoding any image."""
+def detect_layout(path: Path, prefer: str | None = None) -> Layout:
+    """Find the splits in a file or folder, without decoding any image. Of several data sets in it, take `prefer`."""
     must_exist(path, "--data-dir")
     with reading(path):
-        found = _detect_file(path) if path.is_file() else _detect_folder(path)
+        found = _detect_file(path) if path.is_file() else _detect_folder(path, prefer)
     if found is None or not found.splits:
         archives = [file.name for pattern in ("*.zip", "*.tar*") for file in path.glob(pattern)]
-        advice = f"unpack {archives[0]}" if archives else "give a folder of images, CelebA, CIFAR-10, idx, .npz or .npy"
+        advice = (
+            f"unpack {archives[0]}" if archives else "give a folder of images, CelebA, CIFAR-10, LSUN, idx or arrays"
+        )
         raise InputError(f"no images found in {path}: {advice}")
     if "train" not in found.splits:  # a lone test file, say: it is all there is to train on
         splits = dict(found.splits)
@@ -78,11 +94,18 @@ def _detect_file(path: Path) -> Layout | None:
     return Layout("idx", {"train": _idx_source(path)}) if "idx3" in name else None
 
 
-def _detect_folder(path: Path) -> Layout | None:
-    for detect in (_celeba, _cifar, _idx):
-        found = detect(path)
-        if found:
-            return found
+def _detect_folder(path: Path, prefer: str | None) -> Layout | None:
+    detectors = {"celeba": _celeba, "cifar10": _cifar, "mnist": _idx, "lsun": _lsun, "imagenet32": _imagenet}
+    preferred = detectors[prefer](path) if prefer in detectors else None
+    if preferred:
+        return preferred
+    layouts = {name: detect(path) for name, detect in detectors.items()}
+    known = {name: layout for name, layout in layouts.items() if layout}
+    if len(known) > 1:
+        raise InputError(f"{path} holds {' and '.join(known)}: give the folder of one, or use that data set's preset")
+    if known:
+        return known.popitem()[1]
+
     arrays = [file for file in _visible(path, "*") if file.suffix.lower() in (".npz", ".npy")]
     named = [file for file in arrays if file.stem.lower() in SPLIT_NAMES]
     if not named:  # an array of another name among pictures is a stray file
@@ -103,12 +126,12 @@ def _visible(folder: Path, pattern: str) -> list[Path]:
 
 def _numpy_splits(path: Path, split: str) -> dict[str, Source]:
     if path.suffix.lower() == ".npy":
-        return {split: Source([path], read=partial(read_numpy, path))}
+        return {split: Source([path], read=partial(read_numpy, path), quick_count=partial(count_numpy, path))}
     keys = npz_keys(path)
 
     def source(images: str, *label_keys: str) -> Source:
         labels = next((key for key in label_keys if key in keys), None)
-        return Source([path], read=partial(read_numpy, path, images, labels))
+        return Source([path], None, partial(read_numpy, path, images, labels), partial(count_numpy, path, images))
 
     if "x_train" in keys:  # as Keras saves them
         return {name: source(f"x_{name}", f"y_{name}") for name in ("train", "val", "test") if f"x_{name}" in keys}
@@ -116,6 +139,48 @@ def _numpy_splits(path: Path, split: str) -> dict[str, Source]:
     if images is None:
         raise InputError(f"{path} holds {', '.join(keys) or 'no array'}: call the array of images 'images'")
     return {split: source(images, "labels", "y", "arr_1")}
+
+
+def _imagenet(path: Path) -> Layout | None:
+    """The downsampled ImageNet sets, whose splits are folders of flat arrays."""
+    candidates = [file for pattern in ("*.npz", "[Ii]mage[Nn]et*/*.npz") for file in _visible(path, pattern)]
+    files = [file for file in candidates if re.fullmatch(IMAGENET_FILE, file.name)]
+    if len({file.name for file in files}) < len(files):
+        raise InputError(f"{path} holds ImageNet in several sizes: give a folder with one size's train and val")
+
+    def source(batches: list[Path]) -> Source:
+        parts = [_numpy_splits(file, "part")["part"] for file in batches]
+        return Source(
+            batches,
+            read=lambda: chain.from_iterable(part.read() for part in parts if part.read),
+            quick_count=lambda: sum(part.count() for part in parts),
+        )
+
+    splits = {split: [file for file in files if file.name.startswith(split)] for split in ("train", "val")}
+    return Layout("imagenet32", {name: source(files) for name, files in splits.items() if files}) if files else None
+
+
+def _lsun(path: Path) -> Layout | None:
+    """Folders such as bedroom_train_lmdb. If there are several categories, they are the classes."""
+    patterns = (lsun.DATABASE, f"*_lmdb/{lsun.DATABASE}", f"lsun/*_lmdb/{lsun.DATABASE}")
+    databases = [file for pattern in patterns for file in _visible(path, pattern)]
+    splits: dict[str, dict[str, Path]] = {}
+    for database in databases:
+        category, _, split = database.absolute().parent.name.removesuffix("_lmdb").rpartition("_")
+        if split not in ("train", "val", "test"):
+            category, split = (f"{category}_{split}".strip("_"), "train")
+        splits.setdefault(split, {})[category] = database
+    if not splits:
+        return None
+
+    categories = sorted(splits.get("train", {}))
+    classes = tuple(categories) if len(categories) > 1 else ()
+    sources = {}
+    for split, by_category in splits.items():
+        files = list(by_category.values())
+        labels = [classes.index(category) if category in classes else None for category in by_category]
+        sources[split] = Source(files, None, partial(lsun.read_lsun, files, labels), partial(lsun.count_images, files))
+    return Layout("lsun", sources, classes)
 
 
 def _idx_source(images: Path) -> Source:
@@ -156,12 +221,14 @@ def _cifar(path: Path) -> Layout | None:
 
 def _celeba(path: Path) -> Layout | None:
     path = path.absolute()
-    candidates = (path / "celeba" / "img_align_celeba", path / "img_align_celeba", path)
+    homes = [path / "celeba", path / "CelebA", path]
+    candidates = [home / inside / "img_align_celeba" for home in homes for inside in ("", "Img")] + [path]
     folder = next((folder for folder in candidates if folder.name == "img_align_celeba" and folder.is_dir()), None)
     if folder is None:
         return None
     files = {file.name: file for file in list_images(folder)}
-    lists = [file for parent in folder.parents[:2] for file in _visible(parent, "list_eval_partition.[tc][xs][tv]")]
+    places = [parent / inside for parent in folder.parents[:2] for inside in ("", "Eval")]
+    lists = [file for place in places for file in _visible(place, "list_eval_partition.[tc][xs][tv]")]
     if not lists:
         warn(f"list_eval_partition.txt is not beside {folder}, so a seeded part of the images is held out instead")
         return Layout("celeba", {"train": Source(list(files.values()))} if files else {})
@@ -179,26 +246,44 @@ def _celeba(path: Path) -> Layout | None:
 
 def _read_partition(path: Path) -> dict[str, str]:
     """Lines of "name split", or Kaggle's CSV of the same with a header."""
-    partition: dict[str, str] = {}
-    for number, line in enumerate(read_text(path, "split list", 2**25).splitlines(), 1):
-        words = re.findall(r'[^\s,;"]+', line)
-        names = [word for word in words if Path(word).suffix.lower() in SUFFIXES]
-        splits = [CELEBA_SPLITS[word] for word in words if word in CELEBA_SPLITS]
-        if len(names) == len(splits) == 1:
+
+    def is_name(cell: str) -> bool:
+        return re.fullmatch(r"[^,;\s]+\.\w+", cell) is not None and cell[cell.rindex(".") :].lower() in SUFFIXES
+
+    def split_in(cell: str) -> str | None:
+        return CELEBA_SPLITS.get(f"{float(cell):g}") if is_number(cell) and "," not in cell else None
+
+    lines = read_text(path, "split list", 2**25).splitlines()
+    partition = {}
+    with reading(path):
+        table = read_table(lines, 2, is_value=lambda cell: is_name(cell) or split_in(cell) is not None)
+        for number, cells in table.rows:
+            names = [cell.strip() for cell in cells if is_name(cell.strip())]
+            splits = list(filter(None, map(split_in, cells)))
+            if not len(names) == len(splits) == 1:
+                raise ValueError(f"line {number}: expected a file name and 0, 1 or 2, not {' '.join(cells)[:60]!r}")
             partition[names[0]] = splits[0]
-        elif words and (partition or names):  # else a title, above the first
-            raise InputError(f"{path}, line {number}: expected a file name and 0, 1 or 2, not {line[:60]!r}")
-    if not partition:
-        raise InputError(f"{path} lists no image: it needs lines of a file name and 0, 1 or 2")
     return partition
+
+
+def depth_of_splits(folders_of_files: list[tuple[str, ...]]) -> int | None:
+    """How many folders, each an only child as an archive leaves them, lie above a train folder; None without one."""
+    for depth in range(4):
+        names = {folders[depth].lower() if len(folders) > depth else "" for folders in folders_of_files}
+        if any(SPLIT_NAMES.get(name) == "train" for name in names):
+            return depth
+        if len(names) != 1:
+            break
+    return None
 
 
 def _image_folder(path: Path) -> Layout | None:
     """Any tree of images. Top folders named train, val and test are splits; the folders below a split are classes."""
     files = list_images(path)
     folders_of = {file: file.relative_to(path).parts[:-1] for file in files}
-    top_folders = {folders[0].lower() for folders in folders_of.values() if folders}
-    has_splits = any(SPLIT_NAMES.get(name) == "train" for name in top_folders)
+    depth = depth_of_splits(list(folders_of.values()))
+    has_splits = depth is not None
+    folders_of = {file: folders[depth:] for file, folders in folders_of.items()}
 
     class_of: dict[str, dict[Path, str]] = {}  # for each split, the class of each file; "" for none
     for file, folders in folders_of.items():
@@ -208,7 +293,8 @@ def _image_folder(path: Path) -> Layout | None:
                 continue
             split = SPLIT_NAMES[folders[0].lower()]
             folders = folders[1:]
-        class_of.setdefault(split, {})[file] = folders[0] if folders else ""
+        is_hash_tree = len(folders) > 2 and file.stem.startswith("".join(folders))  # as LSUN's export writes a/b/c/abc…
+        class_of.setdefault(split, {})[file] = folders[0] if folders and not is_hash_tree else ""
     if not class_of:
         return None
     outside = len(files) - sum(len(members) for members in class_of.values())

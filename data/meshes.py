@@ -1,6 +1,6 @@
 """Reading and writing triangle meshes.
 
-OBJ and OFF have small readers here, because each library tried misreads some valid file. trimesh reads the rest.
+OBJ, OFF and PLY have our own readers, because each library tried misreads some valid file. trimesh reads the rest.
 """
 
 import io
@@ -16,6 +16,7 @@ import numpy as np
 
 from common.errors import InputError, first_line, require
 from common.files import atomic_write
+from data.ply import read_ply
 from data.text_lines import count_in, open_text
 from models.surface import EMPTY, Mesh, joined
 
@@ -47,6 +48,8 @@ def read_geometry(path: Path) -> Mesh:
             vertices, triangles = _read_obj(path)
         elif suffix == ".off":
             vertices, triangles = _read_off(path)
+        elif suffix == ".ply":
+            vertices, triangles = _read_ply(path)
         else:
             vertices, triangles = _read_with_trimesh(path)
         _check_count(max(len(vertices), len(triangles)))
@@ -142,21 +145,45 @@ def _read_off(path: Path) -> Mesh:
     return _mesh(coordinates, corners)
 
 
+def _read_ply(path: Path) -> Mesh:
+    try:
+        with path.open("rb") as file:
+            elements = read_ply(file, MAX_ELEMENTS)
+    except struct.error:
+        raise ValueError("it ends before all the vertices and faces that its header counts") from None
+    except LookupError as error:
+        raise ValueError(f"its header is damaged ({error})") from None
+    columns = {
+        name.lower(): values for name, values in elements.get("vertex", dict.fromkeys("xyz", np.empty(0))).items()
+    }
+    if not {"x", "y", "z"} <= columns.keys():
+        raise ValueError(f"its vertices have {', '.join(columns)}, but not x, y and z")
+    vertices = np.stack([np.asarray(columns[axis], np.float64).ravel() for axis in "xyz"], axis=1)
+
+    faces = elements.get("face", {})
+    polygons: Any = faces.get("vertex_indices", faces.get("vertex_index", []))
+    if isinstance(polygons, np.ndarray):  # all have the same number of corners
+        corners = polygons[:, _fan(range(polygons.shape[1]))]
+    else:
+        corners = np.array([corner for polygon in polygons for corner in _fan(polygon)])
+    return Mesh(vertices, np.nan_to_num(corners, nan=-1).astype(np.int64).reshape(-1, 3))
+
+
 def _read_with_trimesh(path: Path) -> Mesh:
     trimesh = require("trimesh")
     kind = path.suffix.lower().removeprefix(".")
-    claimed: dict[bytes, int] = {}
     with path.open("rb") as file:
         contents = file.read(HEADER_BYTES)
-        if kind == "ply":
-            contents, claimed = _checked_ply(contents)
-        elif kind == "stl" and len(contents) >= 84 and b"facet" not in contents[:1000]:
+        if kind == "stl" and len(contents) >= 84 and b"facet" not in contents[:1000]:
             # Binary: an 80-byte title, the count, and 50 bytes for each triangle.
             (count,) = struct.unpack_from("<I", contents, 80)
             if path.stat().st_size != 84 + 50 * count:
                 raise ValueError(f"its size does not fit the {count:,} triangles that its header counts")
             _check_count(count)
         contents += file.read()
+    compression = re.search(rb'"(KHR_draco_mesh_compression|(?:EXT|KHR)_meshopt_compression)"', contents)
+    if compression and kind != "stl":  # trimesh would give zeros
+        raise ValueError(f"it is compressed with {compression[1].decode()}: export it without Draco or meshopt")
     try:
         near = trimesh.resolvers.FilePathResolver(str(path))  # a .gltf keeps its numbers in a file beside it
         scene = trimesh.load_scene(io.BytesIO(contents), kind, resolver=near, process=False, skip_materials=True)
@@ -166,10 +193,7 @@ def _read_with_trimesh(path: Path) -> Mesh:
     except Exception as error:  # what a damaged file raises depends on where the damage is
         raise ValueError(f"it is damaged, or not a {kind.upper()} file ({first_line(error)})") from None
     _check_count(sum(max(len(part.vertices), len(getattr(part, "faces", ()))) for part, _ in placed))
-    mesh = joined([EMPTY, *(_placed(part, matrix) for part, matrix in placed)])
-    if len(mesh.vertices) < claimed.get(b"vertex", 0) or len(mesh.triangles) < claimed.get(b"face", 0):
-        raise ValueError("it ends before all the vertices and faces that its header counts")
-    return mesh
+    return joined([EMPTY, *(_placed(part, matrix) for part, matrix in placed)])
 
 
 def _placed(part: Any, matrix: np.ndarray) -> Mesh:
@@ -177,20 +201,6 @@ def _placed(part: Any, matrix: np.ndarray) -> Mesh:
     vertices = np.asarray(part.vertices, np.float64)
     triangles = np.asarray(getattr(part, "faces", ()), np.int64)  # a point cloud has none
     return Mesh(vertices @ matrix[:3, :3].T + matrix[:3, 3], triangles.reshape(-1, 3))
-
-
-def _checked_ply(contents: bytes) -> tuple[bytes, dict[bytes, int]]:
-    """The start of the file as trimesh should see it, and the counts in its header."""
-    header, end, body = contents.removeprefix(b"\xef\xbb\xbf").partition(b"end_header")
-    if not end or header[:3].lower() != b"ply":
-        raise ValueError("it has no PLY header")
-    counts = {name: int(count) for name, count in re.findall(rb"(?m)^element\s+(\S+)\s+(-?\d+)", header)}
-    for count in counts.values():
-        _check_count(count)
-    header = re.sub(rb"(?m)^(comment|obj_info).*\n", b"", header)  # in any encoding
-    if b"format ascii" in header:  # text has all its digits, whatever the header says: survey coordinates need them
-        header = re.sub(rb"property\s+float(32)?\s", b"property double ", header)
-    return header + end + body, counts
 
 
 def write_mesh(path: Path, mesh: Mesh, note: str = "") -> None:

@@ -20,18 +20,3 @@ def count_in(path: Path, text: bytes) -> int:
     """A lower bound on how often `text` occurs. It refuses a huge file in a second, where parsing takes a minute."""
     with path.open("rb") as file:
         return sum(part.count(text) for part in iter(partial(file.read, 2**22), b""))
-
-
-def unquoted(line: str) -> str:
-    """Without quotes, and without the commas that they protect. Raises ValueError if one could mean two things."""
-
-    def cell(quoted: re.Match[str]) -> str:
-        text = quoted[1]
-        if re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", text) and not re.search("[;\t]", line):
-            raise ValueError(f'"{text}" may have a decimal comma or a thousands comma: save plain numbers')
-        if re.fullmatch(r"-?\d+,\d+", text):
-            return text.replace(",", ".")
-        return text if quoted[0] == line.strip() else text.replace(",", "")
-
-    plain = re.sub(r'"([^"]*)"', cell, line) if '"' in line else line
-    return plain.replace("\N{MINUS SIGN}", "-")

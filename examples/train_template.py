@@ -37,7 +37,6 @@ class Config(RunConfig):
     """Each field is a flag. A resumed run may change only the `free` ones."""
 
     data_dir: Path | None = option(None, "a folder of images for each class (default: made-up shapes)", free=True)
-    skip_unreadable: bool = option(False, "leave out damaged image files instead of stopping", free=True)
     image_size: int = option(32, "side of the network's input, in pixels", least=8, most=2048)
     width: int = option(16, "channels of the network's first layer", least=1, most=1024)
     dropout: float = option(0.1, "share of the features that are dropped in training", least=0, most=1)
@@ -142,7 +141,8 @@ def classify(net: nn.Module, dataset: Dataset, batch_size: int, workers: int | N
 def evaluate(cfg: EvaluateConfig, world: World) -> None:
     """Score a checkpoint, beside the baseline of always naming the commonest class."""
     saved = cfg.load_checkpoint(Config, world)
-    folder = read_image_folder(cfg.data_dir or saved.config.data_dir, saved.config.skip_unreadable)
+    skip_unreadable = cfg.skip_unreadable or saved.config.skip_unreadable
+    folder = read_image_folder(cfg.data_dir or saved.config.data_dir, skip_unreadable)
     samples = folder.samples_to_score(saved.metadata)
     world.print(f"{len(samples):,} images to score, {world}")
     if cfg.dry_run:

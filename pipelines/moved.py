@@ -18,6 +18,7 @@ from typing import Any
 #   "Class.old=new"            an attribute of a class that this module defines
 MOVED = {
     "data.pretrained": ["pipelines.pretrained"],
+    "data.text_lines": ["unquoted=pipelines.retired:unquoted"],
     "data.report": ["pipelines.figures"],
     "data.image_sets": ["ImageData.facts=metadata"],
     # Compression
@@ -71,7 +72,11 @@ MOVED = {
     "data.gifs.original": ["pipelines.gifs.original", "translate=pipelines.gifs.original:translate(layer, _settled)"],
     "data.gifs.preview": ["pipelines.gifs.preview"],
     "data.gifs.report": ["pipelines.gifs.report"],
-    "data.gifs.scans": ["pipelines.gifs.generate", "MARK=pipelines.gifs.generate:SIGNATURE"],
+    "data.gifs.scans": [
+        "pipelines.gifs.generate",
+        "MARK=pipelines.gifs.generate:SIGNATURE",
+        "check_outputs=pipelines.retired:gifs_check_outputs",
+    ],
     "models.gifs.surface": ["models.surface"],
     "train_gifs": [
         "pipelines.gifs.options",
@@ -106,7 +111,7 @@ MOVED = {
         "data.holo.data_file",
         "translate=pipelines.holo.original:translate(layer, settled)",
     ],
-    "data.holo.photos": ["Photos.facts=metadata"],
+    "data.holo.photos": ["Photos.facts=metadata", "DIV2K=data.layouts:DIV2K"],
     "data.holo.report": ["pipelines.holo.report"],
     "pipelines.holo.display": ["Display.settled=optics_settings"],
     "train_holo": [

@@ -1,5 +1,6 @@
 """Released code that no script uses any more, kept for users' programs. pipelines/moved.py gives its old names."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -7,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from common.errors import InputError
 from common.world import World
 from data.image_sets import ImageSet
 from pipelines.ddpm.features import FeatureNet, cached_features
+from pipelines.gifs.generate import is_our_mesh
 from pipelines.holo.plateau import Plateau
 
 INR_SHORT_FLAGS = {"-c": "--config", "--config_path": "--config", "--config-path": "--config", "-p": "--port-offset"}
@@ -37,6 +40,28 @@ def ddpm_real_features(net: FeatureNet, images: ImageSet, cache: Path, batch: in
     """`cached_features`, on every rank."""
     features = cached_features(net, images, cache, batch, world)
     return world.from_main(lambda: features)
+
+
+def unquoted(line: str) -> str:
+    """Without quotes, and without the commas that they protect. Raises ValueError if one could mean two things."""
+
+    def cell(quoted: re.Match[str]) -> str:
+        text = quoted[1]
+        if re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", text) and not re.search("[;\t]", line):
+            raise ValueError(f'"{text}" may have a decimal comma or a thousands comma: save plain numbers')
+        if re.fullmatch(r"-?\d+,\d+", text):
+            return text.replace(",", ".")
+        return text if quoted[0] == line.strip() else text.replace(",", "")
+
+    plain = re.sub(r'"([^"]*)"', cell, line) if '"' in line else line
+    return plain.replace("\N{MINUS SIGN}", "-")
+
+
+def gifs_check_outputs(paths: list[Path]) -> None:
+    """Refuse to replace a mesh that train_gifs.py did not write."""
+    for path in filter(Path.is_file, paths):
+        if not is_our_mesh(path):
+            raise InputError(f"{path} is there, and train_gifs.py did not write it: choose another --output")
 
 
 class HoloSchedule(Plateau):

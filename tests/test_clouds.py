@@ -31,12 +31,36 @@ def lines(pattern):
         ",x,y,z\n" + lines("{i},{},{},{}"),
         "Point,Northing,Easting,Elevation\n" + lines("P{i}, {1}, {0}, {2}"),
         "# x y z\n" + lines("{:.9e} {:.9e} {:.9e}\n# between"),
+        "# 3D point list\n#   POINT3D_ID, X, Y, Z, TRACK[] as (IMAGE_ID, IDX)\n" + lines("{i} {} {} {} 1 7") + " 2 9",
+        '"Intensity","Points:0","Points:1","Points:2"\n' + lines("7,{},{},{}"),
+        "Point,N,E,Elev,Desc\n" + lines("100{i},{1},{0},{2},top of kerb"),
+        "x,y,z,time\n" + lines("{},{},{},3/4/2024 10:15:00 AM"),
+        "Scan 12 of 3 4 2024\nX (m)  Y (m)  Z (m)\n" + lines("{}\t\t{}\t\t{}"),
+        "intensity,normal.x,pos.x,pos.y,pos.z\n" + lines("1,0,{},{},{}"),
+        "id;Rechts;Hoch;Tief\n" + lines("{i};{:_.3f};{:_.3f};{}").replace(".", ",").replace("_", "."),
+        lines('"{},{},{}"'),
+        "x,y,z\nm,m,m\n" + lines("{},{},{}"),
     ],
-    ids=["xyz", "pts", "CloudCompare", "German", "reordered", "R", "thousands", "pandas", "survey", "comments"],
+    ids=[
+        *("xyz", "pts", "CloudCompare", "German", "reordered", "R", "thousands", "pandas", "survey", "comments"),
+        *("COLMAP", "ParaView", "total station", "stamped", "aligned", "prefixes", "three left", "one cell", "units"),
+    ],
 )
 def test_text(tmp_path, text, saved_as):
     (path := tmp_path / "a.csv").write_text(text, saved_as[0], newline=saved_as[1])
     assert read_cloud(path).points.tolist() == POINTS.tolist()
+
+
+def test_columns_are_named_by_title_or_number_and_degrees_get_a_remark(tmp_path):
+    (path := tmp_path / "a.csv").write_text("Time,Latitude,Longitude,Elevation\n" + lines("0.5,{1},{0},{2}"))
+    with pytest.raises(InputError, match=r"Time, Latitude, Longitude, Elevation: .*--columns.*degrees, not lengths"):
+        read_cloud(path)
+    for columns in ("longitude, Latitude,ELEVATION", "3,2,4"):
+        cloud = read_cloud(path, columns)
+        assert cloud.points.tolist() == POINTS.tolist() and "degrees" in cloud.remarks[0]
+    for columns, words in {"a,b,c": "names 'a', but its columns are Time", "1,2": "three", "1,2,5": "'5'"}.items():
+        with pytest.raises(InputError, match=words):
+            read_cloud(path, columns)
 
 
 def test_an_ascii_ply_keeps_all_its_digits(tmp_path):
@@ -68,8 +92,12 @@ def test_what_is_dropped_is_counted(tmp_path):
         ('"1,000",2,3', "thousands comma"),
         ("1 2\n3 4", "no lines"),
         ("1 2 3\n4 5", "line 2"),
+        ('x,y,z,note\n1,2,3,"open\n4,5,6,a\n7,8,9,b', "quote"),
+        ("1.5 2.5 oops\n4 5 6", "line 1"),
+        ("a,b,c,d\n1,2,3,4", "columns are a, b, c, d: say which"),
+        ("1001 1.5 2 3\n1002 2.5 2 3\n1007 0.5 2 3", "counts the rows"),
         ("x,y,z\nabout 1.5,2.5,3.5\n4,5,6", "line 2"),
-        ("P1,#REF!,2.5,3.5\nP2,4,5,6", "first point"),
+        ("P1,#REF!,2.5,3.5\nP2,4,5,6", "line 1"),
         (lines("{i} {} {} {}"), "counts the rows"),
     ],
 )

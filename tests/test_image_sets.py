@@ -2,9 +2,12 @@ import gzip
 import io
 import os
 import pickle
+import shutil
 import struct
 import tarfile
+from types import SimpleNamespace
 
+import lmdb
 import numpy as np
 import pytest
 import torch
@@ -13,10 +16,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+import train_ddpm
+from common import reading
 from common.errors import InputError
 from data import image_cache
 from data.array_files import read_idx, read_numpy
+from data.holo.photos import find_photos
 from data.image_sets import DataSpec
+from data.images import write_image
 from tests.samples import noise_images, write_photos
 
 
@@ -144,7 +151,7 @@ def test_numpy_files(tmp_path):
     [
         ({"images": np.zeros((2, 8, 8))}, "save them as uint8"),
         ({"images": np.array([None])}, "uint8"),
-        ({"images": noise_images(2, 3, 8, 8)}, "N x H x W"),
+        ({"images": noise_images(2, 5, 8, 8)}, "N x H x W"),
         ({"images": noise_images(0, 8, 8)}, "N x H x W"),
         ({"images": noise_images(2, 8, 8), "labels": [1]}, "one label for each"),
         ({"images": noise_images(2, 8, 8), "labels": [-1, 0]}, "whole number"),
@@ -218,8 +225,84 @@ def test_celeba_says_what_is_missing(tmp_path, celeba, capsys):
     with pytest.raises(InputError, match="line 2"):
         load(tmp_path, 8)
     partition.write_text("image_id,partition\n")
-    with pytest.raises(InputError, match="lists no image"):
+    with pytest.raises(InputError, match="no lines of 2"):
         load(tmp_path, 8)
+
+
+def test_celeba_as_its_own_archive_unpacks(tmp_path, celeba):
+    (tmp_path / "celeba/Img").mkdir()
+    (tmp_path / "celeba/img_align_celeba").rename(tmp_path / "celeba/Img/img_align_celeba")
+    (tmp_path / "celeba/Eval").mkdir()
+    (tmp_path / "celeba/Eval/list_eval_partition.txt").write_text(
+        "".join(f"{i:06d}.jpg {s}\n" for i, s in enumerate("00122", 1))
+    )
+    for path in (tmp_path, tmp_path / "celeba", tmp_path / "celeba/Img"):
+        data = load(path, 8)
+        assert (len(data.train), len(data.held_out), len(data.test)) == (2, 1, 2)
+
+
+def test_of_two_data_sets_in_a_folder_the_named_one_is_taken(tmp_path, celeba):
+    (tmp_path / "cifar-10-batches-py").mkdir()
+    batch = {"data": noise_images(10, 3072), "labels": list(range(10))}
+    (tmp_path / "cifar-10-batches-py/data_batch_1").write_bytes(pickle.dumps(batch))
+    with pytest.raises(InputError, match=r"celeba and cifar10: give the folder"):
+        load(tmp_path, 8)
+    for preset, classes in {"cifar10": 10, "celeba": 0}.items():
+        assert len(load(tmp_path, 8, dataset=train_ddpm.PRESETS[preset]["dataset"]).classes) == classes
+
+
+@pytest.mark.parametrize("inside", ["", "DIV2K"])
+def test_div2k_keeps_its_validation_photos_out_of_training(tmp_path, inside):
+    for name, count in {"DIV2K_train_HR": 3, "DIV2K_valid_HR": 2, "DIV2K_valid_LR_bicubic/X2": 2}.items():
+        for index in range(count):
+            write_image(tmp_path / "data" / inside / name / f"{index}.png", torch.full((3, 8, 8), 0.5))
+    data = load(tmp_path / "data", 8)
+    assert (len(data.train), len(data.held_out), data.classes) == (3, 2, ())
+    assert {split: len(files) for split, files in find_photos(tmp_path / "data").items()} == {"train": 3, "val": 2}
+
+
+def test_planes_and_imagenet32(tmp_path):
+    images = noise_images(6, 3, 8, 8)
+    np.save(tmp_path / "planes.npy", images)
+    assert np.array_equal(load(tmp_path / "planes.npy", 8, val_images=0).train[range(6)], images)
+
+    flat = images.reshape(6, -1)
+    files = {"train_npz/train_data_batch_1": [0, 1], "train_npz/train_data_batch_2": [2, 3], "val_npz/val_data": [4, 5]}
+    for name, rows in files.items():
+        (path := tmp_path / f"imagenet/Imagenet32_{name}.npz").parent.mkdir(parents=True, exist_ok=True)
+        np.savez(path, data=flat[rows], labels=np.array(rows) + 1, mean=flat.mean(0))
+    data = load(tmp_path / "imagenet", 8)
+    assert np.array_equal(data.train[range(4)], images[:4]) and np.array_equal(data.held_out[range(2)], images[4:])
+    assert data.held_out.labels(range(2)).tolist() == [4, 5] and len(data.classes) == 6
+
+
+def test_lsun_as_databases_and_as_their_export(tmp_path):
+    images = noise_images(5, 8, 8, 3)
+    (tmp_path / "lsun").mkdir()
+    for split, rows in {"train": [0, 1, 2], "val": [3, 4]}.items():
+        with lmdb.open(str(tmp_path / f"lsun/bedroom_{split}_lmdb")) as database, database.begin(write=True) as writing:
+            for row in rows:
+                key = f"{row}abcdef0"
+                (path := tmp_path / "export" / "/".join(key[:6]) / f"{key}.webp").parent.mkdir(parents=True)
+                Image.fromarray(images[row]).save(path, lossless=True)
+                writing.put(key.encode(), path.read_bytes())
+    data = load(tmp_path / "lsun", 8)
+    assert np.array_equal(pixels(data.train), images[:3]) and np.array_equal(pixels(data.held_out), images[3:])
+    assert data.classes == load(tmp_path / "export", 8).classes == ()
+
+
+def test_a_dry_run_says_a_caches_size_and_none_begins_that_the_disk_cannot_hold(tmp_path, monkeypatch, capsys):
+    np.save(tmp_path / "a.npy", noise_images(600, 4, 4, 3))
+    spec = DataSpec(tmp_path / "a.npy", cache_dir=tmp_path / "cache", val_images=0)
+    monkeypatch.setattr(reading.settings, "dry_run", True)
+    assert len(spec.load(256).train) == len(spec.load(8).train) == 600
+    assert "600 images would take 118.0 MB" in capsys.readouterr().out and not (tmp_path / "cache").exists()
+
+    monkeypatch.setattr(reading.settings, "dry_run", False)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10**9))
+    with pytest.raises(InputError, match=r"needs 7\.5 GB.* 1\.0 GB free"):
+        spec.load(2048)
+    assert [path.suffix for path in (tmp_path / "cache").iterdir()] == [".lock"]
 
 
 def test_an_unopened_download_is_named(tmp_path):

@@ -81,8 +81,9 @@ def without_times(value):
 
 
 def results_in(folder):
-    """All but the report, which shows times."""
+    """All but the report, which shows times, and the records of who wrote what."""
     files = [path for path in folder.rglob("*") if path.is_file() and path.name != "report.png"]
+    files = [path for path in files if path.parent.name != ".quintet"]
     return {
         path.relative_to(folder): without_times(json.loads(path.read_bytes()))
         if path.suffix == ".json"

@@ -1,12 +1,14 @@
 """Mesh files, against their published counts and against trimesh."""
 
 from contextlib import suppress
+from itertools import pairwise
 
 import numpy as np
 import pytest
 import trimesh
 from hypothesis import given
 from hypothesis import strategies as st
+from plyfile import PlyData, PlyElement
 
 from common.errors import InputError
 from data.gifs.procedural import procedural_shape
@@ -60,6 +62,41 @@ def test_written_meshes_keep_survey_coordinates(tmp_path, suffix):
     other = trimesh.load_mesh(path, process=False)
     for read, faces in (read_mesh(path), (other.vertices, other.faces)):
         assert np.abs(read[faces] - vertices[triangles]).max() < 1e-8
+
+
+@given(
+    polygons=st.lists(st.lists(st.integers(0, 5), min_size=3, max_size=5), min_size=1, max_size=4),
+    views=st.lists(st.integers(0, 3), min_size=6, max_size=6),
+    kind=st.sampled_from(["f4", "f8", "i2"]),
+    form=st.sampled_from([{"text": True}, {"byte_order": "<"}, {"byte_order": ">"}]),
+)
+def test_any_ply_that_plyfile_writes_is_read(tmp_path, polygons, views, kind, form):
+    points = np.arange(18).reshape(6, 3)
+    vertex = np.empty(6, [("z", kind), ("views", object), ("x", kind), ("y", kind), ("red", "u1")])
+    vertex["x"], vertex["y"], vertex["z"], vertex["red"] = *points.T, 7
+    face = np.empty(len(polygons), [("texcoord", object), ("vertex_indices", object)])
+    for index, polygon in enumerate(polygons):
+        face[index] = np.zeros(2 * len(polygon), "f4"), np.array(polygon, "i4")
+    for index, count in enumerate(views):
+        vertex["views"][index] = np.arange(count, dtype="u4")
+    if form == {"byte_order": ">"}:  # plyfile writes a number beside a list in the machine's order
+        vertex = vertex[["z", "x", "y", "red"]].astype([("z", kind), ("x", kind), ("y", kind), ("red", "u1")])
+    elements = {"camera": np.ones(1, [("fov", "f4")]), "face": face, "vertex": vertex}
+    PlyData([PlyElement.describe(rows, name) for name, rows in elements.items()], **form).write(tmp_path / "a.ply")
+
+    mesh = read_mesh(tmp_path / "a.ply")
+    assert mesh.vertices.tolist() == points.tolist()
+    assert mesh.triangles.tolist() == [[one[0], *pair] for one in polygons for pair in pairwise(one[1:])]
+
+
+def test_a_draco_glb_is_named_and_not_read_as_zeros(tmp_path):
+    def add_extension(tree):
+        tree["extensionsRequired"] = ["KHR_draco_mesh_compression"]
+
+    glb = trimesh.exchange.gltf.export_glb(trimesh.Scene(trimesh.creation.box()), tree_postprocessor=add_extension)
+    (tmp_path / "a.glb").write_bytes(glb)
+    with pytest.raises(InputError, match="without Draco"):
+        read_mesh(tmp_path / "a.glb")
 
 
 def test_a_scene_keeps_its_transforms_and_instances(tmp_path):

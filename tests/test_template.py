@@ -147,7 +147,7 @@ def test_a_users_folder_with_splits_and_other_data_to_score(smoke, jobs):
     assert all("pets/test/" in file for file in result["mistakes"])
 
     write_photos(write_classes(jobs.folder / "others", 4) / "dog", 12)
-    result = scores(jobs, TEMPLATE, "--data-dir", "others")
+    result = scores(jobs, TEMPLATE, "--data-dir", "others", "--overwrite")
     assert (result["images"], result["scores"]["commonest class"]) == (16, 0.75)
     write_photos(jobs.folder / "others/ant", 1)
     jobs.start(TEMPLATE.path, "evaluate", "--checkpoint", "run", "--data-dir", "others").fails(2, "no class 'ant'")

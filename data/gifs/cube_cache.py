@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from common.files import PARTIAL, atomic_write
+from common.files import atomic_write, remove_leftovers, require_space
 from common.locks import exclusively
 from common.seeding import key
 from data.gifs.shapes import Shape
@@ -34,8 +34,8 @@ def cached_cubes(shapes: Sequence[Shape], checksum: str, count: int, folder: Pat
     if not complete():
         with exclusively(path.with_suffix(".lock")):
             if not complete():
-                for leftover in folder.glob(f".{path.name}*{PARTIAL}"):
-                    leftover.unlink()
+                remove_leftovers(folder, path.name)
+                require_space(folder, 2 * math.prod(size), "the labelled cubes")
                 with atomic_write(path) as file:
                     file.writelines(in_parallel(cubes_of, shapes, "labelling cubes", procs))
     return np.memmap(path, np.float16, "r", shape=size)

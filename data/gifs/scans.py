@@ -14,6 +14,7 @@ from models.surface import Frame
 
 LEAST_POINTS = 50
 STRAY = 6  # times the usual distance to its neighbours
+FAR = 200  # times that distance. Such a point would shrink all the others to a speck, so it is always dropped.
 
 
 @dataclass(frozen=True)
@@ -36,19 +37,22 @@ def stem_of(path: Path) -> str:
     return path.absolute().parent.name if path.name.startswith("voxelized_point_cloud_") else path.stem
 
 
-def read_scan(path: Path, outliers: float | None) -> Scan:
+def read_scan(path: Path, outliers: float | None, columns: str | None = None) -> Scan:
     """A cloud file, cleaned and moved to the unit frame."""
-    return scan_of(clouds.read_cloud(path), outliers, str(path))
+    return scan_of(clouds.read_cloud(path, columns), outliers, str(path))
 
 
 def scan_of(cloud: clouds.Cloud, outliers: float | None, name: str) -> Scan:
     """Drop the points that are more than `outliers` times as lonely as usual, and move the rest to the unit frame."""
     points = cloud.points
     dropped = {"not finite": cloud.not_finite, "duplicates": cloud.duplicates}
-    remarks = []
+    remarks = list(cloud.remarks)
     if len(points) >= LEAST_POINTS:
         apart = isolation(points)
-        strays = int((apart > STRAY).sum())
+        strays = int(((apart > STRAY) & (apart <= FAR)).sum())
+        if not outliers:
+            points = points[apart <= FAR]
+            dropped["far from all others"] = int((apart > FAR).sum())
         if outliers:
             points = points[apart <= outliers]
             dropped["outliers"] = int((apart > outliers).sum())
@@ -61,6 +65,8 @@ def scan_of(cloud: clouds.Cloud, outliers: float | None, name: str) -> Scan:
 
     frame = Frame() if cloud.prepared else Frame.around(points)
     points = frame.to_unit(points)
+    if len(np.unique((points * 100).astype(int) @ (1, 2**8, 2**16))) < LEAST_POINTS // 5:
+        raise InputError(f"{name} is a few specks far apart, as when coordinates in two frames are mixed: split it")
     outside = int((np.abs(points) > 0.501).any(1).sum())
     if outside:
         remarks.append(f"{outside:,} points lie outside the unit box, where a prepared cloud should be")

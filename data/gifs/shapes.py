@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 
 from common.errors import InputError
-from common.files import PARTIAL, atomic_write, write_json
+from common.files import atomic_write, remove_leftovers, write_json
 from common.locks import exclusively
 from common.seeding import key
 from data.array_files import read_array, reading
@@ -69,7 +69,9 @@ class Shape:
             return None
         except (OSError, ValueError, TypeError):
             return {}
-        if record.get("version", 0) > VERSION:
+        if "version" not in record:
+            raise InputError(f"{self.folder / RECORD} exists, and train_gifs.py did not write it.")
+        if record["version"] > VERSION:
             raise InputError(
                 f"{self.folder / RECORD} has version {record['version']}, above {VERSION}: upgrade Quintet"
             )
@@ -202,8 +204,7 @@ class Shape:
             write_mesh(self.folder / f"{self.source.stem if self.source else 'shape'}{SCALED}", mesh)
             record = source | asdict(frame) | {"pairs": 0}
             write_json(self.folder / RECORD, record)
-        for leftover in self.folder.glob(f".*{PARTIAL}"):
-            leftover.unlink(missing_ok=True)
+        remove_leftovers(self.folder)
 
         if not self._cloud_file(recipe.num_points):
             name = f"voxelized_point_cloud_{recipe.input_res}res_{recipe.num_points}points.npz"

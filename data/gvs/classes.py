@@ -2,17 +2,32 @@
 
 import colorsys
 import re
+import unicodedata
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from common.config_file import read_text
 from common.errors import InputError
-from data.text_lines import COMMENT
+from data.array_files import reading
+from data.tables import Table, is_number, read_table, without_notes
 
 IGNORED = 255  # a pixel with no label
 MOST_CLASSES = 255
+
+# Patterns for the names in a header.
+RGB = ("(colou?r_)?r(ed)?", "(colou?r_)?g(reen)?", "(colou?r_)?b(lue)?")
+NAME = "((class|label|category)_?)?name|class|label|category"
+ID = "((class|label|category)_?)?(ids?|index|value)"
+
+# Colours that mean no class, and that a picture of labels may hold: VOC's outlines, and what Cityscapes does not score.
+VOC_OUTLINE = (224, 224, 192)
+CITYSCAPES_VOID = (
+    *((111, 74, 0), (81, 0, 81), (250, 170, 160), (230, 150, 140), (180, 165, 180)),
+    *((150, 100, 100), (150, 120, 90), (0, 0, 90), (0, 0, 110)),
+)
 
 
 @dataclass(frozen=True)
@@ -25,6 +40,17 @@ class Classes:
 
     def __len__(self) -> int:
         return len(self.names)
+
+    def with_train_ids(self) -> "Classes":
+        """For files that number the classes by their place, as Cityscapes' train ids do."""
+        return replace(self, ids=tuple((index,) for index in range(len(self))))
+
+    def by_colour(self) -> dict[tuple[int, ...], int]:
+        """The label of every colour that a picture of labels may hold."""
+        labels: dict[tuple[int, ...], int] = {VOC_OUTLINE: IGNORED}
+        if self.colours == KNOWN["cityscapes"].colours:
+            labels |= dict.fromkeys(CITYSCAPES_VOID, len(self) - 1)
+        return labels | {colour: index for index, colour in enumerate(self.colours)}
 
     @classmethod
     def of(cls, plain: dict[str, Any]) -> "Classes":
@@ -42,27 +68,26 @@ def numbered_classes(count: int) -> Classes:
 
 
 def parse_classes(text: str, origin: str | Path) -> Classes:
-    """A line for each class: `name r g b`, then its ids in files unless that is its place; or `r g b name`."""
+    """A row for each class. Without a header: `name r g b`, then its ids in files unless that is its place."""
+    # CVAT's labelmap.txt has lines of name:r,g,b:parts:actions.
+    lines = [re.sub(r"^([^:#]+):(\d+,\d+,\d+)(:.*)?$", r'"\1",\2', line) for line in without_notes(text)]
     names: list[str] = []
     colours = []
     ids = []
-    for number, line in enumerate(text.splitlines(), 1):
-        cells = re.findall(r"[^\s,;\"]+", COMMENT.split(line)[0])
-        values = [int(cell) for cell in cells if cell.isdecimal()]
-        name = " ".join(cell for cell in cells if not cell.isdecimal())
-        if not cells or (not names and len(values) < 2):  # a title
-            if re.search(r"\b(b|blue|g|green)\b.*\b(r|red)\b", line.lower()):
-                raise InputError(f"{origin}, line {number}: the colour's columns must be red, green and blue")
-            continue
-        if len(values) < 3 or max(values[:3]) > 255 or max(values) > 65_535 or not name:
-            raise InputError(f"{origin}, line {number}: a class is a name, then red, green and blue from 0 to 255")
-        if cells[0].isdecimal() and len(values) > 3:
-            raise InputError(f"{origin}, line {number}: put the name first, then the colour, then the ids")
-        if not cells[0].isdecimal() and not cells[-1].isdecimal():
-            raise InputError(f"{origin}, line {number}: words stand on both sides of the colour; start notes with #")
-        ids.append(tuple(values[3:]) or (len(names),))
-        colours.append(tuple(values[:3]))
-        names.append(name)
+    with reading(origin):
+        table = read_table(lines, 3, [RGB])
+        for number, cells in table.rows:
+            try:
+                name, colour, own_ids = _class_in(cells, table)
+            except (ValueError, IndexError) as error:
+                why = error if isinstance(error, ValueError) else "it has too few columns"
+                raise ValueError(f"line {number}: {why}") from None
+            ids.append(own_ids or (len(names),))
+            colours.append(colour)
+            names.append(unicodedata.normalize("NFC", name))  # macOS writes an accent apart from its letter
+        counts_rows = len(names) > 2 and [colour[0] for colour in colours] == list(range(len(names)))
+        if counts_rows and not table.header and sum(map(is_number, table.first_row)) > 3:
+            raise ValueError("its first number counts the rows: add a header such as name,id,r,g,b")
     if not 2 <= len(names) <= MOST_CLASSES:
         raise InputError(f"{origin} must list 2 to {MOST_CLASSES} classes as `name r g b`, and has {len(names)}")
     for kind, taken in (("colour", colours), ("id", [one for own in ids for one in own])):
@@ -70,6 +95,32 @@ def parse_classes(text: str, origin: str | Path) -> Classes:
         if twice:
             raise InputError(f"{origin} gives the {kind} {twice[0]} to two classes")
     return Classes(tuple(names), tuple(colours), tuple(ids))
+
+
+def _class_in(cells: list[str], table: Table) -> tuple[str, tuple[int, ...], tuple[int, ...]]:
+    """A row's name, colour and ids."""
+    cells = [cell.strip() for cell in cells]
+    if table.separator == " ":  # a name may have several words
+        runs = groupby(cells, is_number)
+        cells = [cell for are_numbers, run in runs for cell in (run if are_numbers else [" ".join(run)])]
+    words = [cell for cell in cells if cell and not is_number(cell)]
+    rgb = table.find(RGB)
+    if rgb:
+        name_column = table.find([NAME])
+        id_column = table.find([ID]) or []
+        words = [cells[name_column[0]]] if name_column else words[:1]
+        more_ids = cells[len(table.header) :]
+        numbers = [cells[index] for index in rgb + id_column] + more_ids
+    else:
+        numbers = [cell for cell in cells if is_number(cell)]
+        if len(words) > 1 or (is_number(cells[0]) and len(numbers) > 3):
+            raise ValueError("put the name first, then the colour, then the ids; or name the columns in a header")
+
+    values = [table.number(cell) for cell in " ".join(numbers).split()]
+    are_whole = all(value.is_integer() and 0 <= value < 2**16 for value in values)
+    if len(values) < 3 or not any(words) or not are_whole or max(values[:3]) > 255:
+        raise ValueError("a class is a name, and red, green and blue from 0 to 255")
+    return words[0], tuple(map(int, values[:3])), tuple(map(int, values[3:]))
 
 
 # Each as a file of classes would have it.

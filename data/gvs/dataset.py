@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -11,6 +12,7 @@ from common.errors import InputError, warn
 from common.files import must_exist
 from common.seeding import key
 from common.world import World
+from data.gvs.checking import unusable_scenes
 from data.gvs.classes import IGNORED, Classes, numbered_classes, read_classes
 from data.gvs.layouts import LAYOUTS, detect
 from data.gvs.maps import plain_ids, read_raw
@@ -18,7 +20,7 @@ from data.gvs.resized_cache import ResizedCache
 from data.gvs.scenes import Reader, Scene
 from data.gvs.street_files import Streets, check_finished, write_streets
 from data.image_cache import cache_folder
-from data.images import open_rgb
+from data.images import upright_size
 
 T = TypeVar("T")
 CHECKED = 200  # scenes that are read before the work. A bad file among the rest ends the run when it is met.
@@ -38,6 +40,8 @@ class DataSpec:
     height: int
     width: int
     cache_dir: Path | None
+    train_ids: bool = False
+    skip_unreadable: bool = False
 
     def streets(self) -> tuple[Streets, Path]:
         """The made-up streets of these settings, and their folder in the cache."""
@@ -83,10 +87,13 @@ def spread(items: Sequence[T], count: int) -> list[T]:
     return list(items) if len(items) <= count else [items[index * len(items) // count] for index in range(count)]
 
 
-def load_scenes(data: DataSpec, world: World, classes: Classes | None = None, overrule: bool = False) -> SceneSet:
+def load_scenes(
+    data: DataSpec, world: World, classes: Classes | None = None, overrule: bool = False, check_test: bool = False
+) -> SceneSet:
     """Find, split and check the scenes.
 
-    `classes` are a model's, for data that names none, or to `overrule` those that it does name.
+    `classes` are a model's, for data that names none, or to `overrule` those that it does name. `check_test` is for
+    a command that will score the test scenes.
     """
     root = data.data_dir
     if root is None:
@@ -113,6 +120,8 @@ def load_scenes(data: DataSpec, world: World, classes: Classes | None = None, ov
         classes = own_classes
     if classes is None:
         classes = numbered_classes(data.num_classes or _count_classes(train + test))
+    if data.train_ids:
+        classes = classes.with_train_ids()
     if data.num_classes not in (None, len(classes)) and world.is_main:
         warn(f"--num-classes {data.num_classes} is ignored: the data has {len(classes)}")
 
@@ -122,16 +131,22 @@ def load_scenes(data: DataSpec, world: World, classes: Classes | None = None, ov
         train = train[:first_test]
     train, val = _hold_out(train, min(data.val_scenes, len(train) // 5))
 
-    reader = Reader(classes, (data.height, data.width), cache=_cache_for(data, (train + val + test)[0]))
-    world.map_items(lambda scene: len(reader.sample(scene, scene.fixed_pair)), spread(train, CHECKED) + val)
+    reader = Reader(classes, (data.height, data.width), cache=_cache_for(data, train + val + test))
+    scenes = train + val + (test if check_test else [])
+    first_look = spread(train, CHECKED) + scenes[len(train) :]
+    bad = unusable_scenes(first_look, scenes, reader, world, data.skip_unreadable, is_plain=layout == "folders")
+    train, val, test = ([scene for scene in split if scene not in bad] for split in (train, val, test))
     return SceneSet(layout, reader, train, val, test)
 
 
-def _cache_for(data: DataSpec, scene: Scene) -> ResizedCache | None:
+def _cache_for(data: DataSpec, scenes: list[Scene]) -> ResizedCache | None:
     """Frames of the networks' own size decode about as fast as a cache would give them, so they get none."""
-    frame = open_rgb(Path(scene.shots[0].photo))
-    is_larger = frame.height * frame.width >= 2 * data.height * data.width
-    return ResizedCache(cache_folder(data.cache_dir) / "frames") if is_larger else None
+    for scene in scenes:
+        with suppress(InputError):  # it is named with the other bad files
+            pixels = math.prod(upright_size(Path(scene.shots[0].photo)))
+            is_larger = pixels >= 2 * data.height * data.width
+            return ResizedCache(cache_folder(data.cache_dir) / "frames") if is_larger else None
+    return None
 
 
 def _hold_out(scenes: list[Scene], count: int) -> tuple[list[Scene], list[Scene]]:
@@ -146,7 +161,10 @@ def _count_classes(scenes: list[Scene]) -> int:
     highest = 1
     for scene in spread(scenes, 5 * CHECKED):
         path = Path(str(scene.shots[0].labels))
-        values, _ = read_raw(path)
+        try:
+            values, _ = read_raw(path)
+        except InputError:
+            continue  # it is named with the other bad files
         ids = plain_ids(values)
         if ids is None:
             raise InputError(f"{path} is in colours: give --classes, a file with a line `name r g b` for each class")

@@ -4,27 +4,32 @@ import json
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 from common.config_file import read_text
 from common.errors import InputError, first_line
+from data.array_files import reading
 from data.gvs import maps
 from data.gvs.classes import KNOWN, Classes, read_classes
 from data.gvs.scenes import Scene, Shot
-from data.images import list_images, open_rgb
+from data.images import list_images, upright_size
 from data.inputs import list_files
+from data.tables import read_table
 
 CARLA_BASELINE = 0.54  # metres between neighbouring cameras
 VKITTI_BASELINE = 0.532725
 RIGS = {"HorizontalCameras": (1, 0, 0), "ForwardCameras": (0, 0, 1), "SideCameras": (-1, 0, 0)}  # to the next camera
 CARLA_KINDS = ("rgb", "semantic_segmentation", "depth")
 TEST_LIST = "carla_test_frames.txt"
-TABLES = ("classes.txt", "classes.csv", "colors.txt", "label_colors.txt", "class_dict.csv")
-LABEL_WORD = r"(annot(ation)?s?|labels?|masks?|seg(mentation)?s?|sem(antics?)?|label(train)?ids)(?![a-z])"
-PHOTO_WORD = r"(images?|imgs?|photos?|rgb|colou?r)(?![a-z])"
+TABLES = ("classes.txt", "classes.csv", "colors.txt", "label_colors.txt", "class_dict.csv", "labelmap.txt")
+LABEL_WORD = (
+    r"(segmentationclass(aug)?|annot(ation)?s?|labels?|masks?|seg(mentation)?s?|sem(antics?)?|label(train)?ids)"
+    r"(?![a-z])"
+)
+PHOTO_WORD = r"(jpegimages|images?|imgs?|photos?|rgb|colou?r)(?![a-z])"
 
 
 class Found(NamedTuple):
@@ -53,7 +58,7 @@ def _names(folder: Path) -> set[str]:
 
 def _size(path: str) -> tuple[int, int]:
     """Width and height."""
-    return open_rgb(Path(path)).size
+    return upright_size(Path(path))
 
 
 def carla(root: Path) -> Found:
@@ -91,18 +96,24 @@ def carla(root: Path) -> Found:
 def _listed(root: Path, scenes: list[Scene]) -> list[Scene]:
     """The test list's pairs: lines of `source,target`, relative to test/."""
     by_photo = {"/".join(Path(shot.photo).parts[-5:]): (scene, shot) for scene in scenes for shot in scene.shots}
+    lines = read_text(root / TEST_LIST, "test list", 2**26).splitlines()
+
+    def is_photo(cell: str) -> bool:
+        return re.fullmatch(r"[^,;\t]+\.png", cell.strip(), re.IGNORECASE) is not None and ".png " not in cell
+
     pairs = []
-    for number, line in enumerate(read_text(root / TEST_LIST, "test list", 2**26).splitlines(), 1):
-        names = ["/".join(re.split(r"[/\\]", cell)[-5:]) for cell in re.findall(r"[^\s,;\"]+\.png", line, re.I)]
-        if not names:
-            continue
+    with reading(root / TEST_LIST):
+        table = read_table(lines, 2, [("source", "target")], is_photo)
+        rows = list(table.rows)
+    is_reversed = table.find(("source", "target")) == [1, 0]
+    for number, cells in rows:
+        photos = [cell.strip() for cell in (cells[::-1] if is_reversed else cells) if is_photo(cell)]
+        names = ["/".join(re.split(r"[/\\]", photo)[-5:]) for photo in photos]
         ends = [by_photo[name] for name in names if name in by_photo]
         if len(names) != 2 or len(ends) != 2 or ends[0][0] is not ends[1][0]:
             raise InputError(f"{root / TEST_LIST}, line {number}: not two photos of one scene in {root / 'test'}")
         (scene, source), (_, target) = ends
         pairs.append(scene._replace(shots=(source, target)))
-    if not pairs:
-        raise InputError(f"{root / TEST_LIST} lists no pair of photos: fill it, or remove it")
     return pairs
 
 
@@ -203,7 +214,7 @@ def labels_and_photos(root: Path) -> tuple[dict[str, Path], dict[str, Path]]:
         name = path.relative_to(root).with_suffix("").as_posix().lower()
         name = re.sub(r"_l$", "", name) if re.search(f"{LABEL_WORD}.*/", name) else name  # CamVid's own
         is_label = bool(re.search(LABEL_WORD, name)) and path.suffix.lower() in maps.SUFFIXES
-        if re.search(r"(?<![a-z])(depth|disparity|inst)(?![a-z])", name):
+        if re.search(r"(?<![a-z])(depth|disparity|inst|segmentationobject)(?![a-z])", name):
             continue
         key = "/".join(re.findall(r"[^\W_]+", re.sub(f"{LABEL_WORD}|{PHOTO_WORD}", "", name)))
         other = (labels if is_label else photos).setdefault(key, path)
@@ -219,6 +230,10 @@ def folders(root: Path) -> Found:
     test = [scene for scene in scenes if re.search("(^|/)test(ing)?/", scene.name)]
     if not test:
         test = [scene for scene in scenes if re.search("(^|/)val(id|idation)?/", scene.name)]
+    voc_list = root / "ImageSets/Segmentation/val.txt"
+    if not test and voc_list.is_file():
+        listed = {name.strip() for name in read_text(voc_list, "list of images", 2**26).splitlines()}
+        test = [scene for scene in scenes if Path(scene.shots[0].photo).stem in listed]
     table = next((root / name for name in TABLES if (root / name).is_file()), None)
     incomplete = [str((labels | photos)[key]) for key in sorted(labels.keys() ^ photos.keys())[:10_000]]
     tested = {scene.name for scene in test}
@@ -229,9 +244,9 @@ def folders(root: Path) -> Found:
 LAYOUTS = {"carla": carla, "cityscapes": cityscapes, "vkitti": vkitti, "folders": folders}
 
 
-def list_maps(folder: Path) -> list[Path]:
+def list_maps(folder: Path, leave_out: Callable[[Path], bool] = lambda _path: False) -> list[Path]:
     """The label maps in a folder. If some names say that they are labels, only those."""
-    files = [path for path in list_files(folder) if path.suffix.lower() in maps.SUFFIXES]
+    files = [path for path in list_files(folder) if path.suffix.lower() in maps.SUFFIXES and not leave_out(path)]
     return [path for path in files if re.search(LABEL_WORD, str(path.relative_to(folder)).lower())] or files
 
 

@@ -3,11 +3,11 @@
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
-from common.errors import InputError
+from common.errors import InputError, warn_once
 from common.files import atomic_write
-from data.gvs.classes import IGNORED, Classes
+from data.gvs.classes import IGNORED, KNOWN, Classes
 from data.images import opened
 
 MAX_PIXELS = 2**25
@@ -18,7 +18,8 @@ CARLA_METRES = 1000 / (2**24 - 1)  # of one step of a depth file
 def read_raw(path: Path) -> tuple[np.ndarray, np.ndarray | None]:
     """Its values without alpha, (H, W) or (H, W, 3), and its palette (256, 3) if they are indices."""
     wanted = "a PNG, TIFF, BMP, GIF or PNM file. A map must be lossless."
-    with opened(path, ("PNG", "TIFF", "BMP", "GIF", "PPM"), MAX_PIXELS, wanted) as image:
+    with opened(path, ("PNG", "TIFF", "BMP", "GIF", "PPM"), MAX_PIXELS, wanted) as stored:
+        image = ImageOps.exif_transpose(stored)
         if image.mode not in ("1", "L", "LA", "P", "RGB", "RGBA") and not image.mode.startswith("I"):
             raise ValueError(f"its pixels are {image.mode}, not whole numbers")
         values = np.array(image)
@@ -53,22 +54,26 @@ def read_labels(path: Path, classes: Classes) -> np.ndarray:
     """uint8 (H, W). A picture wholly in the classes' colours is read by colour, and any other as ids."""
     values, palette = read_raw(path)
     ids = plain_ids(values)
-    known = _packed(np.array(classes.colours))
-    order = known.argsort().astype(np.uint8)
+    label_of = classes.by_colour()
+    order = _packed(np.array(list(label_of))).argsort()
+    known = _packed(np.array(list(label_of)))[order]
+    known_labels = np.array(list(label_of.values()), np.uint8)[order]
 
-    def by_colour(packed: np.ndarray) -> np.ndarray:
-        return order[np.searchsorted(known[order], packed).clip(max=len(known) - 1)]
+    def by_colour(packed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each colour's label, and whether it has one."""
+        places = np.searchsorted(known, packed).clip(max=len(known) - 1)
+        return known_labels[places], known[places] == packed
 
     if palette is not None:  # an editor may have renumbered it
         packed = _packed(palette)
-        labels = by_colour(packed)
+        labels, is_known = by_colour(packed)
         used = np.unique(values)
-        if (known[labels] == packed)[used].all() and len(set(packed[used])) == len(used):
+        if is_known[used].all() and len(set(packed[used])) == len(used):
             return labels[values]
     elif values.ndim == 3 and (ids is None or np.isin(_packed(values[::8, ::8]), known).all()):
         packed = _packed(values)
-        labels = by_colour(packed)
-        wrong = known[labels] != packed
+        labels, is_known = by_colour(packed)
+        wrong = ~is_known
         if not wrong.any():
             return labels
         if ids is None:
@@ -83,8 +88,19 @@ def read_labels(path: Path, classes: Classes) -> np.ndarray:
         table[index if "TrainIds" in path.name else list(own)] = index  # Cityscapes' train ids are our order
     labels = table[ids.astype(np.int32).clip(-1, 2**16)]
     if (labels < 0).any():
-        raise _wrong(path, "id", ids, labels < 0, f"none of the {len(classes)} classes has it. See --classes")
+        raise _wrong(
+            path, "id", ids, labels < 0, f"none of the {len(classes)} classes has it. See --classes and --train-ids"
+        )
+    _warn_of_train_ids(path, ids, classes)
     return labels.astype(np.uint8)
+
+
+def _warn_of_train_ids(path: Path, ids: np.ndarray, classes: Classes) -> None:
+    """Cityscapes' label ids go up to 33, and its train ids to 18. Those are all valid label ids, of other classes."""
+    if classes.ids == KNOWN["cityscapes"].ids and "TrainIds" not in path.name:
+        labelled = ids[ids != IGNORED]
+        if labelled.size and labelled.max() <= 19 and (labelled < 7).mean() > 0.1:  # as label ids, those are void
+            warn_once("train ids", f"{path} is read as label ids, but it looks like train ids: if so, pass --train-ids")
 
 
 def _wrong(path: Path, kind: str, values: np.ndarray, wrong: np.ndarray, why: str) -> InputError:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
+from common import reading
 from common.errors import Failure, warn
 from common.files import atomic_write
 
@@ -31,14 +32,21 @@ class ResizedCache:
             status = file.stat()
         except OSError:
             return decode(file)  # which says what is wrong
-        identity = (VERSION, str(file.absolute()), status.st_size, status.st_mtime_ns, settings)
+        identity = (
+            VERSION,
+            str(file.absolute()),
+            status.st_size,
+            status.st_mtime_ns,
+            settings,
+            reading.settings.cache_key,
+        )
         name = hashlib.blake2b(repr(identity).encode(), digest_size=12).hexdigest()
         entry = self.folder / name[:2] / f"{name}.npz"  # a zip, so that damage is noticed
         with suppress(OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile), np.load(entry) as stored:
             return stored["values"]
 
         values = decode(file)
-        if self.is_writable:
+        if self.is_writable and not reading.settings.dry_run:
             try:
                 with atomic_write(entry, durable=False) as stored:
                     np.savez(stored, values=values)

@@ -105,7 +105,7 @@ class Reader:
 
         rho = np.full(self.size, np.nan, np.float32)
         if source.depth and (depth or not target.labels):
-            rho = self._inverse_depth(source.depth, scene.encoding, scale)
+            rho = self.inverse_depth(source, scene)
             if "sky" in self.classes.names:  # where stereo matching finds nothing, or nonsense
                 rho[labels == self.classes.names.index("sky")] = 0
 
@@ -137,11 +137,14 @@ class Reader:
         """A view's photo: uint8 (3, H, W)."""
         return torch.from_numpy(self._once(shot.photo, lambda path: read_photo(path, self.size).numpy(), "photo"))
 
-    def _inverse_depth(self, file: str, encoding: str, scale: float) -> np.ndarray:
-        def decode(path: Path) -> np.ndarray:
-            return nearest(read_inverse_depth(path, encoding, scale), self.size)
+    def inverse_depth(self, shot: Shot, scene: Scene) -> np.ndarray:
+        """A view's inverse depth: float32 (H, W)."""
+        scale = scene.camera[0] * scene.baseline
 
-        return self._once(file, decode, (encoding, scale))
+        def decode(path: Path) -> np.ndarray:
+            return nearest(read_inverse_depth(path, scene.encoding, scale), self.size)
+
+        return self._once(str(shot.depth), decode, (scene.encoding, scale))
 
     def _once(self, file: str, decode: Callable[[Path], np.ndarray], settings: object) -> np.ndarray:
         """`decode(file)`. Besides the file and the size, it depends only on `settings`."""

@@ -20,8 +20,10 @@ from common.config_file import read_text
 from common.errors import InputError, first_line
 from common.files import write_json
 from common.locks import exclusively
+from data.array_files import reading
 from data.images import list_images, open_rgb, write_image
 from data.inputs import find_inputs, unique_stems
+from data.tables import is_number, read_table, without_notes
 from models.holo.optics import Optics, centred
 from models.holo.propagator import unit_field
 
@@ -33,6 +35,7 @@ CONVENTION = (
     " taken as dark."
 )
 OUR_NAME = re.compile(r"(.*)_phase_([rgb])", re.DOTALL)
+LUT_COLUMNS = ("((phase|input)_)?(level|index)|input|in", "gr[ae]y(_?(level|value))?|output|out|value")  # patterns
 COLOURS = {"red": "r", "green": "g", "blue": "b"}
 
 
@@ -64,15 +67,17 @@ class Encoding:
 
 def read_lut(path: Path) -> tuple[int, ...]:
     """256 greys, for the levels 0 to 255: as a list, or as lines of "level grey". Titles and comments are skipped."""
-    rows = []
-    for number, line in enumerate(read_text(path, "look-up table").splitlines(), 1):
-        words = re.findall(r"""[^\s,;"'\[\]]+""", line.partition("#")[0])
-        if not words:
-            continue
-        if all(re.fullmatch(r"[0-9]{1,9}(\.0*)?", word) for word in words):
-            rows.append([int(float(word)) for word in words])
-        elif rows or re.fullmatch(r"[-+.0-9eE]+", "".join(words)):
-            raise InputError(f"{path}, line {number}: expected whole numbers from 0 to 255, not {line[:60]!r}")
+    lines = without_notes(read_text(path, "look-up table").replace("'", ""))
+    with reading(path):
+        table = read_table(lines, 1, [LUT_COLUMNS], is_value=lambda cell: "," not in cell and is_number(cell))
+        columns = table.find(LUT_COLUMNS)
+        rows = []
+        for number, cells in table.rows:
+            words = [(cells + [""] * len(table.header))[index] for index in columns] if columns else filter(None, cells)
+            values = [table.number(word) if is_number(word) else math.nan for word in words]
+            if not all(value.is_integer() and value >= 0 for value in values):
+                raise ValueError(f"line {number}: expected whole numbers from 0 to 255, not {' '.join(cells)[:60]!r}")
+            rows.append([int(value) for value in values])
     paired = all(len(row) == 2 for row in rows) and sorted(row[0] for row in rows) == list(range(256))
     greys = [row[1] for row in sorted(rows)] if paired else [grey for row in rows for grey in row]
     if len(greys) != 256 or max(greys) > 255 or len(set(greys)) < 2:
@@ -103,7 +108,7 @@ class Hologram:
 
 def read_hologram(path: Path, channel: str) -> tuple[Tensor, Hologram | None]:
     """The greys of a file, and the hologram that its record describes, if it has one."""
-    image = open_rgb(path)
+    image = open_rgb(path, as_stored=True)
     grey = torch.from_numpy(np.array(image.getchannel(channel.upper())))
     try:
         embedded = image.info.get("quintet")

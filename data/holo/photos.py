@@ -18,7 +18,7 @@ from data.builtin import scikit_image_files
 from data.holo.data_file import read_data_file
 from data.image_cache import Cached, cache_folder, load_cached
 from data.images import MAX_PIXELS, list_images, open_rgb
-from data.layouts import SPLIT_NAMES, Source
+from data.layouts import SPLIT_NAMES, Source, depth_of_splits
 from models.holo.optics import centred
 from models.holo.scores import to_amplitude
 
@@ -37,7 +37,6 @@ BUILTIN = {  # inside scikit-image's wheel
     ],
     "val": ["astronaut.png", "camera.png", "chelsea.png", "coffee.png"],
 }
-DIV2K = {"div2k_train_hr": "train", "div2k_valid_hr": "val"}
 
 
 @dataclass(frozen=True)
@@ -92,13 +91,16 @@ def find_photos(path: Path | None) -> dict[str, list[Path]]:
     must_exist(path, "--data-dir")
     if path.is_file():
         return read_data_file(path) if path.suffix.lower() in (".yaml", ".yml") else {"train": [path]}
-    names = SPLIT_NAMES | DIV2K
-    folders = {names[entry.name.lower()]: entry for entry in path.glob("*/") if entry.name.lower() in names}
+    files = list_images(path)
+    depth = depth_of_splits([file.relative_to(path).parts[:-1] for file in files]) or 0
+    root = path.joinpath(*files[0].relative_to(path).parts[:depth]) if files else path
+    entries = {entry.name.lower(): entry for entry in root.glob("*/")}
+    folders = {SPLIT_NAMES[name]: entry for name, entry in entries.items() if name in SPLIT_NAMES}
     if "train" not in folders:
         folders = {"train": path}
     elif "test" in folders:
         folders.setdefault("val", folders.pop("test"))
-    splits = {split: list_images(folder) for split, folder in folders.items()}
+    splits = {split: [file for file in files if file.is_relative_to(folder)] for split, folder in folders.items()}
     for split, files in splits.items():
         if not files:
             raise InputError(f"no images found in {folders[split]}: give a folder of photos, or a data YAML")

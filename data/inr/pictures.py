@@ -2,23 +2,25 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 import torch
 from PIL import Image, ImageOps
+from PIL.ImageFile import ImageFile
 from torch import Tensor
 
 from common.errors import InputError, warn
 from common.seeding import generator, shuffled
 from common.world import World
 from data.builtin import scikit_image_files
-from data.images import SUFFIXES, open_rgb
-from data.inputs import unique_stems
+from data.images import FORMATS, MAX_PIXELS, SUFFIXES, check_images, open_rgb, opened
+from data.inputs import readable, unique_stems
 from data.layouts import Source, detect_layout
 
 BUILTIN = {  # inside scikit-image's wheel
@@ -35,6 +37,26 @@ class Picture:
     source: str
     size: tuple[int, ...]
     read: Callable[[], np.ndarray]  # uint8 (3, H, W)
+    file: Path | None = None  # if it has one to itself
+
+    @property
+    def origin(self) -> Path | str:
+        """What tells it from other inputs."""
+        return self.file or self.source
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Which of the images in a --data-dir count."""
+
+    dataset: str | None = None  # to take, if it holds several
+    skip_unreadable: bool = False
+
+    @classmethod
+    def of(cls, config: Mapping[str, Any]) -> Self:
+        """From the plain values of a config, as a checkpoint holds them."""
+        dataset = "cifar10" if config.get("bytes") else None  # a rate in bytes is for small images
+        return cls(dataset, config.get("skip_unreadable", False))
 
 
 def natural_order(files: Sequence[Path]) -> list[Path]:
@@ -47,39 +69,54 @@ def read_pixels(path: Path) -> np.ndarray:
     return np.array(open_rgb(path)).transpose(2, 0, 1)
 
 
-def pictures_of(named: Sequence[tuple[Path, str]], world: World) -> list[Picture]:
+def pictures_of(named: Sequence[tuple[Path, str]], world: World, skip_unreadable: bool = False) -> list[Picture]:
     """The pictures of (file, stem) pairs. Each is read once here, so that a bad one is found before the long work."""
-    files = [file for file, _ in named]
-    sizes = world.map_items(lambda file: open_rgb(file).size[::-1], files)
+    sizes = readable(named, lambda pair: open_rgb(pair[0]).size[::-1], world, skip_unreadable)
     converted = {}
-    for file in files:
-        with Image.open(file) as image:
-            kind = "16-bit RGB" if image.mode == "RGB" and ";16" in str(image.tile) else image.mode
+    for (file, _), _ in sizes:
+        with opened(file, FORMATS, MAX_PIXELS, "an image") as image:
+            is_deep = isinstance(image, ImageFile) and ";16" in str(image.tile)
+            kind = "16-bit RGB" if image.mode == "RGB" and is_deep else image.mode
             if kind != "RGB" or image.has_transparency_data:
                 converted[file] = kind
     if converted and world.is_main:
         some = ", ".join(f"{file.name} ({kind})" for file, kind in islice(converted.items(), 5))
         warn(f"{len(converted)} of the images are coded as 8-bit RGB, with transparency over white: {some}")
-    return [
-        Picture(stem, str(file), size, partial(read_pixels, file))
-        for (file, stem), size in zip(named, sizes, strict=True)
-    ]
+    return [Picture(stem, str(file), size, partial(read_pixels, file), file) for (file, stem), size in sizes]
 
 
-def _splits(path: Path | None) -> dict[str, Source]:
+def _splits(path: Path | None, choice: Choice) -> dict[str, Source]:
     if path is None:
         return {split: Source(scikit_image_files(names)) for split, names in BUILTIN.items()}
-    return {"train": Source([path])} if path.suffix.lower() in SUFFIXES else detect_layout(path).splits
+    if path.suffix.lower() in SUFFIXES:
+        return {"train": Source([path])}
+    splits = detect_layout(path, choice.dataset).splits
+    for name, source in splits.items():
+        if choice.skip_unreadable and source.read is None:  # before any are held out, which goes by their number
+            splits[name] = Source(check_images(source.files, World(), skip_unreadable=True))
+    return splits
 
 
-def pictures_to_score(path: Path | None, count: int | None, world: World, held_out: int | None = None) -> list[Picture]:
-    """The first `count` of the test split, else the validation split, else all or those that training held out."""
-    splits = _splits(path)
+def pictures_to_score(
+    path: Path | None,
+    count: int | None,
+    world: World,
+    held_out: int | None = None,
+    choice: Choice | None = None,
+    skip_unreadable: bool = False,
+) -> list[Picture]:
+    """The first `count` of the test split, else the validation split, else all or those that training held out.
+
+    `held_out` and `choice` are training's, and `skip_unreadable` is this command's.
+    """
+    splits = _splits(path, choice or Choice())
     source = splits.get("test") or splits.get("val") or splits["train"]
     unseen = _hold_out(source, held_out)[1] if held_out and len(splits) == 1 else None
     if source.read is None:
         files = natural_order(source.files if unseen is None else [source.files[number] for number in unseen])[:count]
-        return pictures_of(list(zip(files, unique_stems(file.stem for file in files), strict=True)), world)
+        return pictures_of(
+            list(zip(files, unique_stems(file.stem for file in files), strict=True)), world, skip_unreadable
+        )
     wanted = ((i, x) for i, (x, _) in enumerate(source.read()) if unseen is None or i in unseen)
     arrays = {i: np.broadcast_to(x, (*x.shape[:2], 3)).transpose(2, 0, 1) for i, x in islice(wanted, count)}
     return [Picture(f"{i:06d}", f"{source.files[0]}, image {i}", x.shape[1:], x.copy) for i, x in arrays.items()]
@@ -105,12 +142,19 @@ class Tiles:
         return {"the checksum of the training tiles": checksum}
 
 
-def load_tiles(path: Path | None, tile: tuple[int, ...], count: int, val_count: int, once: bool = False) -> Tiles:
+def load_tiles(
+    path: Path | None,
+    tile: tuple[int, ...],
+    count: int,
+    val_count: int,
+    once: bool = False,
+    choice: Choice | None = None,
+) -> Tiles:
     """Tiles for validation come from the validation or test split, else from a fifth of the images at most.
 
     With `once`, no image gives more than one training tile.
     """
-    splits = _splits(path)
+    splits = _splits(path, choice or Choice())
     source = splits["train"]
     held_out = splits.get("val") or splits.get("test")
     if held_out:
@@ -119,8 +163,12 @@ def load_tiles(path: Path | None, tile: tuple[int, ...], count: int, val_count: 
     else:
         train_numbers, val_numbers = _hold_out(source, val_count)
     images = min(count, len(train_numbers))
-    train = _cut(source, train_numbers, tile, images if once else count)
-    val = _cut(held_out or source, val_numbers, tile, val_count)
+    try:
+        train = _cut(source, train_numbers, tile, images if once else count)
+        val = _cut(held_out or source, val_numbers, tile, val_count)
+    except InputError:  # name all bad files, not only the first
+        check_images([file for split in splits.values() if split.read is None for file in split.files], World())
+        raise
     return Tiles(str(path or "scikit-image's photos"), train, val, images)
 
 
@@ -131,7 +179,7 @@ def _hold_out(source: Source, most: int) -> tuple[list[int], list[int]]:
 
 
 def _shuffled(source: Source) -> list[int]:
-    count = len(source.files) if source.read is None else sum(1 for _ in source.read())
+    count = source.count()
     if not count:
         raise InputError(f"{source.files[0]} holds no images")
     return shuffled(count, "hold-out").tolist()

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from common import reading
 from common.errors import InputError, did_you_mean
 from common.seeding import generators, randn
 from common.world import World
@@ -119,8 +120,11 @@ def write_grid(
 def real_data(cfg: SamplerOptions, model: Model, data_dir: Path | None) -> ImageData:
     """`data_dir`, or else the model's training data, prepared as in training."""
     settings = dict(model.training)
+    settings["skip_unreadable"] = cfg.skip_unreadable or settings.get("skip_unreadable")
     if data_dir:
         settings["data_dir"] = data_dir
+    else:
+        reading.settings.as_in_training(cfg, model.training)
     if cfg.cache_dir:
         settings["cache_dir"] = cfg.cache_dir
     return DataSpec.of(settings).load(model.arch.image_size, model.arch.channels)

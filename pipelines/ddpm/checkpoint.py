@@ -99,6 +99,12 @@ def open_model(
     return model, cfg.output or default_output
 
 
+def source_of(model: Model, cfg: ModelOptions) -> Path | str:
+    """Where a command's model comes from, for the records of its outputs: its run, its file, or its name on the hub."""
+    name = str(cfg.checkpoint)
+    return model.run_dir or (Path(name) if os.path.exists(name) else name)  # noqa: PTH110 (Path.exists may raise)
+
+
 def load_model(source: str | Path, image_size: int | None = None, ema: bool = True, parts: Parts = DDPM) -> Model:
     """`source` is a checkpoint, a run folder (its best, else its last), a diffusers folder, or a name on the hub."""
     path = Path(source)

@@ -10,11 +10,12 @@ from common.world import World
 from data.image_cache import cache_folder
 from data.image_sets import DataSpec, ImageData
 from pipelines.ddpm.apply import build_sampler, draw_samples, real_data
-from pipelines.ddpm.checkpoint import Model, Parts, open_model
+from pipelines.ddpm.checkpoint import Model, Parts, open_model, source_of
 from pipelines.ddpm.features import load_feature_net, write_statistics
 from pipelines.ddpm.options import EvaluateConfig
 from pipelines.ddpm.report import score_table, write_report
 from pipelines.ddpm.scoring import Scorer
+from pipelines.outputs import claim_report
 
 FID_SAMPLES = 50_000  # as in papers
 OTHER_SAMPLES = 1000
@@ -24,6 +25,11 @@ def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
     """Score samples against real images, beside a fitted Gaussian and other real images."""
     model, output = open_model(cfg, ".", parts, world)
     sampler = build_sampler(cfg, model, world)
+    data_dir = cfg.data_dir or DataSpec.of(model.training).data_dir
+    sources = (source_of(model, cfg), data_dir or "the built-in data")
+    statistics = [output / name for name in ("reference_stats.npz", "sample_stats.npz")]
+    claim_report(output, sources, [data_dir.name if data_dir else ""], cfg, world, dict.fromkeys(statistics, sources))
+
     real = real_data(cfg, model, cfg.data_dir)
     training_data = _training_data(cfg, model, real)
     feature_net = load_feature_net(cfg.features, cfg.feature_weights, real, world)

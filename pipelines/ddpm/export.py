@@ -1,19 +1,22 @@
 """The `export` command: a folder that diffusers' `DDPMPipeline.from_pretrained` loads. It needs no diffusers."""
 
+import json
 from pathlib import Path
 
 import torch
 
 from common.errors import InputError, require
 from common.files import atomic_write, write_json
+from common.outputs import claim
 from common.world import World
 from models.ddpm import convert
 from models.ddpm.sampler import Sampler
 from models.ddpm.unet import Architecture, UNet
-from pipelines.ddpm.checkpoint import LABELLED_UNET, Model, Parts, open_model
+from pipelines.ddpm.checkpoint import LABELLED_UNET, Model, Parts, open_model, source_of
 from pipelines.ddpm.options import ModelOptions
 
 DIFFUSERS_VERSION = "0.35.0"  # whose layout we write
+WEIGHTS_FILE = "diffusion_pytorch_model.safetensors"
 
 
 def write_export(cfg: ModelOptions, world: World, parts: Parts) -> None:
@@ -28,8 +31,24 @@ def write_export(cfg: ModelOptions, world: World, parts: Parts) -> None:
     world.print(f"{model.origin}: {output}")
     if model.arch.classes:
         world.print("DDPMPipeline passes no labels, so unet/ is unconditional; unet_with_labels/ is the whole model.")
+    plan = dict.fromkeys(_files(output, model), (source_of(model, cfg),))
+    claim(plan, cfg, world, lambda _path: _is_released_export(output, model))
     if world.is_main and not cfg.dry_run:
         write_pipeline(output, model, cfg.variance)
+
+
+def _files(folder: Path, model: Model) -> list[Path]:
+    networks = ["unet", LABELLED_UNET] if model.arch.classes else ["unet"]
+    names = [f"{network}/{name}" for network in networks for name in ("config.json", WEIGHTS_FILE)]
+    names += ["model_index.json", "scheduler/scheduler_config.json", f"{LABELLED_UNET}/classes.json"]
+    return [folder / name for name in names]
+
+
+def _is_released_export(folder: Path, model: Model) -> bool:
+    """The first release kept no records. But diffusers itself writes more keys than we do, so the config tells."""
+    config, _ = convert.to_diffusers(*convert.without_labels(model.weights, model.arch))
+    ours = json.loads(json.dumps(config | {"_diffusers_version": DIFFUSERS_VERSION}))
+    return json.loads((folder / "unet/config.json").read_bytes()) == ours
 
 
 def write_pipeline(folder: Path, model: Model, variance: str) -> None:
@@ -55,6 +74,6 @@ def write_pipeline(folder: Path, model: Model, variance: str) -> None:
 
 def _write_unet(folder: Path, weights: convert.Weights, arch: Architecture) -> None:
     config, tensors = convert.to_diffusers(weights, arch)
-    with atomic_write(folder / "diffusion_pytorch_model.safetensors") as file:
+    with atomic_write(folder / WEIGHTS_FILE) as file:
         file.write(require("safetensors.torch").save(tensors, metadata={"format": "pt"}))
     write_json(folder / "config.json", config | {"_diffusers_version": DIFFUSERS_VERSION})

@@ -1,23 +1,28 @@
 """The `sample` command and its modes: images, a GIF of their denoising, interpolations, and inpainting."""
 
 import math
+from functools import partial
 from pathlib import Path
 
 import torch
+from PIL import Image
 from torch import Tensor
 
 from common.errors import InputError, warn
 from common.files import make_folder
 from common.journal import Once, every_time, journal
+from common.outputs import claim
 from common.world import World
 from data.image_cache import Preparation
 from data.images import format_of, write_image
+from data.masks import read_mask
 from data.pictures import grid, write_gif
 from models.ddpm.diffusion import to_pixels, to_unit
 from models.ddpm.sampler import Sampler
 from models.ddpm.unet import Architecture
 from pipelines.ddpm.apply import build_sampler, draw_samples, real_data, seeded_inputs
-from pipelines.ddpm.checkpoint import Model, Parts, open_model
+from pipelines.ddpm.checkpoint import Model, Parts, open_model, source_of
+from pipelines.ddpm.files import is_released_sample
 from pipelines.ddpm.options import SampleConfig
 
 PICTURES = {
@@ -41,6 +46,7 @@ def write_samples(cfg: SampleConfig, world: World, parts: Parts) -> None:
     if (cfg.interpolate_at or 0) >= model.process.timesteps:
         raise InputError(f"--interpolate-at must be below the model's {model.process.timesteps} steps")
     given = given_images(cfg, model).to(world.device)
+    claim_pictures(cfg, model, path, output, world)
     world.print(f"{model.origin}; {sampler}; {world}: {path}")
     if cfg.dry_run:
         return
@@ -63,6 +69,17 @@ def write_samples(cfg: SampleConfig, world: World, parts: Parts) -> None:
         write_image(path, picture)
 
 
+def claim_pictures(cfg: SampleConfig, model: Model, path: Path, output: Path, world: World) -> None:
+    """The picture at `path` and the numbered ones are made from the model, and from any given images."""
+    given = [file for file in (cfg.image, cfg.image2, cfg.mask) if file]
+    sources = (source_of(model, cfg), *given)
+    files = [path]
+    if cfg.save_path is None and cfg.mode in ("normal", "inpaint"):
+        files += [output / f"{index:06d}.png" for index in range(cfg.count or cfg.batch_size)]
+    is_from_release = partial(is_released_sample, model.arch.image_size, cfg.output is None)
+    claim(dict.fromkeys(files, sources), cfg, world, is_from_release)
+
+
 def given_images(cfg: SampleConfig, model: Model) -> Tensor:
     """(2, C, H, W) in [-1, 1]: the ends of an interpolation, or the image to inpaint and its mask. Else empty."""
     if cfg.mode in ("normal", "denoising_process"):
@@ -82,8 +99,22 @@ def given_images(cfg: SampleConfig, model: Model) -> Tensor:
         return test_set[[test_index]][0]
 
     first = read(cfg.image, cfg.image_idx1)
-    second = read(cfg.mask if cfg.mode == "inpaint" else cfg.image2, cfg.image_idx2)
+    if cfg.mode == "inpaint" and cfg.mask is not None:
+        second = mask_pixels(cfg.mask, model.arch)
+    else:
+        second = read(cfg.image2, cfg.image_idx2)
     return to_unit(torch.stack([first, second]))
+
+
+def mask_pixels(path: Path, arch: Architecture) -> Tensor:
+    """uint8 (C, H, W), cropped and resized as the image is: bright where it is to be filled in."""
+    mask = Image.fromarray(read_mask(path))
+    pixels = torch.from_numpy(Preparation(arch.image_size, arch.channels)(mask)).permute(2, 0, 1)
+    selected = pixels > 127
+    if selected.all() or not selected.any():
+        amount = "every pixel" if selected.all() else f"no pixel at {arch.image_size} x {arch.image_size}"
+        raise InputError(f"--mask {path} selects {amount}: paint the part to fill in white, on black or transparent")
+    return pixels
 
 
 def separate_images(

@@ -58,7 +58,7 @@ class SampleConfig(SamplerOptions):
     image2: Path | None = option(None, "image file to interpolate to")
     image_idx1: int = option(0, "index into the data's test split, used if there is no --image", least=0)
     image_idx2: int = option(1, "index into the data's test split, used if there is no --image2", least=0)
-    mask: Path | None = option(None, "for inpaint, a picture that is white where the image is to be filled in")
+    mask: Path | None = option(None, "for inpaint, a picture that is white, or painted, where to fill in")
     points: int = option(10, "images in a row of an interpolation", least=2, most=1000)
     rows: int = option(9, "rows that coarse_to_fine draws", least=2, most=1000)
     interpolate_at: int | None = option(None, "diffusion step at which images are mixed (default: T / 2)", least=0)

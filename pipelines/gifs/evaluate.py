@@ -17,6 +17,7 @@ from pipelines.gifs.checkpoint import Parts, open_model
 from pipelines.gifs.options import EvaluateConfig
 from pipelines.gifs.preview import draw_cloud, draw_mesh
 from pipelines.gifs.report import SHOWN, score_table, summary, write_report
+from pipelines.outputs import claim_report
 
 
 def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
@@ -24,6 +25,8 @@ def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
     model = open_model(cfg, world, parts)
     shapes, data = chosen_shapes(cfg, model, world)
     output = cfg.output or model.run_dir or Path()
+    sources = (model.run_dir or model.origin, data.data_dir or "the made-up shapes", cfg.split or "test")
+    claim_report(output, sources, [shape.name for shape in shapes], cfg, world)
     world.print(f"{len(shapes):,} shapes by {model.origin}, {world}: {output / 'report.png'}")
     if cfg.dry_run:
         return
@@ -61,5 +64,5 @@ def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
     }
     metrics = read_metrics(model.run_dir) if model.run_dir else []
     write_json(output / "eval.json", result)
-    write_report(output / "report.png", result, panels, metrics)
+    write_report(output / "report.png", result, [pictures for pictures in panels if pictures], metrics)
     print(score_table(result))

@@ -76,6 +76,7 @@ class GenerateConfig(ModelOptions):
     """The flags of `generate`."""
 
     clouds: tuple[Path, ...] = inputs(".ply, .xyz, .csv, .npy or .npz files, or folders (default: the test split)")
+    columns: str | None = option(None, "a table's x, y and z, as names or numbers from 1, such as 2,3,4")
     format: Literal["obj", "ply"] = option("obj", "file format of the meshes")
     outliers: float | None = option(
         None, "drop points whose neighbours are this many times as far away as usual; try 2", least=1

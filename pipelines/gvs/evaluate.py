@@ -3,6 +3,7 @@
 from dataclasses import fields
 from pathlib import Path
 
+from common import reading
 from common.errors import InputError
 from common.files import make_folder, write_json
 from common.journal import journal
@@ -14,6 +15,7 @@ from pipelines.gvs.features import is_downloaded, load_perceptual
 from pipelines.gvs.options import Data, EvaluateConfig
 from pipelines.gvs.report import score_table, write_report
 from pipelines.gvs.scoring import CONVENTIONS, Baselines, outcomes, summary
+from pipelines.outputs import claim_report
 
 AUTO_FEATURES = "resnet18.a1_in1k"
 
@@ -34,6 +36,10 @@ def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
         raise InputError(f"the data has no {cfg.split} scenes: put some in a folder named test")
     scenes = spread(split, cfg.count or len(split))
     output = cfg.output or model.run_dir or Path()
+    trained_on = model.training["data_dir"]
+    data_source = cfg.data_dir or (Path(trained_on) if trained_on else "the made-up streets")
+    sources = (model.run_dir or model.origin, data_source, cfg.split)
+    claim_report(output, sources, [scene.name for scene in scenes], cfg, world)
     world.print(f"{len(scenes):,} {cfg.split} scenes by {model.origin}, {world}: {output / 'report.png'}")
     if cfg.dry_run:
         return
@@ -66,10 +72,14 @@ def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
 
 def _data_to_score(cfg: EvaluateConfig, model: Model, world: World) -> SceneSet:
     """The model's training data, or else --data-dir, read as in training."""
-    settings = {spec.name: model.training[spec.name] for spec in fields(DataSpec)}
+    settings = {spec.name: model.training[spec.name] for spec in fields(DataSpec) if spec.name in model.training}
     settings |= {"classes": cfg.classes, "num_classes": None}
     if cfg.data_dir:
-        settings |= {"data_dir": cfg.data_dir, "dataset": "auto"}
-    data = load_scenes(Data(**settings), world, model.classes, overrule=model.training["classes"] is not None)
+        settings |= {"data_dir": cfg.data_dir, "dataset": "auto", "train_ids": False, "skip_unreadable": False}
+    else:
+        reading.settings.as_in_training(cfg, model.training)
+    settings |= {name: True for name in ("train_ids", "skip_unreadable") if getattr(cfg, name)}
+    overrule = model.training["classes"] is not None
+    data = load_scenes(Data(**settings), world, model.classes, overrule, check_test=cfg.split == "test")
     model.check_classes(data.reader.classes)
     return data

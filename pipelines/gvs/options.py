@@ -26,6 +26,7 @@ class Data(Options, DataSpec):
     classes: str | None = option(
         None, "the classes: carla, cityscapes, camvid, or a file of `name r g b [ids]` lines", free=True
     )
+    train_ids: bool = option(False, "label files number the classes by their place, as Cityscapes' train ids do")
     num_classes: int | None = option(None, "number of classes (default: the data's)", least=2, most=MOST_CLASSES)
     height: int = option(256, "rows that maps and photos are resized to", least=8, most=2048)
     width: int = option(256, "columns that maps and photos are resized to", least=8, most=2048)
@@ -57,10 +58,14 @@ class RenderConfig(ModelOptions):
     maps: tuple[Path, ...] = inputs("label maps of any size, or folders of them")
     data_dir: Path | None = option(None, "a folder of label maps, used if there is no INPUT")
     classes: str | None = option(None, OTHER_CLASSES)
+    train_ids: bool = option(False, "label files number the classes by their place, as Cityscapes' train ids do")
     style: tuple[Path, ...] = option((), "a photo to take the style from (default: the map's own, else a random one)")
     style_seed: tuple[int, ...] = option((), "seed of a random style; two styles of either kind are blended")
     blend: float = option(0.5, "share of the second style in a blend", least=0, most=1)
     path: str = option("circle", "the camera's path: lateral, circle, forward, or a pose file")
+    columns: str | None = option(
+        None, "a pose file's x,y,z, then yaw,pitch,roll or qx,qy,qz,qw: names, or numbers from 1"
+    )
     amplitude: float | None = option(
         None, "how far a named path goes, in metres (default: 0.25; forward, 1.5)", least=-1000, most=1000
     )
@@ -74,6 +79,7 @@ class EvaluateConfig(ModelOptions):
 
     data_dir: Path | None = option(None, "scenes to score (default: the data that the model was trained on)")
     classes: str | None = option(None, OTHER_CLASSES)
+    train_ids: bool = option(False, "label files number the classes by their place, as Cityscapes' train ids do")
     split: Literal["test", "val"] = option("test", "which scenes to score; tune on val")
     count: int | None = option(None, "scenes to score, taken evenly from the split (default: all)", least=1)
     features: str | None = option("auto", "a timm network for the Frechet distance; auto is ResNet-18 if downloaded")

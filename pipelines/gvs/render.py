@@ -1,6 +1,10 @@
 """The `render` command: label files to the frames of a fly-through."""
 
+import json
+import re
 from collections.abc import Iterable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +15,7 @@ from torch import Tensor
 from common.errors import InputError, warn
 from common.files import write_json
 from common.journal import journal
+from common.outputs import claim
 from common.world import World
 from data.gvs.classes import read_classes
 from data.gvs.layouts import list_maps, own_photo
@@ -18,7 +23,7 @@ from data.gvs.maps import read_labels, write_map
 from data.gvs.poses import load_path
 from data.gvs.scenes import Reader
 from data.images import open_rgb, write_image
-from data.inputs import find_inputs, unique_stems
+from data.inputs import find_inputs, readable, unique_stems
 from data.pictures import write_gif
 from models.gvs.model import Frame
 from pipelines.gvs.apply import Pipeline
@@ -36,14 +41,24 @@ def write_views(cfg: RenderConfig, world: World, parts: Parts) -> None:
     if len(cfg.style) + len(cfg.style_seed) > 2 or len(cfg.size) not in (0, 2):
         raise InputError("give at most two styles, and --size as rows and columns")
     inputs = [cfg.data_dir] if cfg.data_dir and not cfg.maps else list(cfg.maps)
-    files = find_inputs(inputs, list_maps, "label maps")
-    poses = load_path(cfg.path, cfg.amplitude, cfg.frames)
+    files = find_inputs(inputs, _list_others_maps, "label maps")
+    poses = load_path(cfg.path, cfg.amplitude, cfg.frames, cfg.columns)
 
     model = open_model(cfg, world, parts)
     pipeline = Pipeline(model, world)
     classes = read_classes(cfg.classes) if cfg.classes else model.classes
     model.check_classes(classes)
-    world.map_items(lambda file: len(read_labels(file, classes)), files)  # a bad file is refused before the work
+    if cfg.train_ids:
+        classes = classes.with_train_ids()
+    stem_of = dict(zip(files, unique_stems(file.stem for file in files), strict=True))
+
+    def check(file: Path) -> None:
+        read_labels(file, classes)
+        photo = own_photo(file)
+        if photo and not (cfg.style or cfg.style_seed):
+            open_rgb(photo, least_side=1)
+
+    files = [file for file, _ in readable(files, check, world, cfg.skip_unreadable)]
     poses = pipeline.possible_poses(poses)
 
     def style_of_file(path: Path) -> Tensor:
@@ -51,7 +66,9 @@ def write_views(cfg: RenderConfig, world: World, parts: Parts) -> None:
 
     styles = [style_of_file(path) for path in cfg.style] + [pipeline.random_style(seed) for seed in cfg.style_seed]
     output = cfg.output or (model.run_dir / "rendered" if model.run_dir else Path("rendered"))
-    stems = unique_stems(file.stem for file in files)
+    stems = [stem_of[file] for file in files]
+    plan = {path: (file,) for file in files for path in _files_in(output / stem_of[file], len(poses))}
+    claim(plan, cfg, world, partial(_is_from_release, in_run_folder=cfg.output is None))
     world.print(f"{len(files):,} maps, {len(poses):,} frames each, by {model.origin}, {world}: {output}")
     if cfg.dry_run:
         return
@@ -73,11 +90,38 @@ def write_views(cfg: RenderConfig, world: World, parts: Parts) -> None:
         world.map_items(once(render_map), range(len(files)), "maps")
 
 
+def _frames_in(folder: Path) -> list[Path]:
+    return [file for kind in KINDS for file in folder.glob(f"{kind}_[0-9][0-9][0-9][0-9].png")]
+
+
+def _files_in(folder: Path, frames: int) -> list[Path]:
+    """Those that `write_frames` writes there, and those that it deletes."""
+    new_frames = [folder / f"{kind}_{index:04d}.png" for kind in KINDS for index in range(frames)]
+    return [*_frames_in(folder), *new_frames, folder / "animation.gif", folder / "cameras.json"]
+
+
+def _is_from_release(path: Path, in_run_folder: bool = False) -> bool:
+    """The first release kept no records. Its cameras.json comes last, and counts the frames."""
+    record = path.with_name("cameras.json")
+    if not record.exists():
+        return in_run_folder
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        cameras = json.loads(record.read_bytes())
+        if cameras["version"] == 1 and {"weights", "baseline"} <= cameras.keys():
+            frame = re.fullmatch(rf"(?:{'|'.join(KINDS)})_([0-9]{{4}})\.png", path.name)
+            return int(frame[1]) < len(cameras["poses"]) if frame else path.name in ("animation.gif", "cameras.json")
+    return False
+
+
+def _list_others_maps(folder: Path) -> list[Path]:
+    """The label maps in a folder, without the frames that this command wrote."""
+    return list_maps(folder, leave_out=_is_from_release)
+
+
 def write_frames(folder: Path, frames: Iterable[Frame], poses: Tensor, size: tuple[int, ...], model: Model) -> None:
     """Write the frames at `size`, a GIF with photo, labels and disparity side by side, and cameras.json."""
-    for kind in KINDS:  # an earlier path may have had more frames
-        for outdated in folder.glob(f"{kind}_[0-9][0-9][0-9][0-9].png"):
-            outdated.unlink()
+    for outdated in _frames_in(folder):  # an earlier path may have had more
+        outdated.unlink()
 
     rows, columns = size
     panels = []

@@ -1,24 +1,29 @@
 """The `evaluate` command: score the network beside the classical methods, and write eval.json and report.png."""
 
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
 import torch
 from torch import Tensor
 
+from common import reading
 from common.files import make_folder, write_json
 from common.journal import journal
 from common.logger import read_metrics
+from common.outputs import Sources
 from common.world import World
-from data.holo.phase_files import add_records
+from data.holo.phase_files import add_records, read_records
 from data.holo.photos import find_photos, split_photos
 from data.images import check_images, open_rgb
 from data.inputs import unique_stems
 from pipelines.holo.apply import Pipeline, as_photo, open_pipeline, solve
 from pipelines.holo.checkpoint import Model, Parts
+from pipelines.holo.files import is_from_release, planned_files, recorded_sources
 from pipelines.holo.options import EvaluateConfig, MethodName
 from pipelines.holo.report import SHOWN, score_table, summary, write_report
+from pipelines.outputs import claim_report
 
 
 def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
@@ -34,13 +39,25 @@ def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
     fit = cfg.fit or (model.training["fit"] if model else "cover")
     run_dir = model.run_dir if model else None
     output = cfg.output or cfg.run_dir or run_dir or Path("holograms")
-    check_images(files, world)
+    skip_unreadable = cfg.skip_unreadable
+    if model is not None and not cfg.data_dir:
+        reading.settings.as_in_training(cfg, model.training)
+        skip_unreadable = skip_unreadable or model.training["skip_unreadable"]
+    files = check_images(files, world, skip_unreadable)
+    stems = unique_stems(file.stem for file in files)
+
+    holograms: dict[Path, Sources] = {}
+    for method in methods if cfg.save_all else []:
+        holograms |= planned_files(output / method, files, stems)
+        read_records(output / method)  # so that a foreign optics.json is refused before the work
+    sources = (run_dir or (model.origin if model else "no model"), cfg.data_dir or "the held-out photos")
+    names = [file.name for file in files]
+    claim_report(output, sources, names, cfg, world, holograms, partial(is_from_release, holograms))
     world.print(f"{len(files)} photos by {', '.join(methods)}, {world}: {output / 'report.png'}")
     if cfg.dry_run:
         return
 
     make_folder(output)
-    stems = unique_stems(file.stem for file in files)
     _warm_up(pipeline, methods)
 
     def score_photo(index: int) -> tuple[dict[str, dict[str, float]], dict[str, Tensor], dict[str, Any]]:
@@ -84,7 +101,7 @@ def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
 def _photos_to_score(cfg: EvaluateConfig, model: Model | None) -> list[Path]:
     if cfg.data_dir or not model:
         splits = find_photos(cfg.data_dir)
-        return splits.get("val", splits["train"])
+        return [file for file in splits.get("val", splits["train"]) if not recorded_sources(file)]
     trained_on = model.training["data_dir"]
     _, held_out = split_photos(Path(trained_on) if trained_on else None, model.training["val_images"])
     return held_out

@@ -1,6 +1,7 @@
 """The `generate` command: photos to phase files."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,20 +9,22 @@ from common.config import convert
 from common.errors import warn
 from common.files import make_folder
 from common.journal import journal
+from common.outputs import claim
 from common.world import World
 from data.holo.phase_files import add_records, read_records
-from data.images import check_images, list_images, open_rgb
+from data.images import check_images, open_rgb
 from data.inputs import find_inputs, unique_stems
 from models.holo.optics import size_text
 from pipelines.holo.apply import open_pipeline
 from pipelines.holo.checkpoint import Parts
+from pipelines.holo.files import is_from_release, list_photos, planned_files
 from pipelines.holo.options import GenerateConfig
 from pipelines.holo.report import score_table, summary
 
 
 def write_holograms(cfg: GenerateConfig, world: World, parts: Parts) -> None:
     """Turn photos into 8-bit phase maps, each with its simulated reconstruction."""
-    files = find_inputs(cfg.photos, list_images, "photos")
+    files = find_inputs(cfg.photos, list_photos, "photos")
     encoding = replace(cfg.encoding(), panel=cfg.pair("panel"))
     offset = None if cfg.offset == "auto" else convert(cfg.offset, float, "--offset, unless it is auto,")
     pipeline = open_pipeline(cfg, cfg.method.startswith("net"), world, parts)
@@ -31,14 +34,18 @@ def write_holograms(cfg: GenerateConfig, world: World, parts: Parts) -> None:
         warn(f"--panel crops the {size_text(slm)} hologram, and the light of the cut pixels is lost")
     run_dir = pipeline.model.run_dir if pipeline.model else None
     output = cfg.output or (run_dir / "generated" if run_dir else Path("holograms"))
-    check_images(files, world)
+    stem_of = dict(zip(files, unique_stems(file.stem for file in files), strict=True))
+    files = check_images(files, world, cfg.skip_unreadable)
+    stems = [stem_of[file] for file in files]
+    plan = planned_files(output, files, stems)
+    overwritten = claim(plan, cfg, world, partial(is_from_release, plan))
     read_records(output)  # so that a foreign optics.json is refused before the work
     world.print(f"{len(files)} photos by {cfg.method}, {world}: {output}")
     if cfg.dry_run:
         return
 
     make_folder(output)
-    stems = unique_stems(file.stem for file in files)
+    world.from_main(partial(_delete, overwritten))  # or another photo's colours would stay with these
 
     def convert_photo(index: int) -> tuple[dict[str, Any], dict[str, float]]:
         file = files[index]
@@ -51,3 +58,8 @@ def write_holograms(cfg: GenerateConfig, world: World, parts: Parts) -> None:
     if world.is_main:
         add_records(output, {name: record for records, _ in results for name, record in records.items()})
         print(score_table(summary({cfg.method: [scores for _, scores in results]})))
+
+
+def _delete(files: list[Path]) -> None:
+    for file in files:
+        file.unlink()

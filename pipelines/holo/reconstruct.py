@@ -8,9 +8,10 @@ from pathlib import Path
 from torch import Tensor
 
 from common.errors import InputError
+from common.outputs import claim
 from common.world import World
 from data.holo.phase_files import Encoding, Hologram, find_holograms, read_hologram
-from data.images import check_images, write_image
+from data.images import check_images, read_image, write_image
 from models.holo.optics import WAVELENGTHS, Optics
 from models.holo.propagator import Propagator
 from pipelines.holo.apply import as_photo
@@ -22,27 +23,44 @@ KEPT_PROPAGATORS = 12  # three colours at four distances
 
 def write_reconstructions(cfg: ReconstructConfig, world: World) -> None:
     """Simulate what phase maps show, at their own distance or through a focal stack."""
-    pictures = dict(find_holograms(cfg.files, cfg.channel or "g"))
-    check_images([file for files in pictures.values() for file in files.values()], world)
+    found = find_holograms(cfg.files, cfg.channel or "g")
+    usable = set(check_images([file for _, files in found for file in files.values()], world, cfg.skip_unreadable))
+    pictures = {stem: files for stem, files in found if set(files.values()) <= usable}
     output = cfg.output or Path("holograms/reconstructed")
-    world.print(f"{len(pictures)} pictures, {world}: {output}")
     propagator_of = lru_cache(KEPT_PROPAGATORS)(partial(Propagator, device=world.device))
-    stems = list(pictures)
 
-    def simulate(stem: str) -> None:
-        holograms = {}
-        for channel, file in pictures[stem].items():
-            holograms[channel] = _open_hologram(file, channel, cfg, speak=stem == stems[0])
+    # For each file to write: its picture, and the distance to simulate.
+    jobs = {}
+    for stem in pictures:
+        for distance in cfg.focus or [None]:
+            name = f"{stem}_recon.png" if distance is None else f"{stem}_recon_{distance:g}cm.png"
+            jobs[output / name] = (stem, distance)
+    paths = list(jobs)
+
+    def holograms_of(stem: str, speak: bool = False) -> dict[str, Hologram]:
+        holograms = {channel: _open_hologram(file, channel, cfg, speak) for channel, file in pictures[stem].items()}
         if len({hologram.optics.roi for hologram in holograms.values()}) > 1:
             raise InputError(f"the colours of {stem} have different ROIs: give --slm and --roi")
-        if cfg.dry_run:
-            return
-        for distance in cfg.focus or [None]:
-            planes = {channel: _amplitude(one, distance, propagator_of) for channel, one in holograms.items()}
-            name = f"{stem}_recon.png" if distance is None else f"{stem}_recon_{distance:g}cm.png"
-            write_image(output / name, as_photo(planes))
+        return holograms
 
-    world.map_items(simulate, stems, "pictures")
+    def simulate(path: Path) -> Tensor:
+        stem, distance = jobs[path]
+        return as_photo(
+            {channel: _amplitude(one, distance, propagator_of) for channel, one in holograms_of(stem).items()}
+        )
+
+    def shows_the_same(path: Path) -> bool:
+        """Then nothing is lost, whether `generate` wrote it or a release that kept no records."""
+        old = read_image(path)
+        new = simulate(path).cpu().clamp(0, 1).expand(3, -1, -1)
+        return old.shape == new.shape and bool((old - new).abs().mean() < 1 / 255)
+
+    stems = list(pictures)
+    world.map_items(lambda stem: len(holograms_of(stem, speak=stem == stems[0])), stems)
+    claim({path: tuple(pictures[stem].values()) for path, (stem, _) in jobs.items()}, cfg, world, shows_the_same)
+    world.print(f"{len(pictures)} pictures, {world}: {output}")
+    if not cfg.dry_run:
+        world.map_items(lambda path: write_image(path, simulate(path)), paths, "pictures")
 
 
 def _open_hologram(file: Path, channel: str, cfg: ReconstructConfig, speak: bool) -> Hologram:

@@ -7,6 +7,7 @@ COMBINER's `centre`, `scale`, `loads` and `log_std`, or those of a `LatentPrior`
 
 import json
 import math
+import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -94,7 +95,9 @@ class PriorFile:
             try:
                 old = read_prior(path)
             except InputError as error:
-                warn(f"{error}; writing it again")
+                kept = path.with_name(f"{path.name}.{uuid.uuid4().hex[:6]}.damaged")
+                warn(f"{error}; it is kept as {kept.name}, and written again")
+                path.replace(kept)
             else:
                 if old.name == self.name:
                     return

@@ -6,12 +6,13 @@ import torch
 
 from common.errors import InputError
 from common.journal import journal
+from common.outputs import claim
 from common.world import World
-from data.images import open_rgb, write_image
-from data.inputs import find_inputs, unique_stems
+from data.images import write_image
+from data.inputs import find_inputs, readable, unique_stems
 from data.inr.pictures import natural_order
 from pipelines.inr.checkpoint import Parts, PriorFile, load_prior, priors_in, read_prior
-from pipelines.inr.folders import SIGNATURE, decode_file, match_prior
+from pipelines.inr.folders import SIGNATURE, decode_file, is_decoded, match_prior
 from pipelines.inr.options import DecodeConfig, chosen
 from pipelines.loading import made_by_this_script
 
@@ -23,18 +24,16 @@ def write_decoded(cfg: DecodeConfig, world: World, parts: Parts) -> None:
     scripts = {file.prior: file.script for file in _priors_to_try(cfg, files, parts)}
     priors = list(scripts)
     check_script = made_by_this_script(cfg, world)
-    for path in files:
-        prior, _ = match_prior(path, priors)
-        check_script(scripts[prior], f"the prior of {path}")
+    stem_of = dict(zip(files, unique_stems(path.stem for path in files), strict=True))
+    matched = readable(files, lambda path: priors.index(match_prior(path, priors)[0]), world, cfg.skip_unreadable)
+    for path, index in matched:
+        check_script(scripts[priors[index]], f"the prior of {path}")
+    files = [path for path, _ in matched]
 
     output = cfg.folder("decoded") if cfg.checkpoint or cfg.run_dir else cfg.output or Path("decoded")
+    targets = {path: output / f"{stem_of[path]}.png" for path in files}
+    claim({target: (path,) for path, target in targets.items()}, cfg, world, is_decoded)
     world.print(f"{len(files)} files, {world}: {output}")
-    stems = unique_stems(path.stem for path in files)
-    targets = {path: output / f"{stem}.png" for path, stem in zip(files, stems, strict=True)}
-    foreign = world.from_main(lambda: [target for target in targets.values() if _is_foreign(target)])
-    if foreign:
-        problem = f"{foreign[0]} exists and was not written by decode; it may be the original"
-        raise InputError(f"{problem}. Choose another --output.")
     if cfg.dry_run:
         return
 
@@ -59,7 +58,3 @@ def _priors_to_try(cfg: DecodeConfig, files: list[Path], parts: Parts) -> list[P
     if not priors:
         raise InputError(f"which prior? There is none beside {files[0]}: give --checkpoint")
     return priors
-
-
-def _is_foreign(picture: Path) -> bool:
-    return picture.exists() and open_rgb(picture).info.get("quintet") != SIGNATURE

@@ -1,10 +1,12 @@
 """The `encode` command: image files to .inr files."""
 
 from dataclasses import replace
+from functools import partial
 from statistics import fmean
 
 from common.config import flag
 from common.errors import InputError
+from common.outputs import claim
 from common.world import World
 from data.images import list_images
 from data.inputs import find_inputs, unique_stems
@@ -12,7 +14,7 @@ from data.inr.pictures import natural_order, pictures_of
 from models.latent.prior import LatentPrior
 from pipelines.inr.apply import encode_tasks
 from pipelines.inr.checkpoint import CODECS, Parts, PriorFile, load_prior, with_block_flags
-from pipelines.inr.folders import Task, payload_of
+from pipelines.inr.folders import Task, is_from_release, payload_of, planned_files
 from pipelines.inr.options import COMBINER_FLAGS, LATENT_FLAGS, EncodeConfig, EncoderOptions, chosen
 from pipelines.loading import ScriptCheck, made_by_this_script
 
@@ -28,9 +30,11 @@ def write_encoded(cfg: EncodeConfig, world: World, parts: Parts) -> None:
     images = find_inputs(cfg.inputs, lambda folder: natural_order(list_images(folder)), "images")[: cfg.count]
     named = chosen(cfg, list(zip(images, unique_stems(path.stem for path in images), strict=True)))
     tasks = []
-    for picture in pictures_of(named[int(first) :: int(shards)], world):
+    for picture in pictures_of(named[int(first) :: int(shards)], world, cfg.skip_unreadable):
         payload = payload_of(file.prior, picture, cfg.bytes, cfg.bpp)
         tasks.append(Task(picture, payload, output / f"{picture.stem}.inr"))
+    plan = planned_files(tasks)
+    claim(plan, cfg, world, partial(is_from_release, plan))
     world.print(f"{len(tasks)} images, {world}: {output}")
     if cfg.dry_run or not tasks:
         return

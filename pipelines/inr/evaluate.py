@@ -1,23 +1,27 @@
 """The `evaluate` command: encode, decode and score beside other codecs, and write eval.json and report.png."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from common import reading
+from common.checkpoint_file import run_of
 from common.files import make_folder, write_json
 from common.journal import journal
 from common.logger import read_metrics
 from common.world import World
-from data.inr.pictures import Picture, pictures_to_score
+from data.inr.pictures import Choice, Picture, pictures_to_score
 from pipelines.inr.apply import encode_tasks
 from pipelines.inr.checkpoint import Parts, PriorFile, load_prior, training_config
 from pipelines.inr.encode import open_model
-from pipelines.inr.folders import tasks_of
+from pipelines.inr.folders import is_from_release, planned_files, tasks_of
 from pipelines.inr.options import EvaluateConfig, chosen
 from pipelines.inr.report import SHOWN, compare, score_table, summary, write_report
 from pipelines.loading import made_by_this_script
+from pipelines.outputs import claim_report
 
 FROM_RECORD = ("source", "size", "bytes", "bpp", "encode_seconds")  # what eval.json takes from a file's record
 
@@ -37,6 +41,11 @@ def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
     tasks = {}  # by rate, then by picture, then by model
     for rate, (size, bpp) in rates.items():
         tasks[rate] = [tasks_of(picture, files, size, bpp, output, rate) for picture in pictures]
+    all_tasks = [task for by_picture in tasks.values() for by_model in by_picture for task in by_model.values()]
+    plan = planned_files(all_tasks, with_png=True)
+    sources = (run_of(cfg.source) or cfg.source, cfg.data_dir or "the held-out images")
+    names = [Path(picture.source).name for picture in pictures]
+    claim_report(output, sources, names, cfg, world, plan, partial(is_from_release, plan))
     world.print(f"{len(pictures)} images at {', '.join(rates)}, {world}: {output / 'report.png'}")
     if cfg.dry_run:
         return
@@ -83,10 +92,13 @@ def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
 def _pictures(cfg: EvaluateConfig, file: PriorFile, world: World) -> list[Picture]:
     """Those of --data-dir, or else those that training held out."""
     if cfg.data_dir:
-        return pictures_to_score(cfg.data_dir, cfg.count, world)
+        return pictures_to_score(cfg.data_dir, cfg.count, world, skip_unreadable=cfg.skip_unreadable)
     training = file.training or training_config(cfg.source)
     data_dir = Path(training["data_dir"]) if training["data_dir"] else None
-    return pictures_to_score(data_dir, cfg.count, world, held_out=training["val_images"])
+    reading.settings.as_in_training(cfg, training)
+    return pictures_to_score(
+        data_dir, cfg.count, world, training["val_images"], Choice.of(training), cfg.skip_unreadable
+    )
 
 
 def _rates(cfg: EvaluateConfig) -> dict[str, tuple[int | None, float | None]]:

@@ -7,7 +7,7 @@ import hashlib
 import json
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +18,9 @@ import numpy as np
 from common import requeue
 from common.errors import InputError
 from common.files import atomic_write, write_json
+from common.outputs import Sources
 from common.pixels import MOST_DB
+from data.images import open_rgb
 from data.inr.bitstream import MAX_BYTES, Stream, overhead, read_stream, unpack
 from data.inr.pictures import Picture
 from models.inr.decoder import decode
@@ -121,6 +123,33 @@ def _key(task: Task, image: np.ndarray, prior: AnyPrior, settings: str) -> str:
 
 def _record_path(path: Path) -> Path:
     return path.with_name(f"{path.name}.json")
+
+
+def planned_files(tasks: Iterable[Task], with_png: bool = False) -> dict[Path, Sources]:
+    """Each task's file and its record, and perhaps its decoded picture, with what they are made from."""
+    plan: dict[Path, Sources] = {}
+    for task in tasks:
+        files = [task.path, _record_path(task.path), *([task.path.with_suffix(".png")] if with_png else [])]
+        plan |= dict.fromkeys(files, (task.picture.origin,))
+    return plan
+
+
+def is_decoded(picture: Path) -> bool:
+    """Whether this codec wrote the PNG."""
+    return open_rgb(picture).info.get("quintet") == SIGNATURE
+
+
+def is_from_release(plan: Mapping[Path, Sources], path: Path) -> bool:
+    """Whether the record beside the file names the planned image. It has the path as typed, perhaps from elsewhere."""
+    if path.suffix == ".png":
+        return is_decoded(path)
+    coded = path.with_suffix("") if path.suffix == ".json" else path
+    record = json.loads(_record_path(coded).read_bytes())
+    if coded.exists() and record["sha256"] != hashlib.sha256(coded.read_bytes()).hexdigest():
+        return False
+    then = Path(record["source"])
+    now = Path(plan[path][0])
+    return then.samefile(now) if then.exists() else then.name == now.name
 
 
 def _finished(path: Path, key: str) -> dict[str, Any]:

@@ -52,6 +52,10 @@ RULES = {
         "Rule 6: bad input gets one message and exit status 2, before the work",
         "Check the input before the loop, and raise common.errors.InputError with the cause and the remedy.",
     ),
+    "spares": Rule(
+        "Rule 7: a command replaces only what it wrote itself from the same input",
+        "Name each file to common.outputs.claim before the work. cfg.load_checkpoint does that for eval.json.",
+    ),
     "folder": Rule(
         "The run folder: it holds the config, the starts, a log line with step and loss, and checkpoints",
         "Log a value named loss in every step, and write nothing in a finished run or a --dry-run.",

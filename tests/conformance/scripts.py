@@ -18,6 +18,8 @@ class Script:
     is_copy: bool = False  # a user's, of which nothing below is known
 
     write_data: Callable = field(default=write_photos, repr=False)  # (folder, seed=) fills a --data-dir
+    # Its other commands that use a model: the words, and an input's file name, or the command whose output it reads.
+    commands: tuple[tuple[str, str], ...] = field(default=(), repr=False)
     two_validation_items: str = "--val-images 2"  # flags
     later_stage: str = ""  # flags that make a run start with its second stage
     heavy_operation: str = "convolution"  # which mixed precision must run in bf16
@@ -37,16 +39,27 @@ class Script:
 
 
 TEMPLATE = Script("examples/train_template.py", write_data=write_classes, two_validation_items="", has_pictures=False)
-DDPM = Script("train_ddpm.py", scoring="--count 20 --sample-steps 4")
-HOLO = Script("train_holo.py", scoring="--iterations 5")
+DDPM = Script(
+    "train_ddpm.py",
+    scoring="--count 20 --sample-steps 4",
+    commands=(("sample --count 2 --sample-steps 2", ""), ("export", "")),
+)
+HOLO = Script(
+    "train_holo.py", scoring="--iterations 5", commands=(("generate", "photo.png"), ("reconstruct", "generate"))
+)
 COMBINER = Script(
-    "run_inr_compress.py", scoring="--fit-steps 5 --refine-steps 0 --count 4", heavy_operation="bmm", has_loader=False
+    "run_inr_compress.py",
+    scoring="--fit-steps 5 --refine-steps 0 --count 4",
+    heavy_operation="bmm",
+    has_loader=False,
+    commands=(("encode --fit-steps 5 --refine-steps 0", "photo.png"), ("decode", "encode")),
 )
 LATENT = Script("run_inr_compress.py", "latent-smoke", scoring="--effort fast --count 4", kinked=True)
 GIFS = Script(
     "train_gifs.py",
     scoring="--resolution 24 --score-samples 2000",
     write_data=write_meshes,
+    commands=(("generate --resolution 16", "scan.xyz"),),
     two_validation_items="--n-val 2",
     heavy_operation="addmm",
     kinked=True,
@@ -55,6 +68,7 @@ GVS = Script(
     "train_gvs.py",
     scoring="--features none",
     write_data=write_street_scenes,
+    commands=(("render --frames 1", "map.png"),),
     two_validation_items="--val-scenes 2",
     later_stage="--sun-steps 0",
     refuses_unequal_passes=True,

@@ -41,10 +41,10 @@ def generate(jobs, model):
 
 @pytest.mark.parametrize("kind", ["obj", "ply"])
 def test_a_survey_scan_comes_back_oriented_in_its_own_frame(jobs, generate, kind):
-    rows = np.vstack([SCALE * CLOUD + OFFSET, SCALE * CLOUD[:5] + OFFSET, np.full((2, 3), np.nan)])
+    rows = np.vstack([SCALE * CLOUD + OFFSET, SCALE * CLOUD[:5] + OFFSET, np.full((2, 3), np.nan), np.zeros(3)])
     np.savetxt(jobs.folder / "my scan.csv", rows, "%.4f", ",", "\r\n", header="x,y,z", comments="")
     output = generate("my scan.csv", "--format", kind, "--refine", 2 * (kind == "ply")).succeeds().output
-    assert "dropped 2 not finite, 5 duplicates" in output and "0 non manifold edges" in output
+    assert "dropped 2 not finite, 5 duplicates, 1 far" in output and "0 non manifold edges" in output
     theirs = trimesh.load_mesh(jobs.folder / f"out/my scan.{kind}", process=False)
     mesh = Mesh((theirs.vertices - OFFSET) / SCALE, theirs.faces)
     assert Exact(lopsided()).distances(mesh.vertices).mean() < 0.002 and Exact(mesh).distances(CLOUD).mean() < 0.002
@@ -108,6 +108,7 @@ def test_the_test_split_is_shared_among_ranks(jobs, generate):
 def test_evaluate_on_a_users_meshes(jobs, model):
     write_mesh(jobs.folder / "mine/$a$.obj", Mesh(SCALE * lopsided().vertices + OFFSET, lopsided().triangles))
     (jobs.folder / "mine/broken.off").write_text("OFF\n1")
+    (jobs.folder / "mine/!first.obj").touch()
     flags = ("--data-dir", "mine", "--num-points", 3000, "--resolution", 60, "--score-samples", 30_000, "--output", ".")
     assert "broken.off" in jobs.start(SCRIPT, "evaluate", "--checkpoint", model, *flags).succeeds().output
     result = json.loads((jobs.folder / "eval.json").read_text())

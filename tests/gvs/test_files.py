@@ -92,6 +92,9 @@ def test_written_labels_are_read_back(tmp_path, name):
         "Category r g b\nsky 1 2 3\nroad line 4 5 6\n",
         'name,r,g,b\r\n"sky",1,2,3\r\n\r\nroad line,4,5,6',
         "1 2 3\tsky\n4 5 6\troad line",
+        "b;g;r;name;note\n3;2;1;sky;blue\n6;5;4;road line;2 lanes",
+        "id,label,red,green,blue\n0,sky,1,2,3\n1,road line,4,5,6",
+        "# label:color_rgb:parts:actions\nsky:1,2,3::\nroad line:4,5,6::",
     ],
 )
 def test_tables_of_classes(text):
@@ -110,7 +113,7 @@ def test_a_table_remaps_ids(tmp_path):
         "a 0 0 0\nb 0 0 256",
         "a nan 0 0\nb 1 1 1\nc 2 2 2",
         "a 0 0 0 checked\nb 1 1 1 checked",
-        "name b g r\na 0 0 0\nb 1 1 1",
+        "a,0,5,5,5\nb,1,6,6,6\nc,2,7,7,7",
     ):
         with pytest.raises(InputError):
             parse_classes(text, "t")
@@ -122,6 +125,11 @@ def test_a_table_remaps_ids(tmp_path):
         "0.5 -1 2\n0 0 0.25", "x,y,z\r\n0.5,-1,2\r\n\r\n0, 0, 0.25\r\n", "\ufeffMy path\nx;y;z\n0,5;-1;2\n0;0;0,25\n;;",
         "# metres\n0,5\t-1\t2 # there\n0\t0\t0,25", "0.5 -1 2 0 0 0\n0 0 .25 0 0 0",
         '"0,5","-1,0","2,0"\n0,0,"0,25"',
+        "frame,z,x,y\n0,2,0.5,-1\n1,0.25,0,0",
+        "1 0 0 0.5\n0 1 0 -1\n0 0 1 2\n0 0 0 1\n\n1 0 0 0\n0 1 0 0\n0 0 1 .25\n0 0 0 1",
+        "# timestamp tx ty tz qx qy qz qw\n1305031102.1 0.5 -1 2 0 0 0 1\n1305031102.2 0 0 0.25 0 0 0 1",
+        "1305031102.1 0.5 -1 2 0 0 0 1\n1305031102.2 0 0 0.25 0 0 0 1",
+        "qw,qx,qy,qz,x,y,z\n1,0,0,0,0.5,-1,2\n1,0,0,0,0,0,0.25",
         "1 0 0 0.5 0 1 0 -1 0 0 1 2\n1 0 0 0 0 1 0 0 0 0 1 0.25",
         "[1,0,0,0.5,0,1,0,-1,0,0,1,2,0,0,0,1],\n[1,0,0,0,0,1,0,0,0,0,1,0.25,0,0,0,1]",
     ],
@@ -142,6 +150,23 @@ def test_angles_turn_right_up_and_clockwise(tmp_path):
     torch.testing.assert_close(torch.stack(seen), torch.tensor([[0.0, 0, 3], [0, 0, 3], [3, 0, 0]]))
 
 
+def test_every_spelling_of_one_turn_gives_the_same_pose(tmp_path):
+    half = np.radians(15)
+    spellings = {
+        "1 2 3 0 30 0": None,
+        "roll,pitch,yaw,z,y,x\n0,30,0,3,2,1": None,
+        f"x,y,z,yaw (rad),pitch (rad),roll (rad)\n1,2,3,0,{2 * half},0": None,
+        "tx,ty,tz,rx,ry,rz\n1,2,3,30,0,0": "tx,ty,tz,ry,rx,rz",
+        f"0.1 1 2 3 {np.sin(half)} 0 0 {np.cos(half)}": None,
+        f"1 0 0 1\n0 {np.cos(2 * half)} -0.5 2\n0 0.5 {np.cos(2 * half)} 3": None,
+    }
+    poses = []
+    for text, columns in spellings.items():
+        (tmp_path / "p.txt").write_text(text)
+        poses.append(read_poses(tmp_path / "p.txt", columns))
+    torch.testing.assert_close(poses, poses[:1] * len(poses))
+
+
 @pytest.mark.parametrize(
     "text",
     [
@@ -152,7 +177,9 @@ def test_angles_turn_right_up_and_clockwise(tmp_path):
         "#N/A,2,3\n1,2,3",
         "1 2 3\nx 2 3",
         "1 2 o\n1 2 3",
-        "z x y\n1 2 3",
+        "tx,ty,tz,rx,ry,rz\n0,0,0,5,0,0",
+        "1 2 3 4",
+        "x,y,z,yaw,pitch\n1,2,3,4,5",
         "0 0 0 0 0 0 1",
         "2 " * 12,
     ],
@@ -198,7 +225,7 @@ def test_carla_is_scanned_not_assumed(tmp_path, capsys):
     with pytest.raises(InputError, match="line 1"):
         scenes(root)
     (root / "carla_test_frames.txt").write_text("source,target")
-    with pytest.raises(InputError, match="lists no pair"):
+    with pytest.raises(InputError, match="no lines of 2"):
         scenes(root)
 
 
@@ -238,6 +265,63 @@ def test_cityscapes(tmp_path):
     camera.write_text("{}")
     with pytest.raises(InputError, match=r"camera\.json"):
         scenes(tmp_path)
+
+
+def test_cityscapes_colour_files_and_train_ids(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("common.errors._warned", set())
+    classes = KNOWN["cityscapes"]
+    colours = np.uint8([[(128, 64, 128, 255), (111, 74, 0, 255), (81, 0, 81, 255), (0, 0, 110, 255), (0, 0, 0, 255)]])
+    assert read_labels(save(tmp_path / "a_color.png", colours), classes).tolist() == [[0, 19, 19, 19, 19]]
+    assert read_labels(save(tmp_path / "a.png", np.uint8([[7, 11, 26, 1]])), classes).tolist() == [[0, 2, 13, 19]]
+    assert not capsys.readouterr().err
+
+    train_ids = save(tmp_path / "b.png", np.uint8([[0, 2, 13, 255]]))
+    assert read_labels(train_ids, classes.with_train_ids()).tolist() == [[0, 2, 13, 255]]
+    assert not capsys.readouterr().err
+    read_labels(train_ids, classes)
+    assert "looks like train ids: if so, pass --train-ids" in capsys.readouterr().err
+    with pytest.raises(InputError, match=r"id 26 .*--train-ids"):
+        read_labels(tmp_path / "a.png", classes.with_train_ids())
+
+
+@pytest.mark.parametrize("tool", ["VOC", "CVAT"])
+def test_voc_and_cvat_exports(tmp_path, tool):
+    ids = np.zeros((8, 16), np.uint8)
+    ids[:, 8:] = 1
+    ids[0] = 255 if tool == "VOC" else 0
+    palette = np.zeros((256, 3), np.uint8)
+    palette[[1, 255]] = (176, 112, 32), (224, 224, 192)
+    for name in ("a", "b", "c"):
+        save(tmp_path / f"JPEGImages/{name}.jpg", palette[ids])
+        for kind in ("Class", "Object"):
+            save(path := tmp_path / f"Segmentation{kind}/{name}.png", palette[ids])
+            if tool == "VOC":
+                with_palette(ids, palette).save(path)
+    (tmp_path / "ImageSets/Segmentation").mkdir(parents=True)
+    (tmp_path / "ImageSets/Segmentation/val.txt").write_text("b\n")
+    if tool == "CVAT":
+        (tmp_path / "labelmap.txt").write_text("# label:color_rgb:parts:actions\nbackground:0,0,0::\nbarn:176,112,32::")
+    data = scenes(tmp_path)
+    assert [[scene.name for scene in split] for split in (data.train, data.test)] == [["a", "c"], ["b"]]
+    assert np.array_equal(data.reader.labels(data.test[0].shots[0]), ids) and len(data.reader.classes) == 2
+
+
+def test_plain_folders_name_turned_photos_and_empty_classes(tmp_path, capsys):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    for name in "abcd":
+        save(tmp_path / f"masks/{name}.png", 255 * np.eye(8, 16, dtype=np.uint8))
+        save(photo := tmp_path / f"images/{name}.jpg", np.zeros((8, 16, 3), np.uint8))
+        if name in "bd":
+            Image.open(photo).copy().save(photo, exif=exif)
+    with pytest.raises(InputError, match=r"(?s)b\.jpg is 8 x 16 when upright.*EXIF.*d\.jpg"):
+        scenes(tmp_path)
+    assert [scene.name for scene in scenes(tmp_path, skip_unreadable=True).train] == ["a", "c"]
+    assert "has the class class 1. 255 means unlabelled" in capsys.readouterr().err
+
+    (tmp_path / "classes.txt").write_text("background 0 0 0 0\nobject 255 0 0 255")
+    data = scenes(tmp_path, skip_unreadable=True)
+    assert data.reader.labels(data.train[0].shots[0]).sum() == 8 and "no pixel" not in capsys.readouterr().err
 
 
 def test_large_frames_are_decoded_once_and_again_when_they_change(tmp_path, monkeypatch, capsys):
@@ -308,3 +392,10 @@ def test_plain_folders_pair_by_name_not_by_order(tmp_path, photo, labels):
     assert (len(data.train), len(data.test), len(data.reader.classes), data.stereo) == (3, 2, 11, False)
     for pair in (data.reader.sample(scene, scene.fixed_pair) for scene in data.train + data.test):
         assert pair.photo[0, 0, 0] == 20 * pair.labels[0, 0]
+
+
+def test_accents_read_alike_in_either_form_and_a_broken_cell_is_refused():
+    assert parse_classes("cafe\u0301,1,2,3\nroad,4,5,6", "t").names == ("caf\xe9", "road")
+    for header in ("", "name,r,g,b\n"):
+        with pytest.raises(InputError, match="line break"):
+            parse_classes(header + '"sky\nabove",1,2,3\nroad,4,5,6\ncar,7,8,9', "t")

@@ -67,9 +67,21 @@ def test_look_up_tables_as_people_save_them(tmp_path, greys, line, title, newlin
     assert read_lut(tmp_path / "lut") == tuple(greys)
 
 
+def test_a_look_up_tables_header_decides_its_columns(tmp_path):
+    rows = "".join(f"{level // 2};{level};{level / 100}\n" for level in range(256))
+    (tmp_path / "lut").write_text(f"Measured at 520 nm\ngrey;level;volts\n{rows}")
+    assert read_lut(tmp_path / "lut") == tuple(level // 2 for level in range(256))
+
+
 @pytest.mark.parametrize(
     ("text", "words"),
-    [("1\n2\n", "2 numbers"), ("0.5\n" * 256, "line 1"), ("1 300 " * 128, "to 300"), ("1\nx\n", "line 2")],
+    [
+        ("1\n2\n", "2 numbers"),
+        ("0.5\n" * 256, "line 1"),
+        ("1 300 " * 128, "to 300"),
+        ("1\nx\n", "line 2"),
+        ("level,grey\n0,\n", "line 2"),
+    ],
 )
 def test_a_wrong_look_up_table_is_named(tmp_path, text, words):
     (tmp_path / "lut").write_text(text)

@@ -50,6 +50,27 @@ def test_a_checkpoint_gets_the_scores_that_it_got(stored, jobs, name):
     assert (stored / "new/report.png").read_bytes().startswith(b"\x89PNG")
 
 
+AGAIN = {
+    **{f"scores/{name}": f"{command} --checkpoint runs/{name}" for name, command in commands.EVALUATING.items()},
+    **{f"out/{name}": command for name, command in commands.USING.items()},
+}
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize("output", AGAIN)
+def test_a_command_runs_again_into_the_folder_that_the_release_wrote(stored, jobs, output):
+    commands.start(jobs, ROOT, AGAIN[output], "--output", output).succeeds()
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize("name", ["holograms", "latent"])
+def test_another_photo_of_the_same_name_does_not_replace_what_the_release_wrote(stored, jobs, name):
+    (stored / "other").mkdir()
+    (stored / "photos/1.png").rename(stored / "other/0.png")
+    command = commands.USING[name].replace("photos/0.png", "other/0.png")
+    commands.start(jobs, ROOT, command, "--output", f"out/{name}").fails(2, "--overwrite")
+
+
 @pytest.mark.parametrize("name", commands.PREPARING)
 def test_prepared_data_is_complete_as_it_is(stored, jobs, name):
     def data():

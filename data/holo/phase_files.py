@@ -70,7 +70,7 @@ def read_lut(path: Path) -> tuple[int, ...]:
     lines = without_notes(read_text(path, "look-up table").replace("'", ""))
     with reading(path):
         table = read_table(lines, 1, [LUT_COLUMNS], is_value=lambda cell: "," not in cell and is_number(cell))
-        columns = table.find(LUT_COLUMNS)
+        columns = table.find(LUT_COLUMNS) if len(table.first_row) > 1 else None  # the levels may be left out
         rows = []
         for number, cells in table.rows:
             words = [(cells + [""] * len(table.header))[index] for index in columns] if columns else filter(None, cells)

@@ -77,7 +77,7 @@ def test_no_file_is_overwritten_but_our_own(jobs, generate):
     for _ in range(2):
         generate("a.npy", "a.ply", "--procs", 3).succeeds()
     assert sorted(path.name for path in jobs.folder.glob("out/*.obj")) == ["a-2.obj", "a.obj"]
-    generate("a.ply", "--format", "ply", "--output", ".").fails(2, "a.ply", "did not write it")
+    generate("a.ply", "--format", "ply", "--output", ".").fails(2, "a.ply", "is an input")
 
 
 def test_bad_clouds_are_refused_before_any_work(jobs, generate):
@@ -101,7 +101,9 @@ def test_a_degenerate_cloud_does_not_crash(jobs, generate, flat):
 def test_the_test_split_is_shared_among_ranks(jobs, generate):
     generate("--procs", 2).succeeds()
     generate("--output", "alone").succeeds()
-    two, one = ({path.name: path.read_bytes() for path in jobs.folder.glob(f"{name}/*")} for name in ("out", "alone"))
+    two, one = (
+        {path.name: path.read_bytes() for path in jobs.folder.glob(f"{name}/[!.]*")} for name in ("out", "alone")
+    )
     assert len(one) == 6 and two == one
 
 

@@ -162,9 +162,11 @@ def test_a_folder_goes_on_where_it_stopped(inr, run, tmp_path):
     assert not (tmp_path / "out/011.inr").exists()
     photo(tmp_path / "in/001.png", 12, 10)
     (tmp_path / "out/002.inr").write_bytes(b"damaged")
-    before = [(tmp_path / f"out/00{i}.inr").stat().st_mtime_ns for i in range(3)]
+    inr(*command).fails(2, "002.inr", "has changed")
+    (tmp_path / "out/002.inr").unlink()
+    before = [(tmp_path / f"out/00{i}.inr").stat().st_mtime_ns for i in range(2)]
     inr(*command).succeeds()
-    assert [(tmp_path / f"out/00{i}.inr").stat().st_mtime_ns == before[i] for i in range(3)] == [True, False, False]
+    assert [(tmp_path / f"out/00{i}.inr").stat().st_mtime_ns == before[i] for i in range(2)] == [True, False]
     assert len(list(tmp_path.glob("out/*.inr"))) == 12
 
 
@@ -197,7 +199,7 @@ def test_damage_and_a_wrong_prior_are_refused_before_any_output(inr, run, tmp_pa
 def test_decoding_never_overwrites_the_original(inr, run, tmp_path):
     before = photo(tmp_path / "a.png", 16, 16).read_bytes()
     inr("encode", "a.png", *QUICK, "--checkpoint", run, "--output", ".").succeeds()
-    inr("decode", "a.inr", "--output", ".").fails(2, "a.png", "original")
+    inr("decode", "a.inr", "--output", ".").fails(2, "a.png", "did not write it")
     assert (tmp_path / "a.png").read_bytes() == before
     for _ in range(2):
         inr("decode", "a.inr", "--output", "out").succeeds()

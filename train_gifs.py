@@ -1,7 +1,7 @@
 """GIFS (Ye et al. 2022): turn a point cloud into a mesh that may be open, or have layers inside.
 
+    python train_gifs.py generate scan.laz                  # with the shipped model, unless given --checkpoint
     python train_gifs.py --config demo                      # minutes on a CPU; the same command resumes
-    python train_gifs.py generate scan.ply                  # with the demo's model, unless given --checkpoint
     python train_gifs.py --config demo --data-dir meshes --run-dir runs/mine
     python train_gifs.py prepare --config shapenet-cars --data-dir 02958343 --num-chunks 20 --current-chunk 0
     python train_gifs.py --config shapenet-cars --data-dir 02958343   # a rank per GPU; also under torchrun and srun
@@ -9,9 +9,10 @@
 
 GIFS is a General Implicit Function for Shapes. Given a cloud, a network answers two questions about query points: does
 the surface lie between these two (the paper's crossing flag), and how far is this one from it? Neither needs an inside
-and an outside. A mesh comes from asking both about the corners of small cubes. There are two networks: `grid` is the
-paper's 3D CNN, trained on pairs of query points, and `nearest` is a small one on each query point's nearest cloud
-points, trained on whole cubes. 02958343 is ShapeNet's folder of cars. The manual is docs/gifs.md.
+and an outside. A mesh comes from asking both about the corners of small cubes. There are three networks. `grid` is the
+paper's 3D CNN, trained on pairs of query points. `nearest` is a small one on each query point's nearest cloud points,
+trained on whole cubes, and `scan` a larger one of that kind for noisy and uneven clouds. 02958343 is ShapeNet's folder
+of cars. The manual is docs/gifs.md.
 """
 
 from collections.abc import Mapping
@@ -44,11 +45,22 @@ from models.gifs.grid_net import GridArchitecture, GridNet
 from models.gifs.nearest_net import NearestArchitecture, NearestNet
 from models.gifs.neighbourhoods import Neighbourhood
 from models.gifs.network import Prediction
+from models.gifs.scan_net import ScanArchitecture, ScanNet
+from models.gifs.surroundings import Surrounding
 from pipelines.gifs.apply import mesh_preview
-from pipelines.gifs.checkpoint import Net, Parts, load_model, model_metadata, network_settings, original_checkpoints
+from pipelines.gifs.checkpoint import (
+    Architecture,
+    Net,
+    Parts,
+    load_model,
+    model_metadata,
+    network_settings,
+    original_checkpoints,
+)
 from pipelines.gifs.evaluate import write_scores
+from pipelines.gifs.export import write_export
 from pipelines.gifs.generate import write_meshes
-from pipelines.gifs.options import Data, EvaluateConfig, GenerateConfig, PrepareConfig
+from pipelines.gifs.options import Data, EvaluateConfig, ExportConfig, GenerateConfig, PrepareConfig
 from pipelines.gifs.original import OLD_FLAGS
 from pipelines.gifs.prepare import write_prepared
 
@@ -65,13 +77,14 @@ class Config(Data, RunConfig):
 
     # Network
     checkpoint: Path | None = option(None, "a model to fine-tune; its network replaces the one set here")
-    encoder: Literal["grid", "nearest"] = option(
-        "grid", "the network: grid is the paper's 3D CNN, nearest a small one on a query's nearest cloud points"
+    encoder: Literal["grid", "nearest", "scan"] = option(
+        "grid",
+        "the network: grid is the paper's 3D CNN; nearest and scan read a query's nearest points, clean or noisy",
     )
     widths: tuple[int, ...] | None = option(
-        None, "grid: channels of each stage; nearest: features of a neighbour, and of a query", least=1, most=4096
+        None, "grid: channels of each stage; else features of a neighbour, and of a query", least=1, most=4096
     )
-    hidden: int | None = option(None, "units of the heads (default: 256 for grid, 48 for nearest)", least=1, most=4096)
+    hidden: int | None = option(None, "units of the heads (default: 256 for grid, else 48)", least=1, most=4096)
     heads: Literal["sound", "relu"] = option(
         "sound",
         "grid's output layers: `sound` (our fix) gives a logit; the authors' `relu` can get stuck at 0",
@@ -80,11 +93,11 @@ class Config(Data, RunConfig):
         "occupancy", "grid's input: occupancy marks each point's voxel, and splat shares a point among eight"
     )
 
-    # Samples. --pairs (grid) and --cubes (nearest) size the pool that is labelled once; a step draws --samples from it.
+    # Samples. --pairs (grid) and --cubes (others) size the pool that is labelled once; a step draws --samples from it.
     global_batch: int = option(4, "shapes per step over all ranks", least=1, most=2**20, unsets="batch_per_rank")
-    samples: int = option(50_000, "pairs (grid) or cubes (nearest) of each shape in a step", least=1, most=10**7)
-    cubes: int = option(250_000, "cubes to label for nearest, over all shapes, at 2 kB each", least=1, most=10**8)
-    augment: bool = option(False, "turn and mirror each shape at random; nearest is invariant to both")
+    samples: int = option(50_000, "pairs (grid) or cubes of each shape in a step", least=1, most=10**7)
+    cubes: int = option(250_000, "cubes to label over all shapes, at 2 to 5 kB each", least=1, most=10**8)
+    augment: bool = option(False, "turn and mirror each shape at random; only grid needs it")
 
     # Loss and optimiser
     distance_weight: float = option(10.0, "weight of the distance loss; the crossing loss has 1", least=0)
@@ -141,6 +154,21 @@ PRESETS: dict[str, Mapping[str, Any]] = {
         "eval_every": 5000,
         "save_every": 2000,
     },
+    "scans-smoke": {**SMOKE, "encoder": "scan", "widths": (8, 16), "cubes": 600, "samples": 8},
+    "scans": {  # the shipped model
+        **CPU,
+        "builtin_shapes": 4000,
+        "cubes": 1_000_000,
+        "n_val": 24,
+        "encoder": "scan",
+        "steps": 100_000,
+        "global_batch": 32,
+        "samples": 2,
+        "lr": 2.5e-3,
+        "val_meshes": 1,
+        "eval_every": 20_000,
+        "save_every": 5000,
+    },
     "grid-smoke": {**SMOKE, "input_res": 8, "widths": (4, 8), "pairs": 500, "samples": 128},
     "grid-cpu": {
         **CPU,
@@ -170,10 +198,12 @@ PRESETS: dict[str, Mapping[str, Any]] = {
 # DDP (DistributedDataParallel) averages their gradients.
 
 
-def build_network(arch: GridArchitecture | NearestArchitecture, cfg: Config) -> Net:
+def build_network(arch: Architecture, cfg: Config) -> Net:
     """Any `PairNet` (models/gifs/network.py) that keeps `self.arch`. `cfg` is there for settings that you add."""
     if isinstance(arch, GridArchitecture):
         return GridNet(arch)
+    if isinstance(arch, ScanArchitecture):
+        return ScanNet(arch)
     return NearestNet(arch)
 
 
@@ -184,12 +214,12 @@ PARTS = Parts(Config, build_network)
 def training_batch(draw: Draw, samples: Samples, cfg: Config) -> Batch:
     """This rank's batch for one step: B shapes, with G groups of n points each. A group is a pair, or a cube's corners.
 
-    context    grid: the cloud, (B, N, 3). nearest: each query point's neighbourhood, (B, G, n, features)
+    context    grid: the cloud, (B, N, 3). Else each query point's neighbourhood, (B, G, n, features)
     points     (B, G, n, 3), the query points
     distances  (B, G, n), from each point to the true surface
     labels     (B, G, pairs), for each pair in a group: 1 if the surface lies between the two
 
-    G is --samples. grid has n = 2 and pairs = 1; nearest has n = 8 and pairs = 28.
+    G is --samples. grid has n = 2 and pairs = 1; the others have n = 8 and pairs = 28.
 
     `draw.items` are this rank's indices into the data set. Each has a random generator of its own in `draw.rngs`, so
     any split over the ranks sees the same batch.
@@ -210,6 +240,13 @@ def shape_losses(prediction: Prediction, batch: Batch, cfg: Config) -> Tensor:
         # In units of the rms distance to the nearest cloud points, so that sparse and dense clouds count alike.
         radius = Neighbourhood.of(context).size.squeeze(-1)  # (B, G, n)
         distance_loss = (distances - true_distances).abs() / radius
+    elif cfg.encoder == "scan":
+        flag_loss = F.binary_cross_entropy_with_logits(flags, labels, reduction="none")
+        # Its distances have a sign. That is a toss-up halfway between two layers, so half the loss ignores it.
+        signed_error = (distances - true_distances).abs()
+        unsigned_error = (distances.abs() - true_distances.abs()).abs()
+        radius = Surrounding.of(context).size.squeeze(-1)
+        distance_loss = (signed_error + unsigned_error) / (2 * radius)
     elif cfg.heads == "relu":
         # The paper's: L1 on both, and distances beyond CLAMP (a tenth of the shape's size) do not matter.
         flag_loss = (flags - labels).abs()
@@ -330,13 +367,13 @@ def prepare_training(cfg: Config, world: World) -> tuple[Config, TrainingData, N
     if cfg.encoder == "grid":
         batch_only.require_equal_passes(world.size)  # synced batch norm hangs if ranks differ in micro-batches
 
-    cubes = cfg.cubes if cfg.encoder == "nearest" else None
-    data = load_training_data(cfg, cubes, world, cfg.dry_run)
+    cubes = None if cfg.encoder == "grid" else cfg.cubes
+    data = load_training_data(cfg, cubes, world, cfg.dry_run, scans=cfg.encoder == "scan")
     cfg = cfg.resolved(len(data.train.shapes), world.size)  # turns --epochs into steps
     return cfg, data, net
 
 
-def architecture(cfg: Config) -> GridArchitecture | NearestArchitecture:
+def architecture(cfg: Config) -> Architecture:
     """The sizes that the command line asks for. A network keeps them as `net.arch`, and its checkpoints hold them."""
     sizes: dict[str, Any] = {}
     if cfg.widths:
@@ -345,6 +382,8 @@ def architecture(cfg: Config) -> GridArchitecture | NearestArchitecture:
         sizes["hidden"] = cfg.hidden
     if cfg.encoder == "nearest":
         return NearestArchitecture(**sizes)
+    if cfg.encoder == "scan":
+        return ScanArchitecture(**sizes)
     return GridArchitecture(cfg.input_res, heads=cfg.heads, voxels=cfg.voxels, box=(cfg.bb_min, cfg.bb_max), **sizes)
 
 
@@ -396,10 +435,15 @@ def evaluate(cfg: EvaluateConfig, world: World) -> None:
     write_scores(cfg, world, PARTS)
 
 
+def export(cfg: ExportConfig, world: World) -> None:
+    """Write a run's network alone, as a small file to share. --checkpoint takes it."""
+    write_export(cfg, world, PARTS)
+
+
 def main() -> None:
     """Read the command line, and run the command that it names (else `train`) on every rank."""
     # OLD_FLAGS accepts the flag names of the original code. Your own copy can leave it out.
-    command, cfg = parse([train, prepare, generate, evaluate], PRESETS, OLD_FLAGS)
+    command, cfg = parse([train, prepare, generate, evaluate, export], PRESETS, OLD_FLAGS)
     launch(command, cfg)
 
 

@@ -11,7 +11,10 @@ from common.config import Options
 from common.devices import configure_torch
 from common.errors import Failure
 
-NAMES = ("ddpm", "gifs", "gvs", "holo", "inr", "latent", "demos", "growth", "presets", "runtime", "soak")
+NAMES = (
+    *("ddpm", "gifs", "gifs_scans", "gifs_size", "gvs", "holo", "inr", "latent"),
+    *("demos", "growth", "presets", "runtime", "soak"),
+)
 
 
 def main() -> None:

@@ -1,7 +1,7 @@
 """`./run gpu-check`: what only a GPU can show, for each script at its paper's size. It needs no network.
 
 The checks run side by side; then each speed is measured with the card to itself. With `--device cpu` all of it runs at
-the size of the smoke presets. `latent` is run_inr_compress.py's second model.
+the size of the smoke presets. `latent` is run_inr_compress.py's second model, and `scans` the shipped mesher.
 
 Checks that have never passed on a GPU come first. The same command goes on where it stopped.
 """
@@ -28,7 +28,7 @@ from torch.nn.parallel import DistributedDataParallel
 from benchmarks.gpu_results import Results
 from benchmarks.measure import machine, probe
 from common.checkpoint_file import write_checkpoint
-from tests.conformance.scripts import SCRIPTS, TEMPLATE, Script
+from tests.conformance.scripts import OTHER_NETWORKS, SCRIPTS, TEMPLATE, Script
 from tests.jobs import ROOT, Jobs, assert_identical, load_last, metrics, saved_steps, starts
 
 
@@ -59,6 +59,7 @@ PAPER_SIZE = {
         "--config shapenet-cars --builtin-shapes 4 --n-val 1 --val-meshes 0 --val-resolution 24 --input-res 64",
         "--input-res 256 --global-batch 2",
     ),
+    "scans": Size("--config scans --builtin-shapes 32 --cubes 8000 --n-val 1 --val-meshes 0", "--samples 128"),
     "template": Size("--config demo --dropout 0", "--global-batch 128 --image-size 224 --width 64"),
 }
 OTHER_LEARNING_RATES = {
@@ -87,7 +88,8 @@ class Runs:
         """What the conformance suite knows of this script."""
         if self.script == "template":
             return TEMPLATE
-        return next(one for one in SCRIPTS if self.script == one.file or one.preset == f"{self.script}-smoke")
+        described = SCRIPTS + OTHER_NETWORKS
+        return next(one for one in described if self.script == one.file or one.preset == f"{self.script}-smoke")
 
     def train(self, *flags: Any, name: str | None = None) -> Path:
         """The folder of a run of three steps with these flags."""

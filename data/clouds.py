@@ -1,20 +1,23 @@
 """Point clouds as scanners, spreadsheets and scripts save them."""
 
+import math
 import re
 from array import array
 from dataclasses import dataclass, replace
+from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
 
 from common.errors import InputError, first_line
-from data import meshes
+from data import meshes, scanner_files
 from data.array_files import choose_array, npz_keys, read_array, reading
+from data.scanner_files import Points, colour_bytes
 from data.tables import MISSING, MOST_TITLE_LINES, Table, find_columns, is_number, plain_name, read_table
 from data.text_lines import count_in, open_text
 
 TEXT = (".xyz", ".csv", ".tsv", ".txt", ".pts", ".asc", ".xyzn", ".xyzrgb")
-SUFFIXES = (".ply", ".npy", ".npz", *TEXT)
+SUFFIXES = (".ply", *scanner_files.SUFFIXES, ".npy", ".npz", *TEXT)
 KEYS = ("point_cloud", "points", "xyz", "vertices")  # of a .npz with several arrays
 # Patterns for the names of x, y and z in a header, the plainest first.
 AXES = (
@@ -23,6 +26,7 @@ AXES = (
     ("(e|east|easting)(_m)?", "(n|north|northing)(_m)?", "(z|h|elev|elevation|height|level|rl|alt|altitude)(_m)?"),
     tuple(f"(?!normal).*_{axis}" for axis in "xyz"),
 )
+RGB = ("(colou?r_)?r(ed|f)?", "(colou?r_)?g(reen|f)?", "(colou?r_)?b(lue|f)?")
 NOT_AXES = r"|id|index|red|green|blue|intensity|n[xyz]|class|classification|label|time|timestamp"
 DEGREES = ("lat(itude)?(_.*)?", "(lon|long|lng|longitude)(_.*)?")
 IN_DEGREES = "latitude and longitude are degrees, not lengths: project them to metres first, or the shape is distorted"
@@ -37,6 +41,9 @@ class Cloud:
     duplicates: int
     prepared: bool  # a data set's own input, which is in the unit frame already
     remarks: tuple[str, ...] = ()  # what the user should know about it
+    colours: np.ndarray | None = None  # (N, 3) uint8
+    sensors: np.ndarray | None = None  # (S, 3): where the scanner stood, if the format says
+    z_is_up: bool = False  # if the format says so
 
 
 def read_cloud(path: Path, columns: str | None = None) -> Cloud:
@@ -46,32 +53,48 @@ def read_cloud(path: Path, columns: str | None = None) -> Cloud:
     remarks: tuple[str, ...] = ()
     if suffix in TEXT:
         with reading(path):
-            points, remarks = _read_text(path, columns)
+            found, remarks = _read_text(path, columns)
+    elif suffix in scanner_files.SUFFIXES:
+        with reading(path):
+            found = scanner_files.read_scanner_file(path, meshes.MAX_ELEMENTS)
+    elif suffix == ".ply":
+        with reading(path):
+            mesh, colours = meshes.read_coloured_ply(path)
+        found = Points(mesh.vertices, None if colours is None else colour_bytes(colours))
     elif suffix == ".npy":
-        points = _of_array(read_array(path, most_rows=meshes.MAX_ELEMENTS), path)
+        found = Points(_of_array(read_array(path, most_rows=meshes.MAX_ELEMENTS), path))
     elif suffix == ".npz":
         keys = npz_keys(path)
         key = choose_array(keys, KEYS)
         if key is None:
             raise InputError(f"{path} has the arrays {', '.join(keys[:10]) or '(none)'}: name the cloud 'points'")
-        points = _of_array(read_array(path, key, most_rows=meshes.MAX_ELEMENTS), path)
+        found = Points(_of_array(read_array(path, key, most_rows=meshes.MAX_ELEMENTS), path))
         prepared = "compressed_occupancies" in keys
     elif suffix in meshes.SUFFIXES:
-        points = meshes.read_geometry(path).vertices
+        found = Points(meshes.read_geometry(path).vertices)
     else:
         raise InputError(f"{path} is not a point cloud: use one of {', '.join(SUFFIXES)}")
-    return replace(_usable(points, prepared), remarks=remarks)
+    return replace(_usable(found, prepared), remarks=remarks)
 
 
 def cloud_of(values: np.ndarray) -> Cloud:
     """What `read_cloud` would give if this array were a .npy file."""
-    return _usable(_of_array(values, "the cloud"), prepared=False)
+    return _usable(Points(_of_array(values, "the cloud")), prepared=False)
 
 
-def _usable(points: np.ndarray, prepared: bool) -> Cloud:
-    finite = np.ascontiguousarray(points[(np.abs(points) < 1e100).all(1)]) + 0.0  # -0.0 is 0.0
-    _, first = np.unique(finite.view("V24"), return_index=True)  # as 24 bytes each, points sort much faster
-    return Cloud(finite[np.sort(first)], len(points) - len(finite), len(finite) - len(first), prepared)
+def _usable(found: Points, prepared: bool) -> Cloud:
+    finite = np.flatnonzero((np.abs(found.points) < 1e100).all(1))
+    points = np.ascontiguousarray(found.points[finite]) + 0.0  # -0.0 is 0.0
+    first = np.sort(np.unique(points.view("V24"), return_index=True)[1])  # as 24 bytes each, points sort much faster
+    return Cloud(
+        points[first],
+        not_finite=len(found.points) - len(finite),
+        duplicates=len(finite) - len(first),
+        prepared=prepared,
+        colours=None if found.colours is None else found.colours[finite[first]],
+        sensors=found.sensors,
+        z_is_up=found.z_is_up,
+    )
 
 
 def _of_array(values: np.ndarray, name: Path | str) -> np.ndarray:
@@ -86,36 +109,74 @@ def _of_array(values: np.ndarray, name: Path | str) -> np.ndarray:
     return values[..., :3].reshape(-1, 3).astype(np.float64)
 
 
-def _read_text(path: Path, columns: str | None) -> tuple[np.ndarray, tuple[str, ...]]:
+def _read_text(path: Path, columns: str | None) -> tuple[Points, tuple[str, ...]]:
     """The points, and remarks on them."""
     if path.stat().st_size > meshes.MAX_BYTES:
         raise ValueError(f"it is over the limit of {meshes.MAX_BYTES // 2**30} GiB")
     if count_in(path, b"\n") > meshes.MAX_ELEMENTS + MOST_TITLE_LINES:
         raise ValueError(f"it is over the limit of {meshes.MAX_ELEMENTS:,} lines")
 
-    coordinates = array("d")
+    values = array("d")
     with open_text(path) as file:
         is_pts = path.suffix.lower() == ".pts"  # each of its scans begins with a line that counts its points
         table = read_table(("" if is_pts and line.strip().isdecimal() else line for line in file), 3, AXES)
         named = table.named(columns) if columns else next(filter(None, map(table.find, AXES)), None)
         if named is not None and len(named) != 3:
             raise ValueError(f"--columns must name three, as in --columns 2,3,4; {table.describe_columns()}")
-        x, y, z = named or _unnamed_axes(table)
+        axes = named or _unnamed_axes(table)
+        others = _perhaps_colours(table, axes, path.suffix.lower())
+        pick = itemgetter(*axes, *others)
+        width = 3 + len(others)
         for number, cells in table.rows:
             try:
-                coordinates.extend((table.number(cells[x]), table.number(cells[y]), table.number(cells[z])))
-            except (ValueError, IndexError) as error:
-                why = first_line(error) if isinstance(error, ValueError) else "it has too few columns"
-                raise ValueError(f"line {number} is not a point like the others: {why}") from None
-            if len(coordinates) > 3 * meshes.MAX_ELEMENTS:
+                row = tuple(map(float, pick(cells)))  # the usual row, at a third of the cost
+            except (ValueError, IndexError):
+                row = _unusual_row(table, number, cells, axes, others)
+            values.extend(row)
+            if len(values) > width * meshes.MAX_ELEMENTS:
                 raise ValueError(f"it is over the limit of {meshes.MAX_ELEMENTS:,} points")
 
-    points = np.array(coordinates).reshape(-1, 3)
+    points, rest = np.hsplit(np.frombuffer(values).reshape(-1, width), [3])
     counts_rows = len(points) > 2 and (np.diff(points[:, 0]) > 0).all() and not (points[:, 0] % 1).any()
     if named is None and counts_rows and sum(map(is_number, table.first_row)) > 3:
         raise ValueError("its first column counts the rows: say which are x, y and z, as in --columns 2,3,4")
-    titles = [title for index, title in enumerate(table.header) if index in (x, y, z)]
-    return points, (IN_DEGREES,) if find_columns(titles, DEGREES) else ()
+    titles = [title for index, title in enumerate(table.header) if index in axes]
+    remarks = (IN_DEGREES,) if find_columns(titles, DEGREES) else ()
+    rest = np.where(np.isfinite(points).all(1, keepdims=True), rest, 0)  # a missing point may have no colour
+    is_named = bool(table.header) or path.suffix.lower() == ".xyzrgb"
+    return Points(points, _colours_among(rest, is_named)), remarks
+
+
+def _unusual_row(table: Table, number: int, cells: list[str], axes: list[int], others: list[int]) -> tuple[float, ...]:
+    """A row with decimal commas or missing values. Its point must be readable, and its colour need not be."""
+    try:
+        point = [table.number(cells[index]) for index in axes]
+    except (ValueError, IndexError) as error:
+        why = first_line(error) if isinstance(error, ValueError) else "it has too few columns"
+        raise ValueError(f"line {number} is not a point like the others: {why}") from None
+    try:
+        return (*point, *(table.number(cells[index]) for index in others))
+    except (ValueError, IndexError):
+        return (*point, *(math.nan for _ in others))
+
+
+def _perhaps_colours(table: Table, axes: list[int], suffix: str) -> list[int]:
+    """The columns that a header names as colours. Without one: the three or four that follow x, y and z."""
+    if table.header:
+        return table.find(RGB) or []
+    if axes != [0, 1, 2] or suffix == ".xyzn" or len(table.first_row) < 6:
+        return []
+    if len(table.first_row) == 7:
+        return [4, 5, 6] if suffix == ".pts" else [3, 4, 5, 6]  # an intensity comes before them or after
+    return [3, 4, 5]
+
+
+def _colours_among(columns: np.ndarray, is_named: bool) -> np.ndarray | None:
+    """Unnamed columns could be normals too. They are colours if just one run of three is whole numbers up to 255."""
+    runs = [columns[:, start : start + 3] for start in range(columns.shape[1] - 2)]
+    if not is_named:
+        runs = [run for run in runs if run.min() >= 0 and 1 < run.max() <= 255 and not (run % 1).any()]
+    return colour_bytes(runs[0]) if len(runs) == 1 else None
 
 
 def _unnamed_axes(table: Table) -> list[int]:

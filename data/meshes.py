@@ -16,7 +16,8 @@ import numpy as np
 
 from common.errors import InputError, first_line, require
 from common.files import atomic_write
-from data.ply import read_ply
+from data.glb import glb_bytes
+from data.ply import TYPES, read_ply
 from data.text_lines import count_in, open_text
 from models.surface import EMPTY, Mesh, joined
 
@@ -24,6 +25,7 @@ SUFFIXES = (".obj", ".off", ".ply", ".stl", ".glb", ".gltf")
 MAX_BYTES = 2**31
 HEADER_BYTES = 2**22  # read first, to check what a file claims
 MAX_ELEMENTS = 20_000_000  # vertices, points or triangles
+PLY_COLOURS = (("red", "green", "blue"), ("diffuse_red", "diffuse_green", "diffuse_blue"), ("r", "g", "b"))
 
 
 def read_mesh(path: str | os.PathLike[str]) -> Mesh:
@@ -49,7 +51,7 @@ def read_geometry(path: Path) -> Mesh:
         elif suffix == ".off":
             vertices, triangles = _read_off(path)
         elif suffix == ".ply":
-            vertices, triangles = _read_ply(path)
+            (vertices, triangles), _ = read_coloured_ply(path)
         else:
             vertices, triangles = _read_with_trimesh(path)
         _check_count(max(len(vertices), len(triangles)))
@@ -145,7 +147,10 @@ def _read_off(path: Path) -> Mesh:
     return _mesh(coordinates, corners)
 
 
-def _read_ply(path: Path) -> Mesh:
+def read_coloured_ply(path: Path) -> tuple[Mesh, np.ndarray | None]:
+    """The mesh, and its vertices' colours (V, 3) in the file's own range, if it has any. Raises ValueError."""
+    if path.stat().st_size > MAX_BYTES:
+        raise ValueError(f"it is over the limit of {MAX_BYTES // 2**30} GiB")
     try:
         with path.open("rb") as file:
             elements = read_ply(file, MAX_ELEMENTS)
@@ -166,7 +171,12 @@ def _read_ply(path: Path) -> Mesh:
         corners = polygons[:, _fan(range(polygons.shape[1]))]
     else:
         corners = np.array([corner for polygon in polygons for corner in _fan(polygon)])
-    return Mesh(vertices, np.nan_to_num(corners, nan=-1).astype(np.int64).reshape(-1, 3))
+    mesh = Mesh(vertices, np.nan_to_num(corners, nan=-1).astype(np.int64).reshape(-1, 3))
+
+    for names in PLY_COLOURS:
+        if columns.keys() >= set(names):
+            return mesh, np.stack([np.asarray(columns[name]).ravel() for name in names], axis=1)
+    return mesh, None
 
 
 def _read_with_trimesh(path: Path) -> Mesh:
@@ -203,25 +213,41 @@ def _placed(part: Any, matrix: np.ndarray) -> Mesh:
     return Mesh(vertices @ matrix[:3, :3].T + matrix[:3, 3], triangles.reshape(-1, 3))
 
 
-def write_mesh(path: Path, mesh: Mesh, note: str = "") -> None:
-    """As OBJ, OFF or binary PLY, by the suffix. All keep a billionth of the mesh's size, however far out it lies.
+def write_mesh(
+    path: Path, mesh: Mesh, note: str = "", normals: np.ndarray | None = None, colours: np.ndarray | None = None
+) -> None:
+    """As OBJ, OFF, binary PLY or GLB, by the suffix, and to a tiny share of the mesh's size however far out it lies.
 
-    An OBJ or PLY file starts with the `note`, one line, as a comment.
+    All but OFF start with the `note`, which is one line, and hold the vertices' `normals` and uint8 `colours`, (V, 3).
     """
     vertices, triangles = mesh
     digits = _digits_needed(vertices)
-    point = f"%.{digits}g %.{digits}g %.{digits}g\n"
+    point = f"%.{digits}g %.{digits}g %.{digits}g"
     with atomic_write(path, durable=False) as file:
         if path.suffix == ".ply":
-            file.write(_binary_ply(mesh, note))
+            file.writelines(_binary_ply(mesh, note, normals, colours))
+        elif path.suffix == ".glb":
+            file.write(glb_bytes(mesh, note, normals, colours))
         elif path.suffix == ".off":
             file.write(f"OFF\n{len(vertices)} {len(triangles)} 0\n".encode())
-            file.writelines(_rows(point, vertices))
+            file.writelines(_rows(f"{point}\n", vertices))
             file.writelines(_rows("3 %d %d %d\n", triangles))
         else:
             file.write(f"# {note}\n".encode())
-            file.writelines(_rows("v " + point, vertices))
-            file.writelines(_rows("f %d %d %d\n", triangles + 1))
+            file.writelines(_obj_lines(mesh, point, normals, colours))
+
+
+def _obj_lines(mesh: Mesh, point: str, normals: np.ndarray | None, colours: np.ndarray | None) -> Iterator[bytes]:
+    """`point` is the format of a vertex. Its colour follows on the same line, as MeshLab and Blender expect."""
+    if colours is None:
+        yield from _rows(f"v {point}\n", mesh.vertices)
+    else:
+        yield from _rows(f"v {point} %.4f %.4f %.4f\n", np.hstack([mesh.vertices, colours / 255]))
+    if normals is None:
+        yield from _rows("f %d %d %d\n", mesh.triangles + 1)
+    else:
+        yield from _rows("vn %.4f %.4f %.4f\n", normals)
+        yield from _rows("f %d//%d %d//%d %d//%d\n", (mesh.triangles + 1).repeat(2, axis=1))
 
 
 def _digits_needed(vertices: np.ndarray) -> int:
@@ -232,23 +258,35 @@ def _digits_needed(vertices: np.ndarray) -> int:
     return min(9 + int(np.log10(sizes_from_origin) + 1), 17)
 
 
-def _binary_ply(mesh: Mesh, note: str) -> bytes:
-    header = (
-        "ply\n"
-        "format binary_little_endian 1.0\n"
-        f"comment {note}\n"
-        f"element vertex {len(mesh.vertices)}\n"
-        "property double x\n"
-        "property double y\n"
-        "property double z\n"
-        f"element face {len(mesh.triangles)}\n"
-        "property list uchar int vertex_indices\n"
-        "end_header\n"
-    )
+def _binary_ply(mesh: Mesh, note: str, normals: np.ndarray | None, colours: np.ndarray | None) -> list[bytes]:
+    groups = [
+        (("x", "y", "z"), "double", mesh.vertices),
+        (("nx", "ny", "nz"), "float", normals),
+        (("red", "green", "blue"), "uchar", colours),
+    ]
+    columns = [
+        (name, kind, values[:, index])
+        for names, kind, values in groups
+        if values is not None
+        for index, name in enumerate(names)
+    ]
+    header = [
+        "ply",
+        "format binary_little_endian 1.0",
+        f"comment {note}",
+        f"element vertex {len(mesh.vertices)}",
+        *(f"property {kind} {name}" for name, kind, _ in columns),
+        f"element face {len(mesh.triangles)}",
+        "property list uchar int vertex_indices",
+        "end_header\n",
+    ]
+    vertices = np.empty(len(mesh.vertices), [(name, f"<{TYPES[kind]}") for name, kind, _ in columns])
+    for name, _, values in columns:
+        vertices[name] = values
     faces = np.empty(len(mesh.triangles), [("sides", "u1"), ("corners", "<i4", 3)])
     faces["sides"] = 3
     faces["corners"] = mesh.triangles
-    return header.encode() + mesh.vertices.astype("<f8").tobytes() + faces.tobytes()
+    return ["\n".join(header).encode(), vertices.tobytes(), faces.tobytes()]
 
 
 def _rows(line: str, rows: np.ndarray) -> Iterator[bytes]:

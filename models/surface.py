@@ -21,6 +21,15 @@ class Mesh(NamedTuple):
         """(T,): the area of each triangle."""
         return np.linalg.norm(self.area_vectors(), axis=1)
 
+    def vertex_normals(self) -> np.ndarray:
+        """(V, 3): the mean of the normals of the triangles round each vertex, by area."""
+        vectors = self.area_vectors()
+        sums = np.zeros_like(self.vertices)
+        for corner in self.triangles.T:
+            sums += np.stack([np.bincount(corner, axis, len(sums)) for axis in vectors.T], axis=1)
+        sums[~sums.any(1)] = (0, 0, 1)  # two triangles back to back
+        return unit(sums)
+
     def sample(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """Points spread evenly by area, and the unit normal at each: two (count, 3)."""
         vectors = self.area_vectors()

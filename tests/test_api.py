@@ -72,14 +72,18 @@ def test_compression(script, page, folder, jobs, unbroken, photo):
 @pytest.mark.ci
 @pytest.mark.parametrize("script", [GIFS], ids=str)
 def test_meshes(script, jobs, unbroken):
-    run = shutil.copytree(unbroken(1), jobs.folder / "runs/demo/gifs")
     points, _ = procedural_shape("test").sample(2000, np.random.default_rng(0))
     np.savetxt(jobs.folder / "scan.xyz", 30 * points + (500, -20, 7))
     names = run_first_lines("gifs.md", jobs.folder)
     jobs.start(script.path, "generate", "scan.xyz").succeeds()
-    written = read_mesh(run / "generated/scan.obj")
+    written = read_mesh(jobs.folder / "generated/scan.obj")
     np.testing.assert_array_equal(names["triangles"], written.triangles)
     np.testing.assert_allclose(names["vertices"], written.vertices, rtol=0, atol=1e-6)
+
+    # Where the demo has been run, its model stays the default, as in the first release.
+    run = shutil.copytree(unbroken(1), jobs.folder / "runs/demo/gifs")
+    assert "using the demo's model" in jobs.start(script.path, "generate", "scan.xyz").succeeds().output
+    assert (run / "generated/scan.obj").exists()
 
 
 @pytest.mark.parametrize("script", [GVS], ids=str)

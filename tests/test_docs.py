@@ -10,7 +10,7 @@ import pytest
 
 from tests.jobs import ROOT
 
-PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("pipelines/*/weights/*.md")]
 SCRIPTS = [*sorted(ROOT.glob("*.py")), *ROOT.glob("examples/*.py")]
 
 

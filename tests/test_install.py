@@ -13,6 +13,7 @@ from tests.venvs import call, copy_project, make_venv
 pytestmark = [pytest.mark.ci, pytest.mark.xdist_group("install")]
 COMMANDS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scripts"]
 SOURCES = [*ROOT.glob("*.py"), *(file for name in PACKAGES for file in (ROOT / name).rglob("*.py"))]
+WEIGHTS = list(ROOT.glob("pipelines/*/weights/*"))
 
 
 @pytest.fixture(scope="module")
@@ -50,9 +51,9 @@ def start(jobs):
     return lambda *words: jobs.start(*words, env={"PYTHONPATH": ""})
 
 
-def test_the_wheel_holds_all_the_source_and_nothing_else(wheel):
+def test_the_wheel_holds_the_source_and_the_weights_and_nothing_else(wheel):
     held = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
-    assert held == {str(file.relative_to(ROOT)) for file in SOURCES}
+    assert WEIGHTS and held == {str(file.relative_to(ROOT)) for file in SOURCES + WEIGHTS}
 
 
 @pytest.mark.parametrize("command", COMMANDS)

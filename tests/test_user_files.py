@@ -53,6 +53,8 @@ def test_a_row_of_zeros_among_survey_coordinates_is_dropped_and_counted():
     points = np.random.default_rng(0).random((500, 3)) + np.array([4e5, 5e6, 300])
     scan = scan_of(cloud_of(np.vstack([points, [0, 0, 0]])), None, "a")
     np.testing.assert_allclose(scan.frame.to_file(scan.points), points, rtol=0, atol=1e-6)
+    assert scan.remarks == ("dropped 1 stray (--keep-strays keeps them)",)
+    scan = scan_of(cloud_of(np.vstack([points, [0, 0, 0]])), None, "a", keep_strays=True)
     assert scan.remarks == ("dropped 1 far from all others",)
     with pytest.raises(InputError, match="two frames"):
         scan_of(cloud_of(np.vstack([points, points[:20] - points[0]])), None, "a")

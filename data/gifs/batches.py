@@ -44,7 +44,7 @@ class PairSamples:
 
 @dataclass(frozen=True)
 class CubeSamples:
-    """Labelled cubes for the nearest-point network, from the cache."""
+    """Labelled cubes for the local networks, from the cache."""
 
     shapes: list[Shape]
     cubes: np.ndarray  # (shapes, cubes, *)
@@ -72,8 +72,13 @@ class TrainingData:
     checksum: str
 
 
-def load_training_data(data: DataSpec, cubes: int | None, world: World, dry_run: bool = False) -> TrainingData:
-    """Prepare what is missing, unless it is a dry run. `cubes` is their number, or None to train on pairs."""
+def load_training_data(
+    data: DataSpec, cubes: int | None, world: World, dry_run: bool = False, scans: bool = False
+) -> TrainingData:
+    """Prepare what is missing, unless it is a dry run. `cubes` is their number, or None to train on pairs.
+
+    With `scans`, the cubes are the scan network's, and are seen through made-up scanners.
+    """
     splits = split_shapes(data, world.is_main)
     recipe = data.recipe(with_pairs=cubes is None)
     if not dry_run:
@@ -94,7 +99,7 @@ def load_training_data(data: DataSpec, cubes: int | None, world: World, dry_run:
             return PairSamples(shapes, data.num_points), digest
         each = math.ceil(total / len(shapes))
         folder = cache_folder(data.cache_dir)
-        return CubeSamples(shapes, cached_cubes(shapes, digest, each, folder, data.processes)), digest
+        return CubeSamples(shapes, cached_cubes(shapes, digest, each, folder, data.processes, scans)), digest
 
     for_training, digest = samples(train, cubes)
     for_validation, _ = samples(val, None if cubes is None else min(cubes, VALIDATION_CUBES))

@@ -1,4 +1,4 @@
-"""The nearest-point network's training cubes, labelled once into a memory-mapped file. It may be deleted any time."""
+"""The local networks' training cubes, labelled once into a memory-mapped file. It may be deleted any time."""
 
 import math
 from collections.abc import Sequence
@@ -9,18 +9,22 @@ import numpy as np
 from common.files import atomic_write, remove_leftovers, require_space
 from common.locks import exclusively
 from common.seeding import key
+from data.gifs.sensors import random_view
 from data.gifs.shapes import Shape
 from data.parallel import in_parallel
-from models.gifs.samples import CUBE_WIDTHS, labelled_cubes
+from models.gifs.samples import CUBE_WIDTHS, SCAN_CUBE_WIDTHS, labelled_cubes, labelled_scan_cubes
 
 VERSION = 1  # part of the name: raise it when the same shapes would give other cubes
 CUBES_A_VIEW = 250  # a view is one cloud of a shape, with its own density and noise
 
 
-def cached_cubes(shapes: Sequence[Shape], checksum: str, count: int, folder: Path, procs: int | None) -> np.ndarray:
-    """(shapes, count, *) float16. Of several processes, one builds it while the others wait."""
-    path = folder / f"cubes-{key(VERSION, checksum, count, *(shape.name for shape in shapes)):016x}.f16"
-    size = len(shapes), count, sum(CUBE_WIDTHS)
+def cached_cubes(
+    shapes: Sequence[Shape], checksum: str, count: int, folder: Path, procs: int | None, scans: bool = False
+) -> np.ndarray:
+    """(shapes, count, *) float16; with `scans`, for the scan network. One process builds it while the others wait."""
+    kind = "scan-cubes" if scans else "cubes"
+    path = folder / f"{kind}-{key(VERSION, checksum, count, *(shape.name for shape in shapes)):016x}.f16"
+    size = len(shapes), count, sum(SCAN_CUBE_WIDTHS if scans else CUBE_WIDTHS)
 
     def complete() -> bool:
         return path.exists() and path.stat().st_size == 2 * math.prod(size)
@@ -29,6 +33,8 @@ def cached_cubes(shapes: Sequence[Shape], checksum: str, count: int, folder: Pat
         mesh, _ = shape.mesh()
         rng = np.random.default_rng(key("cubes", shape.name))
         views = [min(CUBES_A_VIEW, count - start) for start in range(0, count, CUBES_A_VIEW)]
+        if scans:
+            return b"".join(labelled_scan_cubes(*random_view(mesh, rng), cubes, rng).tobytes() for cubes in views)
         return b"".join(labelled_cubes(mesh, cubes, rng).tobytes() for cubes in views)
 
     if not complete():

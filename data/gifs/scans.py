@@ -9,12 +9,13 @@ from common.errors import InputError
 from data import clouds
 from data.gifs.shapes import SCALED
 from data.inputs import list_files
-from models.gifs.clouds import isolation
+from models.gifs.clouds import isolation, spacing, strays
 from models.surface import Frame
 
 LEAST_POINTS = 50
-STRAY = 6  # times the usual distance to its neighbours
-FAR = 200  # times that distance. Such a point would shrink all the others to a speck, so it is always dropped.
+FAR = 200  # times the usual distance to its neighbours. Such a point is dropped even when strays are kept.
+LEAST_SPACING = 2e-6  # in the unit frame: the lattice can be no finer
+FARTHEST_SENSOR = 5  # from the unit frame's centre. Further off, it is merely the origin of survey coordinates.
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,9 @@ class Scan:
     points: np.ndarray  # in the unit frame
     frame: Frame
     remarks: tuple[str, ...] = ()  # what the user should know about it
+    colours: np.ndarray | None = None  # (N, 3) uint8
+    sensors: np.ndarray | None = None  # (S, 3) in the unit frame: where the scanner stood
+    up: tuple[float, float, float] = (0, 1, 0)  # as far as it can be told
 
 
 def list_clouds(folder: Path) -> list[Path]:
@@ -37,37 +41,59 @@ def stem_of(path: Path) -> str:
     return path.absolute().parent.name if path.name.startswith("voxelized_point_cloud_") else path.stem
 
 
-def read_scan(path: Path, outliers: float | None, columns: str | None = None) -> Scan:
+def read_scan(path: Path, outliers: float | None, columns: str | None = None, keep_strays: bool = False) -> Scan:
     """A cloud file, cleaned and moved to the unit frame."""
-    return scan_of(clouds.read_cloud(path, columns), outliers, str(path))
+    return scan_of(clouds.read_cloud(path, columns), outliers, str(path), keep_strays)
 
 
-def scan_of(cloud: clouds.Cloud, outliers: float | None, name: str) -> Scan:
-    """Drop the points that are more than `outliers` times as lonely as usual, and move the rest to the unit frame."""
-    points = cloud.points
+def scan_of(cloud: clouds.Cloud, outliers: float | None, name: str, keep_strays: bool = False) -> Scan:
+    """Drop stray points, and move the rest to the unit frame.
+
+    With `outliers`, a stray is any point that is that many times as lonely as is usual in the whole cloud.
+    """
+    kept = np.ones(len(cloud.points), bool)
     dropped = {"not finite": cloud.not_finite, "duplicates": cloud.duplicates}
-    remarks = list(cloud.remarks)
-    if len(points) >= LEAST_POINTS:
-        apart = isolation(points)
-        strays = int(((apart > STRAY) & (apart <= FAR)).sum())
-        if not outliers:
-            points = points[apart <= FAR]
-            dropped["far from all others"] = int((apart > FAR).sum())
+    if len(cloud.points) >= LEAST_POINTS:
         if outliers:
-            points = points[apart <= outliers]
-            dropped["outliers"] = int((apart > outliers).sum())
-        elif strays:
-            remarks.append(f"{strays:,} points lie far from all others and may grow surfaces; --outliers 2 drops them")
+            why = "outliers"
+            kept = isolation(cloud.points) <= outliers
+        elif keep_strays:
+            why = "far from all others"
+            kept = isolation(cloud.points) <= FAR
+        else:
+            why = "stray (--keep-strays keeps them)"
+            kept = ~strays(cloud.points)
+        dropped[why] = int((~kept).sum())
+    points = cloud.points[kept]
     if len(points) < LEAST_POINTS:
         raise InputError(f"{name} has {len(points)} usable points, and a surface needs at least {LEAST_POINTS}")
+    remarks = list(cloud.remarks)
     if any(dropped.values()):
         remarks.insert(0, "dropped " + ", ".join(f"{count:,} {why}" for why, count in dropped.items() if count))
 
     frame = Frame() if cloud.prepared else Frame.around(points)
     points = frame.to_unit(points)
-    if len(np.unique((points * 100).astype(int) @ (1, 2**8, 2**16))) < LEAST_POINTS // 5:
+    if spacing(points) < LEAST_SPACING:
         raise InputError(f"{name} is a few specks far apart, as when coordinates in two frames are mixed: split it")
     outside = int((np.abs(points) > 0.501).any(1).sum())
     if outside:
         remarks.append(f"{outside:,} points lie outside the unit box, where a prepared cloud should be")
-    return Scan(points, frame, tuple(remarks))
+
+    colours = None if cloud.colours is None else cloud.colours[kept]
+    sensors = None if cloud.sensors is None else frame.to_unit(cloud.sensors)
+    if sensors is not None and np.abs(sensors).max() > FARTHEST_SENSOR:
+        sensors = None
+    return Scan(points, frame, tuple(remarks), colours, sensors, _up(points, sensors, cloud.z_is_up))
+
+
+def _up(points: np.ndarray, sensors: np.ndarray | None, z_is_up: bool) -> tuple[float, float, float]:
+    """Surveys and rooms have z up, and are flat. Objects have y up, and so has a camera unless it looks along +z."""
+    if z_is_up:
+        return (0, 0, 1)
+    if sensors is not None:
+        x, y, z = (points - sensors[0]).T
+        for side in (1, -1):
+            if (np.hypot(x, y) < 2 * side * z).all():  # within a camera's field of view
+                return (0, -side, 0)
+    extents = np.diff(np.percentile(points, [1, 99], axis=0), axis=0)[0]
+    return (0, 0, 1) if extents[2] == extents.min() < 0.5 * extents.max() else (0, 1, 0)

@@ -6,10 +6,16 @@ import numpy as np
 import torch
 from scipy.spatial import KDTree
 
-from models.gifs.lattice import SIDE, STRIDES
+from models.gifs.lattice import MOST_RESOLUTION, SIDE, STRIDES
 
 # Among random points on a surface, the disc out to the 16th neighbour has this median area, in areas per point.
 MEDIAN_DISC = 15.67
+MERGED_CELL = 0.6  # in cubes
+POINTS_A_CUBE = 2.5  # on average, among the cubes that hold any
+STRAY = 2.5  # times as far to its neighbours as they have to theirs
+STRAY_REACH = 4  # the neighbour that this is measured to
+STRAY_NEIGHBOURS = 12
+STRAY_ROUNDS = 6
 
 
 def isolation(points: np.ndarray) -> np.ndarray:
@@ -32,16 +38,122 @@ def suited_resolution(points: np.ndarray) -> int:
 
 def unsupported(places: np.ndarray, points: np.ndarray) -> np.ndarray:
     """Whether each place is further from the cloud than its points are from each other, there and on the whole."""
+    return remoteness(places, points) > 1
+
+
+def remoteness(places: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """Each place's distance from the cloud, in spacings: the local one, or the whole cloud's if that is larger."""
+    return _nearest_in_spacings(places, points, exact_from=1)[1]
+
+
+def drawn_in(places: np.ndarray, points: np.ndarray, reach: float) -> np.ndarray:
+    """Each place moved towards its nearest point, until its `remoteness` is at most `reach`."""
+    nearest, ratios = _nearest_in_spacings(places, points, exact_from=reach)
+    excess = 1 - reach / np.maximum(ratios, reach)
+    return places + excess[:, None] * (points[nearest] - places)
+
+
+def _nearest_in_spacings(places: np.ndarray, points: np.ndarray, exact_from: float) -> tuple[np.ndarray, np.ndarray]:
+    """Each place's nearest point, and how far that is. Below `exact_from`, the local spacing is not looked up."""
     tree = KDTree(points, balanced_tree=False)
-    gaps, nearest = tree.query(places, workers=torch.get_num_threads())
-    far = gaps > spacing(points)
+    workers = torch.get_num_threads()
+    gaps, nearest = tree.query(places, workers=workers)
+    ratios = gaps / spacing(points)
+    far = ratios > exact_from
     # At a rim the neighbours fill only half a disc, so this is the spacing there too.
-    far[far] = gaps[far] > tree.query(points[nearest[far]], [17])[0][:, 0] * math.sqrt(math.pi / MEDIAN_DISC / 2)
-    return far
+    local = tree.query(points[nearest[far]], [17], workers=workers)[0][:, 0] * math.sqrt(math.pi / MEDIAN_DISC / 2)
+    ratios[far] = np.minimum(ratios[far], gaps[far] / local)
+    return nearest, ratios
 
 
 def thinned(points: np.ndarray, cell: float) -> np.ndarray:
     """The mean of the points in each cell of a grid, which also averages out noise."""
-    numbers = ((points - points.min(0)) / cell).astype(np.int64) @ STRIDES
-    _, cells = np.unique(numbers, return_inverse=True)
+    _, cells = np.unique(cells_of(points, cell), return_inverse=True)
     return np.stack([np.bincount(cells, axis) for axis in points.T], axis=1) / np.bincount(cells)[:, None]
+
+
+def merged(points: np.ndarray, cube: float) -> np.ndarray:
+    """(M, 4): the cloud as the scan network reads it. Close points become their mean, and then their number."""
+    _, cells, counts = np.unique(cells_of(points, MERGED_CELL * cube), return_inverse=True, return_counts=True)
+    return np.stack([*(np.bincount(cells, axis) / counts for axis in points.T), counts], axis=1)
+
+
+def cells_of(points: np.ndarray, cell: float) -> np.ndarray:
+    """(N,): the number of each point's cell, in a grid that starts at the cloud's lowest corner."""
+    return ((points - points.min(0)) / cell).astype(np.int64) @ STRIDES
+
+
+def roughness(tree: KDTree) -> np.ndarray:
+    """(N,): how thick the flatter patches are, among the 2,000 points round each. It is 0 on a clean surface."""
+    workers = torch.get_num_threads()
+    in_order = tree.data[tree.indices]  # every nth of these is an even sample
+    probes = in_order[::20]
+    patches = tree.data[tree.query(probes, range(1, min(10, tree.n) + 1), workers=workers)[1]]  # (N / 20, 10, 3)
+    variances = _principal_variances(patches)
+    thickness = np.sqrt(variances[:, 0] / (variances.sum(1) + 1e-300))
+
+    regions = in_order[::200]
+    in_region = KDTree(probes).query(regions, range(1, min(100, len(probes)) + 1), workers=workers)[1]
+    return np.percentile(thickness[in_region], 20, axis=1)[KDTree(regions).query(tree.data, workers=workers)[1]]
+
+
+def strays(points: np.ndarray) -> np.ndarray:
+    """Whether each point is much lonelier than its own neighbours are. A scan's far parts are sparse, but all alike."""
+    tree = KDTree(points, balanced_tree=False)
+    workers = torch.get_num_threads()
+    reach = np.empty(len(points))
+    neighbours = np.empty((len(points), STRAY_NEIGHBOURS), np.int32)
+    for part in np.array_split(tree.indices, len(points) // 2**18 + 1):  # in the tree's order: it is faster
+        lengths, nearest = tree.query(points[part], STRAY_NEIGHBOURS + 1, workers=workers)
+        reach[part] = lengths[:, STRAY_REACH]
+        neighbours[part] = nearest[:, 1:]
+
+    # Beside a dense patch every point is lonelier than its neighbours, so it must be lonely for this cloud as well.
+    lonely = np.flatnonzero(reach > 2 * np.median(reach))
+    is_denser = reach[lonely, None] > STRAY * reach[neighbours[lonely]]  # (lonely, STRAY_NEIGHBOURS)
+    is_stray = np.zeros(len(points), bool)
+    for _ in range(STRAY_ROUNDS):  # far from any surface, a stray's neighbours are other strays
+        is_stray[lonely] = (is_denser | is_stray[neighbours[lonely]]).mean(1) >= 0.5
+    return is_stray
+
+
+def suited_cube(points: np.ndarray) -> float:
+    """The side of a cube for this cloud, in the unit frame.
+
+    A large cloud gets about a triangle for each point. A small one can afford more: see `suited_resolution`.
+    """
+    cube = 2 * spacing(points)
+    for _ in range(4):  # the number of cubes on a surface falls with the square of their side
+        cube = max(cube, SIDE / MOST_RESOLUTION)
+        cube *= math.sqrt(len(np.unique(cells_of(points, cube))) * POINTS_A_CUBE / len(points))
+    cube = max(cube, 1.5 * noise(points), SIDE / MOST_RESOLUTION)  # smaller cubes would find surfaces in the noise
+    return min(cube, SIDE / suited_resolution(points))
+
+
+def noise(points: np.ndarray) -> float:
+    """The thickness of the flatter patches, at the smallest size of patch at which they are flat. 0 if none is."""
+    tree = KDTree(points, balanced_tree=False)
+    probes = points[:: max(len(points) // 500, 1)]
+    for count in (32, 128, 512, 2048):
+        if count < len(points):
+            deviations = np.sqrt(_principal_variances(points[tree.query(probes, count)[1]]))
+            if np.percentile(deviations[:, 0] / (deviations[:, 1] + 1e-300), 25) < 0.3:
+                return float(np.percentile(deviations[:, 0], 25))
+    return 0.0
+
+
+def _principal_variances(patches: np.ndarray) -> np.ndarray:
+    """(N, K, 3) to (N, 3), in rising order."""
+    spread = patches - patches.mean(1, keepdims=True)
+    return np.linalg.eigvalsh(spread.transpose(0, 2, 1) @ spread / patches.shape[1]).clip(min=0)
+
+
+def colours_at(places: np.ndarray, points: np.ndarray, colours: np.ndarray) -> np.ndarray:
+    """uint8 (P, 3): for each place, the mean colour of its four nearest points. The nearer ones count more."""
+    tree = KDTree(points, balanced_tree=False)
+    parts = []
+    for part in np.array_split(places, len(places) // 2**18 + 1):
+        lengths, nearest = tree.query(part, 4, workers=torch.get_num_threads())
+        weights = 1 / (lengths**2 + 1e-30)
+        parts.append(np.einsum("pk,pkc->pc", weights / weights.sum(1, keepdims=True), colours[nearest]))
+    return np.concatenate(parts).round().astype(np.uint8)

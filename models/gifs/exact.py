@@ -39,6 +39,10 @@ class Exact:
         squares = self._tree.squared_distance(self.vertices, self.triangles, np.ascontiguousarray(points, np.float64))
         return np.sqrt(squares[0]).ravel()
 
+    def closest(self, points: np.ndarray) -> np.ndarray:
+        """(N, 3): the nearest place on the mesh to each point."""
+        return self._tree.squared_distance(self.vertices, self.triangles, np.ascontiguousarray(points, np.float64))[2]
+
     def first_hits(self, starts: np.ndarray, directions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The triangle that each ray meets first, or -1, and how far away. libigl needs directions of length 1."""
         if self._scene is not None:

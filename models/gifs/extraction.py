@@ -5,11 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+import torch
+from scipy.spatial import KDTree
 
-from models.gifs.clouds import unsupported
+from models.gifs.clouds import remoteness
 from models.gifs.cubes import CORNERS, EDGES, PAIRS, TRIANGLES
 from models.gifs.labelling import agreed_labellings, own_labellings
-from models.gifs.lattice import CORNER_STEPS, STRIDES, Lattice, indices
+from models.gifs.lattice import CORNER_STEPS, STRIDES, Lattice
+from models.gifs.polish import polished
 from models.gifs.topology import cleaned, oriented, trimmed, with_smooth_rims
 from models.surface import EMPTY, Mesh, unit
 
@@ -19,6 +22,7 @@ Flags = Callable[[np.ndarray, np.ndarray], np.ndarray]
 Field = Callable[[np.ndarray], tuple[np.ndarray, Flags]]
 
 CLAMP = 0.1  # the paper's network learns no distance above this
+VOID = 2.5  # spacings. Chance leaves no place this far from all points, so the surface has a hole there.
 CHUNK = 2**15  # cubes or points that a field is asked about at a time, which bounds the memory for their features
 # The 28 pairs of a cube point in 13 directions, so a node and a direction name any pair of the lattice.
 DIRECTIONS, PAIR_DIRECTIONS = np.unique(CORNERS[PAIRS[:, 1]] - CORNERS[PAIRS[:, 0]], axis=0, return_inverse=True)
@@ -28,11 +32,13 @@ DIRECTIONS, PAIR_DIRECTIONS = np.unique(CORNERS[PAIRS[:, 1]] - CORNERS[PAIRS[:, 
 class Extraction:
     """The settings of `extract`."""
 
-    resolution: int = 120  # cubes along a side
+    resolution: float = 120  # cubes along a side
     reach: float = 1.5  # tau: a coarse cube is split if its centre is within this many sides. Exactly, 0.87 would do.
     agreement: bool = True  # whether neighbouring cubes agree on their common face
     clean: bool = True
     refine: int = 0  # steps
+    polish: bool = False  # whether cleaning also draws in rims and irons out ripples
+    max_gap: float | None = None  # no surface is kept that is further than this from the cloud
 
 
 def extract(field: Field, how: Extraction, cloud: np.ndarray | None = None) -> Mesh:
@@ -44,13 +50,42 @@ def extract(field: Field, how: Extraction, cloud: np.ndarray | None = None) -> M
     parts = [read_cubes(field, lattice, part) for part in _chunks(cubes)]
     cubes, distances, flags = map(np.concatenate, zip(*parts, strict=True))
     labellings = agreed_labellings(cubes, flags) if how.agreement else own_labellings(flags)
-    mesh = triangulate(lattice, cubes, distances, labellings)
+    return finished(triangulate(lattice, cubes, distances, labellings), field, how, cloud)
+
+
+def finished(mesh: Mesh, field: Field, how: Extraction, cloud: np.ndarray | None) -> Mesh:
+    """The cubes' triangles after cleaning, orienting and refinement."""
     if how.clean:
         mesh = cleaned(mesh)
         if cloud is not None and len(mesh.triangles):
-            mesh = cleaned(trimmed(mesh, unsupported(mesh.vertices[mesh.triangles].mean(1), cloud)))
+            gaps = remoteness(mesh.vertices[mesh.triangles].mean(1), cloud)
+            mesh = cleaned(trimmed(mesh, gaps > 1, void=gaps > VOID))
         mesh = with_smooth_rims(mesh)
-    return refined(oriented(mesh), field, how.refine, lattice.step)
+    mesh = oriented(mesh)
+    if how.clean and how.polish and cloud is not None and len(mesh.triangles):
+        mesh = polished(mesh, cloud, Lattice(how.resolution).step)
+    mesh = refined(mesh, field, how.refine, Lattice(how.resolution).step)
+    return mesh if how.max_gap is None or cloud is None else within(mesh, cloud, how.max_gap)
+
+
+def within(mesh: Mesh, cloud: np.ndarray, gap: float) -> Mesh:
+    """The part of a mesh that is within `gap` of the cloud, as far as corners, centres and edges' middles show."""
+    tree = KDTree(cloud, balanced_tree=False)
+
+    def nearest_to(places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return tree.query(places, workers=torch.get_num_threads())
+
+    vertices, triangles = mesh.keeping(nearest_to(mesh.vertices[mesh.triangles].mean(1))[0] <= gap)
+
+    # A corner that sticks out is drawn in, which saves most triangles at a rim.
+    gaps, nearest = nearest_to(vertices)
+    excess = 1 - gap / np.maximum(gaps, gap)
+    vertices = vertices + excess[:, None] * (cloud[nearest] - vertices)
+
+    is_near = np.ones(len(triangles), bool)
+    for edge in ([0, 1], [1, 2], [2, 0]):
+        is_near &= nearest_to(vertices[triangles[:, edge]].mean(1))[0] <= gap
+    return Mesh(vertices, triangles).keeping(is_near)
 
 
 def _chunks(rows: np.ndarray) -> list[np.ndarray]:
@@ -64,14 +99,14 @@ def _distances(field: Field, points: np.ndarray) -> np.ndarray:
 def cubes_near_surface(field: Field, lattice: Lattice, reach: float) -> np.ndarray:
     """Coarse to fine, from the largest cubes that a distance below CLAMP can still rule out. Sorted."""
     size = 2 ** max(math.floor(math.log2(1.1 * CLAMP / lattice.step)), 0)
-    starts = np.arange(0, lattice.resolution, size)
+    starts = np.arange(0, math.ceil(lattice.resolution), size)
     cubes = np.stack(np.meshgrid(starts, starts, starts), axis=-1).reshape(-1, 3) @ STRIDES
     while size > 1 and len(cubes):
         side = size * lattice.step
         size //= 2
         near = _distances(field, lattice.positions(cubes) + side / 2) < min(reach * side, 0.99 * CLAMP)
         cubes = (cubes[near, None] + size * CORNER_STEPS).ravel()
-        cubes = cubes[indices(cubes).max(1) < lattice.resolution]
+        cubes = cubes[lattice.holds(cubes)]
     return np.sort(cubes)
 
 

@@ -10,13 +10,14 @@ SIDE = 1.2  # of the domain, which is centred on the unit frame
 SHIFT = (1.4e-4, 1.7e-4, 1.1e-4)  # a wall that lay in a plane of the lattice would come out twice
 STRIDES = np.array([2**40, 2**20, 1])  # neighbours differ by constants, and sorted numbers run through slabs
 CORNER_STEPS = CORNERS @ STRIDES
+MOST_RESOLUTION = 500_000  # an index has 20 bits, and points are merged on a finer grid
 
 
 @dataclass(frozen=True)
 class Lattice:
     """A regular grid of cubes over the domain."""
 
-    resolution: int  # cubes along a side
+    resolution: float  # cubes along a side
 
     @property
     def step(self) -> float:
@@ -26,6 +27,16 @@ class Lattice:
     def positions(self, nodes: np.ndarray) -> np.ndarray:
         """(..., 3) in the unit frame, of nodes given by their numbers."""
         return indices(nodes) * self.step - SIDE / 2 + SHIFT
+
+    def cubes_at(self, points: np.ndarray) -> np.ndarray:
+        """The cube that holds each point (N, 3). Points outside the domain are left out."""
+        places = np.floor((points + SIDE / 2 - SHIFT) / self.step)
+        inside = ((places >= 0) & (places < self.resolution)).all(1)
+        return places[inside].astype(np.int64) @ STRIDES
+
+    def holds(self, cubes: np.ndarray) -> np.ndarray:
+        """Whether each cube is in the domain. An index below 0 wraps round to a large one."""
+        return np.asarray((indices(cubes) < self.resolution).all(-1))
 
 
 def indices(nodes: np.ndarray) -> np.ndarray:

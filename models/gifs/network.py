@@ -1,7 +1,8 @@
-"""What the two networks share: a feature for each point, a distance from one feature, and a flag from two."""
+"""What the networks share: a feature for each point, a distance from one feature, and a flag from two."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from itertools import combinations
 from typing import Any, NamedTuple
 
@@ -10,6 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from models.gifs.extraction import Field, Flags
+
+Autocast = Callable[[], AbstractContextManager[Any]]
 
 
 class Prediction(NamedTuple):
@@ -39,7 +42,7 @@ class PairNet(nn.Module):
         raise NotImplementedError
 
     def distance(self, features: Tensor) -> Tensor:
-        """(..., F) to (...), float32."""
+        """(..., F) to (...), float32. It may have a sign, which the extractor ignores."""
         raise NotImplementedError
 
     def flag(self, one: Tensor, other: Tensor, offset: Tensor) -> Tensor:
@@ -63,31 +66,51 @@ class PairNet(nn.Module):
             return list(values.split(1, dim=2))
         return [values.index_select(2, end) for end in self.pairs]
 
-    @torch.no_grad()
-    def field(self, cloud: np.ndarray, autocast: Callable[[], AbstractContextManager[Any]] = nullcontext) -> Field:
+    def field(self, cloud: np.ndarray, autocast: Autocast = nullcontext) -> Field:
         """The network's view of the surface that this cloud came from, for the extractor."""
-        device = self.pairs.device
-        size = self.at_a_time if device.type == "cpu" else 2**16  # a CPU is fastest within its cache
-        with autocast():
-            features_of = self.features_near(cloud)
+        reader = CloudReader(self, cloud, autocast)
 
-        @torch.no_grad()
         def at(points: np.ndarray) -> tuple[np.ndarray, Flags]:
-            with autocast():
-                starts = range(0, len(points), size)
-                features = torch.cat([features_of(points[start : start + size]) for start in starts])
-                distances = torch.cat([self.distance(part) for part in features.split(size)])
-            places = torch.from_numpy(points).float().to(device)
-
-            @torch.no_grad()
-            def flags(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-                answers = []
-                for i, j in torch.from_numpy(np.stack([first, second])).to(device).split(size, dim=1):
-                    offset = places.index_select(0, j) - places.index_select(0, i)
-                    with autocast():
-                        answers.append(self.flag(features.index_select(0, i), features.index_select(0, j), offset))
-                return self.chance(torch.cat(answers)).cpu().numpy()
-
-            return distances.cpu().numpy(), flags
+            features = reader.features(points)
+            return reader.distances(features), partial(reader.flags, features, points)
 
         return at
+
+
+class CloudReader:
+    """Asks a network about one cloud, in batches that suit its device. It is a `Reader` (tiles.py)."""
+
+    @torch.no_grad()
+    def __init__(self, net: PairNet, cloud: np.ndarray, autocast: Autocast = nullcontext) -> None:
+        self.net = net
+        self.autocast = autocast
+        self.device = net.pairs.device
+        self.size = net.at_a_time if self.device.type == "cpu" else 2**16  # a CPU is fastest within its cache
+        with autocast():
+            self.features_of = net.features_near(cloud)
+
+    @torch.no_grad()
+    def features(self, points: np.ndarray) -> Tensor:
+        """(P, 3) to (P, F)."""
+        with self.autocast():
+            starts = range(0, len(points), self.size)
+            return torch.cat([self.features_of(points[start : start + self.size]) for start in starts])
+
+    @torch.no_grad()
+    def distances(self, features: Tensor) -> np.ndarray:
+        """(P,): to the surface."""
+        with self.autocast():
+            return torch.cat([self.net.distance(part).abs() for part in features.split(self.size)]).cpu().numpy()
+
+    @torch.no_grad()
+    def flags(self, features: Tensor, points: np.ndarray, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        """The chance that the surface lies between each two points, which are given by their indices."""
+        # In float64, since the nodes of a large scene differ only in their last digits.
+        offsets = torch.from_numpy(points[second] - points[first]).float().to(self.device)
+        ends = torch.from_numpy(np.stack([first, second])).to(self.device)
+        size = max(self.size, 4096)  # a pair is less work than a point
+        answers = []
+        for (i, j), offset in zip(ends.split(size, dim=1), offsets.split(size), strict=True):
+            with self.autocast():
+                answers.append(self.net.flag(features.index_select(0, i), features.index_select(0, j), offset))
+        return self.net.chance(torch.cat(answers)).cpu().numpy()

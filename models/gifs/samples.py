@@ -7,12 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from models.gifs import surroundings
+from models.gifs.clouds import merged
 from models.gifs.cubes import CORNERS, PAIRS
 from models.gifs.exact import Exact
 from models.gifs.neighbourhoods import WIDTHS, Neighbourhoods
+from models.gifs.surroundings import Surrounding, Surroundings
 from models.surface import Mesh
 
 CUBE_WIDTHS = (8 * sum(WIDTHS), 8 * 3, 8, len(PAIRS))  # neighbourhoods, corners, distances, labels
+SCAN_CUBE_WIDTHS = (8 * sum(surroundings.WIDTHS), *CUBE_WIDTHS[1:])
 
 
 class Pairs(NamedTuple):
@@ -89,7 +93,37 @@ def labelled_cubes(mesh: Mesh, count: int, rng: np.random.Generator) -> np.ndarr
     return np.concatenate([part.reshape(count, -1) for part in parts], axis=1).astype(np.float16)
 
 
+def labelled_scan_cubes(
+    points: np.ndarray, seen: Mesh, cube: float, count: int, rng: np.random.Generator
+) -> np.ndarray:
+    """Like `labelled_cubes`, for the scan network: cubes of this side, near the `points` that show the mesh `seen`.
+
+    The distances have the sign of `ScanNet`'s heights.
+    """
+    cloud = merged(points, cube)
+    around = Surroundings(np.ascontiguousarray(cloud[:, :3]), cloud[:, 3])
+
+    # The extractor starts with the cubes that hold points, and follows the surface a few cubes further.
+    on_surface = seen.sample(2 * count, rng)[0]
+    on_surface = on_surface[around.tree.query(on_surface)[0] < 4 * cube][: round(0.7 * count)]
+    at_points = cloud[rng.integers(len(cloud), size=count - len(on_surface)), :3]
+    centres = np.concatenate([on_surface, at_points]) + 0.45 * cube * rng.standard_normal((count, 3))
+    offsets = np.tile((CORNERS - 0.5) * cube, (count, 1, 1))  # (count, 8, 3)
+    corners = centres[:, None] + offsets
+
+    exact = Exact(seen)
+    labels = exact.crosses(corners[:, PAIRS[:, 0]].reshape(-1, 3), corners[:, PAIRS[:, 1]].reshape(-1, 3))
+    queries = corners.reshape(-1, 3)
+    context = around(queries)
+    to_surface = exact.closest(queries) - queries
+    z_axes = Surrounding.of(context).axes[:, 0].numpy()
+    heights = np.copysign(np.linalg.norm(to_surface, axis=1), (to_surface * z_axes).sum(1))
+    parts = context.numpy(), offsets, heights, labels
+    return np.concatenate([part.reshape(count, -1) for part in parts], axis=1).astype(np.float16)
+
+
 def unpack_cubes(rows: Tensor) -> tuple[Tensor, ...]:
     """(B, G, *) to neighbourhoods (B, G, 8, *), corners (B, G, 8, 3), distances (B, G, 8) and labels (B, G, 28)."""
-    context, corners, distances, labels = rows.to(torch.float32).split(CUBE_WIDTHS, dim=-1)
+    widths = (rows.shape[-1] - sum(CUBE_WIDTHS[1:]), *CUBE_WIDTHS[1:])  # each network has a context of its own
+    context, corners, distances, labels = rows.to(torch.float32).split(widths, dim=-1)
     return context.unflatten(-1, (8, -1)), corners.unflatten(-1, (8, 3)), distances, labels

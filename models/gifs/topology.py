@@ -3,7 +3,8 @@
 from typing import Any
 
 import numpy as np
-from scipy.sparse import coo_array, csgraph
+from scipy.sparse import coo_array, csgraph, diags_array
+from scipy.spatial import KDTree
 
 from models.surface import Mesh, unit
 
@@ -90,15 +91,16 @@ def cleaned(mesh: Mesh) -> Mesh:
     return Mesh(np.concatenate([mesh.vertices, centres]), np.concatenate([mesh.triangles, fans]))
 
 
-def trimmed(mesh: Mesh, loose: np.ndarray) -> Mesh:
-    """Without the `loose` triangles that join a rim through other loose ones. So it opens no new hole."""
+def trimmed(mesh: Mesh, loose: np.ndarray, void: np.ndarray | None = None) -> Mesh:
+    """Without the `loose` triangles that join a rim, or a `void` triangle, through other loose ones."""
     edges = Edges(mesh)
     one = edges.triangles[edges.shared]
     other = edges.triangles[edges.shared + 1]
     both_loose = loose[one] & loose[other]
     patches = _components(len(loose), one[both_loose], other[both_loose])
     reaches_rim = np.isin(patches, patches[edges.triangles[edges.rims]])
-    return mesh.keeping(~(loose & reaches_rim))
+    reaches_void = False if void is None else np.isin(patches, patches[void])
+    return mesh.keeping(~(loose & (reaches_rim | reaches_void)))
 
 
 def with_smooth_rims(mesh: Mesh) -> Mesh:
@@ -112,6 +114,15 @@ def with_smooth_rims(mesh: Mesh) -> Mesh:
     for _ in range(RIM_ROUNDS):
         vertices = np.where(on_a_path, vertices / 2 + rim @ vertices / 4, vertices)
     return Mesh(vertices, mesh.triangles)
+
+
+def neighbour_mean(mesh: Mesh) -> Any:
+    """A sparse (V, V) matrix that takes the mean of a value over each vertex's triangles."""
+    starts = mesh.triangles.ravel()
+    ends = mesh.triangles[:, [1, 2, 0]].ravel()
+    graph = _graph(len(mesh.vertices), starts, ends, np.ones(len(starts), np.float32))
+    graph = graph + graph.T
+    return diags_array(1 / graph.sum(1)) @ graph
 
 
 def oriented(mesh: Mesh) -> Mesh:
@@ -151,4 +162,20 @@ def oriented(mesh: Mesh) -> Mesh:
     middles = np.stack([np.bincount(piece, axis) for axis in centres.T], axis=1) / np.bincount(piece)[:, None]
     volumes = np.bincount(piece, signs * np.einsum("tx,tx->t", vectors, centres - middles[piece]))
     turn = (signs < 0) != (volumes[piece] < 0)
+    return Mesh(mesh.vertices, np.where(turn[:, None], mesh.triangles[:, ::-1], mesh.triangles))
+
+
+def facing(mesh: Mesh, sensors: np.ndarray) -> Mesh:
+    """An oriented mesh, with each open piece turned towards the nearest of the `sensors` (S, 3)."""
+    if not len(mesh.triangles):
+        return mesh
+    piece = pieces(mesh)
+    places = mesh.vertices[mesh.triangles[:, 0]]
+    towards = unit(sensors[KDTree(sensors).query(places)[1]] - places)
+    seen = np.einsum("tx,tx->t", mesh.area_vectors(), towards)
+
+    edges = Edges(mesh)
+    sizes = np.bincount(piece)
+    is_open = np.bincount(piece[edges.triangles[edges.rims]], minlength=len(sizes)) > np.sqrt(sizes)
+    turn = (is_open & (np.bincount(piece, seen) < 0))[piece]
     return Mesh(mesh.vertices, np.where(turn[:, None], mesh.triangles[:, ::-1], mesh.triangles))

@@ -2,7 +2,7 @@
 
 from pipelines import gifs
 
-model = gifs.load("runs/demo/gifs")
+model = gifs.load()  # the shipped model; or give a run folder
 vertices, triangles = model.reconstruct(points)  # from (N, 3) points, in their own frame
 """
 
@@ -13,17 +13,22 @@ import torch
 from common.world import World
 from pipelines.gifs.apply import Pipeline
 from pipelines.gifs.checkpoint import GIFS, Parts, load_model
-from pipelines.gifs.options import ModelOptions
+from pipelines.gifs.options import SHIPPED, ModelOptions
 from pipelines.loading import made_by
 
-__all__ = ["Parts", "Pipeline", "load"]
+__all__ = ["SHIPPED", "Parts", "Pipeline", "load"]
 
 
 def load(
-    checkpoint: str | Path, device: str | torch.device = "cpu", *, parts: Parts | None = None, input_res: int = 256
+    checkpoint: str | Path = SHIPPED,
+    device: str | torch.device = "cpu",
+    *,
+    parts: Parts | None = None,
+    input_res: int = 256,
 ) -> Pipeline:
-    """Load a run folder, a checkpoint, or a .tar of the original code, which does not record its `input_res`.
+    """Load the shipped model, a run folder, a checkpoint, an export, or a .tar of the original code.
 
+    A .tar does not record its `input_res`.
     For a checkpoint of your own copy of the script, pass that copy's `PARTS`.
     """
     cfg = ModelOptions(input_res=input_res)

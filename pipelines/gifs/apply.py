@@ -15,18 +15,24 @@ from common.world import World
 from data.clouds import cloud_of
 from data.gifs.batches import TrainingData
 from data.gifs.dataset import SPLITS, DataSpec, split_shapes
-from data.gifs.scans import Scan, scan_of
+from data.gifs.scans import LEAST_POINTS, Scan, scan_of
 from data.gifs.shapes import Shape
 from data.images import write_image
 from data.pictures import grid
-from models.gifs.clouds import spacing, thinned
+from models.gifs.clouds import merged, spacing, suited_cube, thinned
 from models.gifs.extraction import Extraction, extract
-from models.gifs.lattice import Lattice
+from models.gifs.lattice import MOST_RESOLUTION, SIDE, Lattice
+from models.gifs.network import CloudReader
 from models.gifs.scores import score_mesh
+from models.gifs.tiles import MapTiles, extract_near, one_by_one
+from models.gifs.topology import facing
 from models.surface import Mesh
 from pipelines.gifs.checkpoint import Model, Net, encoder_of
-from pipelines.gifs.options import Data, ModelOptions
+from pipelines.gifs.options import Data, ModelOptions, is_local
 from pipelines.gifs.preview import draw_cloud, draw_mesh
+
+LEAST_RESOLUTION = 12
+MOST_GRID_RESOLUTION = 1024
 
 
 class Pipeline:
@@ -42,7 +48,10 @@ class Pipeline:
         points: np.ndarray | Tensor,
         *,
         resolution: int | None = None,
+        cube_size: float | None = None,
+        max_gap: float | None = None,
         outliers: float | None = None,
+        keep_strays: bool = False,
         agreement: bool = True,
         clean: bool = True,
         refine: int = 0,
@@ -50,29 +59,59 @@ class Pipeline:
         """(vertices, triangles) in the frame of the `points` (N, 3): what `generate` makes with these flags."""
         if isinstance(points, Tensor):
             points = points.detach().cpu().double().numpy()
-        scan = scan_of(cloud_of(np.asarray(points)), outliers, "the cloud")
+        scan = scan_of(cloud_of(np.asarray(points)), outliers, "the cloud", keep_strays)
         for remark in scan.remarks:
             warn(remark)
         cfg = replace(self.cfg, resolution=resolution, agreement=agreement, clean=clean, refine=refine)
-        mesh = Pipeline(self.model, cfg, self.world).mesh_in_unit_frame(scan)
+        pipeline = Pipeline(self.model, cfg, self.world)
+        mesh = pipeline.mesh_in_unit_frame(scan, pipeline.extraction(scan, cube_size, max_gap))
         return Mesh(scan.frame.to_file(mesh.vertices), mesh.triangles)
 
-    def mesh_in_unit_frame(self, scan: Scan) -> Mesh:
-        """The mesh of a scan of any density."""
+    def extraction(self, scan: Scan, cube_size: float | None = None, max_gap: float | None = None) -> Extraction:
+        """The extractor's settings for this scan. The two lengths are in the scan's own units."""
+        how = self.cfg.extraction(self.model.net, scan.points)
+        if max_gap is not None:
+            how = replace(how, max_gap=max_gap / scan.frame.scale)
+        if cube_size is not None:
+            how = replace(how, resolution=SIDE * scan.frame.scale / cube_size)
+        elif self.cfg.resolution is None:
+            return how
+
+        # Far smaller cubes than the network knows find no surface, after a long search.
+        finest = float(MOST_GRID_RESOLUTION)
+        if is_local(self.model.net):
+            finest = min(max(finest, 8 * SIDE / suited_cube(scan.points)), MOST_RESOLUTION)
+        if not LEAST_RESOLUTION <= how.resolution <= finest:
+            least, most = (SIDE * scan.frame.scale / resolution for resolution in (finest, LEAST_RESOLUTION))
+            raise InputError(f"this cloud takes a --cube-size from {least:.3g} to {most:.3g}, in its own units")
+        return how
+
+    def mesh_in_unit_frame(self, scan: Scan, how: Extraction | None = None, map_tiles: MapTiles = one_by_one) -> Mesh:
+        """The mesh of a scan of any density. It faces the scanner, if that is known, and else upwards or outwards."""
         net = self.model.net
         cloud = scan.points
         if encoder_of(net) == "grid":  # it knows only the density that it was trained on
             count = self.model.training.get("num_points", self.cfg.num_points)
             cloud = np.random.default_rng(self.cfg.seed).permutation(cloud)[:count]
-        return mesh_of(net, cloud, self.cfg.extraction(net, cloud), self.world)
+        mesh = mesh_of(net, cloud, how or self.extraction(scan), self.world, map_tiles)
+        if scan.sensors is not None:
+            return facing(mesh, scan.sensors)
+        return facing(mesh, np.array([[0, 0, 1000.0]])) if scan.up[2] else mesh
 
 
-def mesh_of(net: Net, cloud: np.ndarray, how: Extraction, world: World) -> Mesh:
+def mesh_of(net: Net, cloud: np.ndarray, how: Extraction, world: World, map_tiles: MapTiles = one_by_one) -> Mesh:
     """A cloud to a mesh, both in the unit frame."""
     step = Lattice(how.resolution).step
-    if encoder_of(net) == "nearest" and spacing(cloud) < 0.55 * step:  # it has not seen cubes that span many points
-        cloud = thinned(cloud, step)
-    return extract(net.field(cloud, world.autocast), how, cloud)
+    if encoder_of(net) == "scan":
+        cloud = merged(cloud, step)
+        how = replace(how, polish=True)
+    elif encoder_of(net) == "nearest" and spacing(cloud) < 0.55 * step:  # it has not seen cubes that span many points
+        coarse = thinned(cloud, step)
+        cloud = coarse if len(coarse) >= LEAST_POINTS else cloud
+
+    if not is_local(net):
+        return extract(net.field(cloud, world.autocast), how, cloud[:, :3])
+    return extract_near(CloudReader(net, cloud, world.autocast), cloud[:, :3], how, map_tiles)
 
 
 def mesh_preview(net: Net, data: TrainingData, cfg: Any, path: Path, world: World) -> dict[str, float]:

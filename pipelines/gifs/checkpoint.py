@@ -9,15 +9,16 @@ from typing import Any
 
 import torch
 
-from common.checkpoint_file import ForeignWeights, open_checkpoint, run_checkpoints, run_of
+from common.checkpoint_file import ForeignWeights, SavedCheckpoint, run_checkpoints, run_of
 from common.config import RunConfig
 from common.errors import InputError
 from common.world import World
 from data.gifs.dataset import DataSpec
 from models.gifs.grid_net import GridArchitecture, GridNet
 from models.gifs.nearest_net import NearestArchitecture, NearestNet
+from models.gifs.scan_net import ScanArchitecture, ScanNet
 from pipelines.gifs import original
-from pipelines.gifs.options import DEMO_RUN, ModelOptions
+from pipelines.gifs.options import DEMO_RUN, SHIPPED, ModelOptions
 from pipelines.loading import (
     ScriptCheck,
     check_kind,
@@ -26,9 +27,11 @@ from pipelines.loading import (
     stored_config,
     trained_network,
 )
+from pipelines.shipped import open_weights
 
-Net = GridNet | NearestNet
-Architecture = GridArchitecture | NearestArchitecture
+Net = GridNet | NearestNet | ScanNet
+Architecture = GridArchitecture | NearestArchitecture | ScanArchitecture
+ARCHITECTURES: dict[str, Any] = {"grid": GridArchitecture, "nearest": NearestArchitecture, "scan": ScanArchitecture}
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,13 @@ class Parts:
     build_network: Callable[[Architecture, Any], Any]  # (architecture, training config) to an untrained `PairNet`
 
 
-GIFS = Parts(RunConfig, lambda arch, _cfg: GridNet(arch) if isinstance(arch, GridArchitecture) else NearestNet(arch))
+def _build_network(arch: Architecture, _cfg: Any) -> Net:
+    if isinstance(arch, GridArchitecture):
+        return GridNet(arch)
+    return ScanNet(arch) if isinstance(arch, ScanArchitecture) else NearestNet(arch)
+
+
+GIFS = Parts(RunConfig, _build_network)
 
 
 @dataclass(frozen=True)
@@ -50,11 +59,12 @@ class Model:
     origin: str  # which weights these are, in words
     run_dir: Path | None  # if it still lies in one
     training: dict[str, Any]  # its config; empty for the original's
+    saved: SavedCheckpoint | None = None  # None for the original's
 
 
 def encoder_of(net: Net) -> str:
     """The network's kind, as --encoder names it."""
-    return "grid" if isinstance(net.arch, GridArchitecture) else "nearest"
+    return next((name for name, kind in ARCHITECTURES.items() if isinstance(net.arch, kind)), "nearest")
 
 
 def model_metadata(net: Net) -> dict[str, Any]:
@@ -72,10 +82,11 @@ def network_settings(net: Net) -> dict[str, Any]:
 
 def open_model(cfg: ModelOptions, world: World, parts: Parts | None = None) -> Model:
     """The model that a command's flags name. With a script's `parts`, it must be one that this script made."""
-    if not (cfg.checkpoint or cfg.run_dir or run_checkpoints(DEMO_RUN)):
-        raise InputError("which model? Give --checkpoint, or first train the demo's: train_gifs.py --config demo")
+    default = DEMO_RUN if run_checkpoints(DEMO_RUN) else Path(SHIPPED)
+    if default == DEMO_RUN and not (cfg.checkpoint or cfg.run_dir):
+        world.print(f"using the demo's model. The shipped one is better on real scans: --checkpoint {SHIPPED}")
     check = made_by_this_script(cfg, world) if parts else None
-    return load_model(cfg.checkpoint or cfg.run_dir or DEMO_RUN, cfg, world.device, parts or GIFS, check)
+    return load_model(cfg.checkpoint or cfg.run_dir or default, cfg, world.device, parts or GIFS, check)
 
 
 def load_model(
@@ -85,11 +96,14 @@ def load_model(
     parts: Parts = GIFS,
     check_script: ScriptCheck | None = None,
 ) -> Model:
-    """`path` is a checkpoint, or a run folder: its best, else its last. The original's take their grid from `data`."""
+    """`path` is a checkpoint, an export, a shipped model's name, or a run folder: its best, else its last.
+
+    The original's checkpoints take their grid from `data`.
+    """
     if original_checkpoints(path) and not run_checkpoints(path):
         path = original_checkpoints(path)[0]
     try:
-        saved = open_checkpoint(path)
+        saved = open_weights(path, "gifs")
     except ForeignWeights as foreign:
         return _from_original(foreign.contents, path, data, device, parts)
     check_kind(saved, "encoder", "train_gifs")
@@ -97,12 +111,13 @@ def load_model(
         check_script(saved.script, saved.origin)
 
     with reading_checkpoint(saved.path):
-        kind = GridArchitecture if saved.metadata["encoder"] == "grid" else NearestArchitecture
-        arch = kind(**saved.metadata["architecture"])
+        sizes = saved.metadata["architecture"]
+        sizes = {name: tuple(size) if isinstance(size, list) else size for name, size in sizes.items()}  # from JSON
+        arch = ARCHITECTURES[saved.metadata["encoder"]](**sizes)
         cfg = stored_config(parts.config, saved.config)
         net = trained_network(lambda: parts.build_network(arch, cfg), saved.state["net"], saved.origin)
     net.arch = arch
-    return Model(net.to(device), saved.origin, run_of(saved.path), saved.config)
+    return Model(net.to(device), saved.origin, run_of(saved.path), saved.config, saved)
 
 
 def original_checkpoints(run_dir: Path) -> list[Path]:

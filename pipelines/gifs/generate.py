@@ -1,24 +1,30 @@
 """The `generate` command: cloud files to mesh files."""
 
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
 from itertools import filterfalse
 from pathlib import Path
+from typing import Any
 
 from common.errors import warn
-from common.journal import journal
+from common.journal import Once, every_time, journal
 from common.outputs import claim
 from common.world import World
 from data.gifs.scans import Scan, list_clouds, read_scan, stem_of
 from data.images import upright_size, write_image
 from data.inputs import find_inputs, readable, unique_stems
 from data.meshes import write_mesh
+from models.gifs.clouds import colours_at
+from models.gifs.lattice import Lattice
+from models.gifs.tiles import JOINING, MapTiles
 from models.gifs.topology import counts
 from models.surface import Mesh
 from pipelines.gifs.apply import Pipeline, chosen_shapes, each_shape
 from pipelines.gifs.checkpoint import Parts, open_model
-from pipelines.gifs.options import GenerateConfig
-from pipelines.gifs.preview import draw_result
+from pipelines.gifs.options import GenerateConfig, is_local
+from pipelines.gifs.scan_preview import draw_scan
 
 SIGNATURE = "made by train_gifs.py"  # in the first line of our meshes, so that they are never taken for scans
 RELEASED_PREVIEW_SIZE = (3 * 384, 384)
@@ -28,14 +34,16 @@ def write_meshes(cfg: GenerateConfig, world: World, parts: Parts) -> None:
     """Turn point clouds into oriented meshes, each in its cloud's own frame and with a preview."""
     model = open_model(cfg, world, parts)
     pipeline = Pipeline(model, cfg, world)
-    read = partial(read_scan, outliers=cfg.outliers, columns=cfg.columns)
+    read = partial(read_scan, outliers=cfg.outliers, columns=cfg.columns, keep_strays=cfg.keep_strays)
     if cfg.clouds:
         files = find_inputs(
             cfg.clouds, lambda folder: list(filterfalse(is_our_mesh, list_clouds(folder))), "point clouds"
         )
         stem_of_file = dict(zip(files, unique_stems(stem_of(file) for file in files), strict=True))
         if len(files) > 1 or cfg.dry_run:
-            checked = readable(files, lambda file: len(read(file).points), world, cfg.skip_unreadable)
+            checked = readable(
+                files, lambda file: pipeline.extraction(read(file), cfg.cube_size), world, cfg.skip_unreadable
+            )
             files = [file for file, _ in checked]
         stems = [stem_of_file[file] for file in files]
         inputs: list[Path | str] = [*files]
@@ -52,23 +60,54 @@ def write_meshes(cfg: GenerateConfig, world: World, parts: Parts) -> None:
     if cfg.dry_run:
         return
 
-    def convert_cloud(index: int) -> None:
+    weights = model.net.state_dict()
+
+    def convert_cloud(index: int, team: World, map_tiles: MapTiles) -> None:
+        """`team` is the ranks that work on it."""
         if cfg.clouds:
             scan = read(files[index])
         else:
             shape = shapes[index]
             scan = Scan(shape.cloud(data.num_points), shape.frame())
-        for remark in scan.remarks:
+        if cfg.up:
+            scan = replace(scan, up=(0, 1, 0) if cfg.up == "y" else (0, 0, 1))
+        for remark in scan.remarks if team.is_main else ():
             warn(f"{files[index]}: {remark}")
 
-        mesh = pipeline.mesh_in_unit_frame(scan)
-        description = write_result(paths[index], scan, mesh)
-        print(f"{paths[index]}: {description}", flush=True)
-        if not len(mesh.triangles):
-            warn(f"{paths[index]} is empty: the model found no surface. Is it trained, and on clouds like this one?")
+        how = pipeline.extraction(scan, cfg.cube_size, cfg.max_gap)
+        cube_size = Lattice(how.resolution).step * scan.frame.scale
+        team.print(f"{inputs[index]}: {len(scan.points):,} points, --cube-size {cube_size:.3g}")
+        mesh = pipeline.mesh_in_unit_frame(scan, how, map_tiles)
+        if team.is_main:
+            print(f"{paths[index]}: {write_result(paths[index], scan, mesh)}", flush=True)
+            if not len(mesh.triangles):
+                warn(f"{paths[index]} is empty: the model found no surface. Is it trained, and on clouds like this?")
 
-    with journal(output, cfg, world, model.net.state_dict(), inputs) as once:
-        each_shape(once(convert_cloud), len(paths), world)
+    if len(paths) > world.size or not is_local(model.net):
+        # Each rank takes whole clouds, and a stopped command goes on with the next cloud.
+        alone = partial(convert_cloud, team=World(), map_tiles=partial(_map_tiles, world=World(), once=every_time))
+        with journal(output, cfg, world, weights, inputs) as once:
+            each_shape(once(alone), len(paths), world)
+        return
+
+    # The ranks share each cloud's tiles, and a stopped command goes on with the next tile.
+    with ExitStack() as journals:
+
+        def shared_tiles(work: Callable[[int], Any], count: int, label: str, source: Path | str) -> list[Any]:
+            once = journals.enter_context(journal(output, cfg, world, weights, source, label))
+            results = _map_tiles(work, count, label, world, once if count > 1 else every_time)
+            return results if world.is_main or label != JOINING else []
+
+        for index, source in enumerate(inputs):
+            convert_cloud(index, world, partial(shared_tiles, source=source))
+            world.from_main(lambda: None)  # the others wait here, with no time limit, while rank 0 writes
+
+
+def _map_tiles(work: Callable[[int], Any], count: int, label: str, world: World, once: Once) -> list[Any]:
+    """Neighbouring tiles are about as much work as each other, so the ranks take them in turn."""
+    order = [index for rank in range(world.size) for index in range(rank, count, world.size)]
+    results = dict(zip(order, world.map_items(once(work), order, label if count > 1 else None), strict=True))
+    return [results[index] for index in range(count)]
 
 
 def is_our_mesh(path: Path) -> bool:
@@ -95,6 +134,8 @@ def _is_from_release(path: Path) -> bool:
 def write_result(path: Path, scan: Scan, mesh: Mesh) -> str:
     """Write the mesh in the scan's own frame, and its preview. Returns a description of it."""
     description = ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in counts(mesh).items())
-    write_mesh(path, Mesh(scan.frame.to_file(mesh.vertices), mesh.triangles), note=f"{SIGNATURE}: {description}")
-    write_image(preview_of(path), draw_result(scan.points, mesh))
+    colours = None if scan.colours is None else colours_at(mesh.vertices, scan.points, scan.colours)
+    in_own_frame = Mesh(scan.frame.to_file(mesh.vertices), mesh.triangles)
+    write_mesh(path, in_own_frame, f"{SIGNATURE}: {description}", mesh.vertex_normals(), colours)
+    write_image(preview_of(path), draw_scan(scan, mesh, colours))
     return description

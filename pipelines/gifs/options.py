@@ -1,4 +1,4 @@
-"""The flags that say what the data is, which every command takes, and those of `prepare`, `generate` and `evaluate`."""
+"""The flags that say what the data is, which every command takes, and those of each command but `train`."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,11 +8,19 @@ import numpy as np
 
 from common.config import Options, inputs, option
 from data.gifs.dataset import DataSpec
-from models.gifs.clouds import suited_resolution
+from models.gifs.clouds import suited_cube, suited_resolution
 from models.gifs.extraction import Extraction
-from models.gifs.nearest_net import NearestArchitecture
+from models.gifs.grid_net import GridArchitecture
+from models.gifs.lattice import MOST_RESOLUTION, SIDE
+from models.gifs.network import PairNet
 
 DEMO_RUN = Path("runs/demo/gifs")
+SHIPPED = "scans-v1"
+
+
+def is_local(net: Any) -> bool:
+    """Whether surface is looked for only near points: not with the paper's network, nor with a `field` of your own."""
+    return not isinstance(net.arch, GridArchitecture) and type(net).field is PairNet.field
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,10 +59,16 @@ class PrepareConfig(Data):
 class ModelOptions(Data):
     """Which model to use, and how to extract its meshes."""
 
-    checkpoint: Path | None = option(None, f"a run folder, a checkpoint, or the original's .tar (default: {DEMO_RUN})")
+    checkpoint: Path | None = option(
+        None,
+        f"a run folder, a checkpoint, an export or the original's .tar (default: {DEMO_RUN} if it exists, else the"
+        f" shipped model, {SHIPPED})",
+    )
     run_dir: Path | None = option(None, "a run folder, used if there is no --checkpoint")
     output: Path | None = option(None, "folder to write to (default: in the run's folder)")
-    resolution: int | None = option(None, "cubes along a side (default: 120 to 160, by density)", least=12, most=1024)
+    resolution: int | None = option(
+        None, "cubes along 1.2 times the cloud's longest side (default: by its spacing)", least=12, most=MOST_RESOLUTION
+    )
     agreement: bool = option(True, "make neighbouring cubes agree; --no-agreement labels each alone, as in the paper")
     clean: bool = option(True, "drop tiny pieces, close small holes, and trim and smooth rims")
     refine: int = option(0, "steps that move the mesh towards distance 0", least=0, most=1000)
@@ -65,9 +79,13 @@ class ModelOptions(Data):
 
     def extraction(self, net: Any, cloud: np.ndarray) -> Extraction:
         """The extractor's settings for this network and cloud."""
-        resolution = self.resolution
-        if resolution is None:
-            resolution = suited_resolution(cloud) if isinstance(net.arch, NearestArchitecture) else 120
+        resolution: float
+        if self.resolution is not None:
+            resolution = self.resolution
+        elif is_local(net):
+            resolution = SIDE / suited_cube(cloud)
+        else:
+            resolution = 120 if isinstance(net.arch, GridArchitecture) else suited_resolution(cloud)
         return Extraction(resolution, net.reach, self.agreement, self.clean, self.refine)
 
 
@@ -75,11 +93,21 @@ class ModelOptions(Data):
 class GenerateConfig(ModelOptions):
     """The flags of `generate`."""
 
-    clouds: tuple[Path, ...] = inputs(".ply, .xyz, .csv, .npy or .npz files, or folders (default: the test split)")
+    clouds: tuple[Path, ...] = inputs(
+        ".pcd, .las, .laz, .e57, .ply, .xyz, .csv, .npy or .npz files, or folders (default: the test split)"
+    )
     columns: str | None = option(None, "a table's x, y and z, as names or numbers from 1, such as 2,3,4")
-    format: Literal["obj", "ply"] = option("obj", "file format of the meshes")
+    format: Literal["obj", "ply", "glb"] = option("obj", "file format of the meshes; ply is smaller and faster")
+    cube_size: float | None = option(
+        None, "side of a cube in the scan's units (default: by its spacing)", least=1e-12, unsets="resolution"
+    )
+    max_gap: float | None = option(
+        None, "keep only surface this near to a point, in the scan's units (default: bridge gaps)", least=1e-12
+    )
+    up: Literal["y", "z"] | None = option(None, "the axis that points up in the preview (default: a guess)")
+    keep_strays: bool = option(False, "keep points that are much lonelier than their neighbours")
     outliers: float | None = option(
-        None, "drop points whose neighbours are this many times as far away as usual; try 2", least=1
+        None, "a stricter rule for strays, for even clouds: neighbours this many times as far as usual; try 2", least=1
     )
 
 
@@ -90,3 +118,11 @@ class EvaluateConfig(ModelOptions):
     score_samples: int = option(
         100_000, "points sampled from each surface to score it; more lower the floor", least=100, most=10**7
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportConfig(Options):
+    """The flags of `export`."""
+
+    checkpoint: Path | None = option(None, f"a run folder or a checkpoint (default: {DEMO_RUN})")
+    output: Path | None = option(None, "folder for model.safetensors (default: the run's folder)")

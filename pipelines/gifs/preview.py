@@ -46,5 +46,5 @@ def draw_cloud(points: np.ndarray, turn: float = 35, size: int = 256) -> Tensor:
 
 
 def draw_result(cloud: np.ndarray, mesh: Mesh, size: int = 384) -> Tensor:
-    """The cloud, and the mesh from two sides."""
+    """The cloud, and the mesh from two sides. Copies of the first release's script draw this."""
     return torch.cat([draw_cloud(cloud, 35, size), draw_mesh(mesh, 35, size), draw_mesh(mesh, 215, size)], dim=2)

@@ -59,7 +59,7 @@ GIFS = Script(
     "train_gifs.py",
     scoring="--resolution 24 --score-samples 2000",
     write_data=write_meshes,
-    commands=(("generate --resolution 16", "scan.xyz"),),
+    commands=(("generate --resolution 16", "scan.xyz"), ("export", "")),
     two_validation_items="--n-val 2",
     heavy_operation="addmm",
     kinked=True,
@@ -79,5 +79,6 @@ SCRIPTS = [DDPM, HOLO, COMBINER, LATENT, GIFS, GVS]
 # A script's other networks go through the same loop, so they take only the tests marked each_script.
 OTHER_NETWORKS = [
     replace(GIFS, preset="grid-smoke", heavy_operation="convolution", refuses_unequal_passes=True),
+    replace(GIFS, preset="scans-smoke"),
     replace(GVS, preset="spade-smoke"),
 ]

@@ -44,7 +44,7 @@ def test_a_survey_scan_comes_back_oriented_in_its_own_frame(jobs, generate, kind
     rows = np.vstack([SCALE * CLOUD + OFFSET, SCALE * CLOUD[:5] + OFFSET, np.full((2, 3), np.nan), np.zeros(3)])
     np.savetxt(jobs.folder / "my scan.csv", rows, "%.4f", ",", "\r\n", header="x,y,z", comments="")
     output = generate("my scan.csv", "--format", kind, "--refine", 2 * (kind == "ply")).succeeds().output
-    assert "dropped 2 not finite, 5 duplicates, 1 far" in output and "0 non manifold edges" in output
+    assert "dropped 2 not finite, 5 duplicates, 1 stray" in output and "0 non manifold edges" in output
     theirs = trimesh.load_mesh(jobs.folder / f"out/my scan.{kind}", process=False)
     mesh = Mesh((theirs.vertices - OFFSET) / SCALE, theirs.faces)
     assert Exact(lopsided()).distances(mesh.vertices).mean() < 0.002 and Exact(mesh).distances(CLOUD).mean() < 0.002
@@ -52,10 +52,11 @@ def test_a_survey_scan_comes_back_oriented_in_its_own_frame(jobs, generate, kind
     assert (jobs.folder / "out/my scan_preview.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_outliers_are_pointed_out_and_can_be_dropped(jobs, generate):
+@pytest.mark.parametrize(("flags", "words"), [((), "dropped 6 stray"), (("--outliers", 2), "outliers")])
+def test_stray_points_are_dropped_and_counted(jobs, generate, flags, words):
     np.save(jobs.folder / "a.npy", np.vstack([CLOUD, np.random.default_rng(0).uniform(2, 5, (6, 3))]))
-    assert "6 points lie far from all others" in generate("a.npy").succeeds().output
-    assert "outliers" in generate("a.npy", "--outliers", 2).succeeds().output
+    assert "dropped" not in generate("a.npy", "--keep-strays").succeeds().output
+    assert words in generate("a.npy", *flags).succeeds().output
     assert Exact(lopsided()).distances(read_mesh(jobs.folder / "out/a.obj").vertices).max() < 0.03
 
 
@@ -86,7 +87,6 @@ def test_bad_clouds_are_refused_before_any_work(jobs, generate):
     generate("good.npy", "same.npy").fails(2, "same.npy", "1 usable points")
     generate("nowhere.xyz").fails(2, "nowhere.xyz")
     assert not (jobs.folder / "out").exists()
-    jobs.start(SCRIPT, "generate", "good.npy").fails(2, "--checkpoint")
     jobs.start(SCRIPT, "generate", "good.npy", "--checkpoint", ".").fails(2, "holds no checkpoint")
 
 

@@ -578,7 +578,7 @@ def decode(cfg: DecodeConfig, world: World) -> None:
 
 
 def evaluate(cfg: EvaluateConfig, world: World) -> None:
-    """Encode images, decode the files, and score them beside JPEG, WebP, AVIF and a linear model at equal size."""
+    """Encode images, decode the files, and score them beside the usual codecs and a linear model at equal size."""
     write_scores(cfg, world, PARTS)
 
 

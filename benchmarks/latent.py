@@ -2,6 +2,7 @@
 
 import io
 import os
+from bisect import bisect
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -40,7 +41,7 @@ def times(device: torch.device) -> Iterator[Row]:
     image = np.array(picture).transpose(2, 0, 1)
     codes = {}
     at = sweep("AVIF", image)
-    quality = min(range(0, 50, 2), key=lambda quality: abs(at(quality).size - PAYLOAD))
+    quality = bisect(range(100), PAYLOAD, key=lambda quality: at(quality).size)  # the first that is larger
 
     def ours(effort: str) -> None:
         codes[effort] = Encoder(prior, SEARCHES[effort], device).encode(image, PAYLOAD).payload
@@ -53,7 +54,7 @@ def times(device: torch.device) -> Iterator[Row]:
     def row(name: str, our_times: list[float], their_times: list[float], effort: str) -> Row:
         own = f"{duration(our_times)}, {score(decode(prior, SIZE, codes[effort]), image):.2f} dB"
         theirs = f"{duration(their_times)}, {at(quality).psnr:.2f} dB in {at(quality).size:,} bytes, AVIF"
-        return Row(f"Latent codec: {name}", own, theirs, f"{ratio(our_times, their_times):.0f}x the time")
+        return Row(f"Latent codec: {name}", own, theirs, f"{ratio(our_times, their_times):.3g}x the time")
 
     seconds = interleaved({"normal": lambda: ours("normal"), "fast": lambda: ours("fast"), "AVIF": avif}, 2, device)
     for effort in ("normal", "fast"):

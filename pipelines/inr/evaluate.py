@@ -27,7 +27,7 @@ FROM_RECORD = ("source", "size", "bytes", "bpp", "encode_seconds")  # what eval.
 
 
 def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
-    """Encode images, decode the files, and score them beside JPEG, WebP, AVIF and a linear model at equal size."""
+    """Encode images, decode the files, and score them beside the usual codecs and a linear model at equal size."""
     check_script = made_by_this_script(cfg, world)
     file = open_model(cfg, parts, check_script)
     files = {file.model: file}
@@ -59,7 +59,7 @@ def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
 
     def score_picture(index: int) -> tuple[list[dict[str, Any]], dict[str, Any], dict[str, Tensor]]:
         """The picture's entries in eval.json, the other codecs' curves, and its crops for the report."""
-        items, curves, panels = compare([tasks[rate][index] for rate in rates], files, show=index < SHOWN)
+        items, curves, panels = compare([tasks[rate][index] for rate in rates], files, index < SHOWN, cfg.avif_speed)
         for rate, item in zip(rates, items, strict=True):
             record = records[rate, file.model][index]
             item["rate"] = rate
@@ -81,6 +81,7 @@ def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
             "bytes": len(file.to_bytes()),
         },
         "encoder": {"effort": cfg.effort, "a_star": cfg.a_star, "on": str(world)},
+        "avif_speed": cfg.avif_speed,
         **summary([item for by_rate in items for item in by_rate], curves),
     }
     write_json(output / "eval.json", result)

@@ -125,3 +125,4 @@ class EvaluateConfig(EncoderOptions):
     bytes: tuple[int, ...] | None = option(None, "file sizes to score at (default: by the prior's rate)", unsets="bpp")
     bpp: tuple[float, ...] | None = option(None, "bits per pixel to score at, instead of --bytes", unsets="bytes")
     beside: Path | None = option(None, "another prior or run, to score at the same sizes")
+    avif_speed: int = option(3, "AVIF's speed; 6 is five times as fast as 3, and a little worse", least=0, most=10)

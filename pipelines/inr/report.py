@@ -14,21 +14,26 @@ from data.images import write_image
 from data.inr.pictures import read_pixels
 from models.inr.linear import LinearModel
 from pipelines.figures import new_figure, show_image, show_losses, show_text, write_figure
+from pipelines.inr.bd_rate import bd_rate
 from pipelines.inr.checkpoint import PriorFile
 from pipelines.inr.folders import SIGNATURE, Task, decode_file, score
-from pipelines.inr.other_codecs import SETTINGS, at_size, available, sweep
+from pipelines.inr.other_codecs import AVIF_SPEED, SETTINGS, at_size, available, sweep
 
 SHOWN = 3  # images in the report
 SHOWN_SIDE = 192  # the most pixels of each side
-CURVE_QUALITIES = (0, 5, 10, 20, 35, 50, 70)
+CURVE_QUALITIES = (0, 6, 12, 18, 25, 31, 37, 43, 50, 62, 75)  # which the search for a size tries anyway
+SLOW_GAP = 7  # between the qualities that a slow codec is interpolated from, unless its picture is shown
 CODECS = ("linear", *SETTINGS)
 CONVENTIONS = {
     "bpp": "8 x the file's bytes on disk, header included, over the pixels. The prior is not counted",
     "psnr": "over RGB, of the decoded 8-bit PNG, for each image and then averaged; at most 100",
     "linear": "a Gaussian model of DCT coefficients, fitted to the prior's training tiles, through the same coder",
-    "JPEG, WebP, AVIF": f"Pillow with {SETTINGS}, interpolated in log size between the two nearest qualities. null: no"
-    " file of that codec is so small. A mean is over the images that have a figure, and `images` counts them",
-    "curves": "mean bpp and PSNR at fixed qualities",
+    "JPEG, WebP, AVIF": f"and JPEG XL, with {SETTINGS} unless avif_speed differs, interpolated in log size between two"
+    " near qualities. null: no file of that codec is so small. A mean is over the images that have a figure, and"
+    " `images` counts them",
+    "curves": "mean bpp and PSNR at fixed qualities, as papers plot them. Means at a fixed rate read higher",
+    "bd_rate": "per cent more bytes than that codec needs for the same PSNR, so below 0 is better: ln(rate) by PCHIP,"
+    " over the PSNRs that both span; for each image and then averaged. It needs two rates or more",
     "seconds": "of the first model: a batch's time to encode over its images; the time from the file to its pixels",
 }
 
@@ -36,13 +41,15 @@ CONVENTIONS = {
 class Comparison:
     """One image under the baselines."""
 
-    def __init__(self, image: np.ndarray, linear: LinearModel) -> None:
+    def __init__(self, image: np.ndarray, linear: LinearModel, avif_speed: int = AVIF_SPEED) -> None:
         self.image = image
         self.linear = linear
         self.sweeps = {codec: sweep(codec, image) for codec in SETTINGS if available(codec, image)}
+        if "AVIF" in self.sweeps:
+            self.sweeps["AVIF"] = sweep("AVIF", image, speed=avif_speed)
 
     def at(
-        self, decoded: Mapping[str, np.ndarray], file_bytes: int, payload: int
+        self, decoded: Mapping[str, np.ndarray], file_bytes: int, payload: int, is_shown: bool = True
     ) -> tuple[dict[str, float | None], dict[str, np.ndarray]]:
         """Each codec's PSNR at the size of our models' files, and the middle of its picture under a title."""
         ours = {**decoded, "linear": self.linear.transmit(self.image, payload)}
@@ -50,7 +57,7 @@ class Comparison:
         panels = {"original": self.image}
         panels |= {f"{name}, {file_bytes} B, {scores[name]:.1f} dB": x for name, x in ours.items()}
         for codec, at in self.sweeps.items():
-            scores[codec], point = at_size(at, file_bytes)
+            scores[codec], point = at_size(at, file_bytes, 1 if is_shown or codec in ("JPEG", "WebP") else SLOW_GAP)
             panels[f"{codec}, {point.size} B, {point.psnr:.1f} dB"] = point.decoded
         top, left = (max(side - SHOWN_SIDE, 0) // 2 for side in self.image.shape[1:])
         middle = (slice(None), slice(top, top + SHOWN_SIDE), slice(left, left + SHOWN_SIDE))
@@ -66,14 +73,14 @@ class Comparison:
 
 
 def compare(
-    tasks: Sequence[Mapping[str, Task]], files: Mapping[str, PriorFile], show: bool
+    tasks: Sequence[Mapping[str, Task]], files: Mapping[str, PriorFile], show: bool, avif_speed: int = AVIF_SPEED
 ) -> tuple[list[dict[str, Any]], dict[str, Any], dict[str, np.ndarray]]:
     """One image's files, by rate and then by model: the scores at each rate, the baselines' curves, and pictures."""
     first = next(iter(files))
-    comparison = Comparison(tasks[0][first].picture.read(), files[first].linear)
+    comparison = Comparison(tasks[0][first].picture.read(), files[first].linear, avif_speed)
     items = []
-    panels = []
-    for by_model in tasks:
+    panels: dict[str, np.ndarray] = {}
+    for index, by_model in enumerate(tasks):
         decoded = {}
         seconds = {}
         for model, task in by_model.items():
@@ -83,10 +90,11 @@ def compare(
             png = task.path.with_suffix(".png")
             write_image(png, pixels, SIGNATURE)
             decoded[model] = read_pixels(png)
-        scores, shown = comparison.at(decoded, by_model[first].path.stat().st_size, by_model[first].payload)
+        is_shown = show and index == len(tasks) // 2
+        scores, shown = comparison.at(decoded, by_model[first].path.stat().st_size, by_model[first].payload, is_shown)
         items.append({"decode_seconds": seconds[first], "psnr": scores})
-        panels.append(shown)
-    return items, comparison.curves(), panels[len(panels) // 2] if show else {}
+        panels = shown if is_shown else panels
+    return items, comparison.curves(), panels
 
 
 def _models(psnr: Mapping[str, Any]) -> list[str]:
@@ -111,7 +119,29 @@ def summary(items: Sequence[Mapping[str, Any]], curves: Sequence[Mapping[str, An
     for codec in SETTINGS:
         if all(codec in by_codec for by_codec in curves):
             means[codec] = np.mean([by_codec[codec] for by_codec in curves], axis=0).tolist()
-    return {"scores": scores, "seconds": seconds, "curves": means, "conventions": CONVENTIONS, "items": items}
+    return {
+        "scores": scores,
+        "seconds": seconds,
+        "curves": means,
+        "bd_rate": _bd_rates(items, curves),
+        "conventions": CONVENTIONS,
+        "items": items,
+    }
+
+
+def _bd_rates(items: Sequence[Mapping[str, Any]], curves: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """Our first model against each other codec, where every image has a figure. An image's `items` are adjacent."""
+    model = _models(items[0]["psnr"])[0]
+    rates = len(items) // len(curves)
+    points = [(item["bpp"], item["psnr"][model]) for item in items]
+    ours = [points[start : start + rates] for start in range(0, len(points), rates)]
+    result = {}
+    for codec in SETTINGS:
+        by_image = [bd_rate(own, theirs.get(codec, ())) for own, theirs in zip(ours, curves, strict=True)]
+        known = [value for value in by_image if value is not None]
+        if len(known) == len(by_image):
+            result[codec] = {"mean": fmean(known), "images": known}
+    return result
 
 
 def score_table(result: Mapping[str, Any]) -> str:
@@ -137,6 +167,9 @@ def score_table(result: Mapping[str, Any]) -> str:
                 cells.append(f"{row['psnr'][name]:.2f}")
         seconds = result["seconds"][rate]
         lines.append(line_of([*cells, f"{seconds['encode']:.2f}", f"{1000 * seconds['decode']:.1f}"]))
+    if result.get("bd_rate"):
+        savings = ", ".join(f"{codec} {figures['mean']:+.1f}%" for codec, figures in result["bd_rate"].items())
+        notes.append(f"BD-rate of {names[0]} against {savings}")
     heading = f"Mean PSNR in dB of {total} images at equal file size; the prior has {result['prior']['bytes']:,} bytes"
     return "\n".join([heading, *lines, *notes])
 
@@ -160,7 +193,10 @@ def write_report(
     for name in (*models, "linear"):
         plot.plot([row["bpp"] for row in rows], [row["psnr"][name] for row in rows], "o-", label=name)
     for name, points in result["curves"].items():
-        plot.plot(*zip(*points, strict=True), ".--", label=name)
+        # At our own sizes if that makes a curve: means at a fixed quality lie lower, which would flatter us.
+        whole = [row for row in rows if row["images"][name] == row["images"]["linear"]]
+        at_our_sizes = [(row["bpp"], row["psnr"][name]) for row in whole]
+        plot.plot(*zip(*(at_our_sizes if len(whole) > 1 else points), strict=True), ".--", label=name)
     plot.set(xlabel="bits per pixel", ylabel="PSNR, dB", xscale="log")
     plot.xaxis.set_major_formatter("{x:g}")
     plot.xaxis.set_minor_formatter(lambda x, _: f"{x:g}" if f"{x:e}"[0] in "235" else "")

@@ -230,7 +230,8 @@ def test_evaluate_scores_files_on_disk_beside_the_baselines(inr, run, tmp_path):
     ]  # fmt: skip
     decoded = pixels(tmp_path / "out/files/1.2_bpp/img10.png")
     assert result["items"][3]["psnr"]["COMBINER"] == pytest.approx(peak_signal_noise_ratio(pixels(files[0]), decoded))
-    assert set(result["scores"]["1.2 bpp"]["psnr"]) == {"COMBINER", "linear", "JPEG", "WebP", "AVIF"}
+    assert set(result["scores"]["1.2 bpp"]["psnr"]) == {"COMBINER", "linear", "JPEG", "WebP", "AVIF", "JPEG XL"}
+    assert len(result["bd_rate"]["WebP"]["images"]) == 2 and "BD-rate of COMBINER against" in job.output
     assert result["prior"]["bytes"] == (run / "prior.safetensors").stat().st_size
 
 

@@ -19,6 +19,7 @@ from models.inr.encoder import Effort, Fitting, adjusted, jobs_of
 from models.inr.network import Architecture, PriorNet, geometric, render, sample_grid
 from models.inr.posteriors import Posteriors
 from models.inr.prior import Prior
+from pipelines.inr.bd_rate import bd_rate
 from pipelines.inr.folders import score
 from pipelines.inr.other_codecs import at_size, sweep
 from run_inr_compress import update_prior
@@ -160,7 +161,7 @@ def test_psnr_is_of_the_8_bit_pixels():
     assert score(a, a) == 100
 
 
-@pytest.mark.parametrize("codec", ["JPEG", "WebP", "AVIF"])
+@pytest.mark.parametrize("codec", ["JPEG", "WebP", "AVIF", "JPEG XL"])
 def test_other_codecs_are_read_at_our_size(codec):
     from skimage import data
 
@@ -169,3 +170,12 @@ def test_other_codecs_are_read_at_our_size(codec):
     psnr, point = at_size(at, size := (at(20).size + at(60).size) // 2)
     assert at(20).psnr < psnr < at(60).psnr and point.size <= size
     assert at_size(at, 20)[0] is None
+
+
+def test_bd_rate():
+    anchor = [(9487.76, 40.037), (4593.60, 38.615), (2486.44, 36.845), (1358.24, 34.851)]
+    test = [(9787.80, 40.121), (4469.00, 38.651), (2451.52, 36.970), (1356.24, 34.987)]
+    assert bd_rate(test, anchor) == pytest.approx(-4.4175, abs=1e-3)  # the example of the bjontegaard package
+    halved = [(rate / 2, psnr) for rate, psnr in anchor]
+    assert bd_rate([*halved, (9000, 36)], anchor) == pytest.approx(-50)  # the last is larger and worse
+    assert bd_rate([(rate, psnr + 10) for rate, psnr in anchor], anchor) is None is bd_rate(test[:1], anchor)

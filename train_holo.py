@@ -1,9 +1,10 @@
 """Neural holography (Peng et al. 2020): train a network that turns a photo into a hologram.
 
+    python train_holo.py generate photo.jpg --slm 1080 1920 --pitch 8 --distance 30 --channel rgb   # needs no training
+    python train_holo.py generate photo.jpg --depth depth.png --planes 5 --levels 16
     python train_holo.py --config demo                          # minutes on a CPU; the same command resumes
     python train_holo.py --config 1080p-green --data-dir DIV2K  # a rank per GPU; also under torchrun and srun
     python train_holo.py generate photo.jpg --checkpoint runs/demo/holo
-    python train_holo.py generate photo.jpg --method sgd --channel rgb   # needs no training
     python train_holo.py reconstruct holograms --focus 19 20 21
     python train_holo.py evaluate --checkpoint runs/demo/holo
 
@@ -34,20 +35,23 @@ from common.guard import StepGuard
 from common.launch import launch
 from common.loader import Batch, Draw, batches
 from common.logger import Logger
-from common.seeding import rand, seed_torch
+from common.seeding import generator, rand, seed_torch
 from common.world import World, data_parallel, micro_batches
 from data.holo.photos import Photos, amplitude_of, load_photos
 from models.batch_norm import SyncedBatchNorm
+from models.holo.displays import random_display
 from models.holo.generators import Activation, Architecture, Generator
 from models.holo.optics import Optics, centred
 from models.holo.propagator import Propagator, unit_field
 from models.holo.scores import fitted_scale, score
+from models.holo.unrolled import Unrolled
 from pipelines.holo.apply import write_preview
 from pipelines.holo.checkpoint import Parts, load_model, model_metadata
 from pipelines.holo.display import Display
 from pipelines.holo.evaluate import write_scores
+from pipelines.holo.export import write_export
 from pipelines.holo.generate import write_holograms
-from pipelines.holo.options import FITTING, EvaluateConfig, Fitting, GenerateConfig, ReconstructConfig
+from pipelines.holo.options import FITTING, EvaluateConfig, ExportConfig, Fitting, GenerateConfig, ReconstructConfig
 from pipelines.holo.original import OLD_FLAGS, FlexMUConfig
 from pipelines.holo.plateau import Plateau
 from pipelines.holo.reconstruct import write_reconstructions
@@ -61,6 +65,8 @@ from pipelines.holo.reconstruct import write_reconstructions
 # How a network's output x becomes radians. "tanh" is the field's name for a hard clip to [-pi, pi]. "flexmu" wraps
 # beta x into [-1, 1), and bends it with atanh by alpha.
 Squash = Literal["tanh", "flexmu", "identity"]
+
+LEAST_LOSS = 1e-4  # 40 dB. --log-loss adds it, or a crop of plain sky would outweigh all others.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,14 +89,15 @@ class Config(Display, FlexMUConfig):
     val_images: int = option(100, "photos to validate on; with no validation split, at most 20% of the data", least=1)
     cache: Literal["ram", "disk"] | None = option(None, "where decoded photos stay (default: ram if few)", free=True)
     cache_dir: Path | None = option(None, "folder for decoded photos (default: ~/.cache/quintet)", free=True)
+    displays: int = option(0, "made-up displays to train on, so that one network serves many", least=0, most=1000)
 
     # Network
     checkpoint: Path | None = option(None, "a model to fine-tune; its network replaces the one set here")
-    model: Literal["holonet", "dprc", "nhvc", "unet", "ccnn", "residual", "carrier"] = option(
-        "holonet", "the network; holonet is the paper's, and carrier our own; docs/holo.md describes each"
+    model: Literal["holonet", "dprc", "nhvc", "unet", "ccnn", "residual", "carrier", "unrolled"] = option(
+        "holonet", "the network; holonet is the paper's, and the last two are our own; docs/holo.md describes each"
     )
     width: int | None = option(None, "channels of a U-Net's first level (default: the model's)", least=1, most=256)
-    depth: int | None = option(None, "levels of a U-Net (default: the model's)", least=1, most=12)
+    depth: int | None = option(None, "levels of a U-Net, or unrolled stages (default: the model's)", least=1, most=12)
     act_init: Squash | None = option(None, "activation of the first network's phase (default: the model's)")
     act_init_alpha: float = option(0.1, "curvature of --act-init flexmu; at least 0.1 is used", least=0, most=0.9999)
     act_init_beta: float = option(0.318, "gain of --act-init flexmu")
@@ -104,6 +111,7 @@ class Config(Display, FlexMUConfig):
         "s in (s amplitude - target)^2; a lower s asks for more light; --scale none fits s to each photo",
         least=0.01,
     )
+    log_loss: bool = option(False, "minimise each photo's log loss, so that easy ones count as much as hard ones")
     global_batch: int = option(16, "photos per step over all ranks", least=1, most=2**20, unsets="batch_per_rank")
     lr: float = option(1e-4, "peak learning rate of Adam", least=0)
     lr_decay: Literal["plateau", "linear"] = option(
@@ -118,25 +126,38 @@ class Config(Display, FlexMUConfig):
 # default --patience, the learning rate does not fall within 500 epochs.
 FULL_HD = {"epochs": 500, "nominal_batch": 4, "fit": "crop", "save_every": 1000}
 
+SMOKE = {  # seconds, for tests
+    "builtin_data": True,
+    "slm": (24, 32),
+    "roi": (18, 26),
+    "distance": 0.4,  # cm
+    "zooms": (1, 1.5, 2, 3),
+    "model": "carrier",
+    "width": 4,
+    "depth": 2,
+    "steps": 20,
+    "global_batch": 12,
+    "lr": 2e-3,
+    "patience": 0,
+    "log_every": 1,
+    "eval_every": 10,
+    "save_every": 5,
+}
+
+ANY_DISPLAY = {
+    "model": "unrolled",
+    "displays": 100,
+    "any_channel": True,
+    "scale": None,
+    "log_loss": True,
+    "lr_decay": "linear",
+    "beta2": 0.99,
+    "clip": 1.0,
+}
+
 # Each is a --config, and lists only what differs from the defaults above.
 PRESETS: dict[str, Mapping[str, Any]] = {
-    "smoke": {  # seconds, for tests
-        "builtin_data": True,
-        "slm": (24, 32),
-        "roi": (18, 26),
-        "distance": 0.4,  # cm
-        "zooms": (1, 1.5, 2, 3),
-        "model": "carrier",
-        "width": 4,
-        "depth": 2,
-        "steps": 20,
-        "global_batch": 12,
-        "lr": 2e-3,
-        "patience": 0,
-        "log_every": 1,
-        "eval_every": 10,
-        "save_every": 5,
-    },
+    "smoke": SMOKE,
     "demo": {  # minutes on a CPU
         "builtin_data": True,
         "slm": (128, 128),
@@ -155,6 +176,22 @@ PRESETS: dict[str, Mapping[str, Any]] = {
         "eval_every": 1000,
         "save_every": 1000,
     },
+    "any-display-smoke": {**SMOKE, **ANY_DISPLAY, "displays": 4, "depth": 2},
+    "any-display": {  # the shipped model, given --data-dir
+        **ANY_DISPLAY,
+        "slm": (216, 384),
+        "roi": (176, 320),
+        "distance": 4,  # cm
+        "zooms": (1.5, 2.5, 4, 6),
+        "val_images": 4,
+        "steps": 6000,
+        "global_batch": 1,
+        "lr": 2e-3,
+        "procs": 1,
+        "log_every": 100,
+        "eval_every": 1000,
+        "save_every": 500,
+    },
     "1080p-red": {**FULL_HD, "channel": "r"},
     "1080p-green": {**FULL_HD, "channel": "g", "epochs": 2000},
     "1080p-blue": {**FULL_HD, "channel": "b"},
@@ -170,9 +207,11 @@ PRESETS: dict[str, Mapping[str, Any]] = {
 def build_network(arch: Architecture, cfg: Config) -> nn.Module:
     """Any module that maps (target amplitude, propagator) to a phase. `cfg` is there for settings that you add.
 
-    Ours has two networks. The first chooses a phase at the ROI (--act-init), that field is propagated back to the SLM,
-    and the second turns it into a phase alone (--act-last).
+    A `Generator` has two networks. The first chooses a phase at the ROI (--act-init), that field is propagated back to
+    the SLM, and the second turns it into a phase alone (--act-last).
     """
+    if arch.model == "unrolled":
+        return Unrolled(arch)
     return Generator(arch)
 
 
@@ -225,7 +264,7 @@ def learning_rate(cfg: Config, step: int) -> float:
 
 
 def train(cfg: Config, world: World) -> None:
-    """Train a network for one colour of one display, or go on training it."""
+    """Train a network for one colour of one display, or for many --displays; or go on training it."""
     cfg, photos, net, optics = prepare_training(cfg, world)
     parameters = sum(parameter.numel() for parameter in net.parameters())
     budget = f"{cfg.steps:,} steps of {cfg.global_batch}"
@@ -236,6 +275,7 @@ def train(cfg: Config, world: World) -> None:
 
     net.to(world.device, memory_format=torch.channels_last)
     propagator = Propagator(optics, world.device)  # simulates the light; it has no weights
+    displays = made_up_displays(cfg, optics, world) or [propagator]  # the steps take them in turn
     optimizer = torch.optim.Adam(net.parameters(), cfg.lr, betas=(0.9, cfg.beta2), fused=True)
     steps_per_epoch = math.ceil(len(photos) / cfg.global_batch)  # each photo counts once for each zoom
     plateau = Plateau(optimizer, cfg.patience, steps_per_epoch, world)
@@ -264,9 +304,12 @@ def train(cfg: Config, world: World) -> None:
                 optimizer.param_groups[0]["lr"] = learning_rate(cfg, step)
             lr = optimizer.param_groups[0]["lr"]
 
+            display = displays[step % len(displays)]
             step_loss = torch.zeros((), device=world.device)
             for (pixels,) in micro_batches(model, batch, cfg.micro_batch):
-                losses = hologram_loss(model, pixels, propagator, cfg.scale, world)  # plain `net` would skip DDP
+                losses = hologram_loss(model, pixels, display, cfg.scale, world)  # plain `net` would skip DDP
+                if cfg.log_loss:
+                    losses = (losses + LEAST_LOSS).log()
                 # This part of the global batch's mean. DDP averages over the ranks, and world.size undoes that.
                 loss = losses.sum() * world.size / cfg.global_batch
                 guard.scale(loss).backward()
@@ -325,6 +368,12 @@ def prepare_training(cfg: Config, world: World) -> tuple[Config, Photos, Any, Op
     return cfg, photos, net, optics
 
 
+def made_up_displays(cfg: Config, optics: Optics, world: World) -> list[Propagator]:
+    """--displays with the ROI of `optics`, each with a random size, wavelength, pitch, distance and filter."""
+    rngs = [generator(cfg.seed, "display", index) for index in range(cfg.displays)]
+    return [Propagator(random_display(optics.roi, rng), world.device) for rng in rngs]
+
+
 @torch.no_grad()
 def validate(
     net: nn.Module, photos: Photos, propagator: Propagator, cfg: Config, preview: Path, world: World
@@ -368,10 +417,15 @@ def evaluate(cfg: EvaluateConfig, world: World) -> None:
     write_scores(cfg, world, PARTS)
 
 
+def export(cfg: ExportConfig, world: World) -> None:
+    """Write a run's network alone, as a small file to share. --checkpoint takes it."""
+    write_export(cfg, world, PARTS)
+
+
 def main() -> None:
     """Read the command line, and run the command that it names (else `train`) on every rank."""
     # OLD_FLAGS accepts the flag names of the original code. Your own copy can leave it out.
-    command, cfg = parse([train, generate, reconstruct, evaluate], PRESETS, OLD_FLAGS)
+    command, cfg = parse([train, generate, reconstruct, evaluate, export], PRESETS, OLD_FLAGS)
     launch(command, cfg)
 
 

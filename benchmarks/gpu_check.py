@@ -1,7 +1,8 @@
 """`./run gpu-check`: what only a GPU can show, for each script at its paper's size. It needs no network.
 
 The checks run side by side; then each speed is measured with the card to itself. With `--device cpu` all of it runs at
-the size of the smoke presets. `latent` is run_inr_compress.py's second model, and `scans` the shipped mesher.
+the size of the smoke presets. `latent` is run_inr_compress.py's second model; `scans` and `any-display` are the
+shipped ones.
 
 Checks that have never passed on a GPU come first. The same command goes on where it stopped.
 """
@@ -60,6 +61,7 @@ PAPER_SIZE = {
         "--input-res 256 --global-batch 2",
     ),
     "scans": Size("--config scans --builtin-shapes 32 --cubes 8000 --n-val 1 --val-meshes 0", "--samples 128"),
+    "any-display": Size("--config any-display --builtin-data --displays 3 --zooms 2", "--global-batch 16"),
     "template": Size("--config demo --dropout 0", "--global-batch 128 --image-size 224 --width 64"),
 }
 OTHER_LEARNING_RATES = {

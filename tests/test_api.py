@@ -45,12 +45,11 @@ def photo(jobs):
     return path
 
 
-@pytest.mark.parametrize("script", [HOLO], ids=str)
-def test_holograms(script, jobs, unbroken, photo):
-    run = shutil.copytree(unbroken(1), jobs.folder / "runs/demo/holo")
+@pytest.mark.ci
+def test_holograms(jobs, photo):
     names = run_first_lines("holo.md", jobs.folder)
-    jobs.start(script.path, "generate", photo, "--checkpoint", run).succeeds()
-    assert torch.equal(names["result"].phase, pixels_of(run / "generated/photo_phase_g.png")[:1])
+    jobs.start(HOLO.path, "generate", photo, "--slm", 600, 800, "--pitch", 8, "--distance", 18).succeeds()
+    assert torch.equal(names["result"].phase, pixels_of(jobs.folder / "holograms/photo_phase_g.png")[:1])
     assert names["refined"].scores["psnr_amp"] > names["result"].scores["psnr_amp"]
 
 

@@ -53,17 +53,20 @@ class Fit:
         return (*self.size, len(self.channels))
 
     def __call__(self, image: Image.Image) -> np.ndarray:
+        pixels = np.asarray(self.placed(image))
+        return pixels[..., ["rgb".index(channel) for channel in self.channels]]
+
+    def placed(self, image: Image.Image, resampling: Image.Resampling = Image.Resampling.LANCZOS) -> Image.Image:
+        """An image of any mode, at this size."""
         rows, columns = self.size
-        lanczos = Image.Resampling.LANCZOS
         if self.mode == "contain":
             shrink = min(columns / image.width, rows / image.height)
-            image = image.resize([max(round(side * shrink), 1) for side in image.size], lanczos)
+            image = image.resize([max(round(side * shrink), 1) for side in image.size], resampling)
         elif self.mode == "cover" or image.width < columns or image.height < rows:
-            image = ImageOps.fit(image, (columns, rows), lanczos)
+            image = ImageOps.fit(image, (columns, rows), resampling)
         left = int((image.width - columns) / 2)
         top = int((image.height - rows) / 2)
-        pixels = np.asarray(image.crop((left, top, left + columns, top + rows)))  # black beyond the edges
-        return pixels[..., ["rgb".index(channel) for channel in self.channels]]
+        return image.crop((left, top, left + columns, top + rows))  # black beyond the edges
 
     def read(self, path: Path) -> np.ndarray:
         """An image file, fitted: uint8 (rows, columns, channels)."""

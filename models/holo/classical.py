@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from models.holo.descent import descend
 from models.holo.propagator import Propagator, unit_field
 from models.holo.scores import fitted_scale
 
@@ -15,7 +16,7 @@ def checkerboard(field: Tensor) -> Tensor:
     """-1 where row + column is even, else 1."""
     rows = torch.arange(field.shape[-2], device=field.device)
     columns = torch.arange(field.shape[-1], device=field.device)
-    return (rows[:, None] + columns) % 2 * 2.0 - 1
+    return (rows % 2 * 2.0 - 1)[:, None] * (1 - columns % 2 * 2.0)
 
 
 def wrap(phase: Tensor) -> Tensor:
@@ -24,15 +25,22 @@ def wrap(phase: Tensor) -> Tensor:
 
 
 def double_phase(target: Tensor, propagator: Propagator, quantile: float = 0.99) -> Tensor:
-    """Neighbours take the phases angle(u) -+ acos|u|, whose mean is u. Clipping the brightest 1% gains brightness."""
-    field = propagator.back(target)
-    amplitude = field.abs()
-    values = amplitude.flatten(-2)
+    """The target, with a flat phase, is carried back to the SLM and split in two there."""
+    phase = split_in_two(propagator.back(target), quantile=quantile, every=1)
+    return wrap(phase - phase.mean((-2, -1), keepdim=True))
+
+
+def split_in_two(field: Tensor, gain: float = 1.0, quantile: float = 0.99, every: int = 3) -> Tensor:
+    """Neighbours take the phases angle(u) -+ acos|u|, whose mean is u. Clipping the brightest 1% gains brightness.
+
+    The quantile is taken over `every` so many rows and columns.
+    """
+    amplitude = (field.real.square() + field.imag.square()).sqrt()  # abs() is not vectorised
+    values = amplitude[..., ::every, ::every].flatten(-2)
     count = values.shape[-1]
     brightest = values.topk(count + 1 - math.ceil(quantile * count), sorted=False).values
-    peak = brightest.amin(-1)[..., None, None]  # the quantile, without sorting
-    phase = field.angle() + checkerboard(field) * (amplitude / peak.clamp(min=TINY)).clamp(max=1).acos()
-    return wrap(phase - phase.mean((-2, -1), keepdim=True))
+    peak = brightest.amin(-1)[..., None, None] / gain  # the quantile, without sorting
+    return field.angle() + checkerboard(field) * (amplitude / peak.clamp(min=TINY)).clamp(max=1).acos()
 
 
 def gerchberg_saxton(target: Tensor, propagator: Propagator, phase: Tensor, steps: int, tuned: bool = True) -> Tensor:
@@ -76,20 +84,17 @@ def phase_gradient(
 
 
 def sgd(target: Tensor, propagator: Propagator, phase: Tensor, steps: int, tuned: bool = True) -> Tensor:
-    """Adam on the phase.
+    """Gradient descent on the phase.
 
-    Tuned, it takes large steps and refits the scale in each. Otherwise it has the rates of Peng et al. 2020, and learns
-    the scale.
+    Tuned, it takes large steps with momentum, and refits the scale in each. Otherwise it is Adam at the rates of Peng
+    et al. 2020, and learns the scale.
     """
     phase = phase.detach().clone(memory_format=torch.contiguous_format)
-    scale = target.mean((-2, -1), keepdim=True)
     if tuned:
-        momentum = 0.7 if steps < 50 else 0.9  # a short run would end while it still overshoots
-        # A pixel's gradient is about 1 / pixels, so the usual eps would drown it.
-        optimizer = torch.optim.Adam([phase], lr=0.1, betas=(momentum, 0.999), eps=TINY, fused=True)
-    else:
-        optimizer = torch.optim.Adam([{"params": [phase], "lr": 8e-3}, {"params": [scale], "lr": 2e-3}], fused=True)
+        return wrap(descend(target, propagator, phase, steps))
+    scale = target.mean((-2, -1), keepdim=True)
+    optimizer = torch.optim.Adam([{"params": [phase], "lr": 8e-3}, {"params": [scale], "lr": 2e-3}], fused=True)
     for _ in range(steps):
-        phase.grad, scale.grad = phase_gradient(phase, target, propagator, None if tuned else scale)
+        phase.grad, scale.grad = phase_gradient(phase, target, propagator, scale)
         optimizer.step()
     return wrap(phase)

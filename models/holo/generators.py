@@ -27,6 +27,7 @@ DEFAULTS = {  # width, depth, activation
     "ccnn": (4, 4, "identity"),
     "residual": (8, 2, "identity"),
     "carrier": (16, 3, "identity"),
+    "unrolled": (8, 3, "identity"),  # its depth is its number of stages
 }
 
 
@@ -63,7 +64,7 @@ class Architecture:
         """The model at its usual size and with its usual activations, unless `width` or `depth` is given."""
         usual_width, usual_depth, activation = DEFAULTS[model]
         deepest = min(slm).bit_length()
-        if depth and depth > deepest:
+        if depth and depth > deepest and model != "unrolled":
             raise InputError(f"--depth can be at most {deepest} on an SLM of {size_text(slm)}")
         if model == "unet":  # its ten levels suit 1024 x 2048; elsewhere, as many as need little padding
             most_pixels = 1.25 * math.prod(slm)

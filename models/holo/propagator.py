@@ -43,14 +43,14 @@ def _roi_kernel(optics: Optics) -> Tensor:
     """
     response = torch.fft.ifft2(transfer_function(optics))
     for axis, (side, inner, margin) in enumerate(zip(optics.slm, optics.roi, optics.margins, strict=True)):
-        length = _smooth_size(side + inner - 1) if optics.padding else side
+        length = smooth_size(side + inner - 1) if optics.padding else side
         lags = torch.arange(length)  # ROI index minus SLM index, with the negative ones wrapped to the end
         lags[inner:] -= length
         response = response.index_select(axis, (lags + margin) % response.shape[axis])
     return torch.fft.fft2(response.T, norm="forward").contiguous()  # with the inverse transform's 1 / size folded in
 
 
-def _smooth_size(least: int) -> int:
+def smooth_size(least: int) -> int:
     """The next size with no prime factor above 5."""
     return next(size for size in count(least) if (2 * 3 * 5) ** 32 % size == 0)
 

@@ -2,34 +2,47 @@
 
 from pipelines import holo
 
-model = holo.load("runs/demo/holo")
+model = holo.load(slm=(1080, 1920), pitch=8, distance=30, channel="rgb")  # the shipped model; or give a run folder
 phase = model.generate(photo).phase  # uint8 (colours, rows, columns)
 """
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from common.config import convert, field_types
 from common.world import World
 from pipelines.holo.apply import Pipeline, Result, open_colours
 from pipelines.holo.checkpoint import HOLO, Parts, load_model
-from pipelines.holo.options import MethodOptions
+from pipelines.holo.options import SHIPPED, MethodOptions
 from pipelines.loading import made_by
 
-__all__ = ["Parts", "Pipeline", "Result", "load"]
+__all__ = ["SHIPPED", "Parts", "Pipeline", "Result", "load"]
 
 
 def load(
-    checkpoint: str | Path | Sequence[str | Path], device: str | torch.device = "cpu", *, parts: Parts | None = None
+    checkpoint: str | Path | Sequence[str | Path] = SHIPPED,
+    device: str | torch.device = "cpu",
+    *,
+    parts: Parts | None = None,
+    **display: Any,
 ) -> Pipeline:
-    """Load a run folder or a checkpoint, or a list of them with one for each colour.
+    """Load the shipped model, a run folder, a checkpoint or an export, or a list of them with one for each colour.
 
+    The `display` is given as the flags of `generate` give it: slm, pitch, distance, channel, levels, frames and so on.
     For a checkpoint of your own copy of the script, pass that copy's `PARTS`.
     """
     paths = [checkpoint] if isinstance(checkpoint, str | Path) else checkpoint
-    cfg = MethodOptions(checkpoint=tuple(Path(path) for path in paths))
+    cfg = MethodOptions(checkpoint=tuple(Path(path) for path in paths), **_converted(display))
     world = World(device=torch.device(device))
     check = None if parts else made_by("train_holo")
     models = [load_model(path, world.device, parts or HOLO, check) for path in cfg.checkpoint]
     return Pipeline(open_colours(cfg, True, world, models), cfg, world)
+
+
+def _converted(settings: dict[str, Any]) -> dict[str, Any]:
+    """Each value in its flag's type, so that pitch=8 and levels=16 work. An unknown name is left for the config."""
+    types = field_types(MethodOptions)
+    return {name: convert(value, types[name], name) if name in types else value for name, value in settings.items()}

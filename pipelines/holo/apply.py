@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,19 +16,26 @@ from common.config import convert
 from common.errors import InputError, warn
 from common.seeding import generator
 from common.world import World
-from data.holo.phase_files import Encoding, Hologram
+from data.holo.depth_maps import Kind, nearness_of
+from data.holo.levels import Levels, levels_of
+from data.holo.phase_files import Encoding, Hologram, phase_names
 from data.holo.photos import Fit, amplitude_of
 from data.images import Photo, as_rgb, write_image
 from models.holo.classical import double_phase, gerchberg_saxton, sgd
-from models.holo.optics import centred
+from models.holo.descent import as_frames, descend, quantised, seen_amplitude
+from models.holo.displays import unlike_training
+from models.holo.layers import Layers
+from models.holo.optics import Optics, centred
 from models.holo.propagator import Propagator
 from models.holo.scores import fitted_scale, jump_shares, score, to_srgb
 from pipelines.holo.checkpoint import Model, Parts, load_model
-from pipelines.holo.options import Fitting, MethodName, MethodOptions
+from pipelines.holo.options import SHIPPED, Fitting, MethodName, MethodOptions
+from pipelines.holo.scene import PLANES, Scene, planes_on_roi
 from pipelines.loading import made_by_this_script
 
 ITERATIONS = {"net+sgd": 10, "gs": 100, "sgd": 200}
 UNTUNED_ITERATIONS = 500  # as in Peng et al. 2020
+SETTLING = {"net": 10, "net+sgd": 10, "double-phase": 10, "gs": 60, "sgd": 60}
 
 
 @dataclass(frozen=True)
@@ -37,6 +45,7 @@ class Colour:
     channel: str
     propagator: Propagator
     model: Model | None
+    levels: Levels | None = None  # if the panel has few
 
 
 @dataclass(frozen=True)
@@ -50,7 +59,7 @@ class Result:
 
     @property
     def phase(self) -> Tensor:
-        """The greys for the SLM: uint8 (colours, rows, columns)."""
+        """The greys for the SLM: uint8 (colours, rows, columns), or (colours, frames, rows, columns)."""
         return torch.stack([hologram.grey for hologram in self.holograms.values()])
 
     def write(self, folder: Path, stem: str, **notes: Any) -> dict[str, Any]:
@@ -58,8 +67,9 @@ class Result:
         write_image(folder / f"{stem}_recon.png", self.photo)
         records = {}
         for channel, hologram in self.holograms.items():
-            name = f"{stem}_phase_{channel}.png"
-            records[name] = hologram.write(folder / name, **notes, scores=self.scores)
+            frames = hologram.frames()
+            for name, frame in zip(phase_names(stem, channel, len(frames)), frames, strict=True):
+                records[name] = frame.write(folder / name, **notes, scores=self.scores)
         return records
 
 
@@ -78,7 +88,7 @@ class Pipeline:
     def identity(self) -> list[Any]:
         """All that tells this pipeline's results from another's with the same flags."""
         weights = [colour.model.net.state_dict() for colour in self.colours if colour.model]
-        return weights + [colour.propagator.optics for colour in self.colours]
+        return weights + [(colour.propagator.optics, colour.levels) for colour in self.colours]
 
     def generate(
         self,
@@ -89,11 +99,26 @@ class Pipeline:
         offset: float | None = 0.0,
         iterations: int | None = None,
         encoding: Encoding | None = None,
+        depth: np.ndarray | Tensor | None = None,
+        depth_kind: Kind = "depth",
+        planes: int = PLANES,
+        depth_range: float | None = None,
     ) -> Result:
-        """The holograms that the `generate` command makes with these flags. An `offset` of None is its auto."""
+        """The holograms that the `generate` command makes with these flags. An `offset` of None is its auto.
+
+        `depth` is the map itself, (H, W).
+        """
         method = convert(method, MethodName, "method")
         cfg = self.cfg if iterations is None else replace(self.cfg, iterations=iterations)
-        return make(method, self.target(photo, fit), self.colours, encoding or Encoding(), offset, cfg, self.world)
+        photo = as_rgb(photo)
+        target = self.target(photo, fit)
+        scene = None
+        if depth is not None:
+            values = depth.detach().cpu().numpy() if isinstance(depth, Tensor) else np.asarray(depth)
+            nearness = nearness_of(values, convert(depth_kind, Kind, "depth_kind"), "the depth map")
+            on_roi = planes_on_roi(nearness, planes, photo, Fit(self.optics.roi, fit))
+            scene = Scene(on_roi.to(target.device), planes, depth_range)
+        return make(method, target, self.colours, encoding or Encoding(), offset, cfg, self.world, scene)
 
     def target(self, photo: Photo, fit: Fitting = "cover") -> Tensor:
         """The amplitude that should reach the ROI: (colours, *roi)."""
@@ -106,6 +131,9 @@ def open_pipeline(cfg: MethodOptions, needs_net: bool, world: World, parts: Part
     """The display and the networks that a command's flags name."""
     check = made_by_this_script(cfg, world)
     models = [load_model(path, world.device, parts, check) for path in _checkpoints(cfg)]
+    if needs_net and not models:
+        models = [load_model(Path(SHIPPED), world.device)]
+        world.print(f"using the shipped model, {SHIPPED}; --checkpoint names another")
     colours = open_colours(cfg, needs_net, world, models)
     for colour in colours:
         world.print(f"{colour.channel}: {colour.propagator.optics}")
@@ -134,15 +162,26 @@ def open_colours(
     colours = []
     for channel in cfg.channel or trained_channels or "g":
         model = by_channel.get(channel, models[0]) if models else None
-        optics = cfg.optics(channel, model.optics_of(channel) if model else None, speak=world.is_main)
-        if model and needs_net and optics != model.optics and world.is_main:
-            warn(f"{model.origin} was trained for other optics ({model.optics}), and may be far worse with these")
+        own_optics = model.optics_of(channel) if model and not model.serves_any_display else None
+        optics = cfg.optics(channel, own_optics, speak=world.is_main)
+        if model and needs_net and world.is_main:
+            _warn_of_other_optics(model, optics)
         if model and cfg.compile:
             model.net.compile()
-        colours.append(Colour(channel, Propagator(optics, world.device), model))
+        levels = None if cfg.levels is None else levels_of(cfg.levels, channel)
+        colours.append(Colour(channel, Propagator(optics, world.device), model, levels))
     if len({colour.propagator.roi for colour in colours}) > 1:
         raise InputError("the checkpoints were trained for different ROIs: give --slm and --roi")
     return colours
+
+
+def _warn_of_other_optics(model: Model, optics: Optics) -> None:
+    if not model.serves_any_display:
+        if optics != model.optics:
+            warn(f"{model.origin} was trained for other optics ({model.optics}), and may be far worse with these")
+    elif remarks := unlike_training(optics):
+        trained_for = f"at {optics.wavelength:g} nm, the network was trained only for {' and '.join(remarks)}"
+        warn(f"{trained_for}. It may be worse here: try --method net+sgd")
 
 
 def make(
@@ -153,30 +192,46 @@ def make(
     offset: float | None,
     cfg: MethodOptions,
     world: World,
+    scene: Scene | None = None,
 ) -> Result:
-    """The holograms of one target (colours, *roi). An offset of None is chosen for each."""
-    start = time.perf_counter()
-    phases = [solve(method, plane, colour, cfg, world) for plane, colour in zip(target, colours, strict=True)]
-    float(phases[-1][0, 0])  # waits for the device
-    seconds = time.perf_counter() - start
-
+    """The holograms of one target (colours, *roi), flat unless there is a `scene`. An offset of None is auto."""
+    check_encoding(colours[0].levels, encoding, offset)
     holograms = {}
     amplitudes = {}
-    jumps = 0.0
-    for phase, plane, colour in zip(phases, target, colours, strict=True):
-        shifted = phase + (_best_offset(phase) if offset is None else offset)
-        jumps += float(jump_shares(shifted)[0]) / len(colours)
-        hologram, amplitude = display(shifted, plane, colour.propagator, encoding)
-        holograms[colour.channel] = hologram
-        amplitudes[colour.channel] = amplitude
+    seconds = 0.0
+    jumps = []
+    for picture, flat in zip(target, colours, strict=True):
+        # One colour's planes at a time: each takes 110 MiB at 1080p.
+        colour = replace(flat, propagator=scene.layers(flat.propagator.optics)) if scene else flat
+        start = time.perf_counter()
+        phase = settled(solve(method, picture, colour, cfg, world), method, picture, colour, cfg)
+        float(phase.flatten()[0])  # waits for the device
+        seconds += time.perf_counter() - start
 
-    scores = score(torch.stack(list(amplitudes.values())), target) | {"jumps": jumps}
+        frames = phase.reshape(-1, *phase.shape[-2:])
+        shift = _best_offset(frames) if offset is None else offset
+        jumps += [float(jump_shares(frame + shift)[0]) for frame in frames]
+        codes = colour.levels.phases if colour.levels and colour.levels.are_codes else encoding.codes
+        shown = display(phase + shift, picture, colour.propagator, replace(encoding, codes=codes))
+        holograms[colour.channel], amplitudes[colour.channel] = shown
+        del colour
+
+    scores = score(torch.stack(list(amplitudes.values())), target) | {"jumps": sum(jumps) / len(jumps)}
     photo = as_photo({channel: holograms[channel].scale * amplitude for channel, amplitude in amplitudes.items()})
     return Result(holograms, photo, scores, seconds)
 
 
-def _best_offset(phase: Tensor) -> float:
-    return 2 * math.pi * int(jump_shares(phase).argmin()) / 256
+def check_encoding(levels: Levels | None, encoding: Encoding, offset: float | None) -> None:
+    """Refuse what would move a phase off the panel's levels."""
+    if levels and offset != 0:
+        raise InputError("--offset would move the phases off the --levels: leave it out")
+    if levels and levels.are_codes and encoding.lut:
+        raise InputError("a --levels file already says which grey gives which phase: leave out --lut")
+
+
+def _best_offset(frames: Tensor) -> float:
+    shares = torch.stack([jump_shares(frame) for frame in frames]).sum(0)
+    return 2 * math.pi * int(shares.argmin()) / 256
 
 
 @torch.no_grad()
@@ -201,11 +256,28 @@ def solve(method: str, target: Tensor, colour: Colour, cfg: MethodOptions, world
     return refine(target, propagator, phase, steps, tuned)
 
 
+@torch.no_grad()
+def settled(phase: Tensor, method: str, target: Tensor, colour: Colour, cfg: MethodOptions) -> Tensor:
+    """Any method's phase, optimised further for the panel's levels and the frames: (*slm), or (frames, *slm).
+
+    A network's is also optimised for depth, as networks learn only flat pictures.
+    """
+    is_deep = method == "net" and isinstance(colour.propagator, Layers)
+    if colour.levels is None and cfg.frames == 1 and not is_deep:
+        return phase
+    levels = torch.tensor(colour.levels.phases, device=phase.device) if colour.levels else None
+    steps = SETTLING[method] if cfg.settle is None else cfg.settle
+    frames = as_frames(phase, cfg.frames, levels, generator(cfg.seed, "frames"))
+    frames = descend(target, colour.propagator, frames, steps, levels).squeeze(0)
+    return frames if levels is None else quantised(frames, levels)
+
+
 def display(phase: Tensor, target: Tensor, propagator: Propagator, encoding: Encoding) -> tuple[Hologram, Tensor]:
     """A phase as its file, and the amplitude that this file puts on the ROI. Every score is of that amplitude."""
     hologram = Hologram(encoding.encode(phase), propagator.optics, encoding)
-    amplitude = propagator(hologram.field().to(phase.device)).abs()
-    return replace(hologram, scale=float(fitted_scale(amplitude, target))), amplitude
+    amplitude = seen_amplitude(propagator(hologram.field().to(phase.device)), target.shape)
+    planes = tuple(propagator.distances) if isinstance(propagator, Layers) else ()
+    return replace(hologram, scale=float(fitted_scale(amplitude, target)), planes=planes), amplitude
 
 
 def as_photo(planes: Mapping[str, Tensor]) -> Tensor:

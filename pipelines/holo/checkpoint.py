@@ -8,12 +8,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from common.checkpoint_file import ForeignWeights, open_checkpoint, run_of
+from common.checkpoint_file import ForeignWeights, SavedCheckpoint, run_of
 from common.config import RunConfig
 from common.errors import InputError
 from models.holo.generators import Activation, Architecture, Generator
 from models.holo.optics import Optics
+from models.holo.unrolled import Unrolled
 from pipelines.loading import ScriptCheck, check_kind, reading_checkpoint, stored_config, trained_network
+from pipelines.shipped import open_weights
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,7 @@ class Parts:
     build_network: Callable[[Architecture, Any], nn.Module]  # (architecture, training config) to an untrained network
 
 
-HOLO = Parts(RunConfig, lambda arch, _cfg: Generator(arch))
+HOLO = Parts(RunConfig, lambda arch, _cfg: Unrolled(arch) if arch.model == "unrolled" else Generator(arch))
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,12 @@ class Model:
     origin: str  # which weights these are, in words
     run_dir: Path | None  # if it still lies in one
     training: dict[str, Any]  # its config
+    saved: SavedCheckpoint | None = None
+
+    @property
+    def serves_any_display(self) -> bool:
+        """Whether it was trained on made-up displays. Then `optics` are merely those of its validation."""
+        return bool(self.training.get("displays"))
 
     @property
     def channel(self) -> str:
@@ -55,9 +63,9 @@ def model_metadata(arch: Architecture, optics: Optics) -> dict[str, Any]:
 def load_model(
     path: Path, device: torch.device | str = "cpu", parts: Parts = HOLO, check_script: ScriptCheck | None = None
 ) -> Model:
-    """`path` is a checkpoint, or a run folder: its best checkpoint, else its last."""
+    """`path` is a checkpoint, an export, a shipped model's name, or a run folder: its best, else its last."""
     try:
-        saved = open_checkpoint(path)
+        saved = open_weights(path, "holo")
     except ForeignWeights:
         raise InputError(
             f"{path} is not a checkpoint of train_holo.py. Weights from other hologram code were fitted to another"
@@ -76,4 +84,4 @@ def load_model(
         net: Any = trained_network(lambda: parts.build_network(arch, cfg), saved.state["net"], saved.origin)
     net.arch = arch
     net.to(device, memory_format=torch.channels_last)
-    return Model(net, optics, saved.origin, run_of(saved.path), saved.config)
+    return Model(net, optics, saved.origin, run_of(saved.path), saved.config, saved)

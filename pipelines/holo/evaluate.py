@@ -18,7 +18,7 @@ from data.holo.phase_files import add_records, read_records
 from data.holo.photos import find_photos, split_photos
 from data.images import check_images, open_rgb
 from data.inputs import unique_stems
-from pipelines.holo.apply import Pipeline, as_photo, open_pipeline, solve
+from pipelines.holo.apply import Pipeline, as_photo, check_encoding, open_pipeline, solve
 from pipelines.holo.checkpoint import Model, Parts
 from pipelines.holo.files import is_from_release, planned_files, recorded_sources
 from pipelines.holo.options import EvaluateConfig, MethodName
@@ -28,13 +28,13 @@ from pipelines.outputs import claim_report
 
 def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
     """Score the network beside the classical methods, on the 8-bit files that each would write."""
-    needs_net = any(method.startswith("net") for method in cfg.methods or ())
+    needs_net = any(method.startswith("net") for method in cfg.methods or ["net"])
     pipeline = open_pipeline(cfg, needs_net, world, parts)
     model = pipeline.model
     encoding = cfg.encoding()
+    check_encoding(pipeline.colours[0].levels, encoding, 0)
 
-    possible = [method for method in get_args(MethodName) if model or not method.startswith("net")]
-    methods = list(dict.fromkeys(cfg.methods or possible))
+    methods = list(dict.fromkeys(cfg.methods or get_args(MethodName)))
     files = _photos_to_score(cfg, model)[: cfg.count]
     fit = cfg.fit or (model.training["fit"] if model else "cover")
     run_dir = model.run_dir if model else None
@@ -48,7 +48,7 @@ def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
 
     holograms: dict[Path, Sources] = {}
     for method in methods if cfg.save_all else []:
-        holograms |= planned_files(output / method, files, stems)
+        holograms |= planned_files(output / method, files, stems, cfg.frames)
         read_records(output / method)  # so that a foreign optics.json is refused before the work
     sources = (run_dir or (model.origin if model else "no model"), cfg.data_dir or "the held-out photos")
     names = [file.name for file in files]
@@ -71,7 +71,7 @@ def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
             scores[method] = result.scores | {"seconds": result.seconds}
             pictures[method] = result.photo
             if method == methods[0]:
-                pictures[f"phase, {method}"] = result.phase[:1] / 255
+                pictures[f"phase, {method}"] = result.phase.flatten(0, -3)[:1] / 255
             if cfg.save_all:
                 records[method] = result.write(output / method, stems[index], source=str(files[index]), method=method)
         return scores, pictures if index < SHOWN else {}, records
@@ -88,7 +88,14 @@ def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
         "version": 1,
         "weights": {colour.channel: colour.model.origin if colour.model else None for colour in pipeline.colours},
         "optics": {colour.channel: asdict(colour.propagator.optics) for colour in pipeline.colours},
-        "settings": {"fit": fit, "tuned": cfg.tuned, "iterations": cfg.iterations or "default", "on": str(world)},
+        "settings": {
+            "fit": fit,
+            "tuned": cfg.tuned,
+            "iterations": cfg.iterations or "default",
+            "levels": cfg.levels,
+            "frames": cfg.frames,
+            "on": str(world),
+        },
         **summary({method: [row[method] for row in rows] for method in methods}),
         "items": [{"file": str(file), **row} for file, row in zip(files, rows, strict=True)],
     }
@@ -102,7 +109,7 @@ def _photos_to_score(cfg: EvaluateConfig, model: Model | None) -> list[Path]:
     if cfg.data_dir or not model:
         splits = find_photos(cfg.data_dir)
         return [file for file in splits.get("val", splits["train"]) if not recorded_sources(file)]
-    trained_on = model.training["data_dir"]
+    trained_on = model.training.get("data_dir")  # an export has none
     _, held_out = split_photos(Path(trained_on) if trained_on else None, model.training["val_images"])
     return held_out
 

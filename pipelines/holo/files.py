@@ -1,5 +1,6 @@
 """Which files a photo's hologram takes, and which files in a folder are holograms rather than photos."""
 
+import glob
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -8,19 +9,19 @@ from pathlib import Path
 from PIL import Image
 
 from common.outputs import Sources
+from data.holo.phase_files import OUR_NAME, phase_names
 from data.images import list_images
 
-RESULT_NAME = re.compile(r"(.*)_(?:phase_[rgb]|recon(?:_[-+.0-9e]+cm)?)\.png", re.DOTALL)
+RESULT_NAME = re.compile(r"(.*)_(?:phase_[rgb](?:_\d+of\d+)?|recon(?:_[-+.0-9e]+cm)?)\.png", re.DOTALL)
 
 
-def planned_files(folder: Path, photos: Sequence[Path], stems: Sequence[str]) -> dict[Path, Sources]:
+def planned_files(folder: Path, photos: Sequence[Path], stems: Sequence[str], frames: int = 1) -> dict[Path, Sources]:
     """All three colours count, whichever are written: `reconstruct` would show them as one picture."""
-    endings = ("recon", "phase_r", "phase_g", "phase_b")
-    return {
-        folder / f"{stem}_{ending}.png": (photo,)
-        for photo, stem in zip(photos, stems, strict=True)
-        for ending in endings
-    }
+    plan: dict[Path, Sources] = {}
+    for photo, stem in zip(photos, stems, strict=True):
+        phases = [name for channel in "rgb" for name in phase_names(stem, channel, frames)]
+        plan |= {folder / name: (photo,) for name in (f"{stem}_recon.png", *phases)}
+    return plan
 
 
 def recorded_sources(result: Path) -> list[Path]:
@@ -29,8 +30,10 @@ def recorded_sources(result: Path) -> list[Path]:
     if not named:
         return []
     phases = [result.with_name(f"{named[1]}_phase_{channel}.png") for channel in "rgb"]
+    if not any(phase.exists() for phase in phases):
+        phases = list(result.parent.glob(f"{glob.escape(named[1])}_phase_[rgb]_*of*.png"))
     sources = []
-    for phase in [result] if result in phases else phases:
+    for phase in [result] if OUR_NAME.fullmatch(result.stem) else phases:
         try:
             with Image.open(phase, formats=["PNG"]) as image, Image.open(result, formats=["PNG"]) as own:
                 record = json.loads(image.info["quintet"])

@@ -11,15 +11,17 @@ from common.files import make_folder
 from common.journal import journal
 from common.outputs import claim
 from common.world import World
+from data.holo.depth_maps import Kind, find_depth_maps, kind_by_name, nearness_of, read_map
 from data.holo.phase_files import add_records, read_records
-from data.images import check_images, open_rgb
+from data.images import check_images, open_rgb, upright_size
 from data.inputs import find_inputs, unique_stems
 from models.holo.optics import size_text
-from pipelines.holo.apply import open_pipeline
+from pipelines.holo.apply import check_encoding, open_pipeline
 from pipelines.holo.checkpoint import Parts
 from pipelines.holo.files import is_from_release, list_photos, planned_files
 from pipelines.holo.options import GenerateConfig
 from pipelines.holo.report import score_table, summary
+from pipelines.holo.scene import check_proportions
 
 
 def write_holograms(cfg: GenerateConfig, world: World, parts: Parts) -> None:
@@ -28,6 +30,7 @@ def write_holograms(cfg: GenerateConfig, world: World, parts: Parts) -> None:
     encoding = replace(cfg.encoding(), panel=cfg.pair("panel"))
     offset = None if cfg.offset == "auto" else convert(cfg.offset, float, "--offset, unless it is auto,")
     pipeline = open_pipeline(cfg, cfg.method.startswith("net"), world, parts)
+    check_encoding(pipeline.colours[0].levels, encoding, offset)
 
     slm = pipeline.optics.slm
     if encoding.panel and (encoding.panel[0] < slm[0] or encoding.panel[1] < slm[1]) and world.is_main:
@@ -37,7 +40,13 @@ def write_holograms(cfg: GenerateConfig, world: World, parts: Parts) -> None:
     stem_of = dict(zip(files, unique_stems(file.stem for file in files), strict=True))
     files = check_images(files, world, cfg.skip_unreadable)
     stems = [stem_of[file] for file in files]
-    plan = planned_files(output, files, stems)
+    maps = find_depth_maps(cfg.depth, files) if cfg.depth else []
+    kind = cfg.depth_kind or (kind_by_name(maps[0]) if maps else "depth")
+    if maps:
+        world.map_items(lambda index: _check_map(maps[index], kind, files[index]), range(len(maps)))
+        larger = "farther" if kind == "depth" else "nearer"
+        world.print(f"{cfg.depth} is read as {kind}, so larger is {larger}; --depth-kind changes that")
+    plan = planned_files(output, files, stems, cfg.frames)
     overwritten = claim(plan, cfg, world, partial(is_from_release, plan))
     read_records(output)  # so that a foreign optics.json is refused before the work
     world.print(f"{len(files)} photos by {cfg.method}, {world}: {output}")
@@ -49,15 +58,30 @@ def write_holograms(cfg: GenerateConfig, world: World, parts: Parts) -> None:
 
     def convert_photo(index: int) -> tuple[dict[str, Any], dict[str, float]]:
         file = files[index]
-        result = pipeline.generate(open_rgb(file), cfg.method, fit=cfg.fit, offset=offset, encoding=encoding)
+        result = pipeline.generate(
+            open_rgb(file),
+            cfg.method,
+            fit=cfg.fit,
+            offset=offset,
+            encoding=encoding,
+            depth=read_map(maps[index]) if maps else None,
+            depth_kind=kind,
+            planes=cfg.planes,
+            depth_range=cfg.depth_range,
+        )
         records = result.write(output, stems[index], source=str(file), method=cfg.method)
         return records, result.scores | {"seconds": result.seconds}
 
-    with journal(output, cfg, world, pipeline.identity, files) as once:
+    with journal(output, cfg, world, pipeline.identity, files + maps) as once:
         results = world.map_items(once(convert_photo), range(len(files)), "holograms")
     if world.is_main:
         add_records(output, {name: record for records, _ in results for name, record in records.items()})
         print(score_table(summary({cfg.method: [scores for _, scores in results]})))
+
+
+def _check_map(path: Path, kind: Kind, photo: Path) -> None:
+    rows, columns = nearness_of(read_map(path), kind, path).shape
+    check_proportions((columns, rows), upright_size(photo), path)
 
 
 def _delete(files: list[Path]) -> None:

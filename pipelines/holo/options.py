@@ -4,10 +4,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from common.config import inputs, option
-from data.holo.phase_files import Encoding, read_lut
+from common.config import Options, inputs, option
+from data.holo.depth_maps import Kind
+from data.holo.phase_files import MOST_FRAMES, Encoding, read_lut
 from pipelines.holo.display import Display
+from pipelines.holo.scene import PLANES
 
+SHIPPED = "any-display-v1"
 MethodName = Literal["net", "net+sgd", "double-phase", "gs", "sgd"]
 Fitting = Literal["cover", "contain", "crop"]
 FITTING = "how a photo fills the ROI: cover resizes and crops it; contain adds black bars; crop keeps its pixels"
@@ -32,12 +35,19 @@ class FileOptions(Display):
 class MethodOptions(FileOptions):
     """How phases are found."""
 
-    checkpoint: tuple[Path, ...] = option((), "a run folder or checkpoint; repeat the flag to give each colour its own")
+    checkpoint: tuple[Path, ...] = option(
+        (), f"a run folder, checkpoint or export; repeat the flag to give each colour its own (default: {SHIPPED})"
+    )
     run_dir: Path | None = option(None, "a run folder, used if it has been trained and there is no --checkpoint")
     iterations: int | None = option(
         None, "steps of an iterative method (default: sgd 200, gs 100, net+sgd 10; with --no-tuned 500)", least=0
     )
     tuned: bool = option(True, "use our settings for gs and sgd; --no-tuned takes those of Peng et al. 2020")
+    levels: str | None = option(None, "the panel's phases: a count of even ones, or a text file of them in radians")
+    frames: int = option(1, "holograms of each colour that are shown in turn", least=1, most=MOST_FRAMES)
+    settle: int | None = option(
+        None, "steps of sgd for --levels, --frames or a network's --depth (default: 10; 60 after gs and sgd)", least=0
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,11 +56,17 @@ class GenerateConfig(MethodOptions):
 
     photos: tuple[Path, ...] = inputs("photos, or folders of them")
     method: MethodName = option(
-        "net", "how to find the phase: net+sgd refines the network's; double-phase, gs and sgd need no checkpoint"
+        "net", "how to find the phase: net+sgd refines the network's; double-phase, gs and sgd use no network"
     )
     fit: Fitting = option("cover", FITTING)
     offset: str = option("0", "radians to add to the phase, or auto: what leaves the fewest 2 pi jumps")
     panel: tuple[int, ...] | None = option(None, "rows and columns to pad the phase files to", least=8, most=8192)
+    depth: Path | None = option(None, "a depth map (PNG, PFM or npy), or a folder of them, named like the photos")
+    depth_kind: Kind | None = option(
+        None, "depth: larger is farther; disparity: larger is nearer (default: disparity if the name has disp)"
+    )
+    planes: int = option(PLANES, "planes that the parts of a --depth picture come into focus on", least=2, most=32)
+    depth_range: float | None = option(None, "cm from the farthest plane to the nearest (default: 4% of --distance)")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +74,7 @@ class ReconstructConfig(FileOptions):
     """The flags of `reconstruct`."""
 
     files: tuple[Path, ...] = inputs("phase maps, or folders of them. Ours know their optics; others need the flags")
-    focus: tuple[float, ...] = option((), "distances in cm to simulate, for a focal stack")
+    focus: tuple[float, ...] = option((), "distances in cm for a focal stack (default: a hologram's own planes)")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +83,14 @@ class EvaluateConfig(MethodOptions):
 
     data_dir: Path | None = option(None, "photos to score: its val split, else all (default: those held out)")
     count: int | None = option(None, "photos to score, from the first on (default: all)", least=1)
-    methods: tuple[MethodName, ...] | None = option(None, "methods to score (default: all that can run)")
+    methods: tuple[MethodName, ...] | None = option(None, "methods to score (default: all)")
     fit: Fitting | None = option(None, f"{FITTING} (default: as in training)")
     save_all: bool = option(False, "also write each photo's phase and reconstruction, in a folder for each method")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportConfig(Options):
+    """The flags of `export`."""
+
+    checkpoint: Path | None = option(None, "a run folder or a checkpoint")
+    output: Path | None = option(None, "folder for model.safetensors (default: the run's folder)")

@@ -5,13 +5,16 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from common.errors import InputError
 from common.outputs import claim
 from common.world import World
-from data.holo.phase_files import Encoding, Hologram, find_holograms, read_hologram
+from data.holo.phase_files import Encoding, Hologram, find_holograms, frames_with, read_hologram
 from data.images import check_images, read_image, write_image
+from data.pictures import write_gif
+from models.holo.descent import seen_amplitude
 from models.holo.optics import WAVELENGTHS, Optics
 from models.holo.propagator import Propagator
 from pipelines.holo.apply import as_photo
@@ -24,24 +27,30 @@ KEPT_PROPAGATORS = 12  # three colours at four distances
 def write_reconstructions(cfg: ReconstructConfig, world: World) -> None:
     """Simulate what phase maps show, at their own distance or through a focal stack."""
     found = find_holograms(cfg.files, cfg.channel or "g")
-    usable = set(check_images([file for _, files in found for file in files.values()], world, cfg.skip_unreadable))
-    pictures = {stem: files for stem, files in found if set(files.values()) <= usable}
+    sources = {stem: [frame for file in files.values() for frame in frames_with(file)] for stem, files in found}
+    usable = set(check_images([file for files in sources.values() for file in files], world, cfg.skip_unreadable))
+    pictures = {stem: files for stem, files in found if set(sources[stem]) <= usable}
     output = cfg.output or Path("holograms/reconstructed")
     propagator_of = lru_cache(KEPT_PROPAGATORS)(partial(Propagator, device=world.device))
 
-    # For each file to write: its picture, and the distance to simulate.
-    jobs = {}
-    for stem in pictures:
-        for distance in cfg.focus or [None]:
-            name = f"{stem}_recon.png" if distance is None else f"{stem}_recon_{distance:g}cm.png"
-            jobs[output / name] = (stem, distance)
-    paths = list(jobs)
-
     def holograms_of(stem: str, speak: bool = False) -> dict[str, Hologram]:
-        holograms = {channel: _open_hologram(file, channel, cfg, speak) for channel, file in pictures[stem].items()}
+        holograms = {channel: _open_frames(file, channel, cfg, speak) for channel, file in pictures[stem].items()}
         if len({hologram.optics.roi for hologram in holograms.values()}) > 1:
             raise InputError(f"the colours of {stem} have different ROIs: give --slm and --roi")
         return holograms
+
+    stems = list(pictures)
+
+    def own_planes(stem: str) -> tuple[float, ...]:
+        return next(iter(holograms_of(stem, speak=stem == stems[0]).values())).planes
+
+    jobs: dict[Path, tuple[str, float | None]] = {}  # for each PNG to write: its picture, and the distance to simulate
+    sweeps: dict[Path, list[Path]] = {}  # for each GIF: its PNGs
+    for stem, planes in zip(stems, world.map_items(own_planes, stems), strict=True):
+        stack = {output / f"{stem}_recon_{distance:g}cm.png": (stem, distance) for distance in cfg.focus or planes}
+        jobs |= stack or {output / f"{stem}_recon.png": (stem, None)}
+        if len(stack) > 1:
+            sweeps[output / f"{stem}_sweep.gif"] = list(stack)
 
     def simulate(path: Path) -> Tensor:
         stem, distance = jobs[path]
@@ -51,23 +60,42 @@ def write_reconstructions(cfg: ReconstructConfig, world: World) -> None:
 
     def shows_the_same(path: Path) -> bool:
         """Then nothing is lost, whether `generate` wrote it or a release that kept no records."""
+        if path in sweeps:
+            return False
         old = read_image(path)
         new = simulate(path).cpu().clamp(0, 1).expand(3, -1, -1)
         return old.shape == new.shape and bool((old - new).abs().mean() < 1 / 255)
 
-    stems = list(pictures)
-    world.map_items(lambda stem: len(holograms_of(stem, speak=stem == stems[0])), stems)
-    claim({path: tuple(pictures[stem].values()) for path, (stem, _) in jobs.items()}, cfg, world, shows_the_same)
+    plan = {path: tuple(sources[stem]) for path, (stem, _) in jobs.items()}
+    plan |= {path: plan[stack[0]] for path, stack in sweeps.items()}
+    claim(plan, cfg, world, shows_the_same)
     world.print(f"{len(pictures)} pictures, {world}: {output}")
     if not cfg.dry_run:
-        world.map_items(lambda path: write_image(path, simulate(path)), paths, "pictures")
+        world.map_items(lambda path: write_image(path, simulate(path)), list(jobs), "pictures")
+        world.map_items(lambda path: _write_sweep(path, sweeps[path]), list(sweeps))
+
+
+def _write_sweep(path: Path, stack: list[Path]) -> None:
+    """Through the focal stack and back again."""
+    frames = torch.stack([(255 * read_image(file)).round().byte() for file in stack])
+    write_gif(path, torch.cat([frames, frames[1:-1].flip(0)]), seconds=4, rest=False)
+
+
+def _open_frames(file: Path, channel: str, cfg: ReconstructConfig, speak: bool) -> Hologram:
+    """One colour's hologram, with all its frames."""
+    frames = [_open_hologram(frame, channel, cfg, speak and frame == file) for frame in frames_with(file)]
+    if len({(frame.grey.shape, frame.optics, frame.encoding) for frame in frames}) > 1:
+        raise InputError(f"the frames beside {file} differ in their size or optics: generate them again")
+    return replace(frames[0], grey=torch.stack([frame.grey for frame in frames]))
 
 
 def _open_hologram(file: Path, channel: str, cfg: ReconstructConfig, speak: bool) -> Hologram:
     """A file as its record describes it, with the flags laid over that."""
     grey, recorded = read_hologram(file, channel)
     if recorded:
-        return replace(recorded, optics=cfg.optics(channel, recorded.optics), encoding=cfg.encoding(recorded.encoding))
+        optics = cfg.optics(channel, recorded.optics)
+        planes = tuple(plane - recorded.optics.distance + optics.distance for plane in recorded.planes)
+        return replace(recorded, optics=optics, encoding=cfg.encoding(recorded.encoding), planes=planes)
     if cfg.distance is None:
         raise InputError(f"{file} does not record its optics: give --distance, and see --help for the others")
     guessed = Optics(WAVELENGTHS[channel], slm=grey.shape, roi=default_roi(grey.shape))
@@ -78,7 +106,8 @@ def _amplitude(hologram: Hologram, distance: float | None, propagator_of: Callab
     """What reaches the ROI at that distance (default: the hologram's own), at the photo's exposure."""
     optics = hologram.optics if distance is None else replace(hologram.optics, distance=distance)
     propagator = propagator_of(optics)
-    amplitude = propagator(hologram.field().to(propagator.kernel.device)).abs()
+    arrived = propagator(hologram.field().to(propagator.kernel.device))
+    amplitude = seen_amplitude(arrived, arrived.shape[-2:])
     if hologram.scale:
         return amplitude * hologram.scale
     white = amplitude.quantile(0.999).clamp(min=1e-6)  # without a recorded exposure, the brightest 0.1% become white

@@ -45,7 +45,9 @@ DDPM = Script(
     commands=(("sample --count 2 --sample-steps 2", ""), ("export", "")),
 )
 HOLO = Script(
-    "train_holo.py", scoring="--iterations 5", commands=(("generate", "photo.png"), ("reconstruct", "generate"))
+    "train_holo.py",
+    scoring="--iterations 5",
+    commands=(("generate", "photo.png"), ("reconstruct", "generate"), ("export", "")),
 )
 COMBINER = Script(
     "run_inr_compress.py",
@@ -80,5 +82,6 @@ SCRIPTS = [DDPM, HOLO, COMBINER, LATENT, GIFS, GVS]
 OTHER_NETWORKS = [
     replace(GIFS, preset="grid-smoke", heavy_operation="convolution", refuses_unequal_passes=True),
     replace(GIFS, preset="scans-smoke"),
+    replace(HOLO, preset="any-display-smoke"),
     replace(GVS, preset="spade-smoke"),
 ]

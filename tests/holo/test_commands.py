@@ -143,7 +143,9 @@ def test_evaluate_scores_every_photo_of_a_folder_and_agrees_with_validation(holo
     ("words", "message"),
     [
         (["generate", "--method", "sgd"], ["no photos"]),
-        (["generate", PHOTO], ["--checkpoint", "sgd"]),
+        (["generate", PHOTO, *SMOKE, "--levels", 1], ["--levels", "2 to 256"]),
+        (["generate", PHOTO, *SMOKE, "--levels", 4, "--offset", "auto"], ["--offset", "--levels"]),
+        (["generate", PHOTO, *SMOKE, "--depth", PHOTO], ["astronaut.png", "false colours"]),
         (["generate", "gone.png", "--method", "gs"], ["gone.png", "does not exist"]),
         (["generate", PHOTO, "bad.png", *SMOKE, "--method", "gs"], ["bad.png"]),
         (["generate", PHOTO, "--method", "gs", "--slm", 64, "--roi", 80], ["--roi 80 x 80", "--slm 64 x 64"]),

@@ -58,7 +58,7 @@ def there_and_back(move: Move, field: Tensor, gradient: Tensor) -> Callable[[], 
 
 
 def autograd_sgd(move: Move, start: Tensor, target: Tensor) -> Callable[[], None]:
-    """What a user of that library would write: the same loss, and the same fused Adam."""
+    """What a user of that library would write: the same loss, and fused Adam."""
 
     def steps() -> None:
         phase = start.clone().requires_grad_()

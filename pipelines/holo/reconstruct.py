@@ -48,7 +48,9 @@ def write_reconstructions(cfg: ReconstructConfig, world: World) -> None:
     sweeps: dict[Path, list[Path]] = {}  # for each GIF: its PNGs
     for stem, planes in zip(stems, world.map_items(own_planes, stems), strict=True):
         stack = {output / f"{stem}_recon_{distance:g}cm.png": (stem, distance) for distance in cfg.focus or planes}
-        jobs |= stack or {output / f"{stem}_recon.png": (stem, None)}
+        jobs.update(stack)
+        if not stack:
+            jobs[output / f"{stem}_recon.png"] = (stem, None)
         if len(stack) > 1:
             sweeps[output / f"{stem}_sweep.gif"] = list(stack)
 

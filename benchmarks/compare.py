@@ -50,6 +50,9 @@ def all_identical(old: Path, new: Path, scripts: list[Script], folder: Path) -> 
             if not ((old / script.file).exists() and (new / script.file).exists()):
                 print(f"left out   {script}: only one side has {script.file}", flush=True)
                 continue
+            if not all(f'"{script.preset}"' in (side / script.file).read_text() for side in (old, new)):
+                print(f"left out   {script}: only one side has that preset", flush=True)
+                continue
             try:
                 compare([old_jobs, new_jobs], script)
             except AssertionError as difference:

@@ -75,6 +75,7 @@ MOVED = {
     "data.gifs.scans": [
         "pipelines.gifs.generate",
         "MARK=pipelines.gifs.generate:SIGNATURE",
+        "STRAY=pipelines.retired:GIFS_STRAY",
         "check_outputs=pipelines.retired:gifs_check_outputs",
     ],
     "models.gifs.surface": ["models.surface"],

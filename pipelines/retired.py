@@ -15,6 +15,7 @@ from pipelines.ddpm.features import FeatureNet, cached_features
 from pipelines.gifs.generate import is_our_mesh
 from pipelines.holo.plateau import Plateau
 
+GIFS_STRAY = 6  # times the usual distance to its neighbours, from which a point got a warning
 INR_SHORT_FLAGS = {"-c": "--config", "--config_path": "--config", "--config-path": "--config", "-p": "--port-offset"}
 INR_COMBINER_ONLY = (
     "whole features frequencies hidden layers w0 c spread beta centre_lr scale_lr update_every pixel_share val_steps "

@@ -24,8 +24,7 @@ from tests.samples import noise_images
 
 
 def run_first_lines(page, folder):
-    language, code = blocks_of(ROOT / "docs" / page)[0]
-    assert language == "python"
+    code = next(code for language, code in blocks_of(ROOT / "docs" / page) if language == "python")
     names = {}
     with chdir(folder):
         exec(code, names)

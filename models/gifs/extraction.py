@@ -37,7 +37,7 @@ class Extraction:
     agreement: bool = True  # whether neighbouring cubes agree on their common face
     clean: bool = True
     refine: int = 0  # steps
-    polish: bool = False  # whether cleaning also draws in rims and irons out ripples
+    polish: bool = False  # whether cleaning also opens voids, draws in rims and irons out ripples
     max_gap: float | None = None  # no surface is kept that is further than this from the cloud
 
 
@@ -59,7 +59,7 @@ def finished(mesh: Mesh, field: Field, how: Extraction, cloud: np.ndarray | None
         mesh = cleaned(mesh)
         if cloud is not None and len(mesh.triangles):
             gaps = remoteness(mesh.vertices[mesh.triangles].mean(1), cloud)
-            mesh = cleaned(trimmed(mesh, gaps > 1, void=gaps > VOID))
+            mesh = cleaned(trimmed(mesh, gaps > 1, void=gaps > VOID if how.polish else None))
         mesh = with_smooth_rims(mesh)
     mesh = oriented(mesh)
     if how.clean and how.polish and cloud is not None and len(mesh.triangles):

@@ -1,4 +1,4 @@
-"""Extraction for the local networks, at any size: only where there are points, and a tile at a time.
+"""Extraction for the scan network, at any size: only where there are points, and a tile at a time.
 
 Each tile also looks at a margin round itself, as wide as anything can act. So its cubes come out as they would with no
 tiles, and the mesh has no seam.

@@ -13,14 +13,15 @@ from models.gifs.extraction import Extraction
 from models.gifs.grid_net import GridArchitecture
 from models.gifs.lattice import MOST_RESOLUTION, SIDE
 from models.gifs.network import PairNet
+from models.gifs.scan_net import ScanArchitecture
 
 DEMO_RUN = Path("runs/demo/gifs")
 SHIPPED = "scans-v1"
 
 
 def is_local(net: Any) -> bool:
-    """Whether surface is looked for only near points: not with the paper's network, nor with a `field` of your own."""
-    return not isinstance(net.arch, GridArchitecture) and type(net).field is PairNet.field
+    """Whether surface is looked for only near points, in tiles: with the scan network, unless it has your `field`."""
+    return isinstance(net.arch, ScanArchitecture) and type(net).field is PairNet.field
 
 
 @dataclass(frozen=True, kw_only=True)

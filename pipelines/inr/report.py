@@ -21,7 +21,9 @@ from pipelines.inr.other_codecs import AVIF_SPEED, SETTINGS, at_size, available,
 
 SHOWN = 3  # images in the report
 SHOWN_SIDE = 192  # the most pixels of each side
-CURVE_QUALITIES = (0, 6, 12, 18, 25, 31, 37, 43, 50, 62, 75)  # which the search for a size tries anyway
+CURVE_QUALITIES = (0, 5, 10, 20, 35, 50, 70)
+SLOW_CODECS = ("AVIF", "JPEG XL")
+SLOW_QUALITIES = (0, 6, 12, 18, 25, 31, 37, 43, 50, 62, 75)  # the search for a size tries these anyway
 SLOW_GAP = 7  # between the qualities that a slow codec is interpolated from, unless its picture is shown
 CODECS = ("linear", *SETTINGS)
 CONVENTIONS = {
@@ -57,7 +59,7 @@ class Comparison:
         panels = {"original": self.image}
         panels |= {f"{name}, {file_bytes} B, {scores[name]:.1f} dB": x for name, x in ours.items()}
         for codec, at in self.sweeps.items():
-            scores[codec], point = at_size(at, file_bytes, 1 if is_shown or codec in ("JPEG", "WebP") else SLOW_GAP)
+            scores[codec], point = at_size(at, file_bytes, SLOW_GAP if codec in SLOW_CODECS and not is_shown else 1)
             panels[f"{codec}, {point.size} B, {point.psnr:.1f} dB"] = point.decoded
         top, left = (max(side - SHOWN_SIDE, 0) // 2 for side in self.image.shape[1:])
         middle = (slice(None), slice(top, top + SHOWN_SIDE), slice(left, left + SHOWN_SIDE))
@@ -68,7 +70,8 @@ class Comparison:
         pixels = math.prod(self.image.shape[1:])
         curves = {}
         for codec, at in self.sweeps.items():
-            curves[codec] = [(8 * at(quality).size / pixels, at(quality).psnr) for quality in CURVE_QUALITIES]
+            qualities = SLOW_QUALITIES if codec in SLOW_CODECS else CURVE_QUALITIES
+            curves[codec] = [(8 * at(quality).size / pixels, at(quality).psnr) for quality in qualities]
         return curves
 
 

@@ -79,7 +79,13 @@ def test_every_released_command_flag_and_preset_is_still_there(release):
 
 @pytest.mark.parametrize("script", SCRIPTS + OTHER_NETWORKS, ids=str)
 def test_each_smoke_preset_has_the_released_losses(release, script, unbroken):
+    skip_if_newer(release, script)
     assert_released_losses(release, script, unbroken(1))
+
+
+def skip_if_newer(release, script):
+    if script.preset not in released(release, "presets")[script.path.stem].split():
+        pytest.skip("this release has no such preset")
 
 
 def assert_released_losses(release, script, run):
@@ -93,6 +99,7 @@ def assert_released_losses(release, script, run):
 @pytest.mark.ci
 @pytest.mark.parametrize("script", SCRIPTS + OTHER_NETWORKS, ids=str)
 def test_a_copy_of_a_released_script_trains_as_it_did(release, script, jobs):
+    skip_if_newer(release, script)
     smoke = Smoke(replace(script, file=release / "scripts" / script.file), jobs)
     smoke.start("--workers", 1, ranks=2).succeeds()
     assert_released_losses(release, script, smoke.run)

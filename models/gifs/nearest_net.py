@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from common.errors import InputError
 from models.gifs.neighbourhoods import Neighbourhood, Neighbourhoods, wide_weights
 from models.gifs.network import PairNet
+from models.gifs.pair_head import End, pair_logit
 
 VECTORS = 9  # that a point hands to the flag head
 
@@ -92,21 +93,7 @@ class NearestNet(PairNet):
         return features[..., -2]
 
     def flag(self, one: Tensor, other: Tensor, offset: Tensor) -> Tensor:
-        """The pair is read from each end, and the maximum of the two makes it symmetric."""
-        length = offset.norm(dim=-1, keepdim=True)
-        direction = (offset / length)[..., None]
-        sizes = [self.arch.hidden, 3 * VECTORS, 1, 1]
-        h_p, v_p, u_p, s_p = one.split(sizes, dim=-1)  # hidden, vectors, distance and size at the first point, p
-        h_q, v_q, u_q, s_q = other.split(sizes, dim=-1)
-        v_p = v_p.unflatten(-1, (3, -1))
-        v_q = v_q.unflatten(-1, (3, -1))
-
-        # Only dot products and ratios of lengths, so turning or scaling the shape changes nothing.
-        along_p = (v_p * direction).sum(-2)
-        along_q = -(v_q * direction).sum(-2)
-        between = (v_p * v_q).sum(-2)
-        u_p = (u_p / length).clamp(max=2)
-        u_q = (u_q / length).clamp(max=2)
-        from_p = h_p + self.geometry(torch.cat([along_p, along_q, between, u_p, u_q, length / s_p], dim=-1))
-        from_q = h_q + self.geometry(torch.cat([along_q, along_p, between, u_q, u_p, length / s_q], dim=-1))
-        return 3 * self.flag_head(torch.maximum(from_p, from_q).relu()).squeeze(-1).float()
+        """See pair_head.py."""
+        p = End.of(one, self.arch.hidden, VECTORS)
+        q = End.of(other, self.arch.hidden, VECTORS)
+        return pair_logit(p, q, offset, self.geometry, self.flag_head)

@@ -61,12 +61,7 @@ class Neighbourhoods:
         offsets = (neighbours.mT - torch.from_numpy(queries).float()[..., None]) / size[..., None]  # (P, 3, K)
         weights = wide_weights(squares)[:, None]
 
-        # The neighbours' principal axes, each pointing to the side where their centroid is.
-        centroid = (weights * offsets).sum(2, keepdim=True)
-        spread = offsets - centroid
-        axes = torch.linalg.eigh((weights * spread) @ spread.mT)[1].mT
-        centroid = axes @ centroid
-        axes = torch.where(centroid < 0, -axes, axes)
+        axes, centroid = principal_axes(offsets, weights)
         local = axes @ offsets
         z, x, y = local.unbind(1)
 
@@ -78,3 +73,15 @@ class Neighbourhoods:
         residuals = z - (quadric[..., None] * terms[:, :6]).sum(1)
         parts = local, residuals, quadric, centroid.abs(), torch.full_like(size, self.noise), axes, size
         return torch.cat([part.flatten(1) for part in parts], dim=1)
+
+
+def principal_axes(offsets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """The axes (P, 3, 3) of neighbours (P, 3, K), each pointing to the side where their centroid is.
+
+    Also that centroid (P, 3, 1), along the axes as they were before they were turned.
+    """
+    centroid = (weights * offsets).sum(2, keepdim=True)
+    spread = offsets - centroid
+    axes = torch.linalg.eigh((weights * spread) @ spread.mT)[1].mT
+    centroid = axes @ centroid
+    return torch.where(centroid < 0, -axes, axes), centroid

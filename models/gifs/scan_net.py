@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from common.errors import InputError
 from models.gifs.network import PairNet
+from models.gifs.pair_head import End, pair_logit
 from models.gifs.surroundings import Surrounding, Surroundings, quadric_terms, window_weights
 
 VECTORS = 7  # that a point hands to the flag head. The last is the surface's normal.
@@ -118,26 +119,15 @@ class ScanNet(PairNet):
         return features[..., -2]
 
     def flag(self, one: Tensor, other: Tensor, offset: Tensor) -> Tensor:
-        """The pair is read from each end, and the maximum of the two makes it symmetric."""
+        """See pair_head.py."""
         length = offset.norm(dim=-1, keepdim=True)
-        direction = (offset / length)[..., None]
-        sizes = [self.arch.hidden, 3 * VECTORS, 1, 1]
-        h_p, v_p, u_p, s_p = one.split(sizes, dim=-1)  # hidden, vectors, height and size at the first point, p
-        h_q, v_q, u_q, s_q = other.split(sizes, dim=-1)
-        v_p = v_p.unflatten(-1, (3, -1))
-        v_q = v_q.unflatten(-1, (3, -1))
-        u_p = u_p / length
-        u_q = u_q / length
+        p = self._unsigned(one, length)
+        q = self._unsigned(other, length)
+        return pair_logit(p, q, offset, self.geometry, self.flag_head)
 
-        # Only dot products and ratios of lengths, so turning or scaling the shape changes nothing.
-        # The height's sign makes the normal point towards the surface.
-        sign_p = F.pad((12 * u_p).tanh(), (VECTORS - 1, 0), value=1)
-        sign_q = F.pad((12 * u_q).tanh(), (VECTORS - 1, 0), value=1)
-        along_p = (v_p * direction).sum(-2) * sign_p
-        along_q = -(v_q * direction).sum(-2) * sign_q
-        between = (v_p * v_q).sum(-2) * sign_p * sign_q
-        u_p = u_p.abs().clamp(max=2)
-        u_q = u_q.abs().clamp(max=2)
-        from_p = h_p + self.geometry(torch.cat([along_p, along_q, between, u_p, u_q, length / s_p], dim=-1))
-        from_q = h_q + self.geometry(torch.cat([along_q, along_p, between, u_q, u_p, length / s_q], dim=-1))
-        return 3 * self.flag_head(torch.maximum(from_p, from_q).relu()).squeeze(-1).float()
+    def _unsigned(self, features: Tensor, length: Tensor) -> End:
+        """The height's sign moves into the normal, which then points towards the surface."""
+        end = End.of(features, self.arch.hidden, VECTORS)
+        sign = (12 * (end.distance / length)).tanh()
+        signs = F.pad(sign, (VECTORS - 1, 0), value=1)  # the other vectors stay as they are
+        return end._replace(vectors=end.vectors * signs[..., None, :], distance=end.distance.abs())

@@ -11,6 +11,7 @@ from scipy.spatial import KDTree
 from torch import Tensor
 
 from models.gifs.clouds import roughness
+from models.gifs.neighbourhoods import principal_axes
 
 NEIGHBOURS = 64  # enough to average out noise, and to reach the next scan line
 NEAR = 20  # of them show the fine detail
@@ -76,14 +77,9 @@ class Surroundings:
         masses = self.masses.take(nearest)
         weights = window_weights(squares, masses)  # (P, 2, K)
 
-        # The principal axes, each pointing to the side where the centroid is. Near neighbours count most, but they
-        # may all lie on one scan line.
+        # Near neighbours count most for the axes, but they may all lie on one scan line.
         blend = 0.85 * weights[:, :1] + 0.15 * weights[:, 1:]
-        centroid = (blend * offsets).sum(2, keepdim=True)
-        spread = offsets - centroid
-        axes = torch.linalg.eigh((blend * spread) @ spread.mT)[1].mT
-        centroid = axes @ centroid
-        axes = torch.where(centroid < 0, -axes, axes)
+        axes, centroid = principal_axes(offsets, blend)
         local = axes @ offsets
         z, x, y = local.unbind(1)
 

@@ -179,7 +179,9 @@ def _warn_of_other_optics(model: Model, optics: Optics) -> None:
     if not model.serves_any_display:
         if optics != model.optics:
             warn(f"{model.origin} was trained for other optics ({model.optics}), and may be far worse with these")
-    elif remarks := unlike_training(optics):
+        return
+    remarks = unlike_training(optics)
+    if remarks:
         trained_for = f"at {optics.wavelength:g} nm, the network was trained only for {' and '.join(remarks)}"
         warn(f"{trained_for}. It may be worse here: try --method net+sgd")
 

@@ -80,7 +80,9 @@ def write_holograms(cfg: GenerateConfig, world: World, parts: Parts) -> None:
 
 
 def _check_map(path: Path, kind: Kind, photo: Path) -> None:
-    rows, columns = nearness_of(read_map(path), kind, path).shape
+    """Refuse a map that cannot be used, before any hologram is made."""
+    nearness = nearness_of(read_map(path), kind, path)
+    rows, columns = nearness.shape
     check_proportions((columns, rows), upright_size(photo), path)
 
 

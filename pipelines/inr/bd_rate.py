@@ -11,7 +11,8 @@ Curve = Iterable[tuple[float, float]]  # (rate, PSNR), in any order
 
 def bd_rate(test: Curve, anchor: Curve) -> float | None:
     """In per cent, over the PSNRs that both curves span; below 0 if `test` is better. None if they share none."""
-    ours, theirs = _log_rate(test), _log_rate(anchor)
+    ours = _log_rate(test)
+    theirs = _log_rate(anchor)
     if ours is None or theirs is None:
         return None
     low = max(ours.x[0], theirs.x[0])

@@ -40,12 +40,14 @@ from common.seeding import generator, seed_torch
 from common.world import World, data_parallel, micro_batches
 from data.inr.bitstream import overhead
 from data.inr.pictures import Choice, load_tiles
+from models.context.network import ContextNet, noise_size
 from models.inr.decoder import draw
 from models.inr.encoder import Effort
 from models.inr.linear import LinearModel
 from models.inr.network import Architecture, PriorNet, geometric, on_grid, render, sample_grid
 from models.inr.posteriors import Posteriors
 from models.inr.prior import MOST_WIDTH
+from models.inr.recombiner import CELL, Additions, Extended, RecombinerNet
 from models.latent.decoder import decode_region
 from models.latent.layout import REGION
 from models.latent.network import LatentNet
@@ -83,6 +85,13 @@ class CombinerSettings(Blocks):
     c: float = option(0.5, "SIREN's constant, which sets the range of the later layers' weights", least=1e-6, most=100)
     spread: float = option(0.3, "the prior's initial std, as a share of each layer's range", least=1e-6, most=10)
 
+    # RECOMBINER's additions (He et al., arXiv 2309.17182)
+    linear_map: bool = option(False, "RECOMBINER's linear map from the coded values to each layer's weights")
+    encodings: int = option(0, "channels of RECOMBINER's learned positional encodings; 0 for none", least=0, most=64)
+    latents: int = option(32, "coded channels that make the encodings of 8 x 8 pixels", least=2, most=256)
+    shared_lr: float = option(0.01, "peak learning rate of RECOMBINER's shared parameters, but for its map", least=0)
+    map_lr: float = option(3e-4, "peak learning rate of RECOMBINER's linear map", least=0)
+
     # Training
     beta: float = option(2e-6, "weight of the KL in COMBINER's loss; with a rate, its initial value", least=1e-12)
     centre_lr: float = option(0.02, "peak learning rate of the mean of COMBINER's prior", least=0)
@@ -96,6 +105,7 @@ class CombinerSettings(Blocks):
 class LatentSettings(Options):
     """Those that only the latent model has."""
 
+    context: bool = option(False, "the latent model predicts each coefficient from those before: better for photos")
     width: int = option(48, "channels of the latent model's networks", least=2, most=256)
     depth: int = option(3, "residual layers of the latent model's last filter", least=0, most=16)
     tiles: int = option(4096, "most tiles that the latent model trains on; they stay in memory", least=1, most=2**22)
@@ -139,9 +149,35 @@ DEEP = {"w0": 30, "c": 6, "spread": 0.5, "lr": 0.05, "centre_lr": 1e-3, "scale_l
 # COMBINER in minutes on a CPU.
 CPU = {"steps": 1200, "update_every": 2, "log_every": 20, "eval_every": 400, "save_every": 400}
 
+# COMBINER with RECOMBINER's additions. The encodings carry the detail, so the network can be small.
+RECOMBINER = {
+    "linear_map": True,
+    "encodings": 4,
+    "features": 16,
+    "frequencies": (0.5, 2),
+    "hidden": 16,
+    "w0": 2,
+    "spread": 0.1,
+}
+
 # The latent model; and the same for photos at any rate.
 LATENT = {"model": "latent", "lr": 3e-3, "val_images": 32, "eval_every": 2000, "save_every": 1000}
 PHOTOS = {**LATENT, "builtin_data": True, "tile": (64, 64), "bpp": 0.5, "gain_spread": 3.5, "global_batch": 4}
+
+# The latent model with a context, in hours on a CPU.
+CONTEXT = {
+    **PHOTOS,
+    "context": True,
+    "width": 96,
+    "depth": 2,
+    "tile": (128, 128),
+    "tiles": 24_000,
+    "val_images": 2,
+    "bpp": 0.7,
+    "global_batch": 3,
+    "steps": 24_000,
+    "muon_lr": 0.008,
+}
 
 # Seconds, for tests.
 SMOKE = {"builtin_data": True, "global_batch": 12, "steps": 20, "log_every": 1, "eval_every": 10, "save_every": 5}
@@ -192,6 +228,20 @@ PRESETS: dict[str, Mapping[str, Any]] = {
         "eval_every": 1600,
         "save_every": 1600,
     },
+    "recombiner-smoke": {
+        **SMOKE,
+        **RECOMBINER,
+        "tile": (16, 16),
+        "latents": 4,
+        "bytes": 30,
+        "block_bits": 8,
+        "lr": 0.02,
+        "centre_lr": 0.005,
+        "scale_lr": 0.005,
+        "shared_lr": 0.002,
+        "val_steps": 10,
+    },
+    "recombiner-cifar10-cpu": {**CPU, **RECOMBINER, "bytes": 128, "micro_batch": 32},
     "latent-smoke": {
         **PHOTOS,
         **SMOKE,
@@ -206,6 +256,17 @@ PRESETS: dict[str, Mapping[str, Any]] = {
     "latent-demo": {**PHOTOS, "steps": 800},
     "latent-photo": {**PHOTOS, "steps": 7000},
     "latent-cifar10-cpu": {**LATENT, "bytes": 128, "tiles": 50_000, "global_batch": 16, "steps": 7000},
+    "context-smoke": {
+        **CONTEXT,
+        **SMOKE,
+        "tile": (32, 32),
+        "tiles": 12,
+        "gain_spread": 1.1,
+        "width": 6,
+        "depth": 1,
+        "val_images": 4,
+    },
+    "context-photo": CONTEXT,  # the shipped prior's
 }
 
 # ----------------------------------------------------------------------------------------------------------------------
@@ -217,7 +278,13 @@ PRESETS: dict[str, Mapping[str, Any]] = {
 # What every command takes from this script. Each decoder exists in floats, for training, and in integers, so that a
 # file decodes alike on every machine: `render` and `draw` for COMBINER, `LatentNet` and `decode_region` for the latent
 # model. If you change one of a pair, change the other.
-PARTS = Parts(render=render, draw=draw, build_latent_network=LatentNet, decode_region=decode_region)
+PARTS = Parts(
+    render=render,
+    draw=draw,
+    build_latent_network=LatentNet,
+    decode_region=decode_region,
+    build_context_network=ContextNet,
+)
 
 
 def lr_factor(cfg: Config, step: int) -> float:
@@ -336,6 +403,10 @@ def combiner_sizes(cfg: Config) -> tuple[Architecture, int | None]:
         raise InputError("--features must be a multiple of 4, and --frequencies two numbers")
     frequencies = geometric(min(cfg.frequencies), max(cfg.frequencies), cfg.features // 4)  # sin and cos of x and y
     arch = Architecture(frequencies, cfg.hidden, cfg.layers)
+    if cfg.linear_map or cfg.encodings:
+        if cfg.whole or cfg.tile[0] % CELL or cfg.tile[1] % CELL:
+            raise InputError(f"--linear-map and --encodings need a --tile that is a multiple of {CELL}, and no --whole")
+        arch = Extended(frequencies, cfg.hidden, cfg.layers, cfg.linear_map, cfg.encodings, cfg.latents, cfg.tile)
 
     if cfg.bpp is not None:
         payload = round(cfg.bpp * math.prod(cfg.tile) / 8)
@@ -347,6 +418,21 @@ def combiner_sizes(cfg: Config) -> tuple[Architecture, int | None]:
         problem = f"this network can carry 2 to {arch.weights} bytes a tile, not {payload}"
         raise InputError(f"{problem}: see --bpp and --hidden")
     return arch, payload
+
+
+def combiner_optimizer(net: PriorNet, cfg: Config) -> tuple[torch.optim.Optimizer, list[float]]:
+    """The prior's optimiser, and the peak learning rate of each of its groups."""
+    if not isinstance(net.render, Additions):
+        groups = [{"params": [parameter]} for parameter in net.parameters()]  # the centre, and the log scale
+        return torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-15, fused=True), [cfg.centre_lr, cfg.scale_lr]
+
+    maps = list(net.render.maps)
+    kernels = net.render.kernels()  # Muon trains them: momentum, orthogonalised
+    others = [parameter for parameter in net.render.parameters() if parameter not in {*maps, *kernels}]
+    optimizer = AdamAndMuon([[net.centre], [net.log_scale], others, maps], kernels)
+    for group in optimizer.param_groups:
+        group["eps"] = 1e-15
+    return optimizer, [cfg.centre_lr, cfg.scale_lr, cfg.shared_lr, cfg.map_lr, 2 * cfg.shared_lr]
 
 
 def train_combiner(cfg: Config, world: World) -> None:
@@ -364,11 +450,11 @@ def train_combiner(cfg: Config, world: World) -> None:
         return
 
     seed_torch(cfg.seed, "weights")
-    net = PriorNet(arch, cfg.w0, cfg.c, cfg.spread, PARTS.render).to(world.device)  # its parameters are the prior
+    build_network: Any = RecombinerNet if isinstance(arch, Extended) else PriorNet
+    net = build_network(arch, cfg.w0, cfg.c, cfg.spread, PARTS.render).to(world.device)  # its parameters are the prior
     shard = Shard(cfg, arch.weights, world)
     linear = LinearModel(min(32, *cfg.tile)).fit(tiles.train)  # a baseline, which `evaluate` scores beside us
-    groups = [{"params": [parameter]} for parameter in net.parameters()]  # the centre, and the log scale
-    optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-15, fused=True)
+    optimizer, peak_lrs = combiner_optimizer(net, cfg)
     guard = StepGuard(optimizer, cfg, world)  # like a GradScaler, and it also skips a non-finite step
     log = Logger(cfg, world)
 
@@ -402,8 +488,8 @@ def train_combiner(cfg: Config, world: World) -> None:
     with log.recording(steps_done):
         for step in seeded_steps(cfg, world, steps_done):
             factor = lr_factor(cfg, step)
-            optimizer.param_groups[0]["lr"] = cfg.centre_lr * factor
-            optimizer.param_groups[1]["lr"] = cfg.scale_lr * factor
+            for group, peak_lr in zip(optimizer.param_groups, peak_lrs, strict=True):
+                group["muon_lr" if "muon_lr" in group else "lr"] = peak_lr * factor
 
             # Tile i's noise is the window numbers[i : i + weights] of one random vector. Windows overlap, but each is
             # N(0, I). That is cheaper than tiles x weights numbers, and the same on any number of ranks.
@@ -476,7 +562,7 @@ def latent_rate(cfg: Config) -> float:
     return bpp
 
 
-def latent_optimizer(net: LatentNet) -> AdamAndMuon:
+def latent_optimizer(net: LatentNet | ContextNet) -> AdamAndMuon:
     """Three groups: Adam for most parameters, Adam for the learned transform, and Muon for the convolutions' kernels.
 
     Muon (Jordan et al. 2024) is momentum, orthogonalised. Its group reads `muon_lr`, and the other two read `lr`.
@@ -495,13 +581,18 @@ def train_latent(cfg: Config, world: World) -> None:
     """
     bpp = latent_rate(cfg)
     whole_images = cfg.bytes is not None  # a size in bytes is for small images, such as CIFAR-10's, not crops of photos
-    tiles = load_tiles(cfg.data_dir, cfg.tile, cfg.tiles, cfg.val_images, whole_images, Choice.of(cfg.to_dict()))
+    choice = Choice.of(cfg.to_dict())
+    tiles = load_tiles(cfg.data_dir, cfg.tile, cfg.tiles, cfg.val_images, whole_images, choice, varied=cfg.context)
     crops = Crops.of(tiles.train, bpp, cfg.gain_spread, from_photos=not whole_images)
     held_out = Crops.of(tiles.val, bpp, cfg.gain_spread, from_photos=not whole_images)
+    if cfg.context:  # it learns how colour follows brightness, so it must mostly see true colours
+        crops = replace(crops, recolour=0.4, noise_size=noise_size)
+        held_out = replace(held_out, noise_size=noise_size)
     cfg = cfg.resolved(len(tiles.train), world.size)  # turns --epochs into steps
 
     seed_torch(cfg.seed, "weights")
-    net: Any = PARTS.build_latent_network(cfg.width, cfg.depth)
+    build_network = PARTS.build_context_network if cfg.context else PARTS.build_latent_network
+    net: Any = build_network(cfg.width, cfg.depth)
     parameters = sum(parameter.numel() for parameter in net.parameters())
     world.print(str(tiles))
     world.print(f"{parameters:,} parameters around {bpp:.3g} bpp, {cfg.steps:,} steps, {world}: {cfg.run_dir}")
@@ -534,19 +625,22 @@ def train_latent(cfg: Config, world: World) -> None:
 
     per_pixel = world.size / (cfg.global_batch * math.prod(cfg.tile))  # DDP divides by world.size
     with log.recording(steps_done):
-        for step, (images, _gains, noises) in batches(crops, len(tiles.train), cfg, world, steps_done):
+        for step, (images, gains, noises) in batches(crops, len(tiles.train), cfg, world, steps_done):
             factor = lr_factor(cfg, step)
             others, rotations, kernels = optimizer.param_groups
             others["lr"] = cfg.lr * factor
             rotations["lr"] = 2 * cfg.lr * factor
             kernels["muon_lr"] = cfg.muon_lr * factor
 
+            # An image's loss is about inverse to its gain. These weights make low rates count as much as high ones.
+            weights = gains / 0.05 if cfg.context else torch.ones_like(gains)
+
             step_terms = torch.zeros(2, device=world.device)  # distortion and rate
-            for x, noise in micro_batches(model, (images, noises), cfg.micro_batch):
+            for x, weight, noise in micro_batches(model, (images, weights, noises), cfg.micro_batch):
                 with world.autocast():
                     decoded, nats = model(x, noise)  # (B, 3, H, W) and (B,); plain `net` would skip DDP
-                distortion = (decoded - x).square().sum() / 2
-                terms = torch.stack([distortion, nats.sum()]) * per_pixel
+                distortion = (weight.view(-1, 1, 1, 1) * (decoded - x).square()).sum() / 2
+                terms = torch.stack([distortion, (weight * nats).sum()]) * per_pixel
                 guard.scale(terms.sum()).backward()
                 step_terms += terms.detach()
 

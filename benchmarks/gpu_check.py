@@ -51,6 +51,11 @@ PAPER_SIZE = {
     ),
     "run_inr_compress.py": Size("--config kodak --builtin-data --val-images 1 --val-steps 2", "--global-batch 16"),
     "latent": Size("--config latent-photo --tiles 64 --val-images 1", "--tile 256 256 --global-batch 16"),
+    "context": Size("--config context-photo --tiles 64 --val-images 1", "--tile 256 256 --global-batch 16"),
+    "recombiner": Size(
+        "--config recombiner-cifar10-cpu --builtin-data --val-images 1 --val-steps 2",
+        "--global-batch 4096 --micro-batch 4096",
+    ),
     "train_gvs.py": Size(
         "--config carla --builtin-scenes 4 --test-scenes 1 --lambda-vgg 0 --sun-steps 1 --height 64 --width 64"
         " --eps 1e-3",
@@ -67,6 +72,8 @@ PAPER_SIZE = {
 OTHER_LEARNING_RATES = {
     "run_inr_compress.py": "--centre-lr 0 --scale-lr 0",
     "latent": "--muon-lr 0",
+    "context": "--muon-lr 0",
+    "recombiner": "--centre-lr 0 --scale-lr 0 --shared-lr 0 --map-lr 0",
     "train_gvs.py": "--gen-lr 0 --disc-lr 0",
 }
 THREADS = 2  # of each lane of checks

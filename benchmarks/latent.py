@@ -1,7 +1,8 @@
-"""The latent codec's time to encode and decode a photo on one core, beside AVIF's at the nearest size."""
+"""The shipped photo codec on one core: its time beside AVIF's at the nearest size, and its growth with the pixels."""
 
 import io
 import os
+import tempfile
 from bisect import bisect
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,40 +12,37 @@ import torch
 from PIL import Image
 from threadpoolctl import threadpool_limits
 
-from benchmarks.measure import Row, demo_run, duration, interleaved, ratio
+from benchmarks.measure import Row, demo_run, duration, interleaved, probe, ratio
 from data.builtin import scikit_image_files
 from data.images import open_rgb
-from models.latent.decoder import decode
-from models.latent.encoder import Encoder
-from models.latent.prior import LatentPrior
-from pipelines.inr.apply import SEARCHES
-from pipelines.inr.checkpoint import load_prior
+from pipelines import inr
 from pipelines.inr.folders import score
+from pipelines.inr.options import EffortName
 from pipelines.inr.other_codecs import SETTINGS, sweep
-from tests.jobs import outside_path
+from tests.jobs import Jobs, outside_path
 
 SIZE = (512, 768)
-PAYLOAD = 14_737  # 0.3 bpp
+BYTES = 14_745  # 0.3 bpp
+SMALL = (1000, 1000)
+LARGE = (3000, 4000)
 
 
 def trained_prior() -> Path:
-    """The demo's run folder, trained if need be."""
+    """The run folder of the demo's latent model, trained if need be."""
     return demo_run("run_inr_compress.py", "latent-demo", "inr/latent")
 
 
-def times(device: torch.device) -> Iterator[Row]:
+def times(file: Path, device: torch.device) -> Iterator[Row]:
     """Encoding at two efforts, and decoding."""
-    file = outside_path("kodak/kodim05.png") or scikit_image_files(["coffee.png"])[0]
     picture = open_rgb(file).resize(SIZE[::-1])
-    prior = load_prior(trained_prior()).prior
-    assert isinstance(prior, LatentPrior)
     image = np.array(picture).transpose(2, 0, 1)
+    codec = inr.load(device=device)
     codes = {}
     at = sweep("AVIF", image)
-    quality = bisect(range(100), PAYLOAD, key=lambda quality: at(quality).size)  # the first that is larger
+    quality = bisect(range(100), BYTES, key=lambda quality: at(quality).size)  # the first that is larger
 
-    def ours(effort: str) -> None:
-        codes[effort] = Encoder(prior, SEARCHES[effort], device).encode(image, PAYLOAD).payload
+    def ours(effort: EffortName) -> None:
+        codes[str(effort)] = codec.encode(picture, size=BYTES, effort=effort)
 
     def avif() -> None:
         buffer = io.BytesIO()
@@ -52,28 +50,46 @@ def times(device: torch.device) -> Iterator[Row]:
         codes["AVIF"] = buffer.getvalue()
 
     def row(name: str, our_times: list[float], their_times: list[float], effort: str) -> Row:
-        own = f"{duration(our_times)}, {score(decode(prior, SIZE, codes[effort]), image):.2f} dB"
+        own = f"{duration(our_times)}, {score(codec.decode(codes[effort]).numpy(), image):.2f} dB"
         theirs = f"{duration(their_times)}, {at(quality).psnr:.2f} dB in {at(quality).size:,} bytes, AVIF"
-        return Row(f"Latent codec: {name}", own, theirs, f"{ratio(our_times, their_times):.3g}x the time")
+        return Row(f"Photo codec: {name}", own, theirs, f"{ratio(our_times, their_times):.3g}x the time")
 
     seconds = interleaved({"normal": lambda: ours("normal"), "fast": lambda: ours("fast"), "AVIF": avif}, 2, device)
     for effort in ("normal", "fast"):
         yield row(f"encoding {file.stem} at 0.3 bpp, `--effort {effort}`", seconds[effort], seconds["AVIF"], effort)
     readers = {
-        "ours": lambda: decode(prior, SIZE, codes["normal"]),
+        "ours": lambda: codec.decode(codes["normal"]),
         "AVIF": lambda: Image.open(io.BytesIO(codes["AVIF"])).convert("RGB"),
     }
     seconds = interleaved(readers, 5, device)
     yield row("decoding it", seconds["ours"], seconds["AVIF"], "normal")
 
 
+def growth() -> Iterator[Row]:
+    """Both commands on a megapixel and on twelve, which repeat it."""
+    tile = np.array(open_rgb(scikit_image_files(["coffee.png"])[0]))
+    tile = np.pad(tile, [(0, SMALL[0] - tile.shape[0]), (0, SMALL[1] - tile.shape[1]), (0, 0)], "symmetric")
+    results = {}
+    for size in (SMALL, LARGE):
+        with tempfile.TemporaryDirectory() as folder, Jobs(Path(folder)) as jobs:
+            more = [(0, size[0] - SMALL[0]), (0, size[1] - SMALL[1]), (0, 0)]
+            Image.fromarray(np.pad(tile, more, "symmetric")).save(jobs.folder / "photo.bmp")
+            for command in (["encode", "photo.bmp", "--bpp", "0.3"], ["decode", "encoded"]):
+                results[command[0], size] = probe(jobs, "run_inr_compress.py", *command, "--device", "cpu", threads=1)
+    for name in ("encode", "decode"):
+        large, small = (results[name, size] for size in (LARGE, SMALL))
+        own, baseline = (f"{one['seconds']:.1f} s, {one['mib']:,.0f} MiB" for one in (large, small))
+        times_as_long = f"{large['seconds'] / small['seconds']:.1f}x the time"
+        yield Row(f"Photo codec: `{name}` on 12 megapixels", own, f"{baseline}, on 1", times_as_long)
+
+
 def run(device: torch.device) -> Iterator[Row]:
     """This benchmark's rows of the table."""
-    trained_prior()
     cores = os.sched_getaffinity(0)
     with threadpool_limits(1):  # torch's and NumPy's
-        os.sched_setaffinity(0, [min(cores)])  # for AVIF's decoder
+        os.sched_setaffinity(0, [max(cores)])  # for AVIF's decoder
         try:
-            yield from times(device)
+            yield from times(outside_path("kodak/kodim05.png") or scikit_image_files(["coffee.png"])[0], device)
+            yield from growth()
         finally:
             os.sched_setaffinity(0, cores)

@@ -176,7 +176,7 @@ TINTED_LATENT = """
 @pytest.mark.ci
 @pytest.mark.parametrize("script", [COMBINER, LATENT], ids=str)
 def test_a_copy_of_the_codec_codes_with_its_own_networks_and_decoders(script, jobs):
-    old = "render=render, draw=draw, build_latent_network=LatentNet, decode_region=decode_region"
+    old = "render=render,\n    draw=draw,\n    build_latent_network=LatentNet,\n    decode_region=decode_region"
     new = "render=negative_render, draw=negative_draw, build_latent_network=GainedNet, decode_region=even_region"
     copy, run, parts = trained_copy(script, jobs, NEGATIVE_COMBINER + TINTED_LATENT, (old, new))
     Image.new("RGB", (32, 32), (71, 61, 81)).save(jobs.folder / "dark.png")

@@ -21,6 +21,7 @@ from common.world import World
 from data.builtin import scikit_image_files
 from data.images import FORMATS, MAX_PIXELS, SUFFIXES, check_images, open_rgb, opened
 from data.inputs import readable, unique_stems
+from data.inr.varied_crops import shrunken, varied_crop
 from data.layouts import Source, detect_layout
 
 BUILTIN = {  # inside scikit-image's wheel
@@ -149,10 +150,11 @@ def load_tiles(
     val_count: int,
     once: bool = False,
     choice: Choice | None = None,
+    varied: bool = False,
 ) -> Tiles:
     """Tiles for validation come from the validation or test split, else from a fifth of the images at most.
 
-    With `once`, no image gives more than one training tile.
+    With `once`, no image gives more than one training tile. `varied` tiles are cut by `varied_crop`.
     """
     splits = _splits(path, choice or Choice())
     source = splits["train"]
@@ -164,8 +166,8 @@ def load_tiles(
         train_numbers, val_numbers = _hold_out(source, val_count)
     images = min(count, len(train_numbers))
     try:
-        train = _cut(source, train_numbers, tile, images if once else count)
-        val = _cut(held_out or source, val_numbers, tile, val_count)
+        train = _cut(source, train_numbers, tile, images if once else count, varied)
+        val = _cut(held_out or source, val_numbers, tile, val_count, varied)
     except InputError:  # name all bad files, not only the first
         check_images([file for split in splits.values() if split.read is None for file in split.files], World())
         raise
@@ -185,7 +187,7 @@ def _shuffled(source: Source) -> list[int]:
     return shuffled(count, "hold-out").tolist()
 
 
-def _cut(source: Source, numbers: list[int], tile: tuple[int, ...], count: int) -> Tensor:
+def _cut(source: Source, numbers: list[int], tile: tuple[int, ...], count: int, varied: bool) -> Tensor:
     """Tile i is a random crop of image numbers[i mod n]. An image's later tiles are also mirrored at random."""
     tiles = np.empty((count, 3, *tile), np.uint8)
     places = {number: place for place, number in enumerate(numbers[:count])}
@@ -199,8 +201,13 @@ def _cut(source: Source, numbers: list[int], tile: tuple[int, ...], count: int) 
             image = image.transpose(Image.Transpose.TRANSPOSE)
         if image.height < tile[0] or image.width < tile[1]:
             image = ImageOps.fit(image, (tile[1], tile[0]), Image.Resampling.LANCZOS)
+        items = range(places[number], count, len(numbers))
+        if varied:
+            sizes = shrunken(image, tile)
+            tiles[items] = [varied_crop(sizes, tile, generator("tile", item)) for item in items]
+            continue
         pixels = np.asarray(image).transpose(2, 0, 1)
-        for item in range(places[number], count, len(numbers)):
+        for item in items:
             u_top, u_left, u_mirror = torch.rand(3, generator=generator("tile", item)).tolist()
             top = int(u_top * (image.height - tile[0] + 1))
             left = int(u_left * (image.width - tile[1] + 1))

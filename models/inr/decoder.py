@@ -1,16 +1,19 @@
 """Indices to pixels, identically on every machine.
 
 Weights and sines are rounded to whole numbers, held in float64. Every sum then stays below 2^53, so it is exact in any
-order, and so on any BLAS and any number of threads. All else is single IEEE operations. torch plays no part.
+order, and so on any BLAS and any number of threads. All else is single IEEE operations.
 """
 
 import math
 from functools import cache
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from models.inr.network import Architecture
-from models.inr.prior import Prior
+from models.inr.prior import MOST_WEIGHT, Prior
+from models.inr.recombiner import Extended, additions_of
 
 TURN = 2**16  # a full turn of phase
 ONE = 2**15  # a sine of 1
@@ -35,8 +38,11 @@ def _features(arch: Architecture, side: int, pixels: slice) -> np.ndarray:
     return _sine(np.concatenate([phase + TURN // 4, phase]))
 
 
-def draw(arch: Architecture, weights: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
-    """`render` in whole numbers: one network's weights (n,) to uint8 (3, *size)."""
+def draw(arch: Architecture, weights: np.ndarray, size: tuple[int, ...], extra: np.ndarray | None = None) -> np.ndarray:
+    """`render` in whole numbers: one network's weights (n,) to uint8 (3, *size).
+
+    `extra` is (hidden, *size), and is added to layer 1's output.
+    """
     pieces = np.split(np.rint(weights * WEIGHT_ONE), np.cumsum([math.prod(shape) for shape in arch.shapes])[:-1])
     matrices = [piece.reshape(shape) for piece, shape in zip(pieces, arch.shapes, strict=True)]
     by_row, by_column, first_bias, *later = matrices
@@ -48,11 +54,31 @@ def draw(arch: Architecture, weights: np.ndarray, size: tuple[int, ...]) -> np.n
         for top in range(0, size[0], step):
             down = slice(top, top + step)
             a = by_row @ _features(arch, size[0], down)
-            x = (a[:, :, None] + c[:, None]).reshape(arch.hidden, -1)
+            x = a[:, :, None] + c[:, None]
+            if extra is not None:
+                x += extra[:, down, across] * (ONE * WEIGHT_ONE)
+            x = x.reshape(arch.hidden, -1)
             for matrix, bias in zip(later[::2], later[1::2], strict=True):
                 x = matrix @ _sine(x * (TURN / (2 * math.pi) / (ONE * WEIGHT_ONE))) + bias * ONE
             image[:, down, across] = np.rint(x * (255 / (ONE * WEIGHT_ONE))).clip(0, 255).reshape(3, a.shape[1], -1)
     return image
+
+
+def _on_grid(x: Tensor) -> Tensor:
+    return (x.clamp(-MOST_WEIGHT, MOST_WEIGHT) * WEIGHT_ONE).round() / WEIGHT_ONE
+
+
+def draw_extended(prior: Prior, arch: Extended, values: np.ndarray) -> list[np.ndarray]:
+    """RECOMBINER's `Additions` in whole numbers: the coded values (tiles, n) to each tile, uint8 (3, *tile)."""
+    additions = additions_of(arch, prior.shared).double()
+    for parameter in additions.parameters():
+        parameter.copy_(_on_grid(parameter))
+    matrices, encodings = additions.expand(torch.from_numpy(values), _on_grid)
+    weights = torch.cat([matrix.flatten(1) for matrix in matrices], dim=1)[:, : arch.plain.weights].numpy()
+    if encodings is None:
+        return [(prior.draw or draw)(arch.plain, one, arch.tile) for one in weights]
+    extras = (torch.tensordot(matrix, own, dims=1).numpy() for matrix, own in zip(matrices[-1], encodings, strict=True))
+    return [draw(arch.plain, one, arch.tile, extra) for one, extra in zip(weights, extras, strict=True)]
 
 
 def decode(prior: Prior, size: tuple[int, ...], payload: int, indices: np.ndarray) -> np.ndarray:
@@ -63,5 +89,9 @@ def decode(prior: Prior, size: tuple[int, ...], payload: int, indices: np.ndarra
     image = np.empty((3, *patching.size), np.uint8)
     for group in plan.groups:
         weights = prior.centre + prior.scale * plan.values(indices[group])
-        patching.paste(image, group, np.stack([draw_patch(prior.arch, one, patching.patch) for one in weights]))
+        if isinstance(prior.arch, Extended):
+            patches = draw_extended(prior, prior.arch, weights)
+        else:
+            patches = [draw_patch(prior.arch, one, patching.patch) for one in weights]
+        patching.paste(image, group, np.stack(patches))
     return image.transpose(0, 2, 1) if prior.is_transposed(size) else image

@@ -80,7 +80,7 @@ class Fitting:
         self.prior = prior
         self.effort = effort
         self.autocast = autocast
-        self.draw = draw or prior.render
+        self.draw = draw or prior.renderer(device)
         self.rows = Rows([(job.plan, job.group) for job in jobs], device)
         self.pixels = tensor(np.concatenate([job.pixels for job in jobs]))
         patches, _, *size = self.pixels.shape

@@ -3,15 +3,17 @@
 import hashlib
 import json
 import math
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 
 import numpy as np
+import torch
 
 from common.errors import Failure
 from models.inr.blocks import Patching, Plan, Scheme
 from models.inr.network import Architecture, Render, render
+from models.inr.recombiner import Extended, additions_of
 
 RATE_RANGE = 2  # a prior serves from its own rate over this to its own rate times this
 # Within these the decoder's sums are exact.
@@ -38,11 +40,15 @@ class Prior:
     # Not in its file: the network's code, from the script. `draw` is `render` in whole numbers (default: decoder.py's).
     render: Render = render
     draw: Callable[[Architecture, np.ndarray, tuple[int, ...]], np.ndarray] | None = None
+    shared: Mapping[str, np.ndarray] = field(default_factory=dict)  # the state of RECOMBINER's additions, if it has any
 
     def __post_init__(self) -> None:
         if {len(part) for part in (self.centre, self.scale, self.log_std, self.scheme.loads)} != {self.arch.weights}:
             raise ValueError("its arrays do not fit its network")
-        if not (np.abs(self.centre) + 4 * np.abs(self.scale) < MOST_WEIGHT).all():
+        # A map multiplies from the right, so its sums run down its columns. A kernel's run over all but its first axis.
+        shared = [x.T if name.startswith("maps") else x for name, x in self.shared.items()]
+        sums = [np.abs(x).reshape(len(x), -1).sum(1) for x in shared]
+        if not all((x < MOST_WEIGHT).all() for x in [np.abs(self.centre) + 4 * np.abs(self.scale), *sums]):
             raise Failure(
                 f"the prior has weights beyond {MOST_WEIGHT}: its training diverged. Lower the learning rates."
             )
@@ -54,8 +60,15 @@ class Prior:
     def fingerprint(self) -> bytes:
         """SHA-256 of all that decides the pixels."""
         settings = [*asdict(self.arch).values(), *asdict(self.scheme).values(), self.tile, self.whole, self.payload]
-        arrays = (array.astype("<f4").tobytes() for array in (self.centre, self.scale))
+        shared = (self.shared[name] for name in sorted(self.shared))
+        arrays = (array.astype("<f4").tobytes() for array in (self.centre, self.scale, *shared))
         return hashlib.sha256(json.dumps(settings).encode() + b"".join(arrays)).digest()
+
+    def renderer(self, device: torch.device) -> Render:
+        """From coded values to a picture, on this device: `render`, with RECOMBINER's additions if it has any."""
+        if isinstance(self.arch, Extended):
+            return additions_of(self.arch, self.shared, self.render).to(device)
+        return self.render
 
     def is_transposed(self, size: tuple[int, ...]) -> bool:
         """Whether an image is coded transposed, to lie as the training images did."""

@@ -55,7 +55,7 @@ def lapped(x: Tensor, stages: Tensor, inverse: bool = False) -> Tensor:
     if x.shape[-2] == x.shape[-1] <= DENSE_SIDE:
         whole = along_rows(torch.eye(x.shape[-1], device=x.device))
         return whole.T @ (x @ whole)
-    return along_rows(along_rows(x).mT).mT
+    return along_rows(along_rows(x).mT.contiguous()).mT  # strided rows would take a slow batched product
 
 
 class Stages(nn.Module):

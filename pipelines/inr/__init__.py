@@ -2,7 +2,7 @@
 
 from pipelines import inr
 
-codec = inr.load("runs/demo/inr/latent")
+codec = inr.load()  # the shipped prior; or give a run folder
 contents = codec.encode(photo, bpp=0.5)  # bytes, as in an .inr file
 decoded = codec.decode(contents)  # uint8 (3, H, W)
 """
@@ -13,14 +13,16 @@ import torch
 
 from common.world import World
 from pipelines.inr.apply import Pipeline
-from pipelines.inr.checkpoint import CODECS, Parts, load_prior
+from pipelines.inr.checkpoint import CODECS, SHIPPED, Parts, load_prior
 from pipelines.loading import made_by
 
 __all__ = ["Parts", "Pipeline", "load"]
 
 
-def load(checkpoint: str | Path, device: str | torch.device = "cpu", *, parts: Parts | None = None) -> Pipeline:
-    """Load a prior, a run folder or a checkpoint. For one of your own copy of the script, pass that copy's `PARTS`."""
+def load(
+    checkpoint: str | Path = SHIPPED, device: str | torch.device = "cpu", *, parts: Parts | None = None
+) -> Pipeline:
+    """Load the shipped prior, another, a run folder or a checkpoint. For one of your own script, pass its `PARTS`."""
     check = None if parts else made_by("run_inr_compress")
     file = load_prior(Path(checkpoint).expanduser(), parts or CODECS, check)
     return Pipeline(file.prior, World(device=torch.device(device)))

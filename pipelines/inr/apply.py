@@ -1,6 +1,6 @@
-"""Images to files and back, with either model. `encode`, `evaluate` and the Python API all come through here."""
+"""Images to files and back, with any model. `encode`, `evaluate` and the Python API all come through here."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import fields, replace
 from math import prod
 from pathlib import Path
@@ -16,17 +16,21 @@ from common.world import World
 from data.images import Photo, as_rgb
 from data.inr.bitstream import Stream, pack, parse
 from data.inr.pictures import Picture
+from models.context import encoder as context
+from models.context.prior import ContextPrior
 from models.inr import encoder
 from models.inr.blocks import GROUP
 from models.inr.encoder import Effort
 from models.inr.prior import Prior
 from models.latent.encoder import SHORTFALL_DB, Encoder, Search
 from models.latent.prior import LatentPrior
+from pipelines.inr.aims import Coder, Tick, check_aim, reaching_psnr
 from pipelines.inr.checkpoint import AnyPrior
 from pipelines.inr.folders import Task, decode_stream, encode_batch, payload_of, prior_of_stream
 from pipelines.inr.options import EffortName, EncodeConfig, EncoderOptions
+from pipelines.inr.screens import drawn_if_better
 
-# What each --effort means to COMBINER, and to the latent model.
+# What each --effort means to COMBINER, to the latent model, and to the context model.
 EFFORTS = {
     "fast": Effort(fit_steps=300, refine_steps=4),
     "normal": Effort(fit_steps=1000, refine_steps=15),
@@ -39,9 +43,12 @@ SEARCHES = {
     "high": Search(side_steps=200, fit_steps=24, beam=1024),
     "paper": Search(side_steps=200, fit_steps=24, beam=1024),
 }
-
-Tick = Callable[[float], Any]  # gets the pixels that are newly done
-Coder = Callable[[Sequence[Task], list[np.ndarray], Tick], list[bytes]]  # tasks and their images to payloads
+CONTEXT_SEARCHES = {
+    "fast": context.Search(fit_steps=0, beam=64),
+    "normal": context.Search(fit_steps=3, beam=256),
+    "high": context.Search(fit_steps=24, beam=2048),
+    "paper": context.Search(fit_steps=100, beam=4096),
+}
 
 
 class Pipeline:
@@ -57,16 +64,22 @@ class Pipeline:
         *,
         size: int | None = None,
         bpp: float | None = None,
+        psnr: float | None = None,
+        quality: int | None = None,
         effort: EffortName = "normal",
         seed: int = 0,
     ) -> bytes:
-        """The contents of an .inr file: of exactly `size` bytes, or within `bpp`, or else at the prior's own rate."""
+        """The contents of an .inr file: of exactly `size` bytes, within `bpp`, just reaching `psnr`, or of a `quality`.
+
+        With none of them it has the prior's own rate.
+        """
         if size is not None and bpp is not None:
             raise InputError("give size or bpp, not both")
-        cfg = EncodeConfig(bytes=size, bpp=bpp, effort=effort, seed=seed)
+        check_aim(self.prior, {"size": size, "bpp": bpp, "psnr": psnr, "quality": quality})
+        cfg = EncodeConfig(bytes=size, bpp=bpp, psnr=psnr, quality=quality, effort=effort, seed=seed)
         pixels = np.array(as_rgb(image)).transpose(2, 0, 1)
         picture = Picture("image", "the image", pixels.shape[1:], lambda: pixels)
-        task = Task(picture, payload_of(self.prior, picture, cfg.bytes, cfg.bpp), Path("the image"))
+        task = Task(picture, payload_of(self.prior, picture, cfg.bytes, cfg.bpp), Path("the image"), psnr, quality)
         coder, _ = coder_for(self.prior, cfg, self.world)
         (payload,) = coder([task], [pixels], lambda _pixels: None)
         return Stream(picture.size, payload).to_bytes(self.prior.fingerprint)
@@ -91,9 +104,12 @@ def coder_for(prior: AnyPrior, cfg: EncoderOptions, world: World) -> tuple[Coder
     """The encoder that the flags ask for, and its settings as text for the files' records."""
     if isinstance(prior, LatentPrior):
         search = _with_flags(SEARCHES[cfg.effort], cfg)
-        return latent_coder(prior, search, world), repr(search)
+        return reaching_psnr(latent_coder(prior, search, world), prior), repr(search)
+    if isinstance(prior, ContextPrior):
+        search = _with_flags(CONTEXT_SEARCHES[cfg.effort], cfg)
+        return reaching_psnr(context_coder(prior, search, world), prior), repr(search)
     effort = _with_flags(replace(EFFORTS[cfg.effort], lr=prior.lr), cfg)
-    return combiner_coder(prior, effort, world, cfg.compile), repr(effort)
+    return reaching_psnr(combiner_coder(prior, effort, world, cfg.compile), prior), repr(effort)
 
 
 def _with_flags(settings: Any, cfg: EncoderOptions) -> Any:
@@ -104,7 +120,7 @@ def _with_flags(settings: Any, cfg: EncoderOptions) -> Any:
 
 def in_batches(tasks: Sequence[Task], prior: AnyPrior, most_images: int) -> Iterator[list[Task]]:
     """Group the tasks, since COMBINER fits small images together. A batch is what a stop can lose."""
-    most_pixels = 0  # the latent model takes one at a time
+    most_pixels = 0  # the other models take one at a time
     if isinstance(prior, Prior):
         most_pixels = GROUP * (1024 if prior.whole else prod(prior.tile))
     batch: list[Task] = []
@@ -123,7 +139,8 @@ def _pixels(tasks: Sequence[Task]) -> int:
 
 def combiner_coder(prior: Prior, effort: Effort, world: World, compile: bool) -> Coder:
     """COMBINER's encoder, which fits a batch of images together."""
-    draw = torch.compile(prior.render) if compile else prior.render
+    render = prior.renderer(world.device)
+    draw = torch.compile(render) if compile else render
 
     def code(tasks: Sequence[Task], images: list[np.ndarray], tick: Tick) -> list[bytes]:
         plans = [prior.plan(task.picture.size, task.payload) for task in tasks]
@@ -148,6 +165,23 @@ def latent_coder(prior: LatentPrior, search: Search, world: World) -> Coder:
                     " higher --effort, or a prior trained on such images, may do better."
                 )
         return [result.payload for result in results]
+
+    return code
+
+
+def context_coder(prior: ContextPrior, search: context.Search, world: World) -> Coder:
+    """The context model's encoder."""
+    coder = context.Encoder(prior, search, world.device, world.autocast)
+
+    def code(tasks: Sequence[Task], images: list[np.ndarray], tick: Tick) -> list[bytes]:
+        payloads = []
+        for task, image in zip(tasks, images, strict=True):
+            if task.quality is None:
+                payload = coder.encode(image, task.payload, tick)
+            else:
+                payload = coder.encode_at(image, task.quality, tick)
+            payloads.append(drawn_if_better(prior, coder.encode, image, payload))
+        return payloads
 
     return code
 

@@ -2,7 +2,8 @@
 
 A prior file, version 1, is a safetensors file. Its metadata has "quintet", JSON with the version, the model, the
 fingerprint, the settings and, if it is known, the script that made it. Its arrays are the linear baseline's, and either
-COMBINER's `centre`, `scale`, `loads` and `log_std`, or those of a `LatentPrior`.
+COMBINER's `centre`, `scale`, `loads` and `log_std`, with RECOMBINER's under `shared.`; or those of a `LatentPrior` or a
+`ContextPrior`.
 """
 
 import json
@@ -22,20 +23,25 @@ from common.config import RunConfig
 from common.errors import InputError, first_line, require, warn
 from common.files import atomic_write, must_exist
 from common.world import World
+from models.context.network import ContextNet
+from models.context.prior import ContextPrior
 from models.inr.blocks import LOAD_UNIT, Scheme
 from models.inr.candidates import kl_bits
 from models.inr.decoder import draw
 from models.inr.linear import LinearModel
 from models.inr.network import Architecture, Render, render
 from models.inr.prior import Prior
+from models.inr.recombiner import architecture_of
 from models.latent.decoder import decode_region
 from models.latent.network import LatentNet
 from models.latent.prior import BuildNetwork, LatentPrior
 from pipelines.loading import ScriptCheck
+from pipelines.shipped import shipped_weights
 
 VERSION = 1
 NAME = "prior.safetensors"  # in a run folder
-AnyPrior = Prior | LatentPrior
+SHIPPED = "photo-v1"  # the prior that the commands take if none is named
+AnyPrior = Prior | LatentPrior | ContextPrior
 
 
 @dataclass(frozen=True)
@@ -50,11 +56,14 @@ class Parts:
     draw: Callable[[Architecture, np.ndarray, tuple[int, ...]], np.ndarray]  # the same, in whole numbers
     build_latent_network: BuildNetwork
     decode_region: Callable[[LatentPrior, Sequence[int], bytes], np.ndarray]  # its decoding half, in whole numbers
+    build_context_network: Callable[[int, int], ContextNet] = ContextNet  # this one needs no second form
 
     def given_to(self, prior: AnyPrior) -> AnyPrior:
         """The prior, with this code for its network."""
         if isinstance(prior, LatentPrior):
             return replace(prior, build_network=self.build_latent_network, decode_region=self.decode_region)
+        if isinstance(prior, ContextPrior):
+            return replace(prior, build_network=self.build_context_network)
         return replace(prior, render=self.render, draw=self.draw)
 
 
@@ -73,7 +82,7 @@ class PriorFile:
     @property
     def model(self) -> str:
         """The codec, as reports name it."""
-        return "latent" if isinstance(self.prior, LatentPrior) else "COMBINER"
+        return {Prior: "COMBINER", LatentPrior: "latent", ContextPrior: "context"}[type(self.prior)]
 
     @property
     def name(self) -> str:
@@ -111,6 +120,11 @@ def prior_of(
 ) -> PriorFile:
     """The prior that a checkpoint's contents amount to."""
     linear = _linear(state["linear"])
+    if config.get("context"):
+        context = ContextPrior.of(
+            config["width"], config["depth"], state["net"], metadata["bpp"], parts.build_context_network
+        )
+        return PriorFile(context, linear)
     if config["model"] == "latent":
         latent = LatentPrior.of(
             config["width"], config["depth"], state["net"], metadata["bpp"], parts.build_latent_network
@@ -121,7 +135,7 @@ def prior_of(
     bits = kl_bits(mean, log_std).mean(0)  # what each weight costs on average
     loads = (bits * LOAD_UNIT).round().clamp(min=1).long()
     prior = Prior(
-        arch=Architecture(**metadata["architecture"]),
+        arch=architecture_of(metadata["architecture"]),
         centre=state["net"]["centre"].cpu().numpy().copy(),
         scale=state["net"]["log_scale"].exp().cpu().numpy(),
         scheme=with_block_flags(Scheme(tuple(loads.tolist())), config),
@@ -132,6 +146,7 @@ def prior_of(
         beta=float(state["posteriors"]["beta"]),
         lr=config["lr"],
         pixel_share=config["pixel_share"],
+        shared={name: x.cpu().numpy().copy() for name, x in _with_prefix(state["net"], "render.").items()},
     )
     return PriorFile(parts.given_to(prior), linear)
 
@@ -149,6 +164,11 @@ def with_block_flags(scheme: Scheme, config: Mapping[str, Any]) -> Scheme:
     return replace(scheme, **{name: value for name, value in given.items() if value is not None})
 
 
+def _with_prefix(values: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    """Those whose names have the prefix, without it."""
+    return {name.removeprefix(prefix): x for name, x in values.items() if name.startswith(prefix)}
+
+
 def _linear(state: Mapping[str, Tensor]) -> LinearModel:
     linear = LinearModel(state["variances"].shape[1])
     linear.load_state_dict(state)
@@ -156,12 +176,14 @@ def _linear(state: Mapping[str, Tensor]) -> LinearModel:
 
 
 def _stored(prior: AnyPrior) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-    if isinstance(prior, LatentPrior):
-        return dict(prior.arrays), {"model": "latent", "width": prior.width, "depth": prior.depth, "bpp": prior.bpp}
+    if not isinstance(prior, Prior):
+        model = "latent" if isinstance(prior, LatentPrior) else "context"
+        return dict(prior.arrays), {"model": model, "width": prior.width, "depth": prior.depth, "bpp": prior.bpp}
     arrays = {name: getattr(prior, name) for name in ("centre", "scale", "log_std")}
     arrays["loads"] = np.array(prior.scheme.loads, np.int32)
+    arrays |= {f"shared.{name}": x for name, x in prior.shared.items()}
     return arrays, {
-        "model": "combiner",
+        "model": "recombiner" if prior.shared else "combiner",
         "architecture": asdict(prior.arch),
         "blocks": {name: value for name, value in asdict(prior.scheme).items() if name != "loads"},
         "settings": {name: getattr(prior, name) for name in ("tile", "whole", "payload", "beta", "lr", "pixel_share")},
@@ -171,12 +193,15 @@ def _stored(prior: AnyPrior) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
 def _restored(arrays: dict[str, np.ndarray], stored: Mapping[str, Any]) -> AnyPrior:
     if stored["model"] == "latent":
         return LatentPrior(stored["width"], stored["depth"], arrays, stored["bpp"])
+    if stored["model"] == "context":
+        return ContextPrior(stored["width"], stored["depth"], arrays, stored["bpp"])
     return Prior(
-        Architecture(**stored["architecture"]),
+        architecture_of(stored["architecture"]),
         arrays["centre"],
         arrays["scale"],
         Scheme(tuple(arrays["loads"].tolist()), **stored["blocks"]),
         log_std=arrays["log_std"],
+        shared=_with_prefix(arrays, "shared."),
         **stored["settings"] | {"tile": tuple(stored["settings"]["tile"])},
     )
 
@@ -186,7 +211,7 @@ def read_prior(path: Path, parts: Parts = CODECS) -> PriorFile:
     try:
         with require("safetensors").safe_open(path, "numpy") as file:
             stored = json.loads(file.metadata()["quintet"])
-            if stored["version"] > VERSION or stored["model"] not in ("combiner", "latent"):
+            if stored["version"] > VERSION or stored["model"] not in ("combiner", "recombiner", "latent", "context"):
                 raise InputError(f"{path} has format version {stored['version']} and a newer model: upgrade Quintet")
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
         linear = {name: torch.from_numpy(arrays.pop(f"linear.{name}")) for name in ("colour", "axes", "variances")}
@@ -200,8 +225,21 @@ def read_prior(path: Path, parts: Parts = CODECS) -> PriorFile:
         raise InputError(f"{path} is damaged or not a prior ({first_line(error)})") from None
 
 
+def located(path: Path) -> Path:
+    """The file of the shipped prior that has this name, unless the path exists."""
+    if path.parent == Path() and not path.exists():
+        return shipped_weights("inr").get(path.name, path)
+    return path
+
+
+def is_shipped(path: Path) -> bool:
+    """Whether the file is one of the priors that come with Quintet."""
+    return path in shipped_weights("inr").values()
+
+
 def load_prior(path: Path, parts: Parts = CODECS, check_script: ScriptCheck | None = None) -> PriorFile:
-    """`path` is a prior, a checkpoint, or a run folder: its prior, or before it has one, its last checkpoint."""
+    """`path` is a prior, a shipped one's name, a checkpoint, or a run folder: its prior, else its last checkpoint."""
+    path = located(path)
     must_exist(path, "--checkpoint")
     if (path / NAME).is_file():
         path = path / NAME

@@ -1,6 +1,7 @@
 """The latent model's training batches: tiles, varied at random, each with a gain and the noise of its samples."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
@@ -47,6 +48,8 @@ class Crops:
     gains: Tensor  # (N,)
     spread: float  # a sample's gain is its tile's, times or over at most this
     from_photos: bool  # a part of a photo is as good any way up and in other colours; a whole small image is not
+    recolour: float = 1  # how often and how far those colours change, from 0 to 1
+    noise_size: Callable[[int, int], int] = noise_size  # how many normal numbers the network takes
 
     @classmethod
     def of(cls, tiles: Tensor, bpp: float, spread: float, from_photos: bool) -> Self:
@@ -66,7 +69,7 @@ class Crops:
 
     def _batch(self, x: Tensor, gains: Tensor, rngs: list[Generator]) -> Batch:
         gains = gains * self.spread ** torch.stack([2 * torch.rand((), generator=rng) - 1 for rng in rngs])
-        return centred(x) / gains.view(-1, 1, 1, 1), gains, randn(rngs, noise_size(*x.shape[2:]))
+        return centred(x) / gains.view(-1, 1, 1, 1), gains, randn(rngs, self.noise_size(*x.shape[2:]))
 
     def _varied(self, tile: Tensor, rng: Generator) -> Tensor:
         u_top, u_left, u_mirror, u_upend, u_transpose, u_colours, u_saturation = torch.rand(7, generator=rng).tolist()
@@ -83,8 +86,8 @@ class Crops:
 
         if u_transpose < 0.5 and rows == columns:
             x = x.mT
-        if u_colours < 0.3:
+        if u_colours < 0.3 * self.recolour:
             x = x[torch.randperm(3, generator=rng)]
-        elif u_colours > 0.5:
+        elif u_colours > 1 - 0.5 * self.recolour:
             x = x.flip(0)  # swaps red and blue
-        return torch.lerp(x.mean(0), x, 2.4 ** (2 * u_saturation - 1))
+        return torch.lerp(x.mean(0), x, 2.4 ** (self.recolour * (2 * u_saturation - 1)))

@@ -4,7 +4,6 @@ from pathlib import Path
 
 import torch
 
-from common.errors import InputError
 from common.journal import journal
 from common.outputs import claim
 from common.world import World
@@ -15,6 +14,7 @@ from pipelines.inr.checkpoint import Parts, PriorFile, load_prior, priors_in, re
 from pipelines.inr.folders import SIGNATURE, decode_file, is_decoded, match_prior
 from pipelines.inr.options import DecodeConfig, chosen
 from pipelines.loading import made_by_this_script
+from pipelines.shipped import shipped_weights
 
 
 def write_decoded(cfg: DecodeConfig, world: World, parts: Parts) -> None:
@@ -46,7 +46,7 @@ def write_decoded(cfg: DecodeConfig, world: World, parts: Parts) -> None:
 
 
 def _priors_to_try(cfg: DecodeConfig, files: list[Path], parts: Parts) -> list[PriorFile]:
-    """The one that the flags name, those that its run replaced and, with no --checkpoint, those beside the files."""
+    """The one that the flags name, those that its run replaced and, with no --checkpoint, all nearby and shipped."""
     priors = []
     folders = []
     if cfg.checkpoint or cfg.run_dir:
@@ -55,6 +55,6 @@ def _priors_to_try(cfg: DecodeConfig, files: list[Path], parts: Parts) -> list[P
     if not cfg.checkpoint:
         folders += [path.parent for path in files]
     priors += [read_prior(path, parts) for path in priors_in(folders)]
-    if not priors:
-        raise InputError(f"which prior? There is none beside {files[0]}: give --checkpoint")
+    if not cfg.checkpoint:
+        priors += [read_prior(path, parts) for path in shipped_weights("inr").values()]
     return priors

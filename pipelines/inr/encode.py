@@ -11,17 +11,20 @@ from common.world import World
 from data.images import list_images
 from data.inputs import find_inputs, unique_stems
 from data.inr.pictures import natural_order, pictures_of
-from models.latent.prior import LatentPrior
+from models.inr.prior import Prior
+from pipelines.inr.aims import check_aim
 from pipelines.inr.apply import encode_tasks
-from pipelines.inr.checkpoint import CODECS, Parts, PriorFile, load_prior, with_block_flags
+from pipelines.inr.checkpoint import CODECS, Parts, PriorFile, is_shipped, load_prior, with_block_flags
 from pipelines.inr.folders import Task, is_from_release, payload_of, planned_files
-from pipelines.inr.options import COMBINER_FLAGS, LATENT_FLAGS, EncodeConfig, EncoderOptions, chosen
+from pipelines.inr.options import FOREIGN_FLAGS, EncodeConfig, EncoderOptions, chosen
 from pipelines.loading import ScriptCheck, made_by_this_script
 
 
 def write_encoded(cfg: EncodeConfig, world: World, parts: Parts) -> None:
     """Compress images to .inr files of an exact size, leaving alone those that are done already."""
     file = open_model(cfg, parts, made_by_this_script(cfg, world))
+    if not (cfg.checkpoint or cfg.run_dir):
+        world.print(f"using the shipped prior, {cfg.source.stem}; --checkpoint names another")
     output = cfg.folder("encoded")
     first, _, shards = cfg.shard.partition("/")
     if not (first.isdecimal() and shards.isdecimal() and int(first) < int(shards)):
@@ -32,27 +35,30 @@ def write_encoded(cfg: EncodeConfig, world: World, parts: Parts) -> None:
     tasks = []
     for picture in pictures_of(named[int(first) :: int(shards)], world, cfg.skip_unreadable):
         payload = payload_of(file.prior, picture, cfg.bytes, cfg.bpp)
-        tasks.append(Task(picture, payload, output / f"{picture.stem}.inr"))
+        tasks.append(Task(picture, payload, output / f"{picture.stem}.inr", cfg.psnr, cfg.quality))
     plan = planned_files(tasks)
     claim(plan, cfg, world, partial(is_from_release, plan))
     world.print(f"{len(tasks)} images, {world}: {output}")
     if cfg.dry_run or not tasks:
         return
 
-    world.from_main(lambda: file.write(output / file.name))  # so that the folder is all that a decoder needs
+    if not is_shipped(cfg.source):  # so that the folder is all that a decoder needs
+        world.from_main(lambda: file.write(output / file.name))
     records = encode_tasks(tasks, file.prior, cfg, world)
     size, bpp, psnr = (fmean(record[name] for record in records) for name in ("bytes", "bpp", "psnr"))
-    world.print(f"Means: {size:.0f} bytes, {bpp:.3f} bpp, {psnr:.2f} dB. Decoding needs {output / file.name}.")
+    needs = "" if is_shipped(cfg.source) else f" Decoding needs {output / file.name}."
+    world.print(f"Means: {size:.0f} bytes, {bpp:.3f} bpp, {psnr:.2f} dB.{needs}")
 
 
 def open_model(cfg: EncoderOptions, parts: Parts = CODECS, check_script: ScriptCheck | None = None) -> PriorFile:
     """The prior that the flags name, with their block settings. A flag of the other model is refused."""
     file = load_prior(cfg.source, parts, check_script)
+    check_aim(file.prior, {flag(name): getattr(cfg, name, None) for name in ("bytes", "bpp", "psnr", "quality")})
     if getattr(cfg, "beside", None) is None:  # with a second prior, either model's flags may be meant
-        for name in COMBINER_FLAGS if file.model == "latent" else LATENT_FLAGS:
+        for name in FOREIGN_FLAGS[file.model]:
             if getattr(cfg, name) != getattr(EncoderOptions, name):
                 raise InputError(f"{flag(name)} is not for a {file.model} prior, which {cfg.source} is")
-    if isinstance(file.prior, LatentPrior):
+    if not isinstance(file.prior, Prior):
         return file
     scheme = with_block_flags(file.prior.scheme, cfg.to_dict())
     return replace(file, prior=replace(file.prior, scheme=scheme))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from common import reading
 from common.checkpoint_file import run_of
+from common.errors import InputError
 from common.files import make_folder, write_json
 from common.journal import journal
 from common.logger import read_metrics
@@ -19,6 +20,7 @@ from pipelines.inr.checkpoint import Parts, PriorFile, load_prior, training_conf
 from pipelines.inr.encode import open_model
 from pipelines.inr.folders import is_from_release, planned_files, tasks_of
 from pipelines.inr.options import EvaluateConfig, chosen
+from pipelines.inr.published import read_published
 from pipelines.inr.report import SHOWN, compare, score_table, summary, write_report
 from pipelines.loading import made_by_this_script
 from pipelines.outputs import claim_report
@@ -31,16 +33,19 @@ def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
     check_script = made_by_this_script(cfg, world)
     file = open_model(cfg, parts, check_script)
     files = {file.model: file}
+    if cfg.beside and cfg.quality:
+        raise InputError("--beside scores two priors at the same sizes: give --bpp or --bytes, not --quality")
     if cfg.beside:
         other = load_prior(cfg.beside, parts, check_script)
         files[other.model if other.model != file.model else "other"] = other
 
     output = cfg.folder(".")
     pictures = list(chosen(cfg, _pictures(cfg, file, world)))
+    published = read_published(cfg.published, [picture.stem for picture in pictures], world) if cfg.published else {}
     rates = _rates(cfg)
     tasks = {}  # by rate, then by picture, then by model
-    for rate, (size, bpp) in rates.items():
-        tasks[rate] = [tasks_of(picture, files, size, bpp, output, rate) for picture in pictures]
+    for rate, (size, bpp, quality) in rates.items():
+        tasks[rate] = [tasks_of(picture, files, size, bpp, output, rate, quality) for picture in pictures]
     all_tasks = [task for by_picture in tasks.values() for by_model in by_picture for task in by_model.values()]
     plan = planned_files(all_tasks, with_png=True)
     sources = (run_of(cfg.source) or cfg.source, cfg.data_dir or "the held-out images")
@@ -82,6 +87,8 @@ def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
         },
         "encoder": {"effort": cfg.effort, "a_star": cfg.a_star, "on": str(world)},
         "avif_speed": cfg.avif_speed,
+        "at_fixed_quality": bool(cfg.quality),
+        "published": published,
         **summary([item for by_rate in items for item in by_rate], curves),
     }
     write_json(output / "eval.json", result)
@@ -102,10 +109,12 @@ def _pictures(cfg: EvaluateConfig, file: PriorFile, world: World) -> list[Pictur
     )
 
 
-def _rates(cfg: EvaluateConfig) -> dict[str, tuple[int | None, float | None]]:
-    """(bytes, bpp) of each rate to score at, by its name."""
+def _rates(cfg: EvaluateConfig) -> dict[str, tuple[int | None, float | None, int | None]]:
+    """(bytes, bpp, quality) of each rate to score at, by its name."""
     if cfg.bytes:
-        return {f"{size} bytes": (size, None) for size in cfg.bytes}
+        return {f"{size} bytes": (size, None, None) for size in cfg.bytes}
     if cfg.bpp:
-        return {f"{bpp:g} bpp": (None, bpp) for bpp in cfg.bpp}
-    return {"own rate": (None, None)}
+        return {f"{bpp:g} bpp": (None, bpp, None) for bpp in cfg.bpp}
+    if cfg.quality:
+        return {f"quality {quality}": (None, None, quality) for quality in cfg.quality}
+    return {"own rate": (None, None, None)}

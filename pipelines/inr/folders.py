@@ -23,9 +23,12 @@ from common.pixels import MOST_DB
 from data.images import open_rgb
 from data.inr.bitstream import MAX_BYTES, Stream, overhead, read_stream, unpack
 from data.inr.pictures import Picture
+from models.context.prior import ContextPrior
 from models.inr.decoder import decode
+from models.inr.prior import Prior
 from models.latent import decoder as latent_decoder
 from models.latent.prior import LatentPrior
+from pipelines.inr import screens
 from pipelines.inr.checkpoint import AnyPrior, PriorFile
 
 SIGNATURE = "decoded"  # a note in each PNG that we write, so that no other is ever overwritten
@@ -38,6 +41,8 @@ class Task:
     picture: Picture
     payload: int  # bytes, without the header
     path: Path
+    psnr: float | None = None  # to reach; `payload` is then only the first guess
+    quality: int | None = None  # of a context prior; `payload` then plays no part
 
 
 def payload_of(prior: AnyPrior, picture: Picture, file_bytes: int | None, bpp: float | None) -> int:
@@ -52,7 +57,7 @@ def payload_of(prior: AnyPrior, picture: Picture, file_bytes: int | None, bpp: f
     if not least <= wanted - extra <= most:
         lowest = math.ceil(8000 * (least + extra) / pixels) / 1000
         highest = math.floor(8000 * (most + extra) / pixels) / 1000
-        advice = "" if isinstance(prior, LatentPrior) else " For another rate, train a prior with --bpp or --bytes."
+        advice = " For another rate, train a prior with --bpp or --bytes." if isinstance(prior, Prior) else ""
         raise InputError(
             f"this prior cannot code {picture.source} in {wanted} bytes: it serves {least + extra} to"
             f" {most + extra} bytes ({lowest:g} to {highest:g} bpp) at that size.{advice}"
@@ -61,13 +66,20 @@ def payload_of(prior: AnyPrior, picture: Picture, file_bytes: int | None, bpp: f
 
 
 def tasks_of(
-    picture: Picture, files: Mapping[str, PriorFile], file_bytes: int | None, bpp: float | None, output: Path, rate: str
+    picture: Picture,
+    files: Mapping[str, PriorFile],
+    file_bytes: int | None,
+    bpp: float | None,
+    output: Path,
+    rate: str,
+    quality: int | None = None,
 ) -> dict[str, Task]:
     """For `evaluate`: a task for each model, all at the size that the first has."""
     tasks: dict[str, Task] = {}
     for model, file in files.items():
         folder = output / "files" / rate.replace(" ", "_") / (model if tasks else "")
-        tasks[model] = Task(picture, payload_of(file.prior, picture, file_bytes, bpp), folder / f"{picture.stem}.inr")
+        payload = payload_of(file.prior, picture, file_bytes, bpp)
+        tasks[model] = Task(picture, payload, folder / f"{picture.stem}.inr", quality=quality)
         file_bytes = tasks[model].payload + overhead(picture.size)
     return tasks
 
@@ -117,7 +129,8 @@ def encode_batch(
 
 def _key(task: Task, image: np.ndarray, prior: AnyPrior, settings: str) -> str:
     """A hash of all that a file is made from."""
-    described = f"{settings} {task.payload} {image.shape}".encode()
+    aim = task.payload if task.psnr is None and task.quality is None else (task.psnr, task.quality)
+    described = f"{settings} {aim} {image.shape}".encode()
     return hashlib.sha256(described + prior.fingerprint + image.tobytes()).hexdigest()
 
 
@@ -172,7 +185,9 @@ def prior_of_stream(contents: bytes, stream: Stream, priors: Sequence[AnyPrior],
     prior = next((prior for prior in priors if stream.to_bytes(prior.fingerprint) == contents), None)
     if prior is None:
         tried = ", ".join(dict.fromkeys(prior.fingerprint.hex()[:12] for prior in priors))
-        raise InputError(f"{name} is damaged or cut short, or was coded with another prior than {tried}")
+        raise InputError(
+            f"{name} is damaged or cut short, or was coded with another prior than {tried}; --checkpoint names one"
+        )
     least, _, most = prior.payloads(stream.size)
     if not least <= len(stream.payload) <= most:
         raise InputError(
@@ -191,5 +206,7 @@ def decode_stream(prior: AnyPrior, stream: Stream) -> np.ndarray:
     """The image in a file's contents: uint8 (3, H, W)."""
     if isinstance(prior, LatentPrior):
         return latent_decoder.decode(prior, stream.size, stream.payload)
+    if isinstance(prior, ContextPrior):
+        return screens.decode(prior, stream.size, stream.payload)
     indices = unpack(stream.payload, prior.plan(stream.size, len(stream.payload)).bits)
     return decode(prior, stream.size, len(stream.payload), indices)

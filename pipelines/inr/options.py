@@ -7,6 +7,8 @@ from typing import Any, Literal
 
 from common.config import Options, inputs, option
 from common.errors import InputError
+from pipelines.inr.checkpoint import SHIPPED, located
+from pipelines.shipped import shipped_weights
 
 EffortName = Literal["fast", "normal", "high", "paper"]
 
@@ -23,6 +25,7 @@ COMBINER_FLAGS = (
     "candidate_seed",
 )
 LATENT_FLAGS = ("side_steps", "beam")
+FOREIGN_FLAGS = {"COMBINER": LATENT_FLAGS, "latent": COMBINER_FLAGS, "context": (*COMBINER_FLAGS, "side_steps")}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,18 +47,18 @@ class Blocks(Options):
 class ModelOptions(Options):
     """Which prior to use, and where to write."""
 
-    checkpoint: Path | None = option(None, "a prior, a run folder or a checkpoint")
+    checkpoint: Path | None = option(
+        None, f"a prior, a run folder or a checkpoint (default: the shipped prior, {SHIPPED})"
+    )
     run_dir: Path | None = option(None, "a run folder, used if there is no --checkpoint")
     output: Path | None = option(None, "folder to write to (default: inside the run's folder)")
     image_id: int | None = option(None, "take only this one of the images, counted from 1", least=1)
 
     @property
     def source(self) -> Path:
-        """The prior, run folder or checkpoint that the flags name."""
+        """The prior, run folder or checkpoint that the flags name, or else the shipped prior."""
         path = self.checkpoint or self.run_dir
-        if path is None:
-            raise InputError("which prior? Give --checkpoint, for example a run's folder")
-        return path
+        return located(path) if path else shipped_weights("inr")[SHIPPED]
 
     def folder(self, name: str) -> Path:
         """--output, or else a folder of this name in the run's folder, or else in the current one."""
@@ -105,6 +108,8 @@ class EncodeConfig(EncoderOptions):
     inputs: tuple[Path, ...] = inputs("images, or folders of them")
     bytes: int | None = option(None, "exact size of each file, in bytes (default: by the prior's rate)", unsets="bpp")
     bpp: float | None = option(None, "bits per pixel of each file with its header, instead of --bytes", unsets="bytes")
+    psnr: float | None = option(None, "the PSNR to reach, in dB, instead of a size; it takes a few encodings", least=5)
+    quality: int | None = option(None, "a context prior's quality, instead of a size", least=0, most=100)
     shard: str = option("0/1", "I/N takes only every Nth image, from the Ith; in a job array, {task}/{tasks}")
 
 
@@ -113,7 +118,7 @@ class DecodeConfig(ModelOptions):
     """The flags of `decode`."""
 
     inputs: tuple[Path, ...] = inputs(
-        ".inr files, or folders of them. With no --checkpoint, priors beside them are tried"
+        ".inr files, or folders of them. With no --checkpoint, the shipped prior and those beside them are tried"
     )
 
 
@@ -124,5 +129,9 @@ class EvaluateConfig(EncoderOptions):
     data_dir: Path | None = option(None, "images to score: their test split, else all (default: the run's data)")
     bytes: tuple[int, ...] | None = option(None, "file sizes to score at (default: by the prior's rate)", unsets="bpp")
     bpp: tuple[float, ...] | None = option(None, "bits per pixel to score at, instead of --bytes", unsets="bytes")
+    quality: tuple[int, ...] | None = option(
+        None, "a context prior's qualities to score at, instead of sizes, as papers do", least=0, most=100
+    )
+    published: Path | None = option(None, "JSON of published curves; those on these very images join the plot")
     beside: Path | None = option(None, "another prior or run, to score at the same sizes")
     avif_speed: int = option(3, "AVIF's speed; 6 is five times as fast as 3, and a little worse", least=0, most=10)

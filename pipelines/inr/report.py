@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from data.images import write_image
+from data.inr.bitstream import overhead
 from data.inr.pictures import read_pixels
 from models.inr.linear import LinearModel
 from pipelines.figures import new_figure, show_image, show_losses, show_text, write_figure
@@ -33,7 +34,8 @@ CONVENTIONS = {
     "JPEG, WebP, AVIF": f"and JPEG XL, with {SETTINGS} unless avif_speed differs, interpolated in log size between two"
     " near qualities. null: no file of that codec is so small. A mean is over the images that have a figure, and"
     " `images` counts them",
-    "curves": "mean bpp and PSNR at fixed qualities, as papers plot them. Means at a fixed rate read higher",
+    "curves": "mean bpp and PSNR at fixed qualities, as papers plot them. Means at a fixed rate read higher."
+    " `scores` are such means too if `at_fixed_quality` is true, and so are the `published` curves",
     "bd_rate": "per cent more bytes than that codec needs for the same PSNR, so below 0 is better: ln(rate) by PCHIP,"
     " over the PSNRs that both span; for each image and then averaged. It needs two rates or more",
     "seconds": "of the first model: a batch's time to encode over its images; the time from the file to its pixels",
@@ -94,7 +96,10 @@ def compare(
             write_image(png, pixels, SIGNATURE)
             decoded[model] = read_pixels(png)
         is_shown = show and index == len(tasks) // 2
-        scores, shown = comparison.at(decoded, by_model[first].path.stat().st_size, by_model[first].payload, is_shown)
+        file_bytes = by_model[first].path.stat().st_size
+        scores, shown = comparison.at(
+            decoded, file_bytes, file_bytes - overhead(by_model[first].picture.size), is_shown
+        )
         items.append({"decode_seconds": seconds[first], "psnr": scores})
         panels = shown if is_shown else panels
     return items, comparison.curves(), panels
@@ -199,7 +204,10 @@ def write_report(
         # At our own sizes if that makes a curve: means at a fixed quality lie lower, which would flatter us.
         whole = [row for row in rows if row["images"][name] == row["images"]["linear"]]
         at_our_sizes = [(row["bpp"], row["psnr"][name]) for row in whole]
-        plot.plot(*zip(*(at_our_sizes if len(whole) > 1 else points), strict=True), ".--", label=name)
+        at_their_qualities = result.get("at_fixed_quality") or len(whole) < 2
+        plot.plot(*zip(*(points if at_their_qualities else at_our_sizes), strict=True), ".--", label=name)
+    for name, points in result.get("published", {}).items():
+        plot.plot(*zip(*points, strict=True), ":", label=f"{name}, published".replace("$", r"\$").lstrip("_"))
     plot.set(xlabel="bits per pixel", ylabel="PSNR, dB", xscale="log")
     plot.xaxis.set_major_formatter("{x:g}")
     plot.xaxis.set_minor_formatter(lambda x, _: f"{x:g}" if f"{x:e}"[0] in "235" else "")

@@ -9,14 +9,17 @@ from torch import Tensor
 
 from common.world import World
 from data.images import write_image
+from data.inr.bitstream import Stream
 from data.pictures import grid
+from models.context import encoder as context
+from models.context.prior import ContextPrior
 from models.inr import decoder
 from models.inr.encoder import Effort, Fitting, jobs_of
 from models.inr.prior import Prior
-from models.latent import decoder as latent_decoder
 from models.latent.encoder import Encoder, Search
 from models.latent.prior import LatentPrior
 from pipelines.inr.crops import Crops
+from pipelines.inr.folders import decode_stream
 
 SHOWN = 8  # tiles in a preview
 
@@ -41,15 +44,15 @@ def validate_combiner(
     return {"val_psnr_estimate": psnr, "val_kl_bytes": kl_bytes}
 
 
-def validate_latent(prior: LatentPrior, crops: Crops, preview: Path, world: World) -> dict[str, float]:
+def validate_latent(prior: LatentPrior | ContextPrior, crops: Crops, preview: Path, world: World) -> dict[str, float]:
     """The loss on the held-out tiles. The first are also coded, and drawn beside their decoded selves."""
-    encoder = Encoder(prior, Search(side_steps=0, fit_steps=0, beam=16), world.device, world.autocast)
+    net = prior.network(world.device)
     size = crops.tiles.shape[2:]
 
     def measure(indices: range) -> Tensor:
         x, gains, noise = (part.to(world.device) for part in crops.unvaried(indices))
         with world.autocast():
-            decoded, nats = encoder.net(x, noise)
+            decoded, nats = net(x, noise)
         error = (decoded - x).square().mean((1, 2, 3))
         nats = nats / math.prod(size)
         psnr = -10 * (error * gains**2).clamp(min=1e-10).log10()
@@ -57,11 +60,21 @@ def validate_latent(prior: LatentPrior, crops: Crops, preview: Path, world: Worl
 
     estimates = torch.cat(world.map(measure, len(crops.tiles), 16))
     if world.is_main:
-        codes = (encoder.encode(tile.numpy(), prior.payloads(size)[1]).payload for tile in crops.tiles[:SHOWN])
-        decoded = np.stack([latent_decoder.decode(prior, size, code) for code in codes])
+        decoded = np.stack([_coded(prior, tile.numpy(), world) for tile in crops.tiles[:SHOWN]])
         _write_preview(preview, crops.tiles[:SHOWN], torch.from_numpy(decoded))
     loss, psnr, kl_bpp = estimates.double().mean(0).tolist()
     return {"val_loss": loss, "val_psnr_estimate": psnr, "val_kl_bpp": kl_bpp}
+
+
+def _coded(prior: LatentPrior | ContextPrior, tile: np.ndarray, world: World) -> np.ndarray:
+    """The tile after a hasty encoding at the prior's own rate."""
+    size = tile.shape[1:]
+    payload = prior.payloads(size)[1]
+    if isinstance(prior, ContextPrior):
+        coder = context.Encoder(prior, context.Search(fit_steps=0, beam=16), world.device, world.autocast)
+        return decode_stream(prior, Stream(size, coder.encode(tile, payload)))
+    encoder = Encoder(prior, Search(side_steps=0, fit_steps=0, beam=16), world.device, world.autocast)
+    return decode_stream(prior, Stream(size, encoder.encode(tile, payload).payload))
 
 
 def _write_preview(path: Path, tiles: Tensor, decoded: Tensor) -> None:

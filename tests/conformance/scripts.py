@@ -84,4 +84,6 @@ OTHER_NETWORKS = [
     replace(GIFS, preset="scans-smoke"),
     replace(HOLO, preset="any-display-smoke"),
     replace(GVS, preset="spade-smoke"),
+    replace(LATENT, preset="context-smoke"),
+    replace(COMBINER, preset="recombiner-smoke"),
 ]

@@ -1,0 +1,1 @@
+"""The context codec: the latent codec, with every coefficient predicted from those sent before it."""

@@ -1,7 +1,9 @@
 """COMBINER (Guo et al., arXiv 2305.19185): compress an image as a sample of a small network's weights.
 
+    python run_inr_compress.py encode photo.jpg --bpp 0.3        # with the shipped prior: no training
+    python run_inr_compress.py decode encoded/photo.inr
     python run_inr_compress.py --config demo                     # learn a prior; the same command resumes
-    python run_inr_compress.py --model latent --data-dir photos  # one for photos at any rate, in minutes on a CPU
+    python run_inr_compress.py --config context-photo --data-dir photos   # one like the shipped prior
     python run_inr_compress.py --config kodak --data-dir CLIC    # a rank per GPU; also under torchrun and srun
     python run_inr_compress.py encode photos --checkpoint runs/demo/inr --bpp 0.5 --output coded
     python run_inr_compress.py decode coded --checkpoint runs/demo/inr --output decoded
@@ -11,10 +13,12 @@ A small network, an implicit neural representation (INR), maps a pixel's positio
 Gaussian posterior over that network's weights to the image, and sends one sample of it by relative entropy coding: both
 sides draw the same candidates from a prior, and the file holds the chosen one's index for each block of weights. That
 costs about as many bits as the posterior's KL divergence from the prior. Training learns this prior for one rate, or
-file size, on tiles: crops of a fixed size. The manual is docs/inr_compress.md.
+file size, on tiles: crops of a fixed size. `--linear-map` and `--encodings` add RECOMBINER's ideas. The manual is
+docs/inr_compress.md.
 
 `--model latent` compresses far better. It sends a sample of latents instead, under networks that all images share, and
-those networks are its prior. Its manual is docs/inr_latent.md. The two models have a training function each.
+those networks are its prior (docs/inr_latent.md). The shipped prior is its larger form, `--context`
+(docs/inr_photos.md). The two models have a training function each.
 """
 
 import math
@@ -175,7 +179,7 @@ CONTEXT = {
     "val_images": 2,
     "bpp": 0.7,
     "global_batch": 3,
-    "steps": 24_000,
+    "steps": 30_000,
     "muon_lr": 0.008,
 }
 
@@ -277,7 +281,8 @@ PRESETS: dict[str, Mapping[str, Any]] = {
 
 # What every command takes from this script. Each decoder exists in floats, for training, and in integers, so that a
 # file decodes alike on every machine: `render` and `draw` for COMBINER, `LatentNet` and `decode_region` for the latent
-# model. If you change one of a pair, change the other.
+# model. If you change one of a pair, change the other. `ContextNet` is its own exact form:
+# models/context/layers.py says what its layers may do.
 PARTS = Parts(
     render=render,
     draw=draw,
@@ -549,7 +554,8 @@ def train_combiner(cfg: Config, world: World) -> None:
 # Training the latent model. models/latent/network.py has its equations.
 #
 # A learned orthogonal transform turns each PATCH x PATCH square into coefficients, as JPEG's DCT does. Side latents
-# say how large those will be, and a small network turns their noisy samples back into the picture.
+# say how large those will be, and a small network turns their noisy samples back into the picture. With --context,
+# the coefficients go in turns, and each turn is predicted from those before: see models/context/network.py.
 
 
 def latent_rate(cfg: Config) -> float:

@@ -1,8 +1,8 @@
 """`./run gpu-check`: what only a GPU can show, for each script at its paper's size. It needs no network.
 
 The checks run side by side; then each speed is measured with the card to itself. With `--device cpu` all of it runs at
-the size of the smoke presets. `latent` is run_inr_compress.py's second model; `scans` and `any-display` are the
-shipped ones.
+the size of the smoke presets. `latent`, `context` and `recombiner` are run_inr_compress.py's other models;
+`scans` and `any-display` are shipped ones.
 
 Checks that have never passed on a GPU come first. The same command goes on where it stopped.
 """

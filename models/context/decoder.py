@@ -113,7 +113,7 @@ class Decoder:
         with torch.autocast("cpu", enabled=False):
             self.net = exact_network(prior, exact_type())
 
-    @torch.no_grad()
+    @torch.inference_mode()
     @torch.autocast("cpu", enabled=False)
     def send(
         self, region: Region, spectra: bytes, carry: Carry, means: np.ndarray | None, wanted: Latents
@@ -131,7 +131,7 @@ class Decoder:
         t, features, _ = self.net.send(received, wanted, CodedChannel(carry), to_block_means)
         return t, features
 
-    @torch.no_grad()
+    @torch.inference_mode()
     @torch.autocast("cpu", enabled=False)
     def draw(self, t: Tensor, features: Tensor, gain: float) -> Tensor:
         """The pixels of received coefficients: uint8 (3, H, W)."""

@@ -48,6 +48,7 @@ def make_exact(module: nn.Module, dtype: torch.dtype) -> None:
             make_exact(child, dtype)
 
 
+@torch.inference_mode()
 def exact_type() -> torch.dtype:
     """float32, unless this process's convolutions take a shortcut in it that drops digits. Then float64.
 

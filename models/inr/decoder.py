@@ -68,6 +68,7 @@ def _on_grid(x: Tensor) -> Tensor:
     return (x.clamp(-MOST_WEIGHT, MOST_WEIGHT) * WEIGHT_ONE).round() / WEIGHT_ONE
 
 
+@torch.inference_mode()
 def draw_extended(prior: Prior, arch: Extended, values: np.ndarray) -> list[np.ndarray]:
     """RECOMBINER's `Additions` in whole numbers: the coded values (tiles, n) to each tile, uint8 (3, *tile)."""
     additions = additions_of(arch, prior.shared).double()

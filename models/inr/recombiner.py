@@ -114,14 +114,14 @@ class Additions(nn.Module):
     def forward(self, _arch: Architecture, h: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
         """Coded values (B, n), and the features of some rows and columns, to colours (B, 3, rows, columns)."""
         fourier = 2 * len(self.arch.frequencies)
-        with torch.autocast("cuda" if h.is_cuda else "cpu", enabled=False):  # phases need float32
-            matrices, encodings = self.expand(h)
-            if encodings is None:
-                weights = torch.cat([matrix.flatten(1) for matrix in matrices], dim=1)
-                return self.plain_render(self.arch.plain, weights, rows[:fourier], columns[:fourier])
+        matrices, encodings = self.expand(h)
+        if encodings is None:
+            weights = torch.cat([matrix.flatten(1) for matrix in matrices], dim=1)
+            return self.plain_render(self.arch.plain, weights, rows[:fourier], columns[:fourier])
 
-            by_row, by_column, bias, *later, by_encoding = matrices
-            encodings = rows[fourier:].T @ (encodings @ columns[fourier:])  # at the pixels asked for
+        by_row, by_column, bias, *later, by_encoding = matrices
+        with torch.autocast("cuda" if h.is_cuda else "cpu", enabled=False):  # phases need float32
+            encodings = rows[fourier:].T @ (encodings.float() @ columns[fourier:])  # at the pixels asked for
             a = by_row @ rows[:fourier] + bias
             c = by_column @ columns[:fourier]
             x = torch.baddbmm((a[..., None] + c[:, :, None]).flatten(2), by_encoding, encodings.flatten(2))

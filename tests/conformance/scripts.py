@@ -85,5 +85,5 @@ OTHER_NETWORKS = [
     replace(HOLO, preset="any-display-smoke"),
     replace(GVS, preset="spade-smoke"),
     replace(LATENT, preset="context-smoke"),
-    replace(COMBINER, preset="recombiner-smoke"),
+    replace(COMBINER, preset="recombiner-smoke", heavy_operation="convolution"),
 ]

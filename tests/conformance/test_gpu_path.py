@@ -37,7 +37,8 @@ class Operations(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
-        self.seen.append((function.overloadpacket.__name__, getattr(result, "dtype", None)))
+        if not torch.is_inference_mode_enabled():  # the codecs' exact decoders, which no precision may touch
+            self.seen.append((function.overloadpacket.__name__, getattr(result, "dtype", None)))
         return result
 
 

@@ -280,13 +280,11 @@ def test_the_kodak_preset_passes_a_dry_run(inr):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["encode", "a.png"], ["--checkpoint"]),
         (["encode", "--checkpoint", "PRIOR"], ["no images"]),
         (["encode", "a.png", "bad.png", "--checkpoint", "PRIOR"], ["bad.png"]),
         (["encode", "a.png", "--checkpoint", "a.png"], ["not a prior"]),
         (["encode", "a.png", "--checkpoint", "PRIOR", "--shard", "2/2"], ["--shard"]),
         (["encode", "a.png", "--checkpoint", "PRIOR", "--bytes", 30, "--bpp", 1], ["not both"]),
-        (["decode", "a.png"], ["--checkpoint"]),
         (["decode", "a.png", "--checkpoint", "PRIOR"], ["not an .inr file"]),
         (["evaluate", "--checkpoint", "PRIOR"], ["--data-dir"]),
         (["--config", "smoke", "--bpp", 50], ["323 bytes a tile"]),

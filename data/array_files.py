@@ -1,4 +1,4 @@
-"""Readers of files that hold many small images: .npy and .npz, MNIST's idx, and CIFAR-10's pickles.
+"""Readers of files that hold many small images: .npy and .npz, MNIST's idx, and CIFAR's pickles.
 
 Each yields uint8 images (H, W, C) with their labels one at a time, so a header's claims allocate nothing.
 """
@@ -205,24 +205,46 @@ class _ArrayUnpickler(pickle.Unpickler):
         try:
             return allowed[module.replace("._core", ".core"), name]
         except KeyError:
-            raise ValueError(f"it asks for {module}.{name}, which a CIFAR-10 batch never does") from None
+            raise ValueError(f"it asks for {module}.{name}, which a CIFAR batch never does") from None
+
+
+def _text(value: str | bytes) -> str:
+    return value.decode() if isinstance(value, bytes) else value
+
+
+def _unpickled(file: IO[bytes]) -> dict[str, Any]:
+    return {_text(key): value for key, value in _ArrayUnpickler(file, encoding="latin1").load().items()}
+
+
+def cifar100_classes(path: Path) -> tuple[str, ...]:
+    """From CIFAR-100's file `meta`, or from the archive that holds it."""
+    with reading(path), ExitStack() as stack:
+        file: IO[bytes] | None = stack.enter_context(path.open("rb"))
+        if path.name != "meta":
+            archive = stack.enter_context(tarfile.open(fileobj=file))
+            file = next((archive.extractfile(member) for member in archive if Path(member.name).name == "meta"), None)
+        if file is None:
+            raise ValueError("it lacks CIFAR-100's file meta")
+        try:
+            return tuple(map(_text, _unpickled(file)["fine_label_names"]))
+        except Exception as error:
+            raise ValueError(f"not CIFAR-100's names of classes ({first_line(error)})") from None
 
 
 def _cifar_batch(file: IO[bytes]) -> Labelled:
     try:
-        batch = _ArrayUnpickler(file, encoding="latin1").load()
-        batch = {key.decode() if isinstance(key, bytes) else key: value for key, value in batch.items()}
+        batch = _unpickled(file)
         images = batch["data"].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)  # stored as planes
-        labels = np.array(batch["labels"])
+        labels = np.array(batch["fine_labels"] if "fine_labels" in batch else batch["labels"])
     except Exception as error:
-        raise ValueError(f"not a CIFAR-10 batch ({first_line(error)})") from None
+        raise ValueError(f"not a CIFAR batch ({first_line(error)})") from None
     if images.dtype != np.uint8:
         raise ValueError("its images are not uint8")
     return _stream(io.BytesIO(images.tobytes()), images.shape, labels)
 
 
 def read_cifar(batches: list[Path]) -> Labelled:
-    """CIFAR-10's unpacked batches, in the order given."""
+    """CIFAR's unpacked batches, in the order given."""
     for path in batches:
         with reading(path), path.open("rb") as file:
             yield from _cifar_batch(file)

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import islice, zip_longest
 from pathlib import Path
 from typing import IO, Any, Protocol
 
@@ -27,9 +27,9 @@ from common.locks import exclusively
 from common.progress import Progress
 from common.reading import settings
 from data.array_files import Labelled
-from data.images import SLIVER, open_rgb
+from data.images import SLIVER, ImageFile, open_rgb
 from data.inputs import report_unreadable
-from data.layouts import Source
+from data.sources import Source
 
 VERSION = 1  # part of the key: raise it when the same source would give other pixels
 MAP_ABOVE_BYTES = 64 * 2**20
@@ -46,24 +46,25 @@ class Prepare(Protocol):
     def __call__(self, image: Image.Image) -> np.ndarray:
         """The pixels of a decoded image."""
 
-    def read(self, path: Path) -> np.ndarray:
+    def read(self, path: ImageFile) -> np.ndarray:
         """The pixels of an image file."""
 
 
 @dataclass(frozen=True)
 class Preparation:
-    """How any image becomes size x size x channels."""
+    """How any image becomes size x size x channels, or size x width x channels."""
 
     size: int
     channels: int
     crop: str = "center"  # or ddim: the face crop behind the DDIM paper's CelebA figures
     area_filter: bool = False  # instead of antialiased bilinear
     pad: bool = False  # 28 px digits keep their pixels at 32 px
+    width: int | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
         """(H, W, C) of every result."""
-        return self.size, self.size, self.channels
+        return self.size, self.width or self.size, self.channels
 
     def __call__(self, image: Image.Image) -> np.ndarray:
         image = image.convert("L" if self.channels == 1 else "RGB")
@@ -73,16 +74,22 @@ class Preparation:
             image = image.crop((25, 57, 153, 185))
         if self.pad and image.size == (28, 28) and self.size == 32:
             image = ImageOps.expand(image, 2)
-        side = min(image.size)
-        left = (image.width - side) // 2
-        top = (image.height - side) // 2
-        resample = Image.Resampling.BOX if self.area_filter and side > self.size else Image.Resampling.BILINEAR
-        square = image.crop((left, top, left + side, top + side)).resize((self.size, self.size), resample)
-        return np.array(square).reshape(self.shape)
 
-    def read(self, path: Path) -> np.ndarray:
+        # The largest part in the centre that has the result's proportions.
+        height, width, _ = self.shape
+        zoom = min(image.height / height, image.width / width)
+        part_height = max(round(height * zoom), 1)
+        part_width = max(round(width * zoom), 1)
+        left = (image.width - part_width) // 2
+        top = (image.height - part_height) // 2
+        part = image.crop((left, top, left + part_width, top + part_height))
+
+        resample = Image.Resampling.BOX if self.area_filter and zoom > 1 else Image.Resampling.BILINEAR
+        return np.array(part.resize((width, height), resample)).reshape(self.shape)
+
+    def read(self, path: ImageFile) -> np.ndarray:
         """The pixels of an image file. A large JPEG is decoded at a fraction of its size, which is faster."""
-        return self(open_rgb(path, least_side=4 * self.size if self.crop == "center" else None))
+        return self(open_rgb(path, least_side=4 * max(self.shape[:2]) if self.crop == "center" else None))
 
 
 @dataclass(frozen=True)
@@ -173,7 +180,8 @@ def _preview(name: str, source: Source, prepare: Prepare, folder: Path, skip_unr
     print(f"{name}: {count:,} images would take {size_text} in {folder}", flush=True)
     require_space(folder, size, name)
 
-    if size <= MAP_ABOVE_BYTES and (source.read or count <= 10 * DRY_RUN_IMAGES):
+    is_quick_to_read = (source.read and not source.unpack) or count <= 10 * DRY_RUN_IMAGES
+    if size <= MAP_ABOVE_BYTES and is_quick_to_read:
         memory = io.BytesIO()
         index = _write_pixels(_images(source, prepare, skip_unreadable), memory, source)
         pixels = np.frombuffer(memory.getbuffer(), np.uint8).reshape(-1, *prepare.shape)
@@ -200,9 +208,11 @@ def _warn_if_all_but_black(cached: Cached, name: str) -> None:
 
 
 def _images(source: Source, prepare: Prepare, skip_unreadable: bool) -> Labelled:
-    if source.read is None:
-        return _decode_files(source, prepare, skip_unreadable)
-    return _prepare_arrays(source.read(), prepare)
+    if source.unpack is not None:
+        return _decode_files(source.unpack(), prepare, skip_unreadable)
+    if source.read is not None:
+        return _prepare_arrays(source.read(), prepare)
+    return _decode_files(zip_longest(source.files, source.labels or []), prepare, skip_unreadable)
 
 
 def _prepare_arrays(images: Labelled, prepare: Prepare) -> Labelled:
@@ -211,22 +221,22 @@ def _prepare_arrays(images: Labelled, prepare: Prepare) -> Labelled:
         yield prepare(Image.fromarray(pixels.squeeze(2) if is_grey else pixels)), label
 
 
-def _decode_files(source: Source, prepare: Prepare, skip_unreadable: bool) -> Labelled:
-    def read(path: Path) -> np.ndarray | InputError:
+def _decode_files(files: Iterator[tuple[ImageFile, int | None]], prepare: Prepare, skip_unreadable: bool) -> Labelled:
+    def read(file: ImageFile) -> np.ndarray | InputError:
         try:
-            return prepare.read(path)
+            return prepare.read(file)
         except InputError as error:
             return error
 
-    def results() -> Iterator[np.ndarray | InputError]:
-        with ThreadPoolExecutor(max(torch.get_num_threads(), 2)) as pool:  # Pillow decodes outside the GIL
-            for start in range(0, len(source.files), 64):  # in rounds, or the pool would queue every file
-                yield from pool.map(read, source.files[start : start + 64])
-
     problems = []
-    for index, result in enumerate(results()):
-        if isinstance(result, InputError):
-            problems.append(str(result))
-        else:
-            yield result, None if source.labels is None else source.labels[index]
-    report_unreadable(problems, len(source.files), skip_unreadable)
+    total = 0
+    with ThreadPoolExecutor(max(torch.get_num_threads(), 2)) as pool:  # Pillow decodes outside the GIL
+        while some := list(islice(files, 64)):  # in rounds, or the pool would queue every file
+            total += len(some)
+            results = pool.map(read, [file for file, _ in some])
+            for result, (_, label) in zip(results, some, strict=True):
+                if isinstance(result, InputError):
+                    problems.append(str(result))
+                else:
+                    yield result, label
+    report_unreadable(problems, total, skip_unreadable)

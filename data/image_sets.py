@@ -1,7 +1,9 @@
-"""A data set of small square images, ready to train on: detected, cached, and split."""
+"""A data set of small images of one size, ready to train on: detected, cached, and split."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,7 +15,9 @@ from common.errors import InputError
 from common.seeding import shuffled
 from data.builtin import builtin_layout
 from data.image_cache import Cached, Preparation, cache_folder, load_cached
-from data.layouts import Layout, detect_layout
+from data.images import open_rgb
+from data.layouts import detect_layout
+from data.sources import Layout, Source
 
 Indices = Tensor | range | list[int]
 
@@ -31,6 +35,12 @@ class ImageSet:
     def __getitem__(self, indices: Indices) -> Tensor:
         """(B, C, H, W) uint8."""
         return torch.from_numpy(np.asarray(self.cached.pixels[self._rows(indices)])).permute(0, 3, 1, 2)
+
+    @property
+    def image_shape(self) -> tuple[int, int, int]:
+        """(C, H, W)."""
+        _, height, width, channels = self.cached.pixels.shape
+        return channels, height, width
 
     @property
     def has_labels(self) -> bool:
@@ -67,9 +77,9 @@ class ImageData:
     channels: int
 
     def __str__(self) -> str:
-        size = self.train.cached.pixels.shape[1]
+        _, height, width = self.train.image_shape
         counts = f"{len(self.train):,} to train on and {len(self.held_out):,} held out"
-        return f"{self.name}: {counts}, {size} x {size} x {self.channels}, {len(self.classes) or 'no'} classes"
+        return f"{self.name}: {counts}, {height} x {width} x {self.channels}, {len(self.classes) or 'no'} classes"
 
     @property
     def metadata(self) -> dict[str, int | str]:
@@ -102,14 +112,14 @@ class DataSpec:
                 given[name] = Path(given[name])
         return cls(**given)
 
-    def load(self, size: int, channels: int | None = None) -> ImageData:
-        """`channels` defaults to those of an array, and to 3 for image files."""
+    def load(self, size: int, channels: int | None = None, width: int | None = None) -> ImageData:
+        """`channels` defaults to those of an array, and to 3 for image files. With a `width`, `size` is the height."""
         if self.data_dir is None and self.builtin_data is None:
             raise InputError("there is no data: give --data-dir (or try --config demo)")
         layout = detect_layout(self.data_dir, self.dataset) if self.data_dir else builtin_layout(str(self.builtin_data))
         channels = channels or _own_channels(layout)
         digits = layout.kind in ("idx", "digits")
-        prepare = Preparation(size, channels, self.crop, area_filter=layout.kind == "celeba", pad=digits)
+        prepare = Preparation(size, channels, self.crop, area_filter=layout.kind == "celeba", pad=digits, width=width)
         sets = {}
         for split, source in layout.splits.items():
             name = f"{layout.kind} {split}"
@@ -137,10 +147,21 @@ def _hold_out(images: ImageSet, count: int) -> tuple[ImageSet, ImageSet]:
     return rest, held_out
 
 
+def starts_grey(source: Source) -> bool:
+    """Whether its first 64 images have no colour. One that cannot be read is reported later, with the others."""
+    decoded = (np.asarray(open_rgb(file, least_side=1)) for file in source.files)
+    images = (pixels for pixels, _ in source.read()) if source.read else decoded
+    with suppress(InputError):
+        return all((pixels == pixels[..., :1]).all() for pixels in islice(images, 64))
+    return False
+
+
 def _own_channels(layout: Layout) -> int:
     read = layout.splits["train"].read
-    if read is None or layout.kind in ("cifar10", "lsun"):
+    if read is None or layout.kind in ("cifar10", "cifar100", "lsun", "zip", "tar", "shards"):
         return 3
+    if layout.kind == "parquet":  # as the hub holds MNIST
+        return 1 if starts_grey(layout.splits["train"]) else 3
     if layout.kind in ("idx", "digits"):
         return 1
     first_image, _ = next(read())

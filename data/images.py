@@ -1,10 +1,12 @@
 """Reading and writing photographs, and finding them in folders."""
 
 import importlib.util
+import io
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -46,6 +48,25 @@ Photo = Tensor | np.ndarray | Image.Image  # (3, H, W) or (H, W, 3) as each libr
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is the limit here
 
 
+@dataclass(frozen=True)
+class Packed:
+    """An image file that lay inside another file, such as a zip."""
+
+    name: str  # for messages
+    contents: bytes
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def suffix(self) -> str:
+        """Like a Path's."""
+        return self.name[self.name.rfind(".") :]
+
+
+ImageFile = Path | Packed
+
+
 def read_image(path: str | os.PathLike[str]) -> Tensor:
     """A photograph as float RGB (3, H, W) in [0, 1]: its first frame, upright, in sRGB, over white.
 
@@ -56,7 +77,7 @@ def read_image(path: str | os.PathLike[str]) -> Tensor:
     return torch.from_numpy(pixels).permute(2, 0, 1).contiguous()
 
 
-def open_rgb(path: Path, least_side: int | None = None, as_stored: bool = False) -> Image.Image:
+def open_rgb(path: ImageFile, least_side: int | None = None, as_stored: bool = False) -> Image.Image:
     """`read_image` rounded to 8 bits. A JPEG may come at a half, quarter or eighth size, down to `least_side`.
 
     With `as_stored` its colour profile is ignored, for a picture whose values are not colours.
@@ -114,7 +135,7 @@ def upright_size(path: Path) -> tuple[int, int]:
 
 
 @contextmanager
-def opened(path: Path, formats: Iterable[str], most_pixels: int, wanted: str) -> Iterator[Image.Image]:
+def opened(path: ImageFile, formats: Iterable[str], most_pixels: int, wanted: str) -> Iterator[Image.Image]:
     """An image that is not decoded yet. What goes wrong with it becomes a message, which says what is `wanted`."""
     if formats is FORMATS and path.suffix.lower() in HEIC:
         if not HAS_HEIC:
@@ -122,8 +143,9 @@ def opened(path: Path, formats: Iterable[str], most_pixels: int, wanted: str) ->
         require("pillow_heif", "pillow-heif").register_heif_opener()
         formats = [*FORMATS, "HEIF"]
     Image.init()
+    file = io.BytesIO(path.contents) if isinstance(path, Packed) else path
     try:
-        with Image.open(path, formats=[name for name in formats if name in Image.OPEN]) as image:
+        with Image.open(file, formats=[name for name in formats if name in Image.OPEN]) as image:
             if image.width * image.height > most_pixels:
                 raise Image.DecompressionBombError
             yield image
@@ -137,12 +159,12 @@ def opened(path: Path, formats: Iterable[str], most_pixels: int, wanted: str) ->
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or first_line(error)}") from None
 
 
-def _decode(path: Path, least_side: int | None = None, as_stored: bool = False) -> Image.Image | np.ndarray:
+def _decode(path: ImageFile, least_side: int | None = None, as_stored: bool = False) -> Image.Image | np.ndarray:
     wanted = "an image that can be read: convert it to PNG (8 or 16 bits) or JPEG"
     with opened(path, FORMATS, MAX_PIXELS, wanted) as image:
         if least_side:
             image.draft(None, (least_side, least_side))
-        return _upright_colours(image, path, as_stored or path in READ_AS_STORED)
+        return _upright_colours(image, str(path), as_stored or (isinstance(path, Path) and path in READ_AS_STORED))
 
 
 def _upright_colours(image: Image.Image, name: Path | str, as_stored: bool) -> Image.Image | np.ndarray:

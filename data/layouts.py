@@ -1,8 +1,6 @@
-"""Recognising a data set from its files: image folders, CelebA, CIFAR-10, LSUN, ImageNet32, idx and arrays."""
+"""Recognising a data set from its files: image folders and archives, CelebA, CIFAR, LSUN, idx, arrays and parquet."""
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -11,10 +9,11 @@ from common.config_file import read_text
 from common.errors import InputError, warn
 from common.files import must_exist
 from data import lsun
+from data.archives import TAR_SUFFIXES, first_names, shard_layout, tar_layout, zip_layout
 from data.array_files import (
     IMAGENET_FILE,
-    Labelled,
     choose_array,
+    cifar100_classes,
     count_numpy,
     npz_keys,
     read_cifar,
@@ -23,48 +22,18 @@ from data.array_files import (
     read_numpy,
     reading,
 )
+from data.image_trees import LABEL_FILE, sorted_by_folder, sorted_by_label_file
 from data.images import SUFFIXES, list_images
+from data.inputs import list_files
+from data.parquet import parquet_layout
+from data.sources import SPLIT_NAMES as SPLIT_NAMES
+from data.sources import Layout as Layout
+from data.sources import Source as Source
 from data.tables import is_number, read_table
 
 CIFAR_CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
-DIV2K = {"div2k_train_hr": "train", "div2k_valid_hr": "val"}
-SPLIT_NAMES = {
-    "train": "train",
-    "training": "train",
-    "val": "val",
-    "valid": "val",
-    "validation": "val",
-    "test": "test",
-    "testing": "test",
-    "t10k": "test",
-    **DIV2K,
-}
+CIFAR100_FOLDER = "cifar-100-python"
 CELEBA_SPLITS = {"0": "train", "1": "val", "2": "test"}
-
-
-@dataclass(frozen=True)
-class Source:
-    """One split, not decoded yet: image files with their labels, or whatever `read` finds in `files`."""
-
-    files: list[Path]
-    labels: list[int] | None = None
-    read: Callable[[], Labelled] | None = None
-    quick_count: Callable[[], int] | None = None  # of what `read` gives, from the files' headers
-
-    def count(self) -> int:
-        """How many images there are."""
-        if self.read is None:
-            return len(self.files)
-        return self.quick_count() if self.quick_count else sum(1 for _ in self.read())
-
-
-@dataclass(frozen=True)
-class Layout:
-    """Where a data set's images are. `kind` is its format, such as cifar10 or folder."""
-
-    kind: str
-    splits: dict[str, Source] = field(default_factory=dict)  # "train", and perhaps "val" and "test"
-    classes: tuple[str, ...] = ()  # empty if labels are bare numbers, or absent
 
 
 def detect_layout(path: Path, prefer: str | None = None) -> Layout:
@@ -73,10 +42,11 @@ def detect_layout(path: Path, prefer: str | None = None) -> Layout:
     with reading(path):
         found = _detect_file(path) if path.is_file() else _detect_folder(path, prefer)
     if found is None or not found.splits:
-        archives = [file.name for pattern in ("*.zip", "*.tar*") for file in path.glob(pattern)]
-        advice = (
-            f"unpack {archives[0]}" if archives else "give a folder of images, CelebA, CIFAR-10, LSUN, idx or arrays"
-        )
+        advice = "give a folder, zip or tars of images, parquet files, CelebA, CIFAR, LSUN, idx or arrays"
+        for archive in _visible(path, "*.tar*"):
+            advice = f"unpack {archive.name}"
+        for archive in _visible(path, "*.zip"):
+            advice = f"unpack {archive.name}, or give that file itself"
         raise InputError(f"no images found in {path}: {advice}")
     if "train" not in found.splits:  # a lone test file, say: it is all there is to train on
         splits = dict(found.splits)
@@ -89,14 +59,24 @@ def _detect_file(path: Path) -> Layout | None:
     name = path.name.lower()
     if name.endswith((".npz", ".npy")):
         return Layout("numpy", _numpy_splits(path, "train"))
-    if name.endswith((".tar.gz", ".tgz", ".tar")):
-        return _cifar_archive(path)
+    if name.endswith(".zip"):
+        return zip_layout(path)
+    if name.endswith(".parquet"):
+        return parquet_layout([path])
+    if name.endswith(TAR_SUFFIXES):
+        inside = [Path(member) for member in first_names(path)]
+        if any(member.name.startswith(("data_batch_", "test_batch")) for member in inside):
+            return _cifar_archive(path)
+        if any(member.parent.name == CIFAR100_FOLDER for member in inside):
+            return _cifar100_archive(path)
+        return tar_layout(path)
     return Layout("idx", {"train": _idx_source(path)}) if "idx3" in name else None
 
 
 def _detect_folder(path: Path, prefer: str | None) -> Layout | None:
     detectors = {"celeba": _celeba, "cifar10": _cifar, "mnist": _idx, "lsun": _lsun, "imagenet32": _imagenet}
-    preferred = detectors[prefer](path) if prefer in detectors else None
+    by_name = detectors | {"cifar100": _cifar100, "folder": lambda path: _image_folder(path, use_label_file=False)}
+    preferred = by_name[prefer](path) if prefer in by_name else None
     if preferred:
         return preferred
     layouts = {name: detect(path) for name, detect in detectors.items()}
@@ -110,6 +90,8 @@ def _detect_folder(path: Path, prefer: str | None) -> Layout | None:
     named = [file for file in arrays if file.stem.lower() in SPLIT_NAMES]
     if not named:  # an array of another name among pictures is a stray file
         found = _image_folder(path)
+        if not found and not arrays:
+            found = _cifar100(path) or _packed_files(path)
         if found:
             return found
     if len(arrays) > 1 and not named:
@@ -219,6 +201,21 @@ def _cifar(path: Path) -> Layout | None:
     return _cifar_archive(archive) if archive.is_file() else None
 
 
+def _cifar100_archive(path: Path) -> Layout:
+    splits = {name: Source([path], read=partial(read_cifar_archive, path, name)) for name in ("train", "test")}
+    return Layout("cifar100", splits, cifar100_classes(path))
+
+
+def _cifar100(path: Path) -> Layout | None:
+    for folder in (path, path / CIFAR100_FOLDER):
+        files = {name: folder / name for name in ("train", "test") if (folder / name).is_file()}
+        if files and (folder / "meta").is_file():
+            splits = {name: Source([file], read=partial(read_cifar, [file])) for name, file in files.items()}
+            return Layout("cifar100", splits, cifar100_classes(folder / "meta"))
+    archive = path / f"{CIFAR100_FOLDER}.tar.gz"
+    return _cifar100_archive(archive) if archive.is_file() else None
+
+
 def _celeba(path: Path) -> Layout | None:
     path = path.absolute()
     homes = [path / "celeba", path / "CelebA", path]
@@ -266,48 +263,31 @@ def _read_partition(path: Path) -> dict[str, str]:
     return partition
 
 
-def depth_of_splits(folders_of_files: list[tuple[str, ...]]) -> int | None:
-    """How many folders, each an only child as an archive leaves them, lie above a train folder; None without one."""
-    for depth in range(4):
-        names = {folders[depth].lower() if len(folders) > depth else "" for folders in folders_of_files}
-        if any(SPLIT_NAMES.get(name) == "train" for name in names):
-            return depth
-        if len(names) != 1:
-            break
-    return None
-
-
-def _image_folder(path: Path) -> Layout | None:
-    """Any tree of images. Top folders named train, val and test are splits; the folders below a split are classes."""
-    files = list_images(path)
-    folders_of = {file: file.relative_to(path).parts[:-1] for file in files}
-    depth = depth_of_splits(list(folders_of.values()))
-    has_splits = depth is not None
-    folders_of = {file: folders[depth:] for file, folders in folders_of.items()}
-
-    class_of: dict[str, dict[Path, str]] = {}  # for each split, the class of each file; "" for none
-    for file, folders in folders_of.items():
-        split = "train"
-        if has_splits:
-            if not folders or folders[0].lower() not in SPLIT_NAMES:
-                continue
-            split = SPLIT_NAMES[folders[0].lower()]
-            folders = folders[1:]
-        is_hash_tree = len(folders) > 2 and file.stem.startswith("".join(folders))  # as LSUN's export writes a/b/c/abc…
-        class_of.setdefault(split, {})[file] = folders[0] if folders and not is_hash_tree else ""
-    if not class_of:
+def _image_folder(path: Path, use_label_file: bool = True) -> Layout | None:
+    """Any tree of images."""
+    files = {"/".join(file.parts[len(path.parts) :]): file for file in list_images(path)}
+    if not files:
         return None
-    outside = len(files) - sum(len(members) for members in class_of.values())
-    if outside:
-        warn(f"left out {outside} images in {path} that are outside its train, val and test folders")
+    tree = None
+    label_file = path / LABEL_FILE
+    if use_label_file and label_file.is_file():
+        tree = sorted_by_label_file(list(files), label_file.read_bytes(), str(label_file))
+    tree = tree or sorted_by_folder(list(files), path)
 
-    classes = tuple(dict.fromkeys(class_of["train"].values()))
-    if len(classes) == 1 or "" in classes:
-        classes = ()
-    label_of = {name: label for label, name in enumerate(classes)}
     splits = {}
-    for split, members in class_of.items():
-        all_known = all(name in label_of for name in members.values())
-        labels = [label_of[name] for name in members.values()] if all_known else None
-        splits[split] = Source(list(members), labels)
-    return Layout("folder", splits, classes)
+    for split, label_of in tree.splits.items():
+        known = [label for label in label_of.values() if label is not None]
+        splits[split] = Source([files[name] for name in label_of], known if len(known) == len(label_of) else None)
+    return Layout("folder", splits, tree.classes)
+
+
+def _packed_files(path: Path) -> Layout | None:
+    """Parquet files or tar shards, in the folder or below it."""
+    files = list_files(path)
+    tables = [file for file in files if file.suffix.lower() == ".parquet"]
+    shards = [file for file in files if file.name.lower().endswith(TAR_SUFFIXES)]
+    if tables:
+        return parquet_layout(tables)
+    if len(shards) == 1:
+        return _detect_file(shards[0])
+    return shard_layout(shards) if shards else None

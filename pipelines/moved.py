@@ -112,7 +112,7 @@ MOVED = {
         "data.holo.data_file",
         "translate=pipelines.holo.original:translate(layer, settled)",
     ],
-    "data.holo.photos": ["Photos.facts=metadata", "DIV2K=data.layouts:DIV2K"],
+    "data.holo.photos": ["Photos.facts=metadata", "DIV2K=data.sources:DIV2K"],
     "data.holo.report": ["pipelines.holo.report"],
     "pipelines.holo.display": ["Display.settled=optics_settings"],
     "train_holo": [

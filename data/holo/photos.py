@@ -17,8 +17,9 @@ from common.seeding import shuffled
 from data.builtin import scikit_image_files
 from data.holo.data_file import read_data_file
 from data.image_cache import Cached, cache_folder, load_cached
-from data.images import MAX_PIXELS, list_images, open_rgb
-from data.layouts import SPLIT_NAMES, Source, depth_of_splits
+from data.image_trees import depth_of_splits
+from data.images import MAX_PIXELS, ImageFile, list_images, open_rgb
+from data.sources import SPLIT_NAMES, Source
 from models.holo.optics import centred
 from models.holo.scores import to_amplitude
 
@@ -68,7 +69,7 @@ class Fit:
         top = int((image.height - rows) / 2)
         return image.crop((left, top, left + columns, top + rows))  # black beyond the edges
 
-    def read(self, path: Path) -> np.ndarray:
+    def read(self, path: ImageFile) -> np.ndarray:
         """An image file, fitted: uint8 (rows, columns, channels)."""
         return self(open_rgb(path))
 

@@ -1,9 +1,11 @@
 """DDPM (Ho, Jain and Abbeel, arXiv 2006.11239): train a diffusion model on images, sample from it, score it.
 
+    python train_ddpm.py sample                                # digits from the shipped model
     python train_ddpm.py --config demo                         # minutes on a CPU; the same command resumes
     python train_ddpm.py --config cifar10 --data-dir datasets  # a rank per GPU; also under torchrun and srun
     python train_ddpm.py sample --checkpoint runs/demo/ddpm --count 64
     python train_ddpm.py evaluate --checkpoint runs/demo/ddpm
+    python train_ddpm.py evaluate --samples theirs.npz --data-dir photos
     python train_ddpm.py export --checkpoint runs/demo/ddpm    # for diffusers
 
 An image x0 gets the noise of a random step t, and a U-Net learns to say what noise was added. Sampling starts from pure
@@ -43,8 +45,10 @@ from pipelines.ddpm.checkpoint import Parts, load_model, model_metadata
 from pipelines.ddpm.evaluate import write_scores
 from pipelines.ddpm.export import write_export
 from pipelines.ddpm.modes import write_samples
-from pipelines.ddpm.options import EvaluateConfig, ModelOptions, SampleConfig
+from pipelines.ddpm.options import EvaluateConfig, ExportConfig, SampleConfig
 from pipelines.ddpm.original import OLD_FLAGS
+from pipelines.ddpm.snapshots import Snapshots
+from pipelines.ddpm.watch import FrechetWatch
 from pipelines.loading import load_weights
 
 # ----------------------------------------------------------------------------------------------------------------------
@@ -59,31 +63,33 @@ class Config(RunConfig):
     """The flags of `train`."""
 
     # Data
-    data_dir: Path | None = option(None, "a folder of images, CelebA, CIFAR-10, LSUN, idx files or arrays", free=True)
-    dataset: Literal["cifar10", "celeba", "lsun", "mnist", "imagenet32"] | None = option(
+    data_dir: Path | None = option(None, "images: a folder, zip, tars, parquet, arrays or a known data set", free=True)
+    dataset: Literal["cifar10", "cifar100", "celeba", "lsun", "mnist", "imagenet32", "folder"] | None = option(
         None, "the data set to take, if --data-dir holds several", free=True
     )
-    builtin_data: Literal["digits", "shapes"] | None = option(None, "data to use if there is no --data-dir", free=True)
+    builtin_data: Literal["digits", "pen-digits", "shapes"] | None = option(
+        None, "data to use if there is no --data-dir", free=True
+    )
     image_size: int | None = option(
         None, "side of the images, in pixels (default: --checkpoint's, else 32)", least=1, most=2048
     )
+    image_width: int | None = option(None, "width, if it differs; --image-size is then the height", least=1, most=2048)
     channels: int | None = option(None, "channels of the images, 1 or 3 (default: the data's)", least=1, most=3)
-    crop: Literal["center", "ddim"] = option("center", "how images are made square; ddim is that paper's CelebA crop")
+    crop: Literal["center", "ddim"] = option("center", "how images are cropped; ddim is that paper's CelebA crop")
     flip: bool | None = option(None, "random horizontal flips (default: on for colour images, off for grey ones)")
     val_images: int = option(1000, "images to validate on; with no validation split, at most 20% of the data", least=0)
     cache_dir: Path | None = option(None, "folder for decoded images (default: ~/.cache/quintet)", free=True)
 
     # Network
     checkpoint: str | None = option(
-        None,
-        "a model to fine-tune; its sizes and diffusion settings apply, but not its --conditional or --dropout",
+        None, "a model to fine-tune; its sizes and diffusion settings apply, not its --dropout"
     )
     widths: tuple[int, ...] = option((128, 256, 256, 256), "channels at each level of the U-Net", least=1, most=8192)
     blocks: int = option(2, "residual blocks at each level of the U-Net", least=1, most=8)
     attention_at: tuple[int, ...] = option((16,), "sides of the feature maps that get attention, in pixels", least=1)
     groups: int = option(32, "groups of each GroupNorm", least=1)
     dropout: float = option(0.1, "dropout rate inside each residual block", least=0, most=0.9)
-    conditional: bool = option(False, "learn the data's classes, for classifier-free guidance")
+    conditional: bool | None = option(None, "learn the data's classes (default: only if --checkpoint has classes)")
     label_dropout: float = option(0.1, "share of the labels that are replaced by the null class", least=0, most=1)
 
     # Diffusion
@@ -100,6 +106,13 @@ class Config(RunConfig):
     weight_decay: float = option(0.01, "weight decay of AdamW", least=0)
     clip: float = option(1.0, "largest gradient norm; 0 does not clip", least=0)
     ema: float = option(0.9999, "decay of the moving average of the weights, which sampling uses", least=0, most=1)
+    snapshot_every: int | None = option(None, "steps between snapshots, which --ema-length mixes later", least=1)
+
+    # Validation
+    frechet_samples: int | None = option(None, "samples for a Frechet distance at each validation", least=2)
+    features: str = option("auto", "the network whose features that distance compares, as in `evaluate`")
+    feature_weights: Path | None = option(None, "weights file of that network", free=True)
+    best_by: Literal["loss", "frechet"] = option("loss", "the validation score that chooses best.pt")
 
 
 # The paper's optimiser. The defaults above, with their cosine decay and weight decay, are not the paper's.
@@ -144,6 +157,26 @@ PRESETS: dict[str, Mapping[str, Any]] = {
         "log_every": 20,
         "eval_every": 400,
         "save_every": 400,
+    },
+    "digits": {  # the shipped model
+        "builtin_data": "pen-digits",
+        "image_size": 28,
+        "conditional": True,
+        "widths": (16, 32, 64),
+        "blocks": 1,
+        "attention_at": (),
+        "groups": 4,
+        "dropout": 0,
+        "schedule": "cosine",
+        "prediction": "v",
+        "steps": 5000,
+        "global_batch": 32,
+        "lr": 4e-3,
+        "warmup_steps": 100,
+        "beta2": 0.99,
+        "weight_decay": 0,
+        "eval_every": 1000,
+        "save_every": 1000,
     },
     "cifar10": {**PAPER, "dataset": "cifar10", "image_size": 32, "steps": 800_000},
     "celeba": {"dataset": "celeba", "image_size": 64, "epochs": 50, "lr": 3e-4},  # KimRass/DDPM's example
@@ -239,14 +272,18 @@ def train(cfg: Config, world: World) -> None:
 
     net.to(world.device, memory_format=best_layout(world.device, cfg.compile))
     ema = copy.deepcopy(net).eval().requires_grad_(False)  # the moving average of the weights
+    snapshots = Snapshots(net, cfg.snapshot_every, cfg.run_dir, world)  # post-hoc EMA; off by default
     diffusion = Diffusion(process).to(world.device)  # the tables of `process`, which is T, schedule and prediction
     optimizer = torch.optim.AdamW(net.parameters(), betas=(0.9, cfg.beta2), weight_decay=cfg.weight_decay, fused=True)
     guard = StepGuard(optimizer, cfg, world)  # like a GradScaler, and it also clips and skips a non-finite step
+    frechet = FrechetWatch(cfg, data, world)  # off by default
     log = Logger(cfg, world)
 
     # Each keyword's state_dict() is saved, and restored on resume. If you add a network or an optimiser, add it here.
-    metadata = data.metadata | model_metadata(net.arch, process)
-    checkpoints = Checkpoints(cfg, world, metadata, net=net, ema=ema, optimizer=optimizer, guard=guard, log=log)
+    metadata = data.metadata | model_metadata(net.arch, process) | frechet.metadata
+    checkpoints = Checkpoints(
+        cfg, world, metadata, net=net, ema=ema, snapshots=snapshots, optimizer=optimizer, guard=guard, log=log
+    )
     steps_done = checkpoints.resume()
     if steps_done >= cfg.steps:
         return
@@ -274,29 +311,33 @@ def train(cfg: Config, world: World) -> None:
 
             grad_norm = guard.step(step, max_norm=cfg.clip)  # optimizer.step() and zero_grad()
             update_ema(ema, net, step, cfg.ema)
+            snapshots.update(step)
 
             scores = {}
             if cfg.due(step, cfg.eval_every):
                 scores = validate(ema, diffusion, data.held_out.subset(cfg.val_images), cfg, world)
+                scores |= frechet.scores(PARTS.sampler(ema, process), net.arch)
                 write_preview(ema, process, cfg, cfg.preview_path(step), world)
                 log.image(step, "samples", cfg.preview_path(step))
 
             log.add(step, loss=step_loss, grad_norm=grad_norm, lr=lr, **scores)
             # A thread writes the file while training goes on. After Ctrl-C or a signal, this saves and exits.
-            checkpoints.save_if_due(step, score=scores.get("val_loss"), wait=False)
+            checkpoints.save_if_due(step, score=scores.get(f"val_{cfg.best_by}"), wait=False)
 
 
 def prepare_training(cfg: Config, world: World) -> tuple[Config, ImageData, Any, Process]:
     """Load the data and build the network, new or pretrained. The config comes back with its blanks filled in."""
     if cfg.channels == 2:
         raise InputError("--channels must be 1 or 3")
+    if cfg.best_by == "frechet" and not cfg.frechet_samples:
+        raise InputError("--best-by frechet needs --frechet-samples, such as 1000")
 
     pretrained = None
     channels = cfg.channels  # None leaves it to the data
     if cfg.checkpoint:
         # On a resume, read the run's own checkpoint, so that the pretrained file may be moved or deleted.
         source = cfg.run_dir if run_checkpoints(cfg.run_dir) else cfg.checkpoint
-        pretrained = load_model(source, cfg.image_size)
+        pretrained = load_model(source, cfg.image_size, image_width=cfg.image_width)
         arch = pretrained.arch
         process = pretrained.process
         channels = arch.channels
@@ -305,23 +346,25 @@ def prepare_training(cfg: Config, world: World) -> tuple[Config, ImageData, Any,
         attention_levels = levels_at(cfg.attention_at, size, len(cfg.widths))
         # 3 channels stand in until the data is loaded.
         arch = Architecture(size, channels or 3, cfg.widths, cfg.blocks, attention_levels, cfg.groups)
+        if cfg.image_width != size:
+            arch = replace(arch, image_width=cfg.image_width)
         process = Process(cfg.timesteps, cfg.schedule, cfg.prediction)
         missing = set(cfg.attention_at) - set(arch.attention_at)
         if missing and world.is_main:
             warn(f"--attention-at {min(missing)}: no level has that side at {size} px")
 
     data_flags = DataSpec.of(cfg.to_dict())  # those under "Data" in Config
-    data = data_flags.load(arch.image_size, channels)
-    if cfg.conditional and not data.classes:
-        raise InputError(f"--conditional needs labels, and {data.name} has none: put each class in a folder of its own")
-    classes = data.classes if cfg.conditional else ()
+    data = data_flags.load(arch.image_size, channels, arch.image_width)
+    classes = classes_to_learn(cfg.conditional, data, arch.classes, world)
     arch = replace(arch, channels=data.channels, dropout=cfg.dropout, classes=classes)
 
     # What was really used goes into config.yaml, and a resume is checked against it.
     cfg = replace(
         cfg,
         image_size=arch.image_size,
+        image_width=arch.image_width,
         channels=arch.channels,
+        conditional=bool(classes),
         flip=(data.channels == 3) if cfg.flip is None else cfg.flip,
         widths=arch.widths,
         blocks=arch.blocks,
@@ -340,6 +383,20 @@ def prepare_training(cfg: Config, world: World) -> tuple[Config, ImageData, Any,
         weights = net.state_dict() | pretrained.weights_for(arch.classes)
         load_weights(net, weights, pretrained.origin)
     return cfg, data, net, process
+
+
+def classes_to_learn(
+    conditional: bool | None, data: ImageData, known: tuple[str, ...], world: World
+) -> tuple[str, ...]:
+    """The data's classes, or none. `known` are those of the model that is fine-tuned."""
+    if conditional and not data.classes:
+        raise InputError(f"--conditional needs labels, and {data.name} has none: put each class in a folder of its own")
+    if conditional is False or not (conditional or known):
+        return ()
+    lost = [name for name in known if name not in data.classes]
+    if lost and world.is_main:
+        warn(f"{data.name} lacks {len(lost)} of --checkpoint's classes, such as {lost[0]!r}: the new model drops them")
+    return data.classes
 
 
 @torch.no_grad()
@@ -380,12 +437,12 @@ def sample(cfg: SampleConfig, world: World) -> None:
 
 
 def evaluate(cfg: EvaluateConfig, world: World) -> None:
-    """FID or a like distance from real images, beside that of a fitted Gaussian's samples and of other real images."""
+    """FID, precision, recall, Inception score and bits per dimension, of a model or of anyone's samples."""
     write_scores(cfg, world, PARTS)
 
 
-def export(cfg: ModelOptions, world: World) -> None:
-    """Write the model as a folder for diffusers' DDPMPipeline."""
+def export(cfg: ExportConfig, world: World) -> None:
+    """Write the model as a folder for diffusers' DDPMPipeline, or as one small file."""
     write_export(cfg, world, PARTS)
 
 

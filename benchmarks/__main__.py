@@ -12,7 +12,7 @@ from common.devices import configure_torch
 from common.errors import Failure
 
 NAMES = (
-    *("ddpm", "gifs", "gifs_scans", "gifs_size", "gvs", "holo", "holo_network", "inr", "latent"),
+    *("ddpm", "ddpm_size", "gifs", "gifs_scans", "gifs_size", "gvs", "holo", "holo_network", "inr", "latent"),
     *("demos", "growth", "presets", "runtime", "soak"),
 )
 

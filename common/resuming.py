@@ -59,6 +59,8 @@ def check_same_run(saved: Checkpoint, cfg: RunConfig, metadata: Mapping[str, Any
 def restore(objects: Mapping[str, Any], saved: Checkpoint, path: Path, remedy: str) -> None:
     """Load each object's state. If one does not fit, the message ends with `remedy`."""
     for name, item in objects.items():
+        if name not in saved["state"] and not item.state_dict():  # it is newer than the file, and switched off
+            continue
         try:
             item.load_state_dict(saved["state"][name])
         except (KeyError, RuntimeError, ValueError) as error:

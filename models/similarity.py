@@ -9,8 +9,13 @@ Statistics = tuple[Tensor, Tensor]  # mean (D,), covariance (D, D)
 
 def statistics(features: Tensor) -> Statistics:
     """The mean and covariance of features (N, D), in float64."""
-    features = features.double()
-    return features.mean(0), torch.atleast_2d(features.T.cov())
+    chunks = features.split(2048)  # a float64 copy of FID's 50,000 would take 800 MB
+    mean = torch.stack([chunk.double().sum(0) for chunk in chunks]).sum(0) / len(features)
+    scatter = mean.new_zeros(len(mean), len(mean))
+    for chunk in chunks:
+        centred = chunk.double() - mean
+        scatter.addmm_(centred.T, centred)
+    return mean, scatter / (len(features) - 1)
 
 
 def frechet_distance(a: Statistics, b: Statistics) -> float:

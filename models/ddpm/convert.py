@@ -17,6 +17,7 @@ Json = dict[str, Any]
 
 SCHEDULES = {"linear": "linear", "cosine": "squaredcos_cap_v2"}
 PREDICTIONS = {"noise": "epsilon", "v": "v_prediction"}
+VARIANCES = {"fixed_small": "small", "fixed_small_log": "small", "fixed_large": "large"}
 
 # Our name: (diffusers', KimRass/DDPM's).
 OUTER_LAYERS = {
@@ -129,7 +130,7 @@ def to_diffusers(weights: Weights, arch: Architecture) -> tuple[Json, Weights]:
     attention = ["Attn" if level in arch.attention_levels else "" for level in range(len(arch.widths))]
     config = {
         "_class_name": "UNet2DModel",
-        "sample_size": arch.image_size,
+        "sample_size": arch.image_shape[1:] if arch.image_width else arch.image_size,
         "in_channels": arch.channels,
         "out_channels": arch.channels,
         "block_out_channels": arch.widths,
@@ -163,6 +164,16 @@ def without_labels(weights: Weights, arch: Architecture) -> tuple[Weights, Archi
     return weights, replace(arch, classes=())
 
 
+def with_classes(weights: Weights, arch: Architecture, classes: tuple[str, ...]) -> Weights:
+    """For a network with other classes. One of the same name keeps its vector, and a new one starts as "no label"."""
+    if not set(classes) & set(arch.classes):
+        return without_labels(weights, arch)[0]
+    no_label = len(arch.classes)
+    row_of = {name: row for row, name in enumerate(arch.classes)}
+    rows = [row_of.get(name, no_label) for name in classes]
+    return weights | {"label.weight": weights["label.weight"][[*rows, no_label]]}
+
+
 def to_diffusers_scheduler(process: Process, variance: str) -> Json:
     """The config of the same DDPMScheduler."""
     return {
@@ -173,7 +184,7 @@ def to_diffusers_scheduler(process: Process, variance: str) -> Json:
         "beta_schedule": SCHEDULES[process.schedule],
         "prediction_type": PREDICTIONS[process.prediction],
         "variance_type": f"fixed_{variance}",
-        "clip_sample": True,
+        "clip_sample": process.clip,
         "timestep_spacing": "trailing",
     }
 
@@ -190,13 +201,14 @@ def from_diffusers(config: Json, tensors: Weights, classes: tuple[str, ...] = ()
     for name, value in FIXED_UNET_SETTINGS.items():
         _require(config, name, [value], value)
     _require(config, "num_class_embeds", [len(classes) + 1 if classes else None], None)
-    size = config["sample_size"][0] if isinstance(config["sample_size"], list) else config["sample_size"]
-    _require(config, "sample_size", [size, [size, size]], None)
+    size = config["sample_size"]
+    height, width = size if isinstance(size, list | tuple) else (size, size)
     attention = ["Attn" if kind.startswith("Attn") else "" for kind in config["down_block_types"]]
     _require(config, "down_block_types", [[f"{kind}DownBlock2D" for kind in attention]], None)
     _require(config, "up_block_types", [[f"{kind}UpBlock2D" for kind in reversed(attention)]], None)
     arch = Architecture(
-        image_size=int(size),
+        image_size=int(height),
+        image_width=None if width == height else int(width),
         channels=_require(config, "in_channels", [1, 3], 3),
         widths=tuple(config["block_out_channels"]),
         blocks=_require(config, "layers_per_block", list(range(1, 9)), 2),
@@ -234,6 +246,8 @@ def from_diffusers_scheduler(config: Json) -> Process:
         schedule="linear" if schedule == "linear" else "cosine",
         prediction="noise" if prediction == "epsilon" else "v",
         beta_range=(config.get("beta_start", 1e-4), config.get("beta_end", 0.02)) if schedule == "linear" else None,
+        clip=_require(config, "clip_sample", [True, False], True),
+        variance=VARIANCES[_require(config, "variance_type", list(VARIANCES), "fixed_small")],
     )
 
 

@@ -21,6 +21,8 @@ class Process:
     schedule: str = "linear"  # or cosine (arXiv 2102.09672)
     prediction: str = "noise"  # or v (arXiv 2202.00512)
     beta_range: tuple[float, float] | None = None  # of an imported linear schedule
+    clip: bool = True  # whether an estimate of the image is clipped to [-1, 1]; an imported model may say no
+    variance: str = "small"  # of a reverse step, unless a flag says otherwise; an imported model may say large
 
     @property
     def linear_ends(self) -> tuple[float, float]:

@@ -32,7 +32,8 @@ class Classifier(nn.Module):
 
     @staticmethod
     def _inputs(images: Tensor) -> Tensor:
-        return F.adaptive_avg_pool2d(images / 127.5 - 1, min(images.shape[-1], 32)).flatten(1)
+        height, width = images.shape[2:]
+        return F.adaptive_avg_pool2d(images / 127.5 - 1, (min(height, 32), min(width, 32))).flatten(1)
 
     def forward(self, images: Tensor) -> Tensor:
         """The features, (B, 64). `head` turns them into logits."""

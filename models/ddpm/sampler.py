@@ -18,6 +18,15 @@ DEFAULT_STEPS = {"dpm++": 20, "ddim": 50}  # ancestral sampling takes every step
 LOWEST_LOG_SNR = -5.06  # where the linear schedule ends; the cosine one dives to -9.9, and steps spent there are wasted
 
 
+def autoguided(net: Network, guide: Network, weight: float) -> Network:
+    """Autoguidance (arXiv 2406.02507): move away from what a weaker network says, given the same label."""
+
+    def guided(x: Tensor, t: Tensor, labels: Tensor | None) -> Tensor:
+        return guide(x, t, labels).to(x.dtype).lerp(net(x, t, labels).to(x.dtype), weight)
+
+    return guided
+
+
 @dataclass(frozen=True)
 class Sampler:
     """Turns noise into images. For another sampler, subclass it and override `trajectory`: all else uses that."""
@@ -91,7 +100,7 @@ class Sampler:
         signal, noise = self.levels(t)
         predicts_noise = self.process.prediction == "noise"  # or v
         x0 = (x - noise * output) / signal if predicts_noise else signal * x - noise * output
-        return x0.clamp(-1, 1) if self.clip else x0
+        return x0.clamp(-1, 1) if self.clip and self.process.clip else x0
 
     @torch.no_grad()
     def trajectory(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -9,6 +10,9 @@ from common.seeding import generator, generators, randn
 from models.similarity import Statistics as Statistics
 from models.similarity import frechet_distance as frechet_distance
 from models.similarity import statistics as statistics
+
+NEIGHBOURS = 3  # of precision and recall, as in their paper and in ADM's evaluator
+TILE = 2048  # distances are taken for this many by this many points at a time: all of 50,000 would take 10 GB
 
 
 def kernel_distance(a: Tensor, b: Tensor, subsets: int = 100, size: int = 1000) -> float:
@@ -31,6 +35,46 @@ def kernel_distance(a: Tensor, b: Tensor, subsets: int = 100, size: int = 1000) 
         between = kernel(x, y).mean()
         total += float(within - 2 * between)
     return total / subsets
+
+
+def radii(points: Tensor) -> Tensor:
+    """Each point's distance to its third nearest other point: (N, D) to (N,)."""
+    result = []
+    for rows in points.split(TILE):
+        smallest = rows.new_full((len(rows), NEIGHBOURS + 1), torch.inf)  # one more, since a point is its own nearest
+        for columns in points.split(TILE):
+            candidates = torch.cat([smallest, torch.cdist(rows, columns)], dim=1)
+            smallest = candidates.topk(NEIGHBOURS + 1, largest=False).values
+        result.append(smallest[:, -1])
+    return torch.cat(result)
+
+
+def share_covered(drawn: Tensor, drawn_radii: Tensor, real: Tensor, real_radii: Tensor) -> tuple[float, float]:
+    """Precision and recall (arXiv 1904.06991): each set's share that lies within the radius of a point of the other."""
+    drawn_is_covered = torch.zeros_like(drawn_radii, dtype=torch.bool)
+    real_is_covered = torch.zeros_like(real_radii, dtype=torch.bool)
+    for first_row in range(0, len(drawn), TILE):
+        rows = slice(first_row, first_row + TILE)
+        for first_column in range(0, len(real), TILE):
+            columns = slice(first_column, first_column + TILE)
+            distances = torch.cdist(drawn[rows], real[columns])
+            drawn_is_covered[rows] |= (distances <= real_radii[None, columns]).any(dim=1)
+            real_is_covered[columns] |= (distances <= drawn_radii[rows, None]).any(dim=0)
+    return int(drawn_is_covered.sum()) / len(drawn), int(real_is_covered.sum()) / len(real)
+
+
+def inception_score(logits: Tensor, splits: int = 10) -> tuple[float, float]:
+    """exp(mean KL(p(y|x) || p(y))) of logits (N, classes) (arXiv 1606.03498): mean and deviation over the splits."""
+    count = len(logits)
+    splits = min(splits, count)
+    order = np.random.RandomState(2020).permutation(count)  # torch-fidelity's, so that the splits are the same
+    scores = []
+    for split in range(splits):
+        members = order[split * count // splits : (split + 1) * count // splits]
+        p = logits[members].double().softmax(1)
+        kl = (p.xlogy(p) - p.xlogy(p.mean(0))).sum(1)
+        scores.append(float(kl.mean().exp()))
+    return float(np.mean(scores)), float(np.std(scores))
 
 
 def nearest(queries: Tensor, candidates: Iterable[Tensor]) -> tuple[Tensor, Tensor]:

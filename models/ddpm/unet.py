@@ -28,6 +28,7 @@ class Architecture:
     downsample_padding: int = 0  # 0 pads only below and to the right
     norm_eps: float = 1e-6
     head_width: int | None = None  # None is a single head
+    image_width: int | None = None  # None is a square; otherwise `image_size` is the height
 
     def __post_init__(self) -> None:
         if not self.widths or self.widths[0] < 4 or self.widths[0] % 2 or any(w % self.groups for w in self.widths):
@@ -35,20 +36,21 @@ class Architecture:
                 f"--widths {self.widths} must be multiples of --groups {self.groups}, the first even and at least 4"
             )
         stride = 2 ** (len(self.widths) - 1)
-        if self.image_size % stride:
-            raise InputError(
-                f"--image-size {self.image_size} does not suit {len(self.widths)} levels, which need a multiple of"
-                f" {stride}: use {math.ceil(self.image_size / stride) * stride}, or fewer --widths"
-            )
+        for flag, length in zip(("--image-size", "--image-width"), self.image_shape[1:], strict=True):
+            if length % stride:
+                raise InputError(
+                    f"{flag} {length} does not suit {len(self.widths)} levels, which need a multiple of"
+                    f" {stride}: use {math.ceil(length / stride) * stride}, or fewer --widths"
+                )
 
     @property
     def image_shape(self) -> tuple[int, int, int]:
         """(C, H, W)."""
-        return self.channels, self.image_size, self.image_size
+        return self.channels, self.image_size, self.image_width or self.image_size
 
     @property
     def attention_at(self) -> tuple[int, ...]:
-        """The sides of the feature maps that have attention. Each level halves the side."""
+        """The heights of the feature maps that have attention. Each level halves them."""
         return tuple(self.image_size >> level for level in self.attention_levels)
 
 

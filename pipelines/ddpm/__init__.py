@@ -2,7 +2,7 @@
 
 from pipelines import ddpm
 
-model = ddpm.load("runs/demo/ddpm")
+model = ddpm.load("runs/demo/ddpm")  # or ddpm.load(), for the shipped model of digits
 images = model.sample(16, seed=0)  # uint8 (16, C, H, W)
 """
 
@@ -12,24 +12,26 @@ import torch
 
 from pipelines.ddpm.apply import Pipeline
 from pipelines.ddpm.checkpoint import DDPM, Parts, load_model
+from pipelines.ddpm.options import SHIPPED
 from pipelines.loading import made_by
 
 __all__ = ["Parts", "Pipeline", "load"]
 
 
 def load(
-    checkpoint: str | Path,
+    checkpoint: str | Path = SHIPPED,
     device: str | torch.device = "cpu",
     *,
     parts: Parts | None = None,
     image_size: int | None = None,
     ema: bool = True,
+    ema_length: float | None = None,
 ) -> Pipeline:
-    """Load a run folder, a checkpoint, a diffusers folder or hub name, or KimRass/DDPM's weights.
+    """Load a run folder, a checkpoint, an export, a diffusers folder or hub name, or KimRass/DDPM's weights.
 
     For a checkpoint of your own copy of the script, pass that copy's `PARTS`.
     """
-    model = load_model(checkpoint, image_size, ema, parts or DDPM)
+    model = load_model(checkpoint, image_size, ema, parts or DDPM, ema_length=ema_length)
     if parts is None:
         check = made_by("train_ddpm")
         check(model.script, model.origin)

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from common import reading
-from common.errors import InputError, did_you_mean
+from common.errors import InputError, did_you_mean, warn
 from common.seeding import generators, randn
 from common.world import World
 from data.image_sets import DataSpec, ImageData
 from data.images import write_image
 from data.pictures import grid
 from models.ddpm.diffusion import to_pixels
-from models.ddpm.sampler import Noise, Sampler
+from models.ddpm.sampler import Noise, Sampler, autoguided
 from models.ddpm.unet import Architecture
-from pipelines.ddpm.checkpoint import Model
+from pipelines.ddpm.checkpoint import Model, guided_by
 from pipelines.ddpm.options import SamplerName, SamplerOptions
 
 PREVIEW_IMAGES = 16
@@ -42,6 +42,7 @@ class Pipeline:
         sampler: SamplerName | None = None,
         steps: int | None = None,
         batch_size: int = 64,
+        guide: "Pipeline | None" = None,
     ) -> Tensor:
         """uint8 (count, C, H, W) on the CPU: the images that the `sample` command draws in fp32 with these flags."""
         if count < 1:
@@ -50,34 +51,44 @@ class Pipeline:
             seed=seed, label=label, guidance=guidance, sampler=sampler, sample_steps=steps, batch_size=batch_size
         )
         world = World(device=self.device)
-        chosen = _sampler_for(self.net, cfg, self.model, "dpm++")
+        model = guided_by(self.model, guide.model) if guide else self.model
+        chosen = _sampler_for(self.net, guide and guide.net, cfg, model, "dpm++")
         draw = partial(draw_samples, chosen, self.model.arch, seed, world, label=cfg.label)
         return torch.cat(world.map(draw, count, batch_size))
 
 
 def build_sampler(cfg: SamplerOptions, model: Model, world: World, default: str = "dpm++") -> Sampler:
     """The model's network on this rank's device, inside the sampler that the flags ask for."""
-    net = model.network(world.device, cfg.compile)
-    if cfg.compile:
-        net = torch.compile(net)
-    return _sampler_for(net, cfg, model, default)
+
+    def network_of(model: Model) -> Any:
+        net = model.network(world.device, cfg.compile)
+        return torch.compile(net) if cfg.compile else net
+
+    if model.guide and cfg.guidance == 1 and world.is_main:
+        warn("--guide changes nothing at --guidance 1: try 1.5 to 2.5")
+    return _sampler_for(network_of(model), model.guide and network_of(model.guide), cfg, model, default)
 
 
-def _sampler_for(net: Any, cfg: SamplerOptions, model: Model, default: str) -> Sampler:
+def _sampler_for(net: Any, guide: Any, cfg: SamplerOptions, model: Model, default: str) -> Sampler:
     classes = model.arch.classes
-    if not classes and (cfg.label is not None or cfg.guidance != 1):
-        raise InputError("--label and --guidance need a model that was trained with --conditional")
+    if not classes and (cfg.label is not None or (cfg.guidance != 1 and guide is None)):
+        raise InputError("--label and --guidance need a model that was trained with --conditional; or see --guide")
     if cfg.label is not None and cfg.label not in classes:
         raise InputError(f"no class {cfg.label!r}{did_you_mean(cfg.label, classes)} among {', '.join(classes[:20])}")
+
+    # A model's own variance is meant for taking every step. With fewer, the large one leaves noisy images.
+    method = cfg.sampler or default
+    takes_every_step = method == "ancestral" and cfg.sample_steps in (None, model.process.timesteps)
+    own_variance = model.process.variance if takes_every_step and cfg.spacing != "logsnr" else "small"
     return model.parts.sampler(
-        net,
+        net if guide is None else autoguided(net, guide, cfg.guidance),
         model.process,
-        method=cfg.sampler or default,
+        method=method,
         steps=cfg.sample_steps,
         spacing=cfg.spacing,
         eta=cfg.eta,
-        variance=cfg.variance,
-        guidance=cfg.guidance,
+        variance=cfg.variance or own_variance,
+        guidance=cfg.guidance if guide is None else 1.0,
     )
 
 
@@ -90,12 +101,16 @@ def seeded_inputs(
     def noise() -> Tensor:
         return randn(rngs, *arch.image_shape).to(world.device)
 
+    labels = labels_of(arch, indices, label)
+    return noise, None if labels is None else labels.to(world.device)
+
+
+def labels_of(arch: Architecture, indices: range, label: str | None) -> Tensor | None:
+    """The classes of these samples: `label`, or else each in turn. None for an unconditional network."""
     if not arch.classes:
-        return noise, None
-    labels = torch.tensor(indices, device=world.device) % len(arch.classes)  # each class in turn
-    if label:
-        labels.fill_(arch.classes.index(label))
-    return noise, labels
+        return None
+    labels = torch.tensor(indices) % len(arch.classes)
+    return labels.fill_(arch.classes.index(label)) if label else labels
 
 
 def draw_samples(
@@ -127,4 +142,4 @@ def real_data(cfg: SamplerOptions, model: Model, data_dir: Path | None) -> Image
         reading.settings.as_in_training(cfg, model.training)
     if cfg.cache_dir:
         settings["cache_dir"] = cfg.cache_dir
-    return DataSpec.of(settings).load(model.arch.image_size, model.arch.channels)
+    return DataSpec.of(settings).load(model.arch.image_size, model.arch.channels, model.arch.image_width)

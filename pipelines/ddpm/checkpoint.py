@@ -16,7 +16,6 @@ from common.checkpoint_file import (
     ForeignWeights,
     SavedCheckpoint,
     check_script,
-    open_checkpoint,
     read_weights,
     run_checkpoints,
     run_of,
@@ -28,11 +27,20 @@ from models.ddpm import convert
 from models.ddpm.diffusion import Process
 from models.ddpm.sampler import Sampler
 from models.ddpm.unet import Architecture, UNet, best_layout
-from pipelines.ddpm.options import ModelOptions
+from pipelines.ddpm.options import SHIPPED, ModelOptions, SamplerOptions
+from pipelines.ddpm.snapshots import mixed_weights
 from pipelines.loading import check_kind, load_weights, stored_config
+from pipelines.shipped import open_weights, shipped_weights
 
 LABELLED_UNET = "unet_with_labels"  # in a diffusers folder, beside `unet`, because DDPMPipeline passes no labels
 MAX_TIMESTEPS = 100_000
+# In the order that they are preferred. Some folders hold only the weights of half precision.
+DIFFUSERS_WEIGHTS = [
+    f"diffusion_pytorch_model{variant}.{suffix}"
+    for variant in ("", ".fp16", ".bf16")
+    for suffix in ("safetensors", "bin")
+]
+USUAL = {"image_width": None, "clip": True, "variance": "small"}  # left out of the metadata at these values
 
 
 @dataclass(frozen=True)
@@ -59,11 +67,13 @@ class Model:
     training: dict[str, Any] = field(default_factory=dict)  # its config
     script: str | None = None  # that trained it, if that is known
     parts: Parts = DDPM
+    guide: "Model | None" = None  # for autoguidance
+    step: int = 0  # of its training, if that is known
 
     @property
     def identity(self) -> tuple[Any, ...]:
         """All that tells this model's results from another's."""
-        return self.weights, self.arch, self.process
+        return self.weights, self.arch, self.process, self.guide and self.guide.identity
 
     def network(self, device: torch.device, is_compiled: bool = False) -> Any:
         """The network on `device`, ready for sampling."""
@@ -74,54 +84,90 @@ class Model:
         return net.eval().requires_grad_(False)
 
     def weights_for(self, classes: tuple[str, ...]) -> convert.Weights:
-        """To start a network with these classes from. Vectors of other classes would mean nothing to it."""
-        if classes == self.arch.classes:
-            return self.weights
-        weights, _ = convert.without_labels(self.weights, self.arch)
-        return weights
+        """To start a network with these classes from. Classes are matched by their names."""
+        return convert.with_classes(self.weights, self.arch, classes)
 
 
 def model_metadata(arch: Architecture, process: Process) -> dict[str, Any]:
     """What a checkpoint must hold to be used without any training flag."""
-    return {"architecture": asdict(arch), "process": asdict(process)}
+
+    def settings(of: Architecture | Process) -> dict[str, Any]:
+        # A resume needs the same metadata, and older checkpoints lack the USUAL keys.
+        return {name: value for name, value in asdict(of).items() if (name, value) not in USUAL.items()}
+
+    return {"architecture": settings(arch), "process": settings(process)}
 
 
 def open_model(
     cfg: ModelOptions, subfolder: str, parts: Parts = DDPM, world: World | None = None
 ) -> tuple[Model, Path]:
     """The model that a command's flags name, and the folder for the command's output."""
-    if cfg.checkpoint is None:
-        raise InputError("which model? Give --checkpoint, for example a run's folder")
-    model = load_model(cfg.checkpoint, cfg.image_size, cfg.use_ema, parts)
-    if world is not None:
-        check_script(model.script, model.origin, world.script, cfg.made_by)
-    default_output = (model.run_dir or Path("runs/imported")) / subfolder
-    return model, cfg.output or default_output
+
+    def load(source: str | Path, ema: bool, ema_length: float | None) -> Model:
+        model = load_model(source, cfg.image_size, ema, parts, cfg.image_width, ema_length)
+        if world is not None:
+            check_script(model.script, model.origin, world.script, cfg.made_by)
+        return model
+
+    if cfg.checkpoint is None and world is not None:
+        world.print(f"no --checkpoint, so this is {SHIPPED}, the model of digits that comes with Quintet")
+    model = load(cfg.checkpoint or shipped_weights("ddpm")[SHIPPED], cfg.use_ema, cfg.ema_length)
+    if isinstance(cfg, SamplerOptions) and cfg.guide:
+        model = guided_by(model, load(cfg.guide, True, cfg.guide_ema_length))
+
+    is_shipped = cfg.checkpoint in (None, SHIPPED)
+    home = model.run_dir or Path("runs") / (SHIPPED if is_shipped else "imported")
+    return model, cfg.output or home / subfolder
+
+
+def guided_by(model: Model, guide: Model) -> Model:
+    """The model with a guide, whose answers must mean what its own do."""
+    differences = {
+        "image shape": guide.arch.image_shape != model.arch.image_shape,
+        "classes": guide.arch.classes != model.arch.classes,
+        "prediction": guide.process.prediction != model.process.prediction,
+        "noise schedule": not torch.equal(guide.process.alpha_bar(), model.process.alpha_bar()),
+    }
+    for name, differs in differences.items():
+        if differs:
+            raise InputError(f"the guide must have the model's {name}, and {guide.origin} does not")
+    return replace(model, guide=guide)
 
 
 def source_of(model: Model, cfg: ModelOptions) -> Path | str:
     """Where a command's model comes from, for the records of its outputs: its run, its file, or its name on the hub."""
-    name = str(cfg.checkpoint)
+    name = cfg.checkpoint or SHIPPED
     return model.run_dir or (Path(name) if os.path.exists(name) else name)  # noqa: PTH110 (Path.exists may raise)
 
 
-def load_model(source: str | Path, image_size: int | None = None, ema: bool = True, parts: Parts = DDPM) -> Model:
-    """`source` is a checkpoint, a run folder (its best, else its last), a diffusers folder, or a name on the hub."""
+def load_model(
+    source: str | Path,
+    image_size: int | None = None,
+    ema: bool = True,
+    parts: Parts = DDPM,
+    image_width: int | None = None,
+    ema_length: float | None = None,
+) -> Model:
+    """`source` is a checkpoint, a run folder (its best, else its last), an export, or a shipped or hub model."""
     path = Path(source)
     if str(source).startswith("~/"):
         path = path.expanduser()
 
-    if path.is_file() or run_checkpoints(path):
+    if path.is_file() or run_checkpoints(path) or (str(source) in shipped_weights("ddpm") and not path.exists()):
         try:
-            model = _from_checkpoint(open_checkpoint(path), ema)
+            model = _from_checkpoint(open_weights(path, "ddpm"), ema, ema_length)
         except ForeignWeights as foreign:
             model = _from_original(foreign.contents, path, image_size)
     else:
         folder = path if path.is_dir() else _download(str(source))
         model = _from_diffusers(folder, str(source))
 
-    if image_size:
-        model = replace(model, arch=replace(model.arch, image_size=image_size))
+    if ema_length and not model.step:
+        raise InputError(f"--ema-length needs a run that was trained with --snapshot-every, and {source} is imported")
+    if image_size or image_width:
+        height = image_size or model.arch.image_size
+        width = None if image_width == height else image_width
+        model = replace(model, arch=replace(model.arch, image_size=height, image_width=width))
     return replace(model, parts=parts)
 
 
@@ -136,14 +182,19 @@ def _importing(source: str | Path) -> Iterator[None]:
         raise InputError(f"cannot use {source} as a DDPM ({type(error).__name__}: {first_line(error)})") from None
 
 
-def _from_checkpoint(saved: SavedCheckpoint, ema: bool) -> Model:
+def _from_checkpoint(saved: SavedCheckpoint, ema: bool, ema_length: float | None) -> Model:
     check_kind(saved, "process", "train_ddpm")
     with _importing(saved.path):
         arch = Architecture(**saved.metadata["architecture"])
         process = Process(**saved.metadata["process"])
-        weights = saved.state["ema" if ema else "net"]
-    origin = f"{saved.origin}, {'EMA' if ema else 'raw'} weights"
-    return Model(weights, arch, process, origin, run_of(saved.path), saved.config, saved.script)
+        if ema_length:
+            weights, kind = mixed_weights(saved, ema_length), f"post-hoc EMA of length {ema_length}"
+        elif saved.path.suffix == ".safetensors":  # an export holds one set of weights
+            weights, kind = saved.state["net"], "exported weights"
+        else:
+            weights, kind = (saved.state["ema"], "EMA weights") if ema else (saved.state["net"], "raw weights")
+    origin = f"{saved.origin}, {kind}"
+    return Model(weights, arch, process, origin, run_of(saved.path), saved.config, saved.script, step=saved.step)
 
 
 def _from_original(contents: Any, path: Path, image_size: int | None) -> Model:
@@ -164,9 +215,10 @@ def _download(name: str) -> Path:
 
     hub = require("huggingface_hub")
     try:
-        folder = Path(hub.snapshot_download(name, allow_patterns=["*.json", "*diffusion_pytorch_model.safetensors"]))
-        if not any(folder.rglob("*.safetensors")):
-            hub.snapshot_download(name, allow_patterns=["*diffusion_pytorch_model.bin"])
+        for weights in DIFFUSERS_WEIGHTS:  # only the first kind that the model has
+            folder = Path(hub.snapshot_download(name, allow_patterns=["*.json", f"*{weights}"]))
+            if any(folder.rglob(weights)):
+                break
     except Exception as error:  # the client's errors change with its HTTP library
         problem = f"--checkpoint {name} is not a path, and the hub did not give it"
         raise InputError(f"{problem}: {first_line(error)}") from None
@@ -197,9 +249,11 @@ def _from_diffusers(folder: Path, name: str) -> Model:
 
 
 def _read_tensors(folder: Path) -> convert.Weights:
-    path = folder / "diffusion_pytorch_model.safetensors"
-    if not path.is_file() and path.with_suffix(".bin").is_file():
-        return read_weights(path.with_suffix(".bin"))
+    path = next((folder / name for name in DIFFUSERS_WEIGHTS if (folder / name).is_file()), None)
+    if path is None:
+        raise InputError(f"{folder} has no {DIFFUSERS_WEIGHTS[0]}, nor its .bin or half-precision twin")
+    if path.suffix == ".bin":
+        return read_weights(path)
     try:
         return require("safetensors.torch").load_file(path)
     except require("safetensors").SafetensorError as error:

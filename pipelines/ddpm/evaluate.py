@@ -1,77 +1,113 @@
-"""The `evaluate` command: score a model's samples, and write eval.json and report.png."""
+"""The `evaluate` command: score a model or a set of samples, and write eval.json, report.png and nearest.png."""
 
-from functools import partial
+from contextlib import ExitStack
+from typing import Any
 
-from common.errors import InputError, warn
+from common.errors import InputError
 from common.files import make_folder, write_json
-from common.journal import journal
+from common.journal import Once, every_time, journal
 from common.logger import read_metrics
 from common.world import World
-from data.image_cache import cache_folder
-from data.image_sets import DataSpec, ImageData
-from pipelines.ddpm.apply import build_sampler, draw_samples, real_data
-from pipelines.ddpm.checkpoint import Model, Parts, open_model, source_of
-from pipelines.ddpm.features import load_feature_net, write_statistics
+from pipelines.ddpm.checkpoint import Parts
+from pipelines.ddpm.features import FeatureNet, load_feature_net, write_statistics
+from pipelines.ddpm.likelihood import measure_likelihood
+from pipelines.ddpm.memorisation import closest_pairs
 from pipelines.ddpm.options import EvaluateConfig
-from pipelines.ddpm.report import score_table, write_report
-from pipelines.ddpm.scoring import Scorer
-from pipelines.outputs import claim_report
+from pipelines.ddpm.report import score_table, write_nearest_sheet, write_report
+from pipelines.ddpm.scoring import Scored, Scorer
+from pipelines.ddpm.subject import Subject, open_subject
 
 FID_SAMPLES = 50_000  # as in papers
 OTHER_SAMPLES = 1000
 
 
 def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
-    """Score samples against real images, beside a fitted Gaussian and other real images."""
-    model, output = open_model(cfg, ".", parts, world)
-    sampler = build_sampler(cfg, model, world)
-    data_dir = cfg.data_dir or DataSpec.of(model.training).data_dir
-    sources = (source_of(model, cfg), data_dir or "the built-in data")
-    statistics = [output / name for name in ("reference_stats.npz", "sample_stats.npz")]
-    claim_report(output, sources, [data_dir.name if data_dir else ""], cfg, world, dict.fromkeys(statistics, sources))
+    """Score samples against real images, and a model's bound on test images, each beside its baselines."""
+    with open_subject(cfg, world, parts) as subject:
+        nets = _feature_nets(cfg, subject, world)
+        as_in_papers = any(net.as_in_papers for net in nets)
+        count = subject.count or (FID_SAMPLES if as_in_papers or not nets else OTHER_SAMPLES)
+        bounds = cfg.only != "samples" and subject.why_no_bound is None
+        if cfg.only == "bound" and not bounds:
+            raise InputError(f"there is no bound to compute: {subject.why_no_bound}")
 
-    real = real_data(cfg, model, cfg.data_dir)
-    training_data = _training_data(cfg, model, real)
-    feature_net = load_feature_net(cfg.features, cfg.feature_weights, real, world)
+        plan = [f"{count:,} samples on {' and '.join(net.name for net in nets)} features"] if nets else []
+        plan += [f"the bound on {min(count, len(subject.real.test)):,} images"] if bounds else []
+        world.print(f"{subject.real}\n{'; '.join(plan)}, {world}: {subject.output / 'report.png'}")
+        if cfg.dry_run:
+            return
 
-    is_fid = feature_net.name == "inception"
-    count = cfg.count or (FID_SAMPLES if is_fid else OTHER_SAMPLES)
-    against = cfg.against or ("train" if is_fid or len(real.held_out) < 2 else "held-out")
-    world.print(f"{real}\n{count:,} samples on {feature_net.name} features, {world}: {output / 'report.png'}")
-    if cfg.dry_run:
-        return
+        make_folder(subject.output)
+        result: dict[str, Any] = {"version": 1, **subject.about, "seed": cfg.seed, "scores": {}, "conventions": {}}
+        scored: dict[str, Scored] = {}
+        with ExitStack() as journals:  # each lasts until both parts are done
 
-    make_folder(output)
-    cache = cache_folder(cfg.cache_dir or DataSpec.of(model.training).cache_dir)
-    scorer = Scorer(feature_net, real, training_data.train, against, cfg.stats, cache, cfg.batch_size, world)
-    draw = partial(draw_samples, sampler, model.arch, cfg.seed, world, label=cfg.label)
-    with journal(output, cfg, world, model.identity, feature_net.identity) as once:
-        scored = {"model": scorer.score(draw, count, "sampling", once), **scorer.baselines(count)}
+            def new_journal(*depends_on: Any) -> Once:
+                return journals.enter_context(journal(subject.output, cfg, world, subject.identity, *depends_on))
+
+            if nets:
+                once = new_journal([net.identity for net in nets])
+                scored, summary = _score_samples(cfg, subject, nets, count, world, once)
+                result |= summary
+            if bounds and subject.model is not None:
+                once = new_journal(subject.real.metadata, subject.real.test.cached.checksum)
+                result["likelihood"] = measure_likelihood(cfg, subject.model, subject.real, count, world, once)
     if not world.is_main:
         return
 
-    result = {
-        "version": 1,
-        "weights": model.origin,
-        "sampler": f"{sampler}, guidance {cfg.guidance}" if model.arch.classes else str(sampler),
-        "seed": cfg.seed,
-        "training_images": training_data.name,
-        **scorer.summary(scored),
-    }
-    metrics = read_metrics(model.run_dir) if model.run_dir else []
-    write_json(output / "eval.json", result)
-    write_statistics(output / "reference_stats.npz", scorer.statistics)
-    write_statistics(output / "sample_stats.npz", scored["model"].statistics)
-    write_report(output / "report.png", result, scored, metrics)
+    run_dir = subject.model and subject.model.run_dir
+    write_json(subject.output / "eval.json", result)
+    write_report(subject.output / "report.png", result, scored, read_metrics(run_dir) if run_dir else [])
     print(score_table(result))
 
 
-def _training_data(cfg: EvaluateConfig, model: Model, real: ImageData) -> ImageData:
-    """What the model was trained on, to look for copies in. If that cannot be had, `real` stands in."""
-    if not (cfg.data_dir and model.training):
-        return real
-    try:
-        return real_data(cfg, model, None)
-    except InputError as error:
-        warn(f"{cfg.data_dir} stands in for the training images ({error})")
-        return real
+def _feature_nets(cfg: EvaluateConfig, subject: Subject, world: World) -> list[FeatureNet]:
+    """--feature-weights belongs to the first."""
+    if cfg.only == "bound":
+        return []
+    first, *others = [name.strip() for name in cfg.features.split(",")]
+    if others and not len(subject.real.train):
+        raise InputError(f"--stats is for {first}, and {others[0]} needs real images: give --data-dir")
+    nets = [load_feature_net(first, cfg.feature_weights, subject.real, world)]
+    return nets + [load_feature_net(name, None, subject.real, world) for name in others]
+
+
+def _score_samples(
+    cfg: EvaluateConfig, subject: Subject, nets: list[FeatureNet], count: int, world: World, once: Once
+) -> tuple[dict[str, Scored], dict[str, Any]]:
+    """The first network's results, and eval.json's part about all. Writes the statistics and the sheet of copies."""
+    real = subject.real
+    seen = subject.training_data.train
+    draw = subject.draw
+    if len(nets) > 1:  # keep the images, not their features, so that each is drawn only once
+        draw = once(draw) if subject.model else draw
+        once = every_time
+
+    def score_with(net: FeatureNet) -> tuple[dict[str, Scored], dict[str, Any]]:
+        is_first = net is nets[0]
+        against = cfg.against or ("train" if net.as_in_papers or len(real.held_out) < 2 else "held-out")
+        stats = subject.statistics_for(net) if is_first else None
+        scorer = Scorer(
+            net, real, seen, against, stats, subject.cache, cfg.batch_size, world, subject.stats_images, is_first
+        )
+        scored = {"model": scorer.score(draw, count, f"{net.name} features", once), **scorer.baselines(count)}
+        if is_first:
+            _write_more_files(subject, scorer, scored["model"], world)
+        return scored, scorer.summary(scored)
+
+    scored, summary = score_with(nets[0])
+    summary["training_images"] = subject.training_data.name
+    if len(nets) > 1:
+        summary["other_networks"] = [score_with(net)[1] for net in nets[1:]]
+    return scored, summary
+
+
+def _write_more_files(subject: Subject, scorer: Scorer, samples: Scored, world: World) -> None:
+    if scorer.novelty and samples.first_images is not None:
+        closest = closest_pairs(scorer.seen, samples.first_images, world)
+        if world.is_main:
+            looked_up = len(samples.first_images)
+            write_nearest_sheet(subject.output / "nearest.png", closest, looked_up, scorer.unseen_distances)
+    if world.is_main:
+        write_statistics(subject.output / "reference_stats.npz", scorer.statistics)
+        write_statistics(subject.output / "sample_stats.npz", samples.statistics)

@@ -1,10 +1,11 @@
-"""The `export` command: a folder that diffusers' `DDPMPipeline.from_pretrained` loads. It needs no diffusers."""
+"""The `export` command: a folder for diffusers' `DDPMPipeline`, which is written without diffusers, or one file."""
 
 import json
 from pathlib import Path
 
 import torch
 
+from common.checkpoint_file import SavedCheckpoint
 from common.errors import InputError, require
 from common.files import atomic_write, write_json
 from common.outputs import claim
@@ -12,21 +13,43 @@ from common.world import World
 from models.ddpm import convert
 from models.ddpm.sampler import Sampler
 from models.ddpm.unet import Architecture, UNet
-from pipelines.ddpm.checkpoint import LABELLED_UNET, Model, Parts, open_model, source_of
-from pipelines.ddpm.options import ModelOptions
+from pipelines.ddpm.checkpoint import LABELLED_UNET, Model, Parts, model_metadata, open_model, source_of
+from pipelines.ddpm.options import ExportConfig, ModelOptions
+from pipelines.shipped import SUFFIX, write_weights
 
 DIFFUSERS_VERSION = "0.35.0"  # whose layout we write
 WEIGHTS_FILE = "diffusion_pytorch_model.safetensors"
 
 
 def write_export(cfg: ModelOptions, world: World, parts: Parts) -> None:
-    """Export the model that the flags name, if diffusers can run it."""
+    """Export the model that the flags name."""
+    if isinstance(cfg, ExportConfig) and cfg.format == "safetensors":
+        _export_one_file(cfg, world, parts)
+    else:
+        _export_for_diffusers(cfg, world, parts)
+
+
+def _export_one_file(cfg: ExportConfig, world: World, parts: Parts) -> None:
+    model, output = open_model(cfg, ".", parts, world)
+    path = output / f"model{SUFFIX}"
+    claim({path: (source_of(model, cfg),)}, cfg, world)
+    world.print(f"{model.origin}: {path}")
+    if world.is_main and not cfg.dry_run:
+        config = {name: value for name, value in model.training.items() if name != "checkpoint"}  # it may be a path
+        if config.get("data_dir"):  # the file keeps no paths, and a preset's own data must not pass for that data
+            config["builtin_data"] = None
+        metadata = model_metadata(model.arch, model.process)
+        saved = SavedCheckpoint(path, model.script, model.step, config, metadata, {})
+        write_weights(path, saved, model.weights, parts.config)
+
+
+def _export_for_diffusers(cfg: ModelOptions, world: World, parts: Parts) -> None:
     model, output = open_model(cfg, "diffusers", parts, world)
     network_class = type(model.network(torch.device("cpu")))
     if network_class is not UNet or parts.sampler is not Sampler:
         raise InputError(
             f"diffusers' DDPMPipeline runs our UNet with our Sampler, and this script has {network_class.__name__} with"
-            f" {parts.sampler.__name__}. Share the checkpoint and the script instead."
+            f" {parts.sampler.__name__}. Share the script, and the checkpoint or its --format safetensors."
         )
     world.print(f"{model.origin}: {output}")
     if model.arch.classes:
@@ -34,7 +57,7 @@ def write_export(cfg: ModelOptions, world: World, parts: Parts) -> None:
     plan = dict.fromkeys(_files(output, model), (source_of(model, cfg),))
     claim(plan, cfg, world, lambda _path: _is_released_export(output, model))
     if world.is_main and not cfg.dry_run:
-        write_pipeline(output, model, cfg.variance)
+        write_pipeline(output, model, cfg.variance or model.process.variance)
 
 
 def _files(folder: Path, model: Model) -> list[Path]:

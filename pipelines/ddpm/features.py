@@ -7,6 +7,7 @@ import zipfile
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +24,7 @@ from data.array_files import reading
 from data.image_sets import ImageData, ImageSet
 from models.ddpm.feature_nets import Classifier, RandomConvNet
 from models.ddpm.scores import Statistics, statistics
+from pipelines.ddpm import dinov2
 from pipelines.pretrained import load_timm
 
 INCEPTION_FILE = "weights-inception-2015-12-05-6726825d.pth"  # as torch-fidelity downloads it
@@ -37,7 +39,10 @@ class FeatureNet:
     extract: Callable[[Tensor], Tensor]
     device: torch.device
     identity: str  # tells these weights from any others
-    classify: Callable[[Tensor], Tensor] | None = None  # features to logits
+    classify: Callable[[Tensor], Tensor] | None = None  # features to logits of the data's classes
+    imagenet_logits: Callable[[Tensor], Tensor] | None = None  # for the Inception score
+    description: str = ""
+    as_in_papers: bool = False  # whether its figures can stand beside published ones
 
     @torch.no_grad()
     def __call__(self, images: Tensor) -> Tensor:
@@ -53,7 +58,7 @@ def fitting_subset(images: ImageSet) -> ImageSet:
 
 
 def load_feature_net(name: str, weights: Path | None, real: ImageData, world: World) -> FeatureNet:
-    """`name` is inception, mlp, random-cnn, a timm model, or auto: the first of the three that needs no download."""
+    """`name` is inception, dinov2, mlp, random-cnn, a timm model, or auto, which needs no download."""
     inception = weights or Path(torch.hub.get_dir()) / "checkpoints" / INCEPTION_FILE
     if name == "auto":
         if weights or (inception.is_file() and importlib.util.find_spec("torch_fidelity")):
@@ -66,7 +71,10 @@ def load_feature_net(name: str, weights: Path | None, real: ImageData, world: Wo
     if name == "inception":
         return _inception(inception, world.device)
     if name == "random-cnn":
-        return FeatureNet(name, RandomConvNet(real.channels).to(world.device), world.device, name)
+        net = RandomConvNet(real.channels).to(world.device)
+        return FeatureNet(name, net, world.device, name, description="three untrained convolutions")
+    if name in dinov2.SHORT_NAMES or "_dinov2" in name:
+        return _dinov2(name, weights, world.device)
     if name != "mlp":
         return _timm(name, weights, world.device)
     if len(real.classes) < 2:
@@ -74,7 +82,7 @@ def load_feature_net(name: str, weights: Path | None, real: ImageData, world: Wo
     images = fitting_subset(real.train)
     all_of_them = range(len(images))
     mlp = world.from_main(lambda: Classifier(images[all_of_them], images.labels(all_of_them), len(real.classes)))
-    return FeatureNet(name, mlp, torch.device("cpu"), _digest(mlp), mlp.head)
+    return FeatureNet(name, mlp, torch.device("cpu"), _digest(mlp), mlp.head, description="a small MLP classifier")
 
 
 def _digest(net: torch.nn.Module) -> str:
@@ -96,11 +104,26 @@ def _inception(path: Path, device: torch.device) -> FeatureNet:
     except (RuntimeError, TypeError):
         raise InputError(f"{path} is not {INCEPTION_FILE}; other Inception weights give other numbers") from None
     net.to(device)
-    return FeatureNet("inception", lambda images: net(images.expand(-1, 3, -1, -1))[0], device, _digest(net))
+    return FeatureNet(
+        "inception",
+        lambda images: net(images.expand(-1, 3, -1, -1))[0],
+        device,
+        _digest(net),
+        imagenet_logits=partial(F.linear, weight=net.fc.weight.detach().cpu()),  # no bias, as in the score's first code
+        description="Inception-v3 of 2015-12-05",
+        as_in_papers=True,
+    )
+
+
+def _dinov2(name: str, weights: Path | None, device: torch.device) -> FeatureNet:
+    timm_name = dinov2.SHORT_NAMES.get(name, name)
+    net = dinov2.DINOv2(timm_name, weights).to(device).eval()
+    is_published = dinov2.PUBLISHED.startswith(timm_name)  # timm lets one leave out what follows the dot
+    return FeatureNet(name, net, device, _digest(net), description=timm_name, as_in_papers=is_published)
 
 
 def _timm(name: str, weights: Path | None, device: torch.device) -> FeatureNet:
-    remedy = "--features takes inception, mlp, random-cnn or a model of timm's"
+    remedy = "--features takes inception, dinov2, mlp, random-cnn or a model of timm's"
     net = load_timm(name, weights, remedy, num_classes=0).to(device).eval()
     config = require("timm").data.resolve_model_data_config(net)
     mean = torch.tensor(config["mean"], device=device).view(-1, 1, 1)
@@ -124,21 +147,43 @@ def cached_features(net: FeatureNet, images: ImageSet, cache: Path, batch: int, 
     if world.from_main(lambda: features is not None):
         return features
 
-    parts = world.concat_on_main(world.map_share(lambda indices: net(images[indices]), len(images), batch))
-    if world.is_main:
-        features = torch.cat(parts)
-        with atomic_write(path) as file:
-            np.savez(file, features=features.numpy())
+    label = "real features" if len(images) > 5000 else None  # of a progress bar
+    dimensions = net(images[[0]]).shape[1]
+    own = own_features(lambda indices: net(images[indices]), len(images), dimensions, batch, world, label)
+    features = joined_on_main(own, world)
+    if not world.is_main:
+        return None
+    with atomic_write(path) as file:
+        np.savez(file, features=features.numpy())
     return features
 
 
-def pooled_statistics(own_features: Tensor, count: int, world: World) -> Statistics:
+def own_features(
+    work: Callable[[range], Tensor], count: int, dimensions: int, batch: int, world: World, label: str | None = None
+) -> Tensor:
+    """The features (n, D) of this rank's share of `count` images. FID's take 400 MB, so they are never held twice."""
+    mine = world.share(count)
+    features = torch.empty(len(mine), dimensions)
+
+    def fill(indices: range) -> None:
+        features[indices.start - mine.start : indices.stop - mine.start] = work(indices)
+
+    world.map_share(fill, count, batch, label)
+    return features
+
+
+def joined_on_main(own: Tensor, world: World) -> Tensor:
+    """All ranks' features in order on rank 0, and none on the others."""
+    return own if world.size == 1 else torch.cat([own[:0], *world.concat_on_main([own])])
+
+
+def pooled_statistics(features: Tensor, count: int, world: World) -> Statistics:
     """The mean and covariance of all ranks' `count` features. Only these two travel, not the features (n, D)."""
-    n, dimensions = own_features.shape
-    own_mean = own_features.double().sum(0)  # of a rank with one feature or none
+    n, dimensions = features.shape
+    own_mean = features[:1].double().sum(0)  # of a rank with one feature or none
     own_covariance = torch.zeros(dimensions, dimensions, dtype=torch.float64)
     if n > 1:
-        own_mean, own_covariance = statistics(own_features)
+        own_mean, own_covariance = statistics(features)
 
     mean = world.sum(own_mean * (n / count))
     offset = own_mean - mean
@@ -148,7 +193,7 @@ def pooled_statistics(own_features: Tensor, count: int, world: World) -> Statist
 
 
 def read_statistics(path: Path, dimensions: int) -> Statistics:
-    """pytorch-fid's format: a .npz with `mu` and `sigma`."""
+    """A .npz with `mu` and `sigma`, as pytorch-fid's, EDM's and ADM's have."""
     with reading(path), zipfile.ZipFile(path) as archive:
         if not {"mu.npy", "sigma.npy"} <= set(archive.namelist()):
             raise ValueError("it needs the arrays mu and sigma")

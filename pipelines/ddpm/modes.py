@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 
 import torch
@@ -20,18 +21,13 @@ from data.pictures import grid, write_gif
 from models.ddpm.diffusion import to_pixels, to_unit
 from models.ddpm.sampler import Sampler
 from models.ddpm.unet import Architecture
-from pipelines.ddpm.apply import build_sampler, draw_samples, real_data, seeded_inputs
+from pipelines.ddpm.apply import build_sampler, draw_samples, labels_of, real_data, seeded_inputs
 from pipelines.ddpm.checkpoint import Model, Parts, open_model, source_of
 from pipelines.ddpm.files import is_released_sample
-from pipelines.ddpm.options import SampleConfig
+from pipelines.ddpm.options import PICTURES, SampleConfig
+from pipelines.ddpm.sample_sets import write_npz
 
-PICTURES = {
-    "normal": "grid.png",
-    "denoising_process": "denoising_process.gif",
-    "interpolation": "interpolation.png",
-    "coarse_to_fine": "coarse_to_fine.png",
-    "inpaint": "grid.png",
-}
+NPZ = "samples.npz"
 GRID_IMAGES = 256  # at most, when each image also gets a file
 GIF_FRAMES = 100  # at most
 
@@ -45,6 +41,8 @@ def write_samples(cfg: SampleConfig, world: World, parts: Parts) -> None:
         raise InputError(f"--save-path {path} must end in .gif in this mode")
     if (cfg.interpolate_at or 0) >= model.process.timesteps:
         raise InputError(f"--interpolate-at must be below the model's {model.process.timesteps} steps")
+    if cfg.npz and (cfg.save_path or cfg.mode not in ("normal", "inpaint")):
+        raise InputError("--npz is for --mode normal or inpaint, and writes into --output, not to --save-path")
     given = given_images(cfg, model).to(world.device)
     claim_pictures(cfg, model, path, output, world)
     world.print(f"{model.origin}; {sampler}; {world}: {path}")
@@ -74,7 +72,9 @@ def claim_pictures(cfg: SampleConfig, model: Model, path: Path, output: Path, wo
     given = [file for file in (cfg.image, cfg.image2, cfg.mask) if file]
     sources = (source_of(model, cfg), *given)
     files = [path]
-    if cfg.save_path is None and cfg.mode in ("normal", "inpaint"):
+    if cfg.npz:
+        files.append(output / NPZ)
+    elif cfg.save_path is None and cfg.mode in ("normal", "inpaint"):
         files += [output / f"{index:06d}.png" for index in range(cfg.count or cfg.batch_size)]
     is_from_release = partial(is_released_sample, model.arch.image_size, cfg.output is None)
     claim(dict.fromkeys(files, sources), cfg, world, is_from_release)
@@ -91,7 +91,7 @@ def given_images(cfg: SampleConfig, model: Model) -> Tensor:
 
     def read(file: Path | None, test_index: int) -> Tensor:
         if file is not None:
-            pixels = Preparation(model.arch.image_size, model.arch.channels).read(file)  # (H, W, C)
+            pixels = _preparation(model.arch).read(file)  # (H, W, C)
             return torch.from_numpy(pixels).permute(2, 0, 1)
         test_set = real_data(cfg, model, cfg.data_dir).test
         if test_index >= len(test_set):
@@ -106,13 +106,17 @@ def given_images(cfg: SampleConfig, model: Model) -> Tensor:
     return to_unit(torch.stack([first, second]))
 
 
+def _preparation(arch: Architecture) -> Preparation:
+    return Preparation(arch.image_size, arch.channels, width=arch.image_width)
+
+
 def mask_pixels(path: Path, arch: Architecture) -> Tensor:
     """uint8 (C, H, W), cropped and resized as the image is: bright where it is to be filled in."""
     mask = Image.fromarray(read_mask(path))
-    pixels = torch.from_numpy(Preparation(arch.image_size, arch.channels)(mask)).permute(2, 0, 1)
+    pixels = torch.from_numpy(_preparation(arch)(mask)).permute(2, 0, 1)
     selected = pixels > 127
     if selected.all() or not selected.any():
-        amount = "every pixel" if selected.all() else f"no pixel at {arch.image_size} x {arch.image_size}"
+        amount = "every pixel" if selected.all() else f"no pixel at {pixels.shape[2]} x {pixels.shape[1]}"
         raise InputError(f"--mask {path} selects {amount}: paint the part to fill in white, on black or transparent")
     return pixels
 
@@ -126,10 +130,11 @@ def separate_images(
     world: World,
     once: Once = every_time,
 ) -> Tensor:
-    """Each rank writes its own images as it goes. Returns the grid of the first ones."""
+    """Each rank writes its own images as it goes. Rank 0 gets the grid of the first ones."""
     count = cfg.count or cfg.batch_size
-    writes_each = cfg.save_path is None
-    in_grid = GRID_IMAGES if writes_each else count
+    writes_each = cfg.save_path is None and not cfg.npz
+    in_grid = count if cfg.save_path else GRID_IMAGES
+    in_memory = count if cfg.npz else in_grid
     if world.is_main and writes_each and (output / f"{count:06d}.png").exists():
         warn(f"{output} holds more than {count} images from before; those stay")
 
@@ -143,10 +148,16 @@ def separate_images(
         if writes_each:
             for index, image in zip(indices, images, strict=True):
                 write_image(output / f"{index:06d}.png", image)
-        kept = max(in_grid - indices.start, 0)
+        kept = max(in_memory - indices.start, 0)
         return images[:kept].clone()  # a view would keep the whole batch in memory
 
-    return grid(torch.cat(world.map(once(draw), count, cfg.batch_size, "sampling")))
+    batches = world.concat_on_main(world.map_share(once(draw), count, cfg.batch_size, "sampling"))
+    if not world.is_main:
+        return torch.empty(0)
+    if cfg.npz:
+        write_npz(output / NPZ, batches, labels_of(arch, range(count), cfg.label))
+    first_images = list(islice(chain.from_iterable(batches), in_grid))
+    return grid(torch.stack(first_images))
 
 
 def denoising_frames(cfg: SampleConfig, arch: Architecture, sampler: Sampler, world: World) -> Tensor:

@@ -5,21 +5,46 @@ from pathlib import Path
 from typing import Literal
 
 from common.config import Options, option
+from models.ddpm.posthoc import LONGEST
 
 SamplerName = Literal["dpm++", "ddim", "ancestral"]
 Mode = Literal["normal", "denoising_process", "interpolation", "coarse_to_fine", "inpaint"]
+
+SHIPPED = "digits-v1"
+PICTURES = {  # the file that each mode writes
+    "normal": "grid.png",
+    "denoising_process": "denoising_process.gif",
+    "interpolation": "interpolation.png",
+    "coarse_to_fine": "coarse_to_fine.png",
+    "inpaint": "grid.png",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions(Options):
     """Which model to use, and where to write."""
 
-    checkpoint: str | None = option(None, "a run folder or checkpoint, a diffusers folder or hub name, or a .pth file")
+    checkpoint: str | None = option(
+        None, f"a run folder, checkpoint or export, a diffusers folder or hub name, or a .pth file (default: {SHIPPED})"
+    )
     output: Path | None = option(None, "folder to write to (default: inside the run's folder)")
     image_size: int | None = option(None, "side of the images, in pixels (default: the model's)", least=1, most=2048)
+    image_width: int | None = option(None, "width, if it differs; --image-size is then the height", least=1, most=2048)
     use_ema: bool = option(True, "use the moving average of the weights, not the last ones")
-    variance: Literal["small", "large"] = option(
-        "small", "variance of an ancestral step; large gave the paper's CIFAR-10 FID"
+    ema_length: float | None = option(
+        None, "mix an average of this length, such as 0.08, from the run's snapshots", least=0.001, most=LONGEST
+    )
+    variance: Literal["small", "large"] | None = option(
+        None, "variance of an ancestral step and of the bound (default: an imported model's own, else small)"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportConfig(ModelOptions):
+    """The flags of `export`."""
+
+    format: Literal["diffusers", "safetensors"] = option(
+        "diffusers", "a folder for diffusers' DDPMPipeline, or one small file that --checkpoint takes"
     )
 
 
@@ -36,7 +61,9 @@ class SamplerOptions(ModelOptions):
     )
     eta: float = option(0.0, "share of fresh noise in a DDIM step", least=0, most=1)
     label: str | None = option(None, "class that a conditional model draws (default: each in turn)")
-    guidance: float = option(1.0, "classifier-free guidance: 0 ignores the label, above 1 stresses it", least=0)
+    guidance: float = option(1.0, "strength of classifier-free guidance, or of --guide; 1 is none", least=0)
+    guide: str | None = option(None, "for autoguidance, a weaker model of the same data: smaller, or trained less")
+    guide_ema_length: float | None = option(None, "the guide's --ema-length", least=0.001, most=LONGEST)
     batch_size: int = option(64, "images that each rank draws at a time", least=1)
     data_dir: Path | None = option(None, "real images (default: those that the model was trained on)")
     cache_dir: Path | None = option(None, "folder for decoded images and their features (default: as in training)")
@@ -52,6 +79,7 @@ class SampleConfig(SamplerOptions):
         " row; coarse_to_fine makes such rows from several noise levels; inpaint fills a hole",
     )
     count: int | None = option(None, "images to draw (default: one batch)", least=1, most=10**6)
+    npz: bool = option(False, "write the images as one samples.npz in ADM's layout, not as a file each")
     save_path: Path | None = option(None, "write only the grid or the GIF, to this file")
     show_estimate: bool = option(False, "in denoising_process, show the estimated clean image instead of the noisy one")
     image: Path | None = option(None, "image file to inpaint, or to interpolate from")
@@ -69,12 +97,19 @@ class SampleConfig(SamplerOptions):
 class EvaluateConfig(SamplerOptions):
     """The flags of `evaluate`."""
 
-    count: int | None = option(None, "samples to score (default: 50,000 for FID, else 1,000)", least=2, most=10**6)
+    samples: Path | None = option(None, "anyone's samples to score instead of a model's: a folder, an .npz or a zip")
+    count: int | None = option(
+        None, "images to score (default: all --samples; 50,000 with papers' networks, else 1,000)", least=2, most=10**6
+    )
+    only: Literal["samples", "bound"] | None = option(None, "score only samples, or only the bits per dimension")
+    bound_steps: int = option(20, "diffusion steps that each image's bound is estimated from, up to all", least=2)
     features: str = option(
-        "auto", "network whose features are compared: inception (FID), mlp, random-cnn or timm's; auto never downloads"
+        "auto",
+        "networks whose features are compared, with commas between: inception (FID), dinov2, dinov2-small, mlp,"
+        " random-cnn or timm's; auto never downloads",
     )
-    feature_weights: Path | None = option(None, "weights file of the Inception or timm network")
+    feature_weights: Path | None = option(None, "weights file of the first of those networks")
     against: Literal["train", "held-out"] | None = option(
-        None, "real images to compare with (default: train for FID, as in papers, else held-out)"
+        None, "real images to compare with (default: train with papers' networks, else held-out)"
     )
-    stats: Path | None = option(None, "an .npz file of mu and sigma to compare with, instead of real images")
+    stats: Path | None = option(None, "an .npz of mu and sigma to compare with, such as ADM's reference batch")

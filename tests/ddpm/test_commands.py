@@ -150,7 +150,7 @@ def test_an_export_samples_alike_and_can_be_fine_tuned(ddpm, run, tmp_path):
     assert np.array_equal(samples(tmp_path / "ours"), samples(tmp_path / "theirs"))
 
     tune = ["--checkpoint", "exported", "--data-dir", write_photos(tmp_path / "photos"), "--global-batch", 4, "--lr", 0]
-    ddpm(*tune, "--run-dir", "tuned", "--steps", 2).succeeds()
+    assert "lacks 2 of --checkpoint's classes" in ddpm(*tune, "--run-dir", "tuned", "--steps", 2).succeeds().output
     shutil.rmtree(tmp_path / "exported")
     ddpm(*tune, "--run-dir", "tuned", "--steps", 3).succeeds()
     base, tuned = load_model(run), load_model(tmp_path / "tuned")

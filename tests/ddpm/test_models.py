@@ -9,11 +9,14 @@ from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
 from safetensors.torch import load_file
 
 from common.errors import InputError
+from common.world import World
 from models.ddpm.diffusion import Process
 from models.ddpm.sampler import Sampler
 from models.ddpm.unet import Architecture, UNet
-from pipelines.ddpm.checkpoint import load_model
-from pipelines.ddpm.export import write_pipeline
+from pipelines.ddpm.apply import build_sampler, draw_samples
+from pipelines.ddpm.checkpoint import DDPM, load_model
+from pipelines.ddpm.export import write_export, write_pipeline
+from pipelines.ddpm.options import ExportConfig, SamplerOptions
 from tests.ddpm.helpers import TINY, inputs, random_model, randomise
 from tests.ddpm.original_unet import OriginalUNet
 
@@ -117,7 +120,7 @@ def test_import_from_diffusers(their_folder, old):
     [
         ("unet/config.json", "act_fn", "mish", "act_fn"),
         ("unet/config.json", "out_channels", 6, "out_channels"),
-        ("unet/config.json", "sample_size", [8, 16], "sample_size"),
+        ("scheduler/scheduler_config.json", "variance_type", "learned_range", "variance_type"),
         ("unet/config.json", "attention_head_dim", 5, "attention_head_dim"),
         ("unet/config.json", "down_block_types", ["SkipDownBlock2D"] * 2, "down_block_types"),
         ("unet/config.json", "block_out_channels", [10**6, 10**6], "shape"),
@@ -174,10 +177,8 @@ def test_the_published_model_is_the_papers_network_and_the_same_function(publish
 @pytest.mark.xdist_group("hub")
 def test_the_published_model_draws_what_looks_like_cifar(published, outside_data):
     """To an ImageNet network, its samples are far nearer to real images than a fitted Gaussian's are."""
-    from common.world import World
     from data.image_sets import DataSpec
     from models.ddpm.scores import fit_gaussian, kernel_distance
-    from pipelines.ddpm.apply import draw_samples
     from pipelines.ddpm.features import load_feature_net
 
     real = DataSpec(outside_data("cifar10")).load(32)
@@ -190,3 +191,37 @@ def test_the_published_model_draws_what_looks_like_cifar(published, outside_data
     reference = net(real.held_out[range(100)])
     model, gaussian = (kernel_distance(net(images), reference) for images in sources)
     assert model < gaussian / 4
+
+
+@pytest.mark.parametrize("safe", [True, False])
+def test_a_folder_with_only_half_precision_weights_loads_and_one_with_none_says_so(their_folder, safe):
+    folder, theirs = their_folder
+    (folder / "unet/diffusion_pytorch_model.safetensors").unlink()
+    with pytest.raises(InputError, match="has no diffusion_pytorch_model"):
+        load_model(folder)
+    theirs.half().save_pretrained(folder / "unet", variant="fp16", safe_serialization=safe)
+    model = load_model(folder)
+    assert_same_output(model.network(CPU)(*inputs(model.arch)), theirs.float()(*inputs(model.arch)).sample)
+
+
+@pytest.mark.parametrize(("clip", "variance"), [(False, "fixed_small_log"), (True, "fixed_large")])
+def test_a_folders_clipping_and_variance_are_obeyed_and_exported_again(their_folder, clip, variance):
+    folder, theirs = their_folder
+    with torch.no_grad():
+        theirs.conv_out.weight *= 0.2  # at full scale a random network is chaotic
+    scheduler = DDPMScheduler(30, 0.01, 0.1, clip_sample=clip, variance_type=variance)
+    DDPMPipeline(theirs, scheduler).save_pretrained(folder)
+    model = load_model(folder)
+
+    expected = inputs(model.arch)[0]
+    rng = torch.Generator().manual_seed(0)
+    for t in scheduler.timesteps:
+        expected = scheduler.step(theirs(expected, t).sample.detach(), t, expected, rng).prev_sample
+    rng.manual_seed(0)
+    sampler = build_sampler(SamplerOptions(sampler="ancestral"), model, World())
+    ours = sampler.denoise(inputs(model.arch)[0], lambda: torch.randn(expected.shape, generator=rng))
+    torch.testing.assert_close(ours, expected, rtol=0, atol=1e-3)
+    assert build_sampler(SamplerOptions(), model, World()).variance == "small"  # dpm++ takes no other
+
+    write_export(ExportConfig(checkpoint=str(folder), output=folder / "again"), World(), DDPM)
+    assert load_model(folder / "again").process == model.process

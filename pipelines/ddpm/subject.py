@@ -1,0 +1,199 @@
+"""What `evaluate` scores, a model or someone's samples, and the real images that it is scored against."""
+
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from common.errors import InputError, warn
+from common.files import must_exist
+from common.outputs import Sources
+from common.seeding import shuffled
+from common.world import World
+from data.array_files import npz_keys
+from data.image_cache import Cached, Preparation, Prepare, cache_folder
+from data.image_sets import DataSpec, ImageData, ImageSet, starts_grey
+from data.layouts import detect_layout
+from models.ddpm.sampler import Sampler
+from pipelines.ddpm.apply import build_sampler, draw_samples, real_data
+from pipelines.ddpm.checkpoint import Model, Parts, open_model, source_of
+from pipelines.ddpm.features import FeatureNet
+from pipelines.ddpm.options import EvaluateConfig
+from pipelines.ddpm.sample_sets import AsTheyAre, find_samples, first_size, load_images
+from pipelines.ddpm.scoring import NOVELTY_IMAGES
+from pipelines.outputs import claim_report
+
+MORE_FILES = ("reference_stats.npz", "sample_stats.npz", "nearest.png")  # beside eval.json and report.png
+DECODED_SAMPLES = ".decoded-samples"  # in the output folder, until the end: the cache would keep every set for ever
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A source of samples, with all that its scores depend on."""
+
+    draw: Callable[[range], Tensor]  # indices to uint8 (B, C, H, W)
+    count: int | None  # None leaves it to the feature networks
+    about: dict[str, str]  # for eval.json
+    identity: Any  # tells these samples from any others
+    model: Model | None
+    real: ImageData  # empty if a file of statistics is all there is
+    training_data: ImageData
+    stats: Path | None
+    stats_images: ImageSet | None  # those in ADM's reference batch
+    output: Path
+    cache: Path
+
+    @property
+    def why_no_bound(self) -> str | None:
+        """None if the variational bound can be computed."""
+        if self.model is None:
+            return "it needs a model, not --samples"
+        if self.model.parts.sampler is not Sampler:
+            return f"it is a DDPM's, and this script samples with {self.model.parts.sampler.__name__}"
+        return "it needs at least 2 test images; see --data-dir" if len(self.real.test) < 2 else None
+
+    def statistics_for(self, net: FeatureNet) -> Path | None:
+        """--stats; or, for Inception, a reference batch that was given as --data-dir. Papers use its mu and sigma."""
+        data = Path(self.real.name)
+        is_reference_batch = data.suffix == ".npz" and {"arr_0", "mu", "sigma"} <= set(npz_keys(data))
+        return self.stats or (data if is_reference_batch and net.name == "inception" else None)
+
+
+@contextmanager
+def open_subject(cfg: EvaluateConfig, world: World, parts: Parts) -> Iterator[Subject]:
+    """Claim the output files, and load the data. Use on all ranks."""
+    if cfg.stats:
+        must_exist(cfg.stats, "--stats")
+    if cfg.samples is None:
+        yield _model(cfg, world, parts)
+        return
+    output = cfg.output or Path("runs/scores") / cfg.samples.resolve().stem
+    try:
+        yield _given_samples(cfg, cfg.samples, output, world)
+    finally:
+        if world.is_main and not cfg.dry_run:
+            shutil.rmtree(output / DECODED_SAMPLES, ignore_errors=True)
+
+
+def _model(cfg: EvaluateConfig, world: World, parts: Parts) -> Subject:
+    model, output = open_model(cfg, ".", parts, world)
+    about = {"weights": model.origin}
+    # The bound takes either variance, and a sampler that skips steps does not.
+    sampler = build_sampler(replace(cfg, variance=None) if cfg.only == "bound" else cfg, model, world)
+    if cfg.only != "bound":
+        about["sampler"] = f"{sampler}{_guidance_in_words(cfg, model)}"
+
+    trained_on = DataSpec.of(model.training)
+    data_dir = cfg.data_dir or trained_on.data_dir
+    has_data = bool(data_dir or trained_on.builtin_data)
+    described = data_dir or ("the built-in data" if has_data else cfg.stats) or ""
+    _claim(cfg, output, (source_of(model, cfg), described), data_dir, world)
+
+    cache = cache_folder(cfg.cache_dir or trained_on.cache_dir)
+    channels, height, width = model.arch.image_shape
+    stats_images = _images_beside_statistics(cfg, (height, width, channels), cache)
+    if has_data or not cfg.stats:
+        real = real_data(cfg, model, cfg.data_dir)
+    else:
+        real = _stand_in(cfg.stats, stats_images, (height, width, channels))
+    return Subject(
+        draw=partial(draw_samples, sampler, model.arch, cfg.seed, world, label=cfg.label),
+        count=cfg.count,
+        about=about,
+        identity=model.identity,
+        model=model,
+        real=real,
+        training_data=real if cfg.only == "bound" else _training_data(cfg, model, real),
+        stats=cfg.stats,
+        stats_images=stats_images,
+        output=output,
+        cache=cache,
+    )
+
+
+def _guidance_in_words(cfg: EvaluateConfig, model: Model) -> str:
+    if model.guide:
+        return f", autoguidance {cfg.guidance} by {model.guide.origin}"
+    return f", guidance {cfg.guidance}" if model.arch.classes else ""
+
+
+def _training_data(cfg: EvaluateConfig, model: Model, real: ImageData) -> ImageData:
+    """What the model was trained on, to look for copies in. If that cannot be had, `real` stands in."""
+    if not (cfg.data_dir and model.training):
+        return real
+    try:
+        return real_data(cfg, model, None)
+    except InputError as error:
+        warn(f"{cfg.data_dir} stands in for the training images ({error})")
+        return real
+
+
+def _given_samples(cfg: EvaluateConfig, path: Path, output: Path, world: World) -> Subject:
+    against = cfg.data_dir or cfg.stats
+    if cfg.checkpoint:
+        raise InputError("give --samples or --checkpoint, not both")
+    if against is None:
+        raise InputError("--samples needs something to compare with: give --data-dir or --stats")
+    source = find_samples(path)
+    _claim(cfg, output, (path, against), against, world)
+
+    height, width = (cfg.image_size, cfg.image_width or cfg.image_size) if cfg.image_size else first_size(source)
+    real = None
+    if cfg.data_dir:
+        # Grey data stays grey for samples that look it, even if they were saved with three channels.
+        spec = DataSpec(cfg.data_dir, skip_unreadable=cfg.skip_unreadable, cache_dir=cfg.cache_dir)
+        real = spec.load(height, None if starts_grey(source) else 3, None if width == height else width)
+    shape = (height, width, real.channels if real else 3)
+    cache = cache_folder(cfg.cache_dir)
+    stats_images = _images_beside_statistics(cfg, shape, cache)
+    real = real or _stand_in(against, stats_images, shape)
+
+    prepare: Prepare = Preparation(height, shape[2], width=width) if cfg.image_size else AsTheyAre(shape)
+    samples = load_images("samples", source, prepare, output / DECODED_SAMPLES, cfg.skip_unreadable)
+    if cfg.count and cfg.count > len(samples):
+        raise InputError(f"--count is {cfg.count:,}, and {path} holds {len(samples):,} samples")
+    samples = samples.subset(cfg.count or len(samples))
+    if len(samples) > NOVELTY_IMAGES:  # the first ones stand for all, and files often come sorted by class
+        samples = replace(samples, rows=samples.rows[shuffled(len(samples), "samples").numpy()])
+    return Subject(
+        draw=samples.__getitem__,
+        count=len(samples),
+        about={"samples": str(path)},
+        identity=samples.cached.checksum,
+        model=None,
+        real=real,
+        training_data=real,
+        stats=cfg.stats,
+        stats_images=stats_images,
+        output=output,
+        cache=cache,
+    )
+
+
+def _claim(cfg: EvaluateConfig, output: Path, sources: Sources, data: Path | None, world: World) -> None:
+    more_files = [output / name for name in MORE_FILES if cfg.only != "bound"]
+    claim_report(output, sources, [data.name if data else ""], cfg, world, dict.fromkeys(more_files, sources))
+
+
+def _images_beside_statistics(cfg: EvaluateConfig, shape: tuple[int, int, int], cache: Path) -> ImageSet | None:
+    """ADM's reference batches hold the whole data set's statistics, and 10,000 images for precision and recall."""
+    if cfg.stats is None or "arr_0" not in npz_keys(cfg.stats):
+        return None
+    source = detect_layout(cfg.stats).splits["train"]
+    height, width, _ = shape
+    their_height, their_width = first_size(source)
+    if (their_height, their_width) != (height, width):
+        raise InputError(f"{cfg.stats} describes images of {their_width} x {their_height}, not {width} x {height}")
+    return load_images("reference", source, AsTheyAre(shape), cache, skip_unreadable=False)
+
+
+def _stand_in(stats: Path, images: ImageSet | None, shape: tuple[int, int, int]) -> ImageData:
+    """For the real data, when there is only a file of statistics: its images, or none."""
+    nothing = ImageSet(Cached(np.empty((0, *shape), np.uint8), None, ""), np.arange(0))
+    return ImageData(str(stats), nothing if images is None else images, nothing, nothing, (), shape[2])

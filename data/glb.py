@@ -17,7 +17,7 @@ def glb_bytes(mesh: Mesh, note: str, normals: np.ndarray | None, colours: np.nda
     """The file's contents. Its vertices are float32, so they are stored about their centre, and a node moves them."""
     document: dict[str, Any] = {"asset": {"generator": note, "version": "2.0"}, "scene": 0, "scenes": [{}]}
     if not len(mesh.triangles):
-        return _packed(document, b"")
+        return packed_glb(document, b"")
 
     centre = (mesh.vertices.min(0) + mesh.vertices.max(0)) / 2
     positions = (mesh.vertices - centre).astype("<f4")
@@ -58,10 +58,11 @@ def glb_bytes(mesh: Mesh, note: str, normals: np.ndarray | None, colours: np.nda
         "bufferViews": views,
         "buffers": [{"byteLength": offset}],
     }
-    return _packed(document, b"".join(rows.tobytes() for rows in arrays.values()))
+    return packed_glb(document, b"".join(rows.tobytes() for rows in arrays.values()))
 
 
-def _packed(document: dict[str, Any], binary: bytes) -> bytes:
+def packed_glb(document: dict[str, Any], binary: bytes) -> bytes:
+    """A file of this JSON document and its one buffer, whose length must be a multiple of 4."""
     text = json.dumps(document).encode()
     text += b" " * (-len(text) % 4)
     chunks = [struct.pack("<I4s", len(text), b"JSON"), text]

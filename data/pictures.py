@@ -1,8 +1,12 @@
 """Grids and animations of uint8 images."""
 
+import importlib.util
 import math
+import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -32,3 +36,22 @@ def write_gif(path: Path, frames: Tensor, seconds: float = 5.0, rest: bool = Tru
     duration = milliseconds if len(frames) > 1 else milliseconds[0]
     with atomic_write(path) as file:
         imageio.imwrite(file, pixels, extension=".gif", duration=duration, loop=0, is_batch=True)
+
+
+def can_write_mp4() -> bool:
+    """Whether imageio has its ffmpeg, which `pip install imageio-ffmpeg` brings."""
+    return importlib.util.find_spec("imageio_ffmpeg") is not None
+
+
+def write_mp4(path: Path, frames: Sequence[Path], frame_rate: float) -> None:
+    """Play image files of one size, as H.264. An odd width or height is made even, which players need."""
+    imageio = require("imageio.v2")
+    with tempfile.TemporaryDirectory() as folder:  # ffmpeg writes only to a path
+        video = Path(folder) / "video.mp4"
+        with imageio.get_writer(video, format="FFMPEG", fps=frame_rate, quality=8, macro_block_size=2) as writer:
+            for frame in frames:
+                pixels = imageio.imread(frame)
+                height, width, _ = pixels.shape
+                writer.append_data(np.pad(pixels, [(0, height % 2), (0, width % 2), (0, 0)], "edge"))
+        with atomic_write(path) as file:
+            file.write(video.read_bytes())

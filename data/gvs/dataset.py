@@ -18,7 +18,7 @@ from data.gvs.layouts import LAYOUTS, detect
 from data.gvs.maps import plain_ids, read_raw
 from data.gvs.resized_cache import ResizedCache
 from data.gvs.scenes import Reader, Scene
-from data.gvs.street_files import Streets, check_finished, write_streets
+from data.gvs.street_files import VERSIONS, Streets, check_finished, write_streets
 from data.image_cache import cache_folder
 from data.images import upright_size
 
@@ -42,10 +42,11 @@ class DataSpec:
     cache_dir: Path | None
     train_ids: bool = False
     skip_unreadable: bool = False
+    scenery: str = "blocks"
 
     def streets(self) -> tuple[Streets, Path]:
         """The made-up streets of these settings, and their folder in the cache."""
-        streets = Streets(self.builtin_scenes, self.test_scenes, self.height, self.width)
+        streets = Streets(self.builtin_scenes, self.test_scenes, self.height, self.width, VERSIONS[self.scenery])
         return streets, cache_folder(self.cache_dir) / f"streets-{key(repr(streets)):016x}"
 
 

@@ -1,6 +1,7 @@
 """Writing made-up streets in the CARLA layout. streets.json holds their settings, and whether all are there."""
 
 import json
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -17,10 +18,13 @@ from data.gvs.layouts import CARLA_BASELINE, RIGS, TEST_LIST
 from data.gvs.maps import CARLA_METRES, write_map
 from data.gvs.ray_caster import cast, photograph
 from data.gvs.streets import make_street
+from data.gvs.town_camera import TownCamera
+from data.gvs.towns import make_town
 from data.parallel import in_parallel
 
 MANIFEST = "streets.json"
 CAMERAS = 5  # of a rig
+VERSIONS = {"blocks": 1, "town": 2}  # of each kind of --scenery
 
 
 @dataclass(frozen=True)
@@ -31,7 +35,7 @@ class Streets:
     test: int
     height: int
     width: int
-    version: int = 1  # raise it when the same settings would give other files
+    version: int = 1  # one of VERSIONS. Add one when the same settings would give other files.
 
 
 def _file(index: int, camera: int, kind: str) -> str:
@@ -40,19 +44,31 @@ def _file(index: int, camera: int, kind: str) -> str:
     return f"{rig}_0{camera}/{kind}/{index // 5 * 10:06d}.png"
 
 
-def _write_scene(scene: tuple[str, int], root: Path, size: tuple[int, int]) -> None:
-    split, index = scene
-    street = make_street(f"{split} {index}")
-    rig = list(RIGS)[index % 3]
+def _views(name: str, rig: str, weather: int, streets: Streets) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """The depth, labels and photo of each camera of the rig."""
+    size = (streets.height, streets.width)
     sideways = rig == "SideCameras"
-    for camera in range(CAMERAS):
-        position = (camera - CAMERAS // 2) * CARLA_BASELINE * np.array(RIGS[rig])
-        depth, _, labels, _ = cast(street, position, sideways, size)
+    positions = [(camera - CAMERAS // 2) * CARLA_BASELINE * np.array(RIGS[rig]) for camera in range(CAMERAS)]
+    if streets.version == VERSIONS["town"]:
+        town = TownCamera(make_town(name), sideways)
+        for position in positions:
+            yield *town.depth_and_labels(position, size), town.photograph(position, size, weather)
+    else:
+        street = make_street(name)
+        for position in positions:
+            hits = cast(street, position, sideways, size)
+            yield hits.depth, hits.labels, photograph(street, position, sideways, size, weather)
+
+
+def _write_scene(scene: tuple[str, int], root: Path, streets: Streets) -> None:
+    split, index = scene
+    views = _views(f"{split} {index}", rig=list(RIGS)[index % 3], weather=index % 4, streets=streets)
+    for camera, (depth, labels, photo) in enumerate(views):
         steps = np.rint(depth / CARLA_METRES).astype(np.int32)
         pictures = {
             "semantic_segmentation": np.stack([labels, 0 * labels, 0 * labels], axis=2),
             "depth": (steps[..., None] >> (0, 8, 16) & 255).astype(np.uint8),
-            "rgb": photograph(street, position, sideways, size, weather=index % 4),
+            "rgb": photo,
         }
         for kind, pixels in pictures.items():
             write_map(root / split / _file(index, camera, kind), pixels)
@@ -97,7 +113,7 @@ def write_streets(root: Path, streets: Streets, world: World) -> None:
         last_file = root / split / _file(index, CAMERAS - 1, "rgb")
         if not last_file.exists():
             mine.append((split, index))
-    write = partial(_write_scene, root=root, size=(streets.height, streets.width))
+    write = partial(_write_scene, root=root, streets=streets)
     for _ in in_parallel(write, mine, "streets"):
         requeue.note_progress()
     world.concat([])  # waits for the other ranks

@@ -18,6 +18,8 @@ from models.gvs.warps import Shift
 class StyleEncoder(nn.Module):
     """A photo to a Gaussian over styles, as in a VAE."""
 
+    antialias = True
+
     def __init__(self, arch: Architecture) -> None:
         super().__init__()
         self.side = arch.crop_size
@@ -31,7 +33,7 @@ class StyleEncoder(nn.Module):
     def forward(self, photos: Tensor) -> Tensor:
         """(B, 2, z_dim): the mean and the log variance of z."""
         moments = torch.cat(torch.std_mean(photos, (2, 3)), dim=1)
-        x = F.interpolate(photos, (self.side, self.side), mode="bilinear", antialias=True)
+        x = F.interpolate(photos, (self.side, self.side), mode="bilinear", antialias=self.antialias)
         x = self.body(x.contiguous(memory_format=torch.channels_last))
         return (self.of_body(x.flatten(1)) + self.of_moments(moments)).float().unflatten(1, (2, -1))
 
@@ -42,6 +44,8 @@ def _leaky(inputs: int, outputs: int) -> nn.Sequential:
 
 class UNetDecoder(nn.Module):
     """The appearance decoder (ADN)."""
+
+    align_corners = False
 
     def __init__(self, features: int) -> None:
         super().__init__()
@@ -54,10 +58,10 @@ class UNetDecoder(nn.Module):
         for stage in self.down:
             x = stage(x)
             if skips:  # the first stage stays at full size
-                x = resized(x, [(side + 1) // 2 for side in x.shape[2:]], "bilinear")
+                x = resized(x, [(side + 1) // 2 for side in x.shape[2:]], "bilinear", self.align_corners)
             skips.append(x)
         for stage, skip in zip(self.up, reversed(skips[:-1]), strict=True):
-            x = torch.cat([stage(resized(x, skip.shape[2:], "bilinear")), skip], dim=1)
+            x = torch.cat([stage(resized(x, skip.shape[2:], "bilinear", self.align_corners)), skip], dim=1)
         return self.out(x)
 
 
@@ -94,7 +98,11 @@ class Generator(nn.Module):
     def paint(self, features: Tensor, view: View) -> Tensor:
         """Feature layers (B, K, F, H, W) to the photo of one view. Only this is done again for each frame."""
         seen = features[:, 0] if self.arch.flat else view.of(features)
-        return self.decoder(seen.contiguous(memory_format=torch.channels_last)).float().tanh()
+        return self.colours(seen)
+
+    def colours(self, features: Tensor) -> Tensor:
+        """(B, F, H, W) to (B, 3, H, W)."""
+        return self.decoder(features.contiguous(memory_format=torch.channels_last)).float().tanh()
 
     def forward(self, mpi: MPI, photos: Tensor, noise: Tensor, camera: Tensor, t: Tensor) -> Generated:
         """The source's MPI and photo, to the photo of the camera at t."""

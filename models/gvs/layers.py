@@ -68,7 +68,9 @@ def with_coordinates(x: Tensor) -> Tensor:
     return torch.cat([x, where.permute(0, 3, 1, 2).to(x.dtype)], dim=1)
 
 
-def resized(x: Tensor, size: tuple[int, ...] | list[int], mode: str = "nearest-exact") -> Tensor:
+def resized(
+    x: Tensor, size: tuple[int, ...] | list[int], mode: str = "nearest-exact", align_corners: bool | None = None
+) -> Tensor:
     """`F.interpolate`, but in the precision that `x` came in, which autocast would raise to float32."""
     with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
-        return x if tuple(size) == x.shape[2:] else F.interpolate(x, tuple(size), mode=mode)
+        return x if tuple(size) == x.shape[2:] else F.interpolate(x, tuple(size), None, mode, align_corners)

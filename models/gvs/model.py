@@ -8,12 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from models.gvs.architecture import Architecture
+from models.gvs.enlarging import Enlarger
 from models.gvs.generator import Generator
-from models.gvs.renderer import View
+from models.gvs.layers import one_hot
+from models.gvs.renderer import MPI, View, blend_weights
 from models.gvs.uplifting import Uplifter
-from models.gvs.warps import Shift, Turn
+from models.gvs.warps import Shift, Turn, Warp
 
 KEPT_STYLES = 32
+
+Autocast = Callable[[], AbstractContextManager[Any]]
 
 
 class Frame(NamedTuple):
@@ -46,6 +50,37 @@ class GVS(nn.Module):
         mean, log_variance = self.styles[torch.randint(KEPT_STYLES, (), generator=rng)]
         return mean + (log_variance / 2).exp() * torch.randn(len(mean), generator=rng).to(mean.device)
 
+    def warp(self, camera: Tensor, pose: Tensor, size: tuple[int, ...]) -> Warp:
+        """From the map's camera (4,) to the same camera at a pose [R | t] (3, 4), which is on the CPU."""
+        rho = self.arch.inverse_depths(camera.device)
+        rotation = pose[None, :, :3].to(camera.device)
+        t = pose[None, :, 3].to(camera.device)
+        if torch.equal(pose[:, :3], torch.eye(3)):
+            return Shift(camera[None], t, rho, size)
+        return Turn(camera[None], rotation, t, rho, size)
+
+    @torch.no_grad()
+    def lift(
+        self, labels: Tensor, z: Tensor | None, autocast: Autocast = nullcontext, detail: Tensor | None = None
+    ) -> tuple[MPI, Tensor | None]:
+        """One map's MPI and its feature layers (1, K, F, H, W). With no style there are no features.
+
+        `labels` has the networks' size. `detail` is the same map at a larger one, which the results then have.
+        """
+        labels = labels.to(self.styles.device)
+        with autocast():
+            mpi = self.sun(labels[None])
+            features = None if z is None else self.generator.translator(mpi.layers, z[None])
+        if detail is None:
+            return mpi, features
+
+        detail = detail.to(labels.device)
+        enlarged = Enlarger(labels, detail)
+        layers = enlarged(mpi.layers)
+        layers[:, 0] = one_hot(detail[None], self.arch.num_classes)
+        mpi = MPI(layers, enlarged(mpi.alpha), enlarged(mpi.association))
+        return mpi, None if features is None else enlarged(features)
+
     @torch.no_grad()
     def frames(
         self,
@@ -53,22 +88,40 @@ class GVS(nn.Module):
         z: Tensor | None,
         camera: Tensor,
         poses: Tensor,
-        autocast: Callable[[], AbstractContextManager[Any]] = nullcontext,
+        autocast: Autocast = nullcontext,
+        detail: Tensor | None = None,
     ) -> Iterator[Frame]:
-        """One map (H, W) from each pose [R | t] (N, 3, 4), on the CPU. With no style there is no photo."""
-        device = self.styles.device
-        size = self.arch.size
-        camera = camera[None].to(device)
-        rho = self.arch.inverse_depths(device)
-        with autocast():
-            mpi = self.sun(labels[None].to(device))
-            features = None if z is None else self.generator.translator(mpi.layers, z[None])
+        """One map (H, W) from each pose [R | t] (N, 3, 4), on the CPU. The other arguments are as in `lift`."""
+        mpi, features = self.lift(labels, z, autocast, detail)
+        camera = camera.to(self.styles.device)
         for pose in poses:
-            rotation = pose[None, :, :3].to(device)
-            t = pose[None, :, 3].to(device)
-            straight = torch.equal(pose[:, :3], torch.eye(3))
-            view = View(mpi, Shift(camera, t, rho, size) if straight else Turn(camera, rotation, t, rho, size))
+            view = View(mpi, self.warp(camera, pose, mpi.alpha.shape[2:]))
             with autocast():
                 photo = None if features is None else (self.generator.paint(features, view)[0].cpu() + 1) / 2
             chances = view.of(mpi.layers)
             yield Frame(photo, chances[0].cpu(), view.inverse_depth()[0].cpu(), view.seen()[0].cpu())
+
+    @torch.no_grad()
+    def planes(
+        self, labels: Tensor, z: Tensor, autocast: Autocast = nullcontext, detail: Tensor | None = None
+    ) -> Tensor:
+        """The scene as plain RGBA planes from near to far: (D, 4, H, W) in [0, 1], on the CPU."""
+        mpi, features = self.lift(labels, z, autocast, detail)
+        assert features is not None
+        weights = blend_weights(mpi.alpha)[0, :, None]  # (D, 1, H, W)
+
+        def colours_of(shares: Tensor) -> Tensor:
+            """(3, H, W), of the layers mixed by these shares (K, H, W)."""
+            with autocast():
+                return (self.generator.colours((shares[:, None] * features).sum(1))[0] + 1) / 2
+
+        # A frame decodes the blend of the planes' features. A viewer can only blend their colours, which differs. So
+        # all planes are shifted by that difference, and from the map's own camera the two agree.
+        photo = colours_of((weights * mpi.association[0]).sum(0))
+        colours = torch.stack([colours_of(shares) for shares in mpi.association[0]])
+        for _ in range(4):  # clipping takes some of each shift back
+            colours = (colours + photo - (weights * colours).sum(0)).clamp(0, 1)
+
+        opacity = mpi.alpha[0, :, None].clone()
+        opacity[-1] = 1
+        return torch.cat([colours, opacity], dim=1).cpu()

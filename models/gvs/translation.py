@@ -59,6 +59,8 @@ class Block(nn.Module):
 class Translator(nn.Module):
     """Grows a style into feature layers, from coarse to fine, guided by the label layers at each size."""
 
+    shrinking = "nearest-exact"  # of the label layers
+
     def __init__(self, arch: Architecture) -> None:
         super().__init__()
         multiples, doubles = zip(*BLOCKS[arch.num_upsampling_layers], strict=True)
@@ -74,5 +76,5 @@ class Translator(nn.Module):
         x = self.seed(z).unflatten(1, (*self.sizes[0], -1)).permute(0, 3, 1, 2)  # channels last
         maps = layers.flatten(1, 2).to(x.dtype).permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
         for block, size in zip(self.blocks, self.sizes, strict=True):
-            x = block(resized(x, size), resized(maps, size), z)
+            x = block(resized(x, size), resized(maps, size, self.shrinking), z)
         return self.out(F.leaky_relu(x, 0.2)).unflatten(1, (layers.shape[1], -1))

@@ -80,6 +80,8 @@ def _two_taps(places: Tensor) -> tuple[Tensor, Tensor]:
 class Turn:
     """A camera that also turns, by R (B, 3, 3)."""
 
+    padding = "border"
+
     def __init__(self, camera: Tensor, rotation: Tensor, t: Tensor, rho: Tensor, size: tuple[int, ...]) -> None:
         focal = camera[:, None, None, :2]
         centre = camera[:, None, None, 2:]
@@ -103,7 +105,7 @@ class Turn:
         part = slice(None) if part is None else part
         pictures = planes.flatten(0, 1).transpose(1, 2)
         grid = self.grid[:, part].flatten(0, 1)
-        moved = F.grid_sample(pictures, grid, padding_mode="border", align_corners=False)
+        moved = F.grid_sample(pictures, grid, padding_mode=self.padding, align_corners=False)
         return moved.transpose(1, 2).unflatten(0, planes.shape[:2])
 
 

@@ -1,10 +1,12 @@
 """A label map to new views. `render` and the Python API both come through here."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from common.errors import InputError, warn
@@ -15,12 +17,15 @@ from data.gvs.maps import nearest
 from data.gvs.poses import MOST_FRAMES, load_path
 from data.gvs.scenes import photo_at
 from data.images import Photo, as_rgb
+from models.gvs.authors import AuthorsGVS
 from models.gvs.model import Frame
 from pipelines.gvs.checkpoint import Model
 
+MOST_PIXELS = 2**20  # that frames are computed at. Each takes about 2 kB with the paper's networks.
+
 
 class Views(NamedTuple):
-    """What N cameras see, on the CPU and at the size that the model was trained at."""
+    """What N cameras see, on the CPU."""
 
     photos: Tensor | None  # (N, 3, H, W) in [0, 1]; None from a model that has only had stage 1
     labels: Tensor  # uint8 (N, H, W)
@@ -45,10 +50,12 @@ class Pipeline:
         path: str | Tensor = "circle",
         amplitude: float | None = None,
         frames: int | None = None,
+        size: tuple[int, int] | None = None,
     ) -> Views:
         """See a map of class numbers (H, W) from each camera of a path, in the style of a photo or else of `seed`.
 
-        `path` is lateral, circle, forward, a pose file, or the poses [R | t] themselves: (N, 3, 4).
+        `path` is lateral, circle, forward, a pose file, or the poses [R | t] themselves: (N, 3, 4). The views have the
+        size that the model was trained at, or a larger `size` such as the map's, up to a megapixel.
         """
         labels = labels.cpu().numpy() if isinstance(labels, Tensor) else np.asarray(labels)
         if labels.ndim != 2 or labels.size == 0 or labels.dtype.kind not in "iu":
@@ -62,7 +69,7 @@ class Pipeline:
             raise InputError(f"a path is 1 to {MOST_FRAMES:,} poses (N, 3, 4), not {tuple(poses.shape)}")
 
         z = self.random_style(seed) if style is None else self.style_of(style)
-        views = list(self.frames(labels.astype(np.uint8), z, self.possible_poses(poses)))
+        views = list(self.frames(labels.astype(np.uint8), z, self.possible_poses(poses), size))
         photos = [view.photo for view in views if view.photo is not None]
         return Views(
             photos=torch.stack(photos) if photos else None,
@@ -73,7 +80,12 @@ class Pipeline:
 
     def style_of(self, photo: Photo) -> Tensor:
         """A photo's style: (z_dim,)."""
-        pixels = photo_at(as_rgb(photo), self.model.net.arch.size)
+        size = self.model.net.arch.size
+        if isinstance(self.model.net, AuthorsGVS):  # their code does not blur a photo before it shrinks it
+            pixels = torch.from_numpy(np.array(as_rgb(photo))).permute(2, 0, 1)
+            pixels = F.interpolate(pixels[None].float(), size, mode="bilinear")[0].round()
+        else:
+            pixels = photo_at(as_rgb(photo), size)
         with self.world.autocast():
             mean, _ = self.model.net.style_of(pixels[None])[0]
         return mean
@@ -93,9 +105,30 @@ class Pipeline:
             warn(f"the path goes {furthest:.2f} m away, and training went only {reach:.2f} m: expect smears")
         return poses
 
-    def frames(self, labels: np.ndarray, z: Tensor, poses: Tensor) -> Iterator[Frame]:
-        """One frame at a time, from a uint8 map of any size and a style."""
-        net = self.model.net
-        small = torch.from_numpy(nearest(labels, net.arch.size))
+    def frames(
+        self, labels: np.ndarray, z: Tensor, poses: Tensor, size: tuple[int, ...] | None = None
+    ) -> Iterator[Frame]:
+        """One frame at a time, from a uint8 map of any size and a style. `size` is as in `render`."""
+        small, detail = self._maps(labels, size)
         camera = torch.tensor(self.model.camera)
-        return net.frames(small, z if self.model.paints else None, camera, poses, self.world.autocast)
+        return self.model.net.frames(
+            small, z if self.model.paints else None, camera, poses, self.world.autocast, detail
+        )
+
+    def planes(self, labels: np.ndarray, z: Tensor, size: tuple[int, ...] | None = None) -> Tensor:
+        """The same scene as RGBA planes (D, 4, H, W), from near to far."""
+        small, detail = self._maps(labels, size)
+        return self.model.net.planes(small, z, self.world.autocast, detail)
+
+    def _maps(self, labels: np.ndarray, size: tuple[int, ...] | None) -> tuple[Tensor, Tensor | None]:
+        """The map at the networks' size; and at the size to compute frames at, if that is larger."""
+        own_size = self.model.net.arch.size
+        if isinstance(self.model.net, AuthorsGVS):  # as their code, which takes each pixel's corner, not its centre
+            return F.interpolate(torch.tensor(labels)[None, None], own_size, mode="nearest")[0, 0], None
+
+        small = torch.from_numpy(nearest(labels, own_size))
+        if size is None or math.prod(size) <= math.prod(own_size):
+            return small, None
+        shrink = min(math.sqrt(MOST_PIXELS / math.prod(size)), 1)
+        rows, columns = (max(int(side * shrink), 2) for side in size)
+        return small, torch.from_numpy(nearest(labels, (rows, columns)))

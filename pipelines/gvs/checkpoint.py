@@ -8,13 +8,15 @@ from typing import Any
 
 import torch
 
-from common.checkpoint_file import open_checkpoint, run_checkpoints, run_of
+from common.checkpoint_file import ForeignWeights, open_checkpoint, run_checkpoints, run_of
 from common.config import RunConfig
 from common.errors import InputError, warn
 from common.world import World
-from data.gvs.classes import Classes
+from data.gvs.classes import KNOWN, Classes, numbered_classes
 from data.gvs.dataset import SceneSet
+from data.gvs.layouts import CARLA_BASELINE
 from models.gvs.architecture import Architecture
+from models.gvs.authors import from_authors
 from models.gvs.model import GVS
 from pipelines.gvs.options import ModelOptions
 from pipelines.loading import (
@@ -79,11 +81,14 @@ def open_model(cfg: ModelOptions, world: World, parts: Parts | None = None) -> M
 def load_model(
     path: Path, device: torch.device | str = "cpu", parts: Parts = GVS_PARTS, check_script: ScriptCheck | None = None
 ) -> Model:
-    """`path` is a checkpoint, or a run folder: its last."""
+    """`path` is a checkpoint, a run folder (its last), or the weights of the paper's authors."""
     if re.fullmatch(r"model_epoch_\d+\.pt", path.name) and not path.exists() and run_checkpoints(path.parent.parent):
         warn(f"there is no {path}, which is the original's name: taking the last checkpoint of that run")
         path = path.parent.parent
-    saved = open_checkpoint(path)
+    try:
+        saved = open_checkpoint(path)
+    except ForeignWeights as foreign:
+        return _authors_model(foreign.contents, path, device)
     check_kind(saved, "rig", "train_gvs")
     if check_script:
         check_script(saved.script, saved.origin)
@@ -98,4 +103,26 @@ def load_model(
     rig = saved.metadata["rig"]
     return Model(
         net, classes, **rig, paints=paints, origin=saved.origin, run_dir=run_of(saved.path), training=saved.config
+    )
+
+
+def _authors_model(contents: Any, path: Path, device: torch.device | str) -> Model:
+    """Their files hold only tensors. Their code trains only on CARLA, so the rest is that data set's."""
+    with reading_checkpoint(path), torch.random.fork_rng(devices=[]):
+        try:
+            net, paints = from_authors(contents)
+        except InputError as error:
+            raise InputError(f"cannot use {path}: {error}") from None
+    net.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    is_carla = net.arch.num_classes == len(KNOWN["carla"])
+    return Model(
+        net,
+        classes=KNOWN["carla"] if is_carla else numbered_classes(net.arch.num_classes),
+        camera=(0.5, 0.5, 0.5, 0.5),
+        baseline=CARLA_BASELINE,
+        reach=4 * CARLA_BASELINE,
+        paints=paints,
+        origin=f"{path}, the authors' weights",
+        run_dir=None,
+        training={"data_dir": None, "classes": None, "height": net.arch.height, "width": net.arch.width},
     )

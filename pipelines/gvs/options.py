@@ -21,6 +21,9 @@ class Data(Options, DataSpec):
         "auto", "layout of --data-dir", free=True
     )
     builtin_scenes: int = option(0, "made-up streets to train on if there is no --data-dir", least=0, most=10**6)
+    scenery: Literal["blocks", "town"] = option(
+        "blocks", "made-up streets of boxes and balls, or a town with windows, wheels, riders and shadows"
+    )
     test_scenes: int = option(60, "made-up streets to test on", least=1, most=10**5)
     val_scenes: int = option(24, "scenes to hold out of training for validation; at most a fifth", least=0)
     classes: str | None = option(
@@ -46,7 +49,7 @@ class PrepareConfig(Data):
 class ModelOptions(Options):
     """Which model to use, and where to write."""
 
-    checkpoint: Path | None = option(None, "a run folder or a checkpoint")
+    checkpoint: Path | None = option(None, "a run folder, a checkpoint, or the authors' gvsnet_model.pt")
     run_dir: Path | None = option(None, "a run folder, used if there is no --checkpoint")
     output: Path | None = option(None, "folder to write to (default: in the run's folder)")
 
@@ -71,6 +74,7 @@ class RenderConfig(ModelOptions):
     )
     frames: int | None = option(None, "frames of a named path (default: 10; lateral, 18)", least=1, most=MOST_FRAMES)
     size: tuple[int, ...] = option((), "rows and columns of the frames (default: the map's)", least=1, most=8192)
+    glb: bool = option(False, "also write each scene as scene.glb: textured planes, which a glTF viewer can orbit")
 
 
 @dataclass(frozen=True, kw_only=True)

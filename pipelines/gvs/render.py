@@ -13,18 +13,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from common.errors import InputError, warn
-from common.files import write_json
+from common.files import atomic_write, write_json
 from common.journal import journal
 from common.outputs import claim
 from common.world import World
 from data.gvs.classes import read_classes
 from data.gvs.layouts import list_maps, own_photo
 from data.gvs.maps import read_labels, write_map
+from data.gvs.plane_files import planes_glb
 from data.gvs.poses import load_path
 from data.gvs.scenes import Reader
 from data.images import open_rgb, write_image
 from data.inputs import find_inputs, readable, unique_stems
-from data.pictures import write_gif
+from data.pictures import can_write_mp4, write_gif, write_mp4
 from models.gvs.model import Frame
 from pipelines.gvs.apply import Pipeline
 from pipelines.gvs.checkpoint import Model, Parts, open_model
@@ -34,6 +35,8 @@ from pipelines.gvs.scoring import coloured, shaded
 GIF_HEIGHT = 256
 FRAME_RATE = 12
 KINDS = ("color", "labels", "disparity", "valid")  # the files of a frame
+MP4 = "animation.mp4"
+GLB = "scene.glb"
 
 
 def write_views(cfg: RenderConfig, world: World, parts: Parts) -> None:
@@ -46,6 +49,8 @@ def write_views(cfg: RenderConfig, world: World, parts: Parts) -> None:
 
     model = open_model(cfg, world, parts)
     pipeline = Pipeline(model, world)
+    if cfg.glb and not model.paints:
+        raise InputError(f"--glb needs a model that paints, and {model.origin} has only had stage 1")
     classes = read_classes(cfg.classes) if cfg.classes else model.classes
     model.check_classes(classes)
     if cfg.train_ids:
@@ -83,7 +88,10 @@ def write_views(cfg: RenderConfig, world: World, parts: Parts) -> None:
             z = style_of_file(photo)
         else:
             z = pipeline.random_style(cfg.seed)
-        write_frames(output / stems[index], pipeline.frames(labels, z, poses), poses, cfg.size or labels.shape, model)
+        size = cfg.size or labels.shape
+        write_frames(output / stems[index], pipeline.frames(labels, z, poses, size), poses, size, model)
+        if cfg.glb:
+            write_planes(output / stems[index] / GLB, pipeline.planes(labels, z, size), model)
 
     photos = [own_photo(file) for file in files]
     with journal(output, cfg, world, model.net.state_dict(), files, photos, poses, classes) as once:
@@ -97,7 +105,7 @@ def _frames_in(folder: Path) -> list[Path]:
 def _files_in(folder: Path, frames: int) -> list[Path]:
     """Those that `write_frames` writes there, and those that it deletes."""
     new_frames = [folder / f"{kind}_{index:04d}.png" for kind in KINDS for index in range(frames)]
-    return [*_frames_in(folder), *new_frames, folder / "animation.gif", folder / "cameras.json"]
+    return [*_frames_in(folder), *new_frames, *(folder / name for name in ("animation.gif", "cameras.json", MP4, GLB))]
 
 
 def _is_from_release(path: Path, in_run_folder: bool = False) -> bool:
@@ -119,9 +127,9 @@ def _list_others_maps(folder: Path) -> list[Path]:
 
 
 def write_frames(folder: Path, frames: Iterable[Frame], poses: Tensor, size: tuple[int, ...], model: Model) -> None:
-    """Write the frames at `size`, a GIF with photo, labels and disparity side by side, and cameras.json."""
-    for outdated in _frames_in(folder):  # an earlier path may have had more
-        outdated.unlink()
+    """Write the frames at `size`, a GIF with photo, labels and disparity side by side, an MP4 and cameras.json."""
+    for outdated in [*_frames_in(folder), folder / MP4, folder / GLB]:  # an earlier command may have written more
+        outdated.unlink(missing_ok=True)
 
     rows, columns = size
     panels = []
@@ -141,6 +149,8 @@ def write_frames(folder: Path, frames: Iterable[Frame], poses: Tensor, size: tup
     if clipped:
         warn(f"{folder}: disparities above 256 pixels do not fit 16 bits and are clipped; a smaller --size keeps them")
     write_gif(folder / "animation.gif", torch.stack(panels), len(panels) / FRAME_RATE, rest=False)
+    if model.paints and len(panels) > 1 and can_write_mp4():
+        write_mp4(folder / MP4, [folder / f"color_{index:04d}.png" for index in range(len(panels))], FRAME_RATE)
 
     fx, fy, cx, cy = model.camera
     cameras = {
@@ -154,6 +164,14 @@ def write_frames(folder: Path, frames: Iterable[Frame], poses: Tensor, size: tup
         "poses": poses.tolist(),
     }
     write_json(folder / "cameras.json", cameras)
+
+
+def write_planes(path: Path, planes: Tensor, model: Model) -> None:
+    """RGBA planes (D, 4, H, W) as a GLB file."""
+    pixels = (255 * planes).round().byte().permute(0, 2, 3, 1).numpy()
+    depths = 1 / model.net.arch.inverse_depths(torch.device("cpu"))
+    with atomic_write(path) as file:
+        file.write(planes_glb(pixels, depths.tolist(), model.camera))
 
 
 def _gif_frame(frame: Frame, size: tuple[int, ...], model: Model) -> Tensor:

@@ -194,6 +194,11 @@ def test_a_damaged_archive_gives_images_or_a_message(tmp_path, name, where, patc
         assert name in str(error)
 
 
+def test_a_square_keeps_its_cache_key_and_a_wide_shape_has_another():
+    assert repr(Preparation(8, 3)) == "Preparation(size=8, channels=3, crop='center', area_filter=False, pad=False)"
+    assert repr(Preparation(8, 3, width=16)) != repr(Preparation(8, 3, width=32))
+
+
 @pytest.mark.parametrize(("height", "width"), [(4, 8), (8, 2), (16, 16)])
 def test_any_shape_is_cut_from_the_centre(height, width):
     from torchvision.transforms.functional import center_crop

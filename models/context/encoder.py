@@ -41,7 +41,7 @@ Tick = Callable[[int], Any]  # gets the pixels of each finished region
 class Search:
     """How hard the encoder tries. Its repr is stored beside each file, to tell whether that must be made again."""
 
-    fit_steps: int = 3
+    fit_steps: int = 1
     beam: int = 256
     seed: int = 0
 

@@ -86,7 +86,7 @@ def _score_samples(
     def score_with(net: FeatureNet) -> tuple[dict[str, Scored], dict[str, Any]]:
         is_first = net is nets[0]
         against = cfg.against or ("train" if net.as_in_papers or len(real.held_out) < 2 else "held-out")
-        stats = subject.statistics_for(net) if is_first else None
+        stats = cfg.stats if is_first else None
         scorer = Scorer(
             net, real, seen, against, stats, subject.cache, cfg.batch_size, world, subject.stats_images, is_first
         )

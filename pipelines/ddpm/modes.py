@@ -24,10 +24,9 @@ from models.ddpm.unet import Architecture
 from pipelines.ddpm.apply import build_sampler, draw_samples, labels_of, real_data, seeded_inputs
 from pipelines.ddpm.checkpoint import Model, Parts, open_model, source_of
 from pipelines.ddpm.files import is_released_sample
-from pipelines.ddpm.options import PICTURES, SampleConfig
+from pipelines.ddpm.options import NPZ, PICTURES, SampleConfig
 from pipelines.ddpm.sample_sets import write_npz
 
-NPZ = "samples.npz"
 GRID_IMAGES = 256  # at most, when each image also gets a file
 GIF_FRAMES = 100  # at most
 

@@ -11,6 +11,7 @@ SamplerName = Literal["dpm++", "ddim", "ancestral"]
 Mode = Literal["normal", "denoising_process", "interpolation", "coarse_to_fine", "inpaint"]
 
 SHIPPED = "digits-v1"
+NPZ = "samples.npz"
 PICTURES = {  # the file that each mode writes
     "normal": "grid.png",
     "denoising_process": "denoising_process.gif",

@@ -16,7 +16,7 @@ from data.image_sets import ImageSet
 from data.images import ImageFile, open_rgb, upright_size
 from data.layouts import detect_layout
 from data.sources import Source
-from pipelines.ddpm.options import PICTURES
+from pipelines.ddpm.options import NPZ, PICTURES
 
 NOT_SAMPLES = {*PICTURES.values(), "report.png", "nearest.png"}  # what our own commands write beside samples
 
@@ -50,6 +50,8 @@ def find_samples(path: Path) -> Source:
     source = splits["train"]
     if source.read is None:
         source = Source([file for file in source.files if file.name not in NOT_SAMPLES])
+        if not source.files and (path / NPZ).is_file():
+            return find_samples(path / NPZ)
     if source.count() < 2:
         raise InputError(f"--samples {path} holds {source.count()} samples, and a score needs at least 2")
     return source

@@ -23,7 +23,6 @@ from data.layouts import detect_layout
 from models.ddpm.sampler import Sampler
 from pipelines.ddpm.apply import build_sampler, draw_samples, real_data
 from pipelines.ddpm.checkpoint import Model, Parts, open_model, source_of
-from pipelines.ddpm.features import FeatureNet
 from pipelines.ddpm.options import EvaluateConfig
 from pipelines.ddpm.sample_sets import AsTheyAre, find_samples, first_size, load_images
 from pipelines.ddpm.scoring import NOVELTY_IMAGES
@@ -44,7 +43,6 @@ class Subject:
     model: Model | None
     real: ImageData  # empty if a file of statistics is all there is
     training_data: ImageData
-    stats: Path | None
     stats_images: ImageSet | None  # those in ADM's reference batch
     output: Path
     cache: Path
@@ -57,12 +55,6 @@ class Subject:
         if self.model.parts.sampler is not Sampler:
             return f"it is a DDPM's, and this script samples with {self.model.parts.sampler.__name__}"
         return "it needs at least 2 test images; see --data-dir" if len(self.real.test) < 2 else None
-
-    def statistics_for(self, net: FeatureNet) -> Path | None:
-        """--stats; or, for Inception, a reference batch that was given as --data-dir. Papers use its mu and sigma."""
-        data = Path(self.real.name)
-        is_reference_batch = data.suffix == ".npz" and {"arr_0", "mu", "sigma"} <= set(npz_keys(data))
-        return self.stats or (data if is_reference_batch and net.name == "inception" else None)
 
 
 @contextmanager
@@ -110,7 +102,6 @@ def _model(cfg: EvaluateConfig, world: World, parts: Parts) -> Subject:
         model=model,
         real=real,
         training_data=real if cfg.only == "bound" else _training_data(cfg, model, real),
-        stats=cfg.stats,
         stats_images=stats_images,
         output=output,
         cache=cache,
@@ -143,7 +134,9 @@ def _given_samples(cfg: EvaluateConfig, path: Path, output: Path, world: World) 
     source = find_samples(path)
     _claim(cfg, output, (path, against), against, world)
 
-    height, width = (cfg.image_size, cfg.image_width or cfg.image_size) if cfg.image_size else first_size(source)
+    height, width = first_size(source)
+    height = cfg.image_size or height
+    width = cfg.image_width or cfg.image_size or width
     real = None
     if cfg.data_dir:
         # Grey data stays grey for samples that look it, even if they were saved with three channels.
@@ -154,7 +147,8 @@ def _given_samples(cfg: EvaluateConfig, path: Path, output: Path, world: World) 
     stats_images = _images_beside_statistics(cfg, shape, cache)
     real = real or _stand_in(against, stats_images, shape)
 
-    prepare: Prepare = Preparation(height, shape[2], width=width) if cfg.image_size else AsTheyAre(shape)
+    resizes = cfg.image_size or cfg.image_width
+    prepare: Prepare = Preparation(height, shape[2], width=width) if resizes else AsTheyAre(shape)
     samples = load_images("samples", source, prepare, output / DECODED_SAMPLES, cfg.skip_unreadable)
     if cfg.count and cfg.count > len(samples):
         raise InputError(f"--count is {cfg.count:,}, and {path} holds {len(samples):,} samples")
@@ -169,7 +163,6 @@ def _given_samples(cfg: EvaluateConfig, path: Path, output: Path, world: World) 
         model=None,
         real=real,
         training_data=real,
-        stats=cfg.stats,
         stats_images=stats_images,
         output=output,
         cache=cache,

@@ -45,7 +45,7 @@ SEARCHES = {
 }
 CONTEXT_SEARCHES = {
     "fast": context.Search(fit_steps=0, beam=64),
-    "normal": context.Search(fit_steps=3, beam=256),
+    "normal": context.Search(fit_steps=1, beam=256),
     "high": context.Search(fit_steps=24, beam=2048),
     "paper": context.Search(fit_steps=100, beam=4096),
 }

@@ -47,7 +47,7 @@ def test_a_models_samples_score_alike_from_the_model_a_folder_and_an_npz(ddpm, t
     np.savez(tmp_path / "real.npz", images=np.stack(images), labels=labels)
     scoring = ["evaluate", "--data-dir", "real.npz", "--features", "mlp,random-cnn"]
     ddpm(*scoring, "--samples", folder).succeeds()
-    ddpm(*scoring, "--samples", "packed/samples.npz", "--output", "b", "--procs", 2).succeeds()
+    ddpm(*scoring, "--samples", "packed", "--output", "b", "--procs", 2).succeeds()
     ddpm("export", "--output", "exported").succeeds()  # it knows no training data, so none is made
     ddpm(*scoring, *drawing, "--checkpoint", "exported", "--output", "c", "--bound-steps", 3).succeeds()
     a, b, c = (result_in(tmp_path / name) for name in ("runs/scores/generated", "b", "c"))

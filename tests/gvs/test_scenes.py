@@ -136,11 +136,11 @@ def test_the_glbs_planes_blend_to_the_frame_and_move_as_our_renderer_moves_them(
     assert frame.std((1, 2)).min() > 0.03
     assert (view_of_glb(tmp_path / "scene.glb", np.zeros(3), DISC.shape) - frame).abs().mean() < 0.5 / 255
 
-    warp = pipeline.model.net.warp(torch.tensor(CAMERA), poses_at(torch.tensor([[0.3, -0.1, 0.2]]))[0], DISC.shape)
+    warp = pipeline.model.net.warp(torch.tensor(CAMERA), poses_at(torch.tensor([[0.5, -0.1, 0.2]]))[0], DISC.shape)
     own_layer = torch.eye(5)[None, :, :, None, None].expand(-1, -1, -1, *DISC.shape)
     moved = View(MPI(planes[None, :, :3], planes[None, :, 3], own_layer), warp).of(planes[None, :, :3])[0]
     assert (moved - frame).abs().mean() > 5 / 255
-    assert (view_of_glb(tmp_path / "scene.glb", np.array([0.3, 0.1, -0.2]), DISC.shape) - moved).abs().mean() < 1 / 255
+    assert (view_of_glb(tmp_path / "scene.glb", np.array([0.5, 0.1, -0.2]), DISC.shape) - moved).abs().mean() < 1 / 255
 
 
 def test_an_mp4_of_odd_size_plays_its_frames(tmp_path):

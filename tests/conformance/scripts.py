@@ -41,7 +41,7 @@ class Script:
 TEMPLATE = Script("examples/train_template.py", write_data=write_classes, two_validation_items="", has_pictures=False)
 DDPM = Script(
     "train_ddpm.py",
-    scoring="--count 20 --sample-steps 4",
+    scoring="--count 20 --sample-steps 4 --bound-steps 3",
     commands=(("sample --count 2 --sample-steps 2", ""), ("export", "")),
 )
 HOLO = Script(

@@ -53,6 +53,15 @@ def test_holograms(jobs, photo):
 
 
 @pytest.mark.ci
+def test_the_shipped_codec(jobs, photo):
+    names = run_first_lines("inr_photos.md", jobs.folder)
+    jobs.start(LATENT.path, "encode", photo, "--bpp", 0.5).succeeds()
+    jobs.start(LATENT.path, "decode", "encoded/photo.inr").succeeds()
+    assert names["contents"] == (jobs.folder / "encoded/photo.inr").read_bytes()
+    assert torch.equal(names["decoded"], pixels_of(jobs.folder / "decoded/photo.png"))
+
+
+@pytest.mark.ci
 @pytest.mark.parametrize(
     ("script", "page", "folder"),
     [(COMBINER, "inr_compress.md", "runs/demo/inr"), (LATENT, "inr_latent.md", "runs/demo/inr/latent")],

@@ -32,7 +32,7 @@ def psnr_of(codec, contents):
 
 
 def test_the_shipped_prior_never_changes():
-    assert api.load().prior.fingerprint.hex()[:24] == "FINGERPRINT"
+    assert api.load().prior.fingerprint.hex()[:24] == "3821c05d30f3d0126dd0d0f7"
 
 
 def test_the_golden_files_decode_to_the_golden_pixels():

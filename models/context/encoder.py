@@ -15,7 +15,7 @@ from torch import Tensor
 from common.seeding import generator
 from models.context import packets
 from models.context.decoder import Decoder, decode
-from models.context.fitting import Autocast, Noise, Part
+from models.context.fitting import SIDE_TOLERANCE, Autocast, Noise, Part
 from models.context.network import Latents, noise_size, to_blocks
 from models.context.prior import ContextPrior
 from models.context.regions import regions
@@ -115,7 +115,7 @@ class Encoder:
 
             code += part.spectra
             room = None if length is None else round((length - len(code)) * costs[number] / sum(costs[number:]))
-            sender = Sender(part.needs, room, self.search.beam)
+            sender = Sender(part.needs, part.tolerances, room, self.search.beam)
             wanted = Latents(*(latent.detach().cpu() for latent in part.wanted if latent is not None))
             decoder.send(region, part.spectra, sender, part.spectrum.ravel(), wanted)
             code += sender.code
@@ -171,8 +171,9 @@ class Sender:
     With no `length`, each gets what it needs.
     """
 
-    def __init__(self, needs: Sequence[float], length: int | None, beam: int) -> None:
+    def __init__(self, needs: Sequence[float], tolerances: Sequence[float], length: int | None, beam: int) -> None:
         self.later = list(needs)
+        self.tolerances = iter(tolerances)
         self.length = length
         self.beam = beam
         self.code = b""
@@ -182,7 +183,8 @@ class Sender:
         """Write the next packet, and return the values that it holds."""
         assert wanted is not None
         del self.later[0]
-        for_code, for_corrections = packets.needed_nats(wanted, levels)
+        tolerance = next(self.tolerances)
+        for_code, for_corrections = packets.needed_nats(wanted, levels, tolerance)
         if self.length is None:
             room = 8 * len(levels)
             spare = 1 / FILL
@@ -190,8 +192,9 @@ class Sender:
             room = max(self.length - len(self.code) - len(self.later), 1)  # even an empty packet has a byte
             spare = room * BYTE / (for_code + for_corrections + sum(self.later) + 1)
         length = round(for_code / BYTE * min(spare, MOST_SPARE if self.later else 4))
-        packet = packets.write_packet(wanted, levels, length, room, self.beam)
+        packet = packets.write_packet(wanted, levels, length, room, self.beam, tolerance)
         values = packets.read_packet(io.BytesIO(packet), levels)
         self.code += packet
-        self.error += float(np.square(values - wanted).sum())
+        if tolerance != SIDE_TOLERANCE:
+            self.error += float(np.square(values - wanted).sum())
         return values

@@ -18,8 +18,15 @@ from models.latent import layout
 from models.latent.encoder import BYTE, best_spectra
 from models.latent.transform import dct
 
-FIT_LR = 0.5
-SIDE_LR = 0.8
+# For one step. They grow with the cube root of the steps, up to twice these.
+FIT_LR = 0.25
+SIDE_LR = 0.4
+MOST_GRADIENT = 1.0
+
+# The errors that a packet leaves uncorrected. Training has no corrections, so each one is a surprise that throws the
+# later turns' priors off, and only a large one pays. A side latent whose scale is small means nothing at any size.
+TURN_TOLERANCE = 12.0
+SIDE_TOLERANCE = math.inf
 
 Autocast = Callable[[], AbstractContextManager[Any]]
 
@@ -30,15 +37,19 @@ class CountingChannel(NoisyChannel):
     def __init__(self, noise: Tensor) -> None:
         super().__init__(noise)
         self.needs: list[float] = []
+        self.tolerances: list[float] = []
         self.error = 0.0
 
     def __call__(self, wanted: Tensor | None, log_scale: Tensor, shift: Tensor, mask: Tensor) -> Received:
         """As `Channel`."""
         levels, _, left = split_turn(wanted, log_scale, shift, mask)
         assert wanted is not None and left is not None
-        self.needs.append(sum(packets.needed_nats(left, levels)) + 2 * BYTE)
+        is_side = wanted.shape[1] == SIDE_LATENTS
+        self.tolerances.append(SIDE_TOLERANCE if is_side else TURN_TOLERANCE)
+        self.needs.append(sum(packets.needed_nats(left, levels, self.tolerances[-1])) + 2 * BYTE)
         received = super().__call__(wanted, log_scale, shift, mask)
-        self.error += float((received.values - wanted * mask).square().sum())
+        if not is_side:
+            self.error += float((received.values - wanted * mask).square().sum())
         return received
 
 
@@ -101,6 +112,7 @@ class Part:
         channel = CountingChannel(noise())
         self.send(channel)
         self.needs = [of_means, *channel.needs]  # about the nats of each packet
+        self.tolerances = [packets.TOLERANCE, *channel.tolerances]
         self.error = channel.error + self.spectrum.size  # that a perfect coder would leave, squared
 
     def analyse(self, x: Tensor) -> Tensor:
@@ -139,7 +151,9 @@ class Part:
             error = (decoded - x).clamp(floor, ceiling)  # beyond black and white is no error
             loss = error.square().sum() / 2 + channel.nats.sum()
             (loss - channel.control).backward()
+            # Where later turns are predicted from a coefficient, as along an edge, its curvature is far above 1.
+            torch.nn.utils.clip_grad_value_([coarse, fine], MOST_GRADIENT)
             for optimizer, lr in zip(optimizers, (FIT_LR, SIDE_LR), strict=True):
-                optimizer.param_groups[0]["lr"] = lr * (1 - step / steps)
+                optimizer.param_groups[0]["lr"] = lr * min(steps ** (1 / 3), 2) * (1 - step / steps)
                 optimizer.step()
                 optimizer.zero_grad()

@@ -29,6 +29,7 @@ FINER = 20
 CORRECTION_STEP = 2
 MOST_CORRECTION = 2**21
 CORRECTION_NATS = 3 * math.log(256)  # about what one costs
+TOLERANCE = math.sqrt(2 * CORRECTION_NATS)  # the error whose correction just pays for itself
 REACH = 4.5  # deviations up to which there are candidates enough
 
 
@@ -101,15 +102,15 @@ def read_packet(source: io.BytesIO, levels: np.ndarray) -> np.ndarray:
     return values
 
 
-def outliers(wanted: np.ndarray, levels: np.ndarray) -> np.ndarray:
+def outliers(wanted: np.ndarray, levels: np.ndarray, tolerance: float) -> np.ndarray:
     """Whether each value is so unexpected that it is best left to a correction."""
     reach = REACH * at_levels(tables().deviation, levels)
-    return (np.abs(wanted) > reach) & (wanted**2 > 2 * CORRECTION_NATS)
+    return np.abs(wanted) > reach.clip(min=tolerance)
 
 
-def needed_nats(wanted: np.ndarray, levels: np.ndarray) -> tuple[float, float]:
+def needed_nats(wanted: np.ndarray, levels: np.ndarray, tolerance: float = TOLERANCE) -> tuple[float, float]:
     """What values cost, about: the code of those that are in it, and the corrections of the outliers."""
-    is_outlier = outliers(wanted, levels)
+    is_outlier = outliers(wanted, levels, tolerance)
     coded = np.flatnonzero(levels >= FAINT)
     variance = at_levels(tables().deviation, levels[coded]).astype(float) ** 2
     squares = np.where(is_outlier[coded], 0, wanted[coded]) ** 2
@@ -119,10 +120,15 @@ def needed_nats(wanted: np.ndarray, levels: np.ndarray) -> tuple[float, float]:
     return float(kl + wasted), CORRECTION_NATS * int(is_outlier.sum())
 
 
-def write_packet(wanted: np.ndarray, levels: np.ndarray, length: int, most: int, beam: int) -> bytes:
-    """A packet of at most `most` bytes, whose code has `length` of them or as many as the outliers leave."""
-    is_outlier = outliers(wanted, levels)
-    corrections = _corrections(np.where(is_outlier, wanted, 0), most - 1)
+def write_packet(
+    wanted: np.ndarray, levels: np.ndarray, length: int, most: int, beam: int, tolerance: float = TOLERANCE
+) -> bytes:
+    """A packet of at most `most` bytes, whose code has `length` of them or as many as the outliers leave.
+
+    No error within the `tolerance` is corrected.
+    """
+    is_outlier = outliers(wanted, levels, tolerance)
+    corrections = _corrections(np.where(is_outlier, wanted, 0), tolerance, most - 1)
     length = max(min(length, most - len(corrections) - len(write_number(2 * length + 1))), 0)
 
     left = np.where(is_outlier, 0, wanted)
@@ -133,13 +139,13 @@ def write_packet(wanted: np.ndarray, levels: np.ndarray, length: int, most: int,
         code += chosen
 
     errors = left + wanted * is_outlier
-    corrections = _corrections(errors, most - len(code) - len(write_number(2 * len(code) + 1)))
+    corrections = _corrections(errors, tolerance, most - len(code) - len(write_number(2 * len(code) + 1)))
     return (write_number(2 * len(code) + bool(corrections)) + corrections + code)[:most]
 
 
-def _corrections(errors: np.ndarray, room: int) -> bytes:
-    """Those of the largest errors that are worth their cost, in at most `room` bytes."""
-    worthwhile = np.flatnonzero(errors**2 > 2 * CORRECTION_NATS)
+def _corrections(errors: np.ndarray, tolerance: float, room: int) -> bytes:
+    """Those of the largest errors beyond the tolerance, in at most `room` bytes."""
+    worthwhile = np.flatnonzero(np.abs(errors) > tolerance)
     largest_first = worthwhile[np.argsort(-np.abs(errors[worthwhile]))]
     count = len(largest_first)
     while count > 0:

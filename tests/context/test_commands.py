@@ -133,3 +133,22 @@ def test_a_version_1_checkpoint_resumes(inr, tmp_path):
     path.write_bytes(gzip.decompress((FIXTURES / "context_v1.pt.gz").read_bytes()))
     (tmp_path / "old.yaml").write_text(json.dumps(torch.load(path)["config"]))
     assert "resumes (step 20" in inr("--config", "old.yaml", "--run-dir", "run", "--steps", 21).succeeds().output
+
+
+@pytest.mark.ci
+def test_a_repeating_pattern_does_not_throw_the_context_off():
+    """With a correction for every error that seems worth one, the bricks lose 1 dB."""
+    bricks = np.dstack([data.brick()[:384, :384]] * 3)
+    codec = api.load()
+    decoded = codec.decode(codec.encode(bricks, bpp=0.25)).permute(1, 2, 0).numpy()
+    assert peak_signal_noise_ratio(bricks, decoded) > 39.6
+
+
+@pytest.mark.ci
+def test_fitting_does_no_harm_along_sharp_edges():
+    cup = data.coffee()[:384, :384]
+    codec = api.load()
+    fast, normal = (codec.decode(codec.encode(cup, bpp=0.25, effort=effort)) for effort in ("fast", "normal"))
+    assert peak_signal_noise_ratio(cup, normal.permute(1, 2, 0).numpy()) > peak_signal_noise_ratio(
+        cup, fast.permute(1, 2, 0).numpy()
+    )

@@ -16,12 +16,13 @@ from models.context.network import ContextNet, Latents, NoisyChannel, to_blocks,
 from models.context.regions import Region
 from models.latent import layout
 from models.latent.encoder import BYTE, best_spectra
-from models.latent.transform import dct
+from models.latent.transform import BLOCK, PATCH, dct
 
 # For one step. They grow with the cube root of the steps, up to twice these.
 FIT_LR = 0.25
 SIDE_LR = 0.4
 MOST_GRADIENT = 1.0
+FIT_PIXELS = 512 * 768  # that are fitted at a time. The backward pass takes 1.5 kB for each.
 
 # The errors that a packet leaves uncorrected. Training has no corrections, so each one is a surprise that throws the
 # later turns' priors off, and only a large one pays. A side latent whose scale is small means nothing at any size.
@@ -110,7 +111,7 @@ class Part:
         of_means = sum(packets.needed_nats(self.spectrum.ravel(), levels.ravel())) + 5 * BYTE
 
         channel = CountingChannel(noise())
-        self.send(channel)
+        _, _, self.wanted = self.send(self.means, self.wanted, channel)  # with its side latents
         self.needs = [of_means, *channel.needs]  # about the nats of each packet
         self.tolerances = [packets.TOLERANCE, *channel.tolerances]
         self.error = channel.error + self.spectrum.size  # that a perfect coder would leave, squared
@@ -119,24 +120,35 @@ class Part:
         """From a picture with its margin, the region's coefficients as the whole image has them."""
         return self.inside.blocks(to_blocks(x, self.colour, self.fine))
 
-    def send(self, channel: NoisyChannel) -> tuple[Tensor, Tensor]:
-        """The coefficients as received through the channel, and the features. The first call finds side latents."""
-        means = self.means + channel.noise_like(self.means)
+    def send(self, means: Tensor, wanted: Latents, channel: NoisyChannel) -> tuple[Tensor, Tensor, Latents]:
+        """As `ContextNet.send`, with the means received through the channel too."""
+        means = means + channel.noise_like(means)
         with self.autocast():
-            t, features, self.wanted = self.net.send(means, self.wanted, channel, lambda y: unlapped(y, self.coarse))
-        return t, features
+            return self.net.send(means, wanted, channel, lambda y: unlapped(y, self.coarse))
 
-    @torch.enable_grad()
     def fit(self, steps: int) -> None:
         """Move the latents down the gradient of distortion plus rate, through the context and the last filter."""
-        # The region by itself, as a picture whose own transform gives its coefficients. Only its rim differs.
-        x = to_picture(self.analyse(self.x), self.colour, self.fine)
+        t = self.analyse(self.x)
+        rows, columns = (side * BLOCK for side in t.shape[2:])
+        band = FIT_PIXELS // columns // (2 * PATCH) * (2 * PATCH)  # pairs of patches keep the chessboard's colours
+
+        def in_bands(values: Tensor) -> tuple[Tensor, ...]:
+            return values.split(band * values.shape[2] // rows, dim=2)
+
+        latents = [in_bands(latent) for latent in self.wanted if latent is not None]
+        bands = zip(in_bands(t), in_bands(self.means), *latents, strict=True)
+        fitted = [self._fit_band(blocks, means, Latents(*wanted), steps) for blocks, means, *wanted in bands]
+        self.wanted = Latents(*(torch.cat(parts, dim=2) for parts in zip(*fitted, strict=True)))
+
+    @torch.enable_grad()
+    def _fit_band(self, blocks: Tensor, means: Tensor, wanted: Latents, steps: int) -> list[Tensor]:
+        # The band by itself, as a picture whose own transform gives its coefficients. Only its rim differs.
+        x = to_picture(blocks, self.colour, self.fine)
         black, white = ((level - GREY) / (255 * self.gain) for level in (0.5, 254.5))
         floor = torch.where(x < black, 0, -math.inf)
         ceiling = torch.where(x > white, 0, math.inf)
 
-        coarse, fine, *sides = (latent.clone().requires_grad_() for latent in self.wanted if latent is not None)
-        self.wanted = Latents(coarse, fine, *sides)
+        coarse, fine, *sides = (latent.clone().requires_grad_() for latent in wanted if latent is not None)
         # A coefficient's loss has a curvature of about 1, so plain descent suits it. A side latent's varies.
         optimizers = [
             torch.optim.SGD([coarse, fine]),
@@ -144,7 +156,7 @@ class Part:
         ]
         for step in range(steps):
             channel = FittingChannel(self.noise())
-            t, features = self.send(channel)
+            t, features, _ = self.send(means, Latents(coarse, fine, *sides), channel)
             y = to_picture(t, self.colour, self.fine)
             with self.autocast():
                 decoded = self.net.after(y, features)
@@ -157,3 +169,4 @@ class Part:
                 optimizer.param_groups[0]["lr"] = lr * min(steps ** (1 / 3), 2) * (1 - step / steps)
                 optimizer.step()
                 optimizer.zero_grad()
+        return [latent.detach() for latent in (coarse, fine, *sides)]

@@ -115,3 +115,9 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(M_TRIM_THRESHOLD, 2**30)
         libc.mallopt(M_MMAP_THRESHOLD, 2**25)  # the most that it accepts
+
+
+def release_freed_memory() -> None:
+    """Give back what `keep_freed_memory` has kept. Tensors of changing sizes leave gaps that are never used again."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -21,7 +21,7 @@ from models.context.exact import exact_type, make_exact
 from models.context.level import Received
 from models.context.network import ContextNet, Latents
 from models.context.prior import ContextPrior
-from models.context.regions import Region, regions
+from models.context.regions import Region, one_at_a_time
 from models.context.remainder import add_remainder
 from models.latent import layout
 from models.latent.decoder import dct_matrix
@@ -153,12 +153,12 @@ def decode(prior: ContextPrior, size: Sequence[int], payload: bytes) -> np.ndarr
     rows, columns = layout.padded(size)
     t = torch.empty(1, BANDS, rows // BLOCK, columns // BLOCK)
     features = torch.empty(1, prior.width, *t.shape[2:], memory_format=torch.channels_last)
-    for region in regions(size):
+    for region in one_at_a_time(size):
         spectra = source.read(3).ljust(3, b"\0")
         region.blocks(t)[:], region.blocks(features)[:] = decoder.send(region, spectra, read, None, Latents())
 
     image = torch.empty(3, rows, columns, dtype=torch.uint8)
-    for region in regions(size):
+    for region in one_at_a_time(size):
         outer = region.with_margin(size)
         drawn = decoder.draw(outer.blocks(t), outer.blocks(features), gain)
         region.pixels(image)[:] = region.within(outer).pixels(drawn)

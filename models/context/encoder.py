@@ -18,7 +18,7 @@ from models.context.decoder import Decoder, decode
 from models.context.fitting import SIDE_TOLERANCE, Autocast, Noise, Part
 from models.context.network import Latents, noise_size, to_blocks
 from models.context.prior import ContextPrior
-from models.context.regions import regions
+from models.context.regions import one_at_a_time, regions
 from models.context.remainder import gain_byte_within, write_remainder
 from models.latent import layout
 from models.latent.encoder import BYTE
@@ -108,7 +108,7 @@ class Encoder:
         decoder = Decoder(self.prior)
         code = bytes([gain_byte])
         error = expected = 0.0
-        for number, region in enumerate(regions(pixels.shape[1:])):
+        for number, region in enumerate(one_at_a_time(pixels.shape[1:])):
             part = Part(self.net, pixels, region, gain, noise, self.autocast)
             if self.search.fit_steps:
                 part.fit(self.search.fit_steps)

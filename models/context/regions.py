@@ -4,13 +4,14 @@ The context sees one region at a time. The blocks' transform and the last filter
 that no seam shows: they work on a region with a margin, and only the inside of their result is kept.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
 from torch import Tensor
 
+from common.devices import release_freed_memory
 from models.latent import layout
 from models.latent.transform import BLOCK, PATCH
 
@@ -50,6 +51,15 @@ class Region:
     def blocks(self, x: Tensor) -> Tensor:
         """A view of its part of (..., H/8, W/8)."""
         return x[..., self.top // BLOCK : self.bottom // BLOCK, self.left // BLOCK : self.right // BLOCK]
+
+
+def one_at_a_time(size: Sequence[int]) -> Iterator[Region]:
+    """The `regions`, for work that needs much memory. With several, what each has freed is given back."""
+    parts = regions(size)
+    for region in parts:
+        yield region
+        if len(parts) > 1:
+            release_freed_memory()
 
 
 def regions(size: Sequence[int]) -> list[Region]:

@@ -86,7 +86,10 @@ class Config(Data, RunConfig):
     num_planes: int = option(32, "planes of the MPI, evenly spaced in inverse depth", least=1, most=256)
     near_plane: float = option(1.5, "distance of the MPI's nearest plane, in metres", least=1e-3)
     far_plane: float = option(20_000, "distance of the MPI's farthest plane, in metres", least=1e-3)
-    sun: Literal["paper", "small"] = option("paper", "the uplifting network's kind of U-Net")
+    sun: Literal["paper", "small", "surfaces"] = option(
+        "paper",
+        "the uplifting network: the paper's, a small U-Net, or one that predicts depths and so learns faster",
+    )
     sun_widths: tuple[int, ...] = option(
         Architecture.sun_widths, "channels at each level of the uplifting network", least=1, most=4096
     )
@@ -102,11 +105,12 @@ class Config(Data, RunConfig):
     # scales and shifts the features at each pixel, by amounts that it predicts from the labels.
     feats_per_layer: int = option(20, "features that the renderer carries for each layer", least=1, most=1024)
     ngf: int = option(64, "base width of the generator's networks", least=1, most=512)
-    num_upsampling_layers: Literal["few", "normal", "more", "most"] = option(
-        "normal", "how often the generator doubles its picture: 3, 5, 6 or 7 times"
+    num_upsampling_layers: Literal["few", "some", "normal", "more", "most"] = option(
+        "normal", "how often the generator doubles its picture: 3, 4, 5, 6 or 7 times"
     )
-    modulation: Literal["spade", "light"] = option(
-        "spade", "how labels steer the generator: SPADE, or a light 1 x 1 convolution plus the style"
+    modulation: Literal["spade", "light", "places"] = option(
+        "spade",
+        "how labels steer the generator: SPADE; a light 1 x 1 convolution; or that with each pixel's place in 3D",
     )
     spade_k_size: int = option(3, "kernel size of SPADE's convolutions", least=1, most=9)
     spade_norm: Literal["batch", "none"] = option("batch", "norm before each of the generator's modulations")
@@ -200,6 +204,34 @@ CPU = {
     "save_every": 200,
 }
 
+# The shipped model: an hour or two on a CPU.
+TOWNS = {
+    **CPU,
+    "scenery": "town",
+    "builtin_scenes": 1800,
+    "test_scenes": 300,
+    "val_scenes": 60,
+    "height": 128,
+    "width": 128,
+    "sun": "surfaces",
+    "sun_widths": (16, 24, 40, 56, 64, 64),
+    "num_layers": 2,
+    "near_plane": 2.0,
+    "class_balance": 0.5,
+    "disparity_weight": 1.0,
+    "lr": 3e-3,
+    "num_upsampling_layers": "some",
+    "modulation": "places",
+    "ngf": 16,
+    "crop_size": 64,
+    "ndf": 16,
+    "gen_lr": 2e-3,
+    "procs": None,
+    "sun_steps": 4000,
+    "steps": 12_000,
+    "eval_every": 1000,
+}
+
 # Each is a --config, and lists only what differs from the defaults above, which are the paper's.
 PRESETS: dict[str, Mapping[str, Any]] = {
     "smoke": {**SMALL, **SMOKE},
@@ -216,6 +248,7 @@ PRESETS: dict[str, Mapping[str, Any]] = {
         "sun_steps": 800,
         "steps": 1800,
     },
+    "towns": TOWNS,
     "camvid": {**CPU, "classes": "camvid", "height": 48, "width": 64, "val_scenes": 6, "flip": True, "steps": 1300},
     "carla": {},
     "cityscapes": {"height": 256, "width": 512, "disparity_weight": 0.5},

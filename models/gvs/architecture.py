@@ -10,6 +10,7 @@ from common.errors import InputError
 # The translation network's blocks: each one's width in units of ngf, and whether the picture doubles before it.
 BLOCKS = {
     "few": ((4, False), (4, True), (2, True), (1, True)),
+    "some": ((4, False), (4, True), (4, True), (2, True), (1, True)),
     "normal": ((16, False), (16, True), (16, False), (8, True), (4, True), (2, True), (1, True)),
     "more": ((16, False), (16, True), (16, True), (8, True), (4, True), (2, True), (1, True)),
     "most": ((16, False), (16, True), (16, True), (8, True), (4, True), (2, True), (1, True), (0.5, True)),
@@ -49,6 +50,8 @@ class Architecture:
             raise InputError("--spade-k-size must be odd")
         if len(self.sun_widths) < 2:
             raise InputError("--sun-widths needs at least two")
+        if self.sun == "surfaces" and self.embedding_size:
+            raise InputError("--sun surfaces takes no --embedding-size")
 
     @property
     def size(self) -> tuple[int, int]:

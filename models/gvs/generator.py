@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from models.gvs.architecture import Architecture
 from models.gvs.layers import SpectralConv, conv, normed_conv, resized, with_coordinates
-from models.gvs.renderer import MPI, View
+from models.gvs.places import encode_places
+from models.gvs.renderer import MPI, View, source_inverse_depth
 from models.gvs.translation import Translator
 from models.gvs.warps import Shift
 
@@ -95,6 +96,13 @@ class Generator(nn.Module):
         decoder_class = UNetDecoder if arch.decoder == "unet" else ShallowDecoder
         self.decoder = decoder_class(arch.feats_per_layer)
 
+    def features(self, mpi: MPI, z: Tensor, camera: Tensor) -> Tensor:
+        """An MPI's feature layers (B, K, F, H, W), in the styles `z`. `camera` (B, 4) is the source's."""
+        if self.arch.modulation != "places":
+            return self.translator(mpi.layers, z)
+        inverse_depth = source_inverse_depth(mpi, self.arch.inverse_depths(camera.device))
+        return self.translator(mpi.layers, z, encode_places(inverse_depth, camera))
+
     def paint(self, features: Tensor, view: View) -> Tensor:
         """Feature layers (B, K, F, H, W) to the photo of one view. Only this is done again for each frame."""
         seen = features[:, 0] if self.arch.flat else view.of(features)
@@ -109,4 +117,4 @@ class Generator(nn.Module):
         styles = self.encoder(photos)
         z = styles[:, 0] + noise * (styles[:, 1] / 2).exp()  # the reparameterisation trick
         view = View(mpi, Shift(camera, t, self.arch.inverse_depths(t.device), self.arch.size))
-        return Generated(self.paint(self.translator(mpi.layers, z), view), styles)
+        return Generated(self.paint(self.features(mpi, z, camera), view), styles)

@@ -61,7 +61,12 @@ class GVS(nn.Module):
 
     @torch.no_grad()
     def lift(
-        self, labels: Tensor, z: Tensor | None, autocast: Autocast = nullcontext, detail: Tensor | None = None
+        self,
+        labels: Tensor,
+        z: Tensor | None,
+        camera: Tensor,
+        autocast: Autocast = nullcontext,
+        detail: Tensor | None = None,
     ) -> tuple[MPI, Tensor | None]:
         """One map's MPI and its feature layers (1, K, F, H, W). With no style there are no features.
 
@@ -70,7 +75,7 @@ class GVS(nn.Module):
         labels = labels.to(self.styles.device)
         with autocast():
             mpi = self.sun(labels[None])
-            features = None if z is None else self.generator.translator(mpi.layers, z[None])
+            features = None if z is None else self.generator.features(mpi, z[None], camera[None].to(labels.device))
         if detail is None:
             return mpi, features
 
@@ -92,7 +97,7 @@ class GVS(nn.Module):
         detail: Tensor | None = None,
     ) -> Iterator[Frame]:
         """One map (H, W) from each pose [R | t] (N, 3, 4), on the CPU. The other arguments are as in `lift`."""
-        mpi, features = self.lift(labels, z, autocast, detail)
+        mpi, features = self.lift(labels, z, camera, autocast, detail)
         camera = camera.to(self.styles.device)
         for pose in poses:
             view = View(mpi, self.warp(camera, pose, mpi.alpha.shape[2:]))
@@ -103,10 +108,10 @@ class GVS(nn.Module):
 
     @torch.no_grad()
     def planes(
-        self, labels: Tensor, z: Tensor, autocast: Autocast = nullcontext, detail: Tensor | None = None
+        self, labels: Tensor, z: Tensor, camera: Tensor, autocast: Autocast = nullcontext, detail: Tensor | None = None
     ) -> Tensor:
         """The scene as plain RGBA planes from near to far: (D, 4, H, W) in [0, 1], on the CPU."""
-        mpi, features = self.lift(labels, z, autocast, detail)
+        mpi, features = self.lift(labels, z, camera, autocast, detail)
         assert features is not None
         weights = blend_weights(mpi.alpha)[0, :, None]  # (D, 1, H, W)
 

@@ -27,10 +27,19 @@ def blend_weights(alpha: Tensor) -> Tensor:
 
     The cumulative product is taken in logarithms: cumprod's backward makes the host wait for a GPU.
     """
-    clear = (1 - alpha[:, :-1]).clamp(min=1e-12).log().cumsum(1).clamp(min=-40).exp()  # denormal numbers are slow
+    logarithms = (1 - alpha[:, :-1]).clamp(min=1e-12).log()
+    clear = _running_sums(logarithms).clamp(min=-40).exp()  # denormal numbers are slow
     opacity = F.pad(alpha[:, :-1], (0, 0, 0, 0, 0, 1), value=1)
     transmittance = F.pad(clear, (0, 0, 0, 0, 1, 0), value=1)  # of all the planes in front
     return opacity * transmittance
+
+
+def _running_sums(x: Tensor) -> Tensor:
+    """`x.cumsum(1)` of (B, D, H, W), which a CPU does several times faster as a product with a triangle of ones."""
+    if not x.is_cpu:
+        return x.cumsum(1)
+    with torch.autocast("cpu", enabled=False):
+        return (x.new_ones(len(x), x.shape[1], x.shape[1]).tril() @ x.flatten(2)).view_as(x)
 
 
 def source_inverse_depth(mpi: MPI, rho: Tensor) -> Tensor:

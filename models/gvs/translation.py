@@ -3,23 +3,26 @@
 import math
 from itertools import pairwise
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from models.batch_norm import SyncedBatchNorm
 from models.gvs.architecture import BLOCKS, Architecture
 from models.gvs.layers import SpectralConv, conv, resized
+from models.gvs.places import PLACE_CHANNELS
 
 
 class Modulation(nn.Module):
     """norm(x) (1 + gamma) + beta, with gamma and beta from the labels at each pixel.
 
     The light kind takes them from one 1x1 convolution, as CLADE (Tan et al. 2021) does, plus a linear map of the style.
+    The "places" kind is a light one that also sees where each pixel is in the street.
     """
 
     def __init__(self, width: int, arch: Architecture) -> None:
         super().__init__()
-        maps = arch.num_layers * arch.num_classes
+        maps = arch.num_layers * arch.num_classes + (PLACE_CHANNELS if arch.modulation == "places" else 0)
         hidden = min(width, 128)
         size = arch.spade_k_size
         self.norm = SyncedBatchNorm(width, affine=False) if arch.spade_norm == "batch" else nn.Identity()
@@ -27,7 +30,7 @@ class Modulation(nn.Module):
             self.of_maps = nn.Sequential(conv(maps, hidden, size), nn.ReLU(inplace=True), conv(hidden, 2 * width, size))
         else:
             self.of_maps = nn.Sequential(conv(maps, 2 * width, 1))
-        self.of_style = nn.Linear(arch.z_dim, 2 * width, bias=False) if arch.modulation == "light" else None
+        self.of_style = nn.Linear(arch.z_dim, 2 * width, bias=False) if arch.modulation != "spade" else None
 
     def forward(self, x: Tensor, maps: Tensor, z: Tensor) -> Tensor:
         both = self.of_maps(maps)
@@ -71,10 +74,11 @@ class Translator(nn.Module):
         self.blocks = nn.ModuleList(Block(inputs, outputs, arch) for inputs, outputs in pairwise([widths[0], *widths]))
         self.out = conv(widths[-1], arch.num_layers * arch.feats_per_layer)
 
-    def forward(self, layers: Tensor, z: Tensor) -> Tensor:
-        """(B, K, C, H, W) and (B, z_dim) to (B, K, F, H, W)."""
+    def forward(self, layers: Tensor, z: Tensor, places: Tensor | None = None) -> Tensor:
+        """(B, K, C, H, W) and (B, z_dim) to (B, K, F, H, W). `places` is for that kind of modulation."""
         x = self.seed(z).unflatten(1, (*self.sizes[0], -1)).permute(0, 3, 1, 2)  # channels last
-        maps = layers.flatten(1, 2).to(x.dtype).permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
+        maps = layers.flatten(1, 2) if places is None else torch.cat([layers.flatten(1, 2), places], dim=1)
+        maps = maps.to(x.dtype).permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
         for block, size in zip(self.blocks, self.sizes, strict=True):
             x = block(resized(x, size), resized(maps, size, self.shrinking), z)
         return self.out(F.leaky_relu(x, 0.2)).unflatten(1, (layers.shape[1], -1))

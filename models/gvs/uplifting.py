@@ -10,6 +10,7 @@ from models.batch_norm import SyncedBatchNorm
 from models.gvs.architecture import Architecture
 from models.gvs.layers import conv, one_hot, resized, with_coordinates
 from models.gvs.renderer import MPI
+from models.gvs.surfaces import DIRECTIONS, mpi_of_surfaces, with_extents
 
 
 def _convs(*widths: int, size: int = 3, stride: int = 1) -> nn.Sequential:
@@ -105,6 +106,14 @@ class Uplifter(nn.Module):
         planes = arch.num_planes
         layers = arch.num_layers
         code = arch.embedding_size or classes
+        if arch.sun == "surfaces":
+            self.parts = [layers - 1, (layers - 1) * classes, layers]  # thicknesses, hidden layers and depths
+            self.body: SmallUNet | PaperUNet = SmallUNet(2 * classes + DIRECTIONS, sum(self.parts), arch.sun_widths)
+            # Start with a wall between the planes, since a surface outside them gets no gradient.
+            self.body.out.weight.detach()[-layers:] *= 0.1
+            self.body.out.get_parameter("bias").detach()[-layers:] = 0.15
+            return
+
         self.parts = [planes * layers, (layers - 1) * code, planes]  # association, hidden layers and alpha
         self.encode = nn.Sequential()
         self.decode = nn.Sequential()
@@ -129,6 +138,8 @@ class Uplifter(nn.Module):
         if self.arch.flat:
             opaque = torch.ones_like(front[:, :1])
             return MPI(front[:, None], opaque, opaque[:, None])
+        if self.arch.sun == "surfaces":
+            return self._through_surfaces(labels, front)
         association, hidden, alpha = self.body(self.encode(front)).contiguous().split(self.parts, dim=1)
         layers = front[:, None]
         behind = self.arch.num_layers - 1
@@ -136,3 +147,9 @@ class Uplifter(nn.Module):
             logits = self.decode(hidden.unflatten(1, (behind, -1)).flatten(0, 1)).unflatten(0, (-1, behind))
             layers = torch.cat([layers, logits.float().softmax(2)], dim=1)
         return MPI(layers, alpha.float().sigmoid(), association.float().unflatten(1, (-1, behind + 1)).softmax(2))
+
+    def _through_surfaces(self, labels: Tensor, front: Tensor) -> MPI:
+        classes = self.arch.num_classes
+        thicknesses, hidden, depths = self.body(with_extents(labels, classes)).float().split(self.parts, dim=1)
+        behind = hidden.unflatten(1, (self.arch.num_layers - 1, classes)).softmax(2)
+        return mpi_of_surfaces(torch.cat([front[:, None], behind], dim=1), depths, thicknesses, self.arch.num_planes)

@@ -118,7 +118,7 @@ class Pipeline:
     def planes(self, labels: np.ndarray, z: Tensor, size: tuple[int, ...] | None = None) -> Tensor:
         """The same scene as RGBA planes (D, 4, H, W), from near to far."""
         small, detail = self._maps(labels, size)
-        return self.model.net.planes(small, z, self.world.autocast, detail)
+        return self.model.net.planes(small, z, torch.tensor(self.model.camera), self.world.autocast, detail)
 
     def _maps(self, labels: np.ndarray, size: tuple[int, ...] | None) -> tuple[Tensor, Tensor | None]:
         """The map at the networks' size; and at the size to compute frames at, if that is larger."""

@@ -1,0 +1,32 @@
+"""Where each pixel is in the street, as waves. A small generator can then draw windows in the right perspective."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from common.pixels import grid_coordinates
+
+WAVELENGTHS = (3.0, 1.0)  # metres: about a storey, and a wheel
+PLACE_CHANNELS = 1 + 6 * len(WAVELENGTHS)
+BLUR = 0.3  # the standard deviation of a pixel's footprint, in pixels
+
+
+def encode_places(inverse_depth: Tensor, camera: Tensor) -> Tensor:
+    """(B, H, W) per metre and intrinsics (B, 4), to (B, channels, H, W): nearness, and sines and cosines of x, y, z.
+
+    A wave fades where one pixel spans much of it, as in mip-NeRF's encoding (Barron et al. 2021, eq. 13 and 14).
+    """
+    pixels = (grid_coordinates(*inverse_depth.shape[1:], device=camera.device).flip(-1) + 1) / 2  # (H, W, 2): u, v
+    rays = (pixels - camera[:, None, None, 2:]) / camera[:, None, None, :2]
+    depth = 1 / inverse_depth[:, None].clamp(min=1e-3)
+    points = torch.cat([rays.permute(0, 3, 1, 2) * depth, depth], dim=1)  # (B, 3, H, W), in metres
+
+    down, across = torch.gradient(points, dim=(2, 3))
+    variance = BLUR**2 * (down.square() + across.square())
+    channels = [depth.rsqrt()]
+    for wavelength in WAVELENGTHS:
+        frequency = 2 * math.pi / wavelength
+        fade = (-(frequency**2) * variance / 2).clamp(min=-20).exp()
+        channels += [fade * (frequency * points).sin(), fade * (frequency * points).cos()]
+    return torch.cat(channels, dim=1)

@@ -1,0 +1,67 @@
+"""`--sun surfaces`: a shortcut to the paper's MPI, for when there is little time to train.
+
+The paper's network learns each plane's opacity by itself. This one predicts a depth for each label layer, and the
+planes follow from those. It is also handed the strongest cue to depth in a street: where each thing meets the ground.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from models.gvs.layers import one_hot
+from models.gvs.renderer import MPI
+
+DIRECTIONS = 4  # down, up, right and left
+
+
+def with_extents(labels: Tensor, classes: int) -> Tensor:
+    """Labels (B, H, W) to (B, 2 C + 4, H, W): each pixel's class, the class under its object, and its object's ends.
+
+    An object is here an unbroken run of one label, along a column or a row. Its ends are in [-1, 1] of the picture.
+    """
+    height, width = labels.shape[1:]
+    top, bottom = _ends_of_runs(labels.mT.contiguous())
+    left, right = _ends_of_runs(labels)
+    under = labels.gather(1, (bottom.mT + 1).clamp(max=height - 1))
+
+    ends = torch.stack([(bottom.mT + 1) / height, top.mT / height, (right + 1) / width, left / width], dim=-1)
+    ends = (2 * ends - 1).permute(0, 3, 1, 2)  # channels last, as `one_hot` is
+    return torch.cat([one_hot(labels, classes), one_hot(under, classes), ends], dim=1)
+
+
+def _ends_of_runs(labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Along the last axis, the first and the last index of the run that each pixel is in."""
+    last = labels.shape[-1] - 1
+    index = torch.arange(last + 1, device=labels.device)
+    changes = labels[..., 1:] != labels[..., :-1]
+    starts = F.pad(torch.where(changes, index[1:], 0), (1, 0))
+    ends = F.pad(torch.where(changes, index[:-1], last), (0, 1), value=last)
+    return starts.cummax(-1).values, ends.flip(-1).cummin(-1).values.flip(-1)
+
+
+def mpi_of_surfaces(layers: Tensor, depths: Tensor, thicknesses: Tensor, planes: int) -> MPI:
+    """Put label layers (B, K, C, H, W) on planes, from the network's raw depths (B, K, H, W) and (B, K - 1, H, W).
+
+    A surface between two planes covers a share of the nearer and all of the next, so its mean depth is exact. It stays
+    solid for its thickness. The last layer is solid to the end, so no view has a hole.
+    """
+    # Nearness is 1 on the nearest plane and 0 on the farthest. Each hidden layer has a share of the one before it.
+    nearness = [F.softplus(depths[:, 0], beta=20).clamp(max=1)]
+    for share in depths[:, 1:].sigmoid().unbind(1):
+        nearness.append(share * nearness[-1])
+
+    index = torch.arange(planes, device=layers.device)[:, None, None]
+    free = torch.ones((), device=layers.device)  # of each plane, what the layers so far leave
+    shares = []
+    for layer, near in enumerate(nearness):
+        behind = index - (planes - 1) * (1 - near[:, None])  # (B, D, H, W): planes behind this layer's surface
+        cover = (behind + 1).clamp(0, 1)
+        if layer < len(nearness) - 1:
+            thickness = 1 + thicknesses[:, layer, None].clamp(max=6).exp()
+            cover = cover * (thickness + 1 - behind).clamp(0, 1)
+        shares.append(free * cover)
+        free = free - shares[-1]
+
+    shares[0] = shares[0] + 1e-4  # an empty plane belongs to the input's layer
+    association = torch.stack(shares, dim=2)
+    return MPI(layers, 1 - free, association / association.sum(2, keepdim=True))

@@ -2,7 +2,7 @@
 
     python train_gvs.py --config demo                            # minutes on a CPU; the same command resumes
     python train_gvs.py --config carla --data-dir carla256x256   # a rank per GPU; also under torchrun and srun
-    python train_gvs.py render map.png --checkpoint runs/demo/gvs --style photo.jpg --path circle
+    python train_gvs.py render examples/street.png               # with the shipped model, or a --checkpoint
     python train_gvs.py evaluate --checkpoint runs/carla/gvs
 
 A training sample is one street seen by two cameras, the source and the target. Stage 1 trains the semantic uplifting
@@ -52,8 +52,9 @@ from models.gvs.uplifting import Uplifter
 from models.gvs.warps import Shift
 from pipelines.gvs.checkpoint import Parts, load_model, model_metadata
 from pipelines.gvs.evaluate import write_scores
+from pipelines.gvs.export import write_export
 from pipelines.gvs.features import load_perceptual
-from pipelines.gvs.options import Data, EvaluateConfig, PrepareConfig, RenderConfig
+from pipelines.gvs.options import Data, EvaluateConfig, ExportConfig, PrepareConfig, RenderConfig
 from pipelines.gvs.original import OLD_FLAGS
 from pipelines.gvs.prepare import write_prepared
 from pipelines.gvs.render import write_views
@@ -99,6 +100,7 @@ class Config(Data, RunConfig):
     # Stage 1: loss and optimiser
     disparity_weight: float = option(0.1, "weight of the disparity error, which is measured at a width of 256", least=0)
     class_balance: float = option(0, "p in each pixel's weight, 1 / (its class's area)^p", least=0, most=1)
+    disparity_balance: float = option(0, "the same p for the disparity error", least=0, most=1)
     lr: float = option(4e-4, "peak learning rate of stage 1", least=0)
 
     # Stage 2: the generator. A style is a vector that a VAE encoder takes from a photo. SPADE (Park et al. 2019)
@@ -218,6 +220,7 @@ TOWNS = {
     "num_layers": 2,
     "near_plane": 2.0,
     "class_balance": 0.5,
+    "disparity_balance": 0.5,
     "disparity_weight": 1.0,
     "lr": 3e-3,
     "num_upsampling_layers": "some",
@@ -227,7 +230,7 @@ TOWNS = {
     "ndf": 16,
     "gen_lr": 2e-3,
     "procs": None,
-    "sun_steps": 4000,
+    "sun_steps": 3500,
     "steps": 12_000,
     "eval_every": 1000,
 }
@@ -236,6 +239,7 @@ TOWNS = {
 PRESETS: dict[str, Mapping[str, Any]] = {
     "smoke": {**SMALL, **SMOKE},
     "spade-smoke": {**SMOKE, "mpi_encoder_features": 8, "eps": 1e-3, "lr": 1e-3, "gen_lr": 5e-4},
+    "towns-smoke": {**SMALL, **SMOKE, "sun": "surfaces", "modulation": "places", "disparity_balance": 0.5},
     "demo": {
         **CPU,
         "builtin_scenes": 360,
@@ -308,15 +312,20 @@ def uplifting_losses(mpi: MPI, pair: Sample, arch: Architecture, cfg: Config) ->
     probability = target_view.chance_of(true_classes)  # (B, H, W), of each pixel's true class
     log_probability = (probability + 1e-4).log()
 
-    # With --class-balance, a pixel of a small class weighs more. One without a label weighs 0.
-    classes = one_hot(pair.target_labels, arch.num_classes)  # (B, C, H, W)
-    areas = classes.sum(dim=(2, 3), keepdim=True).clamp(min=1)
-    weights = (classes * areas**-cfg.class_balance).sum(dim=1)  # (B, H, W)
+    weights = pixel_weights(pair.target_labels, arch.num_classes, cfg.class_balance)
     semantics = -(weights * log_probability).sum(dim=(1, 2)) / weights.sum(dim=(1, 2)).clamp(min=1e-6)
 
     pixels_per_rho = 256 * pair.disparity_scale  # disparity is measured as if the picture were 256 wide
-    disparity = disparity_error(source_inverse_depth(mpi, rho), pair.inverse_depth, pixels_per_rho)
+    depth_weights = pixel_weights(pair.labels, arch.num_classes, cfg.disparity_balance) if cfg.disparity_balance else 1
+    disparity = disparity_error(source_inverse_depth(mpi, rho), pair.inverse_depth, pixels_per_rho, depth_weights)
     return {"loss": semantics + cfg.disparity_weight * disparity, "semantics": semantics, "disparity": disparity}
+
+
+def pixel_weights(labels: Tensor, num_classes: int, balance: float) -> Tensor:
+    """(B, H, W): with a `balance` above 0, a pixel of a small class weighs more. One without a label weighs 0."""
+    classes = one_hot(labels, num_classes)  # (B, C, H, W)
+    areas = classes.sum(dim=(2, 3), keepdim=True).clamp(min=1)
+    return (classes * areas**-balance).sum(dim=1)
 
 
 def gan_losses(
@@ -620,10 +629,15 @@ def evaluate(cfg: EvaluateConfig, world: World) -> None:
     write_scores(cfg, world, PARTS)
 
 
+def export(cfg: ExportConfig, world: World) -> None:
+    """Write a run's model alone, as a small file to share. --checkpoint takes it."""
+    write_export(cfg, world, PARTS)
+
+
 def main() -> None:
     """Read the command line, and run the command that it names (else `train`) on every rank."""
     # OLD_FLAGS accepts the flag names of the original code. Your own copy can leave it out.
-    command, cfg = parse([train, prepare, render, evaluate], PRESETS, OLD_FLAGS)
+    command, cfg = parse([train, prepare, render, evaluate, export], PRESETS, OLD_FLAGS)
     launch(command, cfg)
 
 

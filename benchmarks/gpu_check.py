@@ -2,7 +2,7 @@
 
 The checks run side by side; then each speed is measured with the card to itself. With `--device cpu` all of it runs at
 the size of the smoke presets. `latent`, `context` and `recombiner` are run_inr_compress.py's other models;
-`scans` and `any-display` are shipped ones.
+`scans`, `towns` and `any-display` are shipped ones.
 
 Checks that have never passed on a GPU come first. The same command goes on where it stopped.
 """
@@ -61,6 +61,10 @@ PAPER_SIZE = {
         " --eps 1e-3",
         "--height 256 --width 256 --global-batch 8 --workers 8 --sun-steps 0",
     ),
+    "towns": Size(
+        "--config towns --scenery blocks --builtin-scenes 4 --test-scenes 1 --sun-steps 1 --eps 1e-3",
+        "--global-batch 32 --workers 8 --sun-steps 0",
+    ),
     "train_gifs.py": Size(
         "--config shapenet-cars --builtin-shapes 4 --n-val 1 --val-meshes 0 --val-resolution 24 --input-res 64",
         "--input-res 256 --global-batch 2",
@@ -75,6 +79,7 @@ OTHER_LEARNING_RATES = {
     "context": "--muon-lr 0",
     "recombiner": "--centre-lr 0 --scale-lr 0 --shared-lr 0 --map-lr 0",
     "train_gvs.py": "--gen-lr 0 --disc-lr 0",
+    "towns": "--gen-lr 0 --disc-lr 0",
 }
 THREADS = 2  # of each lane of checks
 LANE_GIB = 8  # of the card's memory

@@ -61,3 +61,16 @@ def hard_images(side=128):
         "dot": np.stack([(np.hypot(down - 50, across - 37) < 3) * 255] * 3, axis=2),
     }
     return {name: image.astype(np.uint8).transpose(2, 0, 1) for name, image in images.items()}
+
+
+def write_input(path, seed):
+    """An input of the kind that its suffix and name stand for."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    rng = np.random.default_rng(seed)
+    if path.suffix == ".xyz":
+        points = rng.normal(size=(300, 3))
+        np.savetxt(path, points / np.linalg.norm(points, axis=1, keepdims=True))
+    elif "map" in path.name:
+        Image.fromarray(rng.integers(13, size=(12, 16), dtype=np.uint8)).save(path)
+    else:
+        Image.fromarray(noise_images(seed + 1, 16, 16, 3)[seed]).save(path)

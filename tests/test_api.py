@@ -93,15 +93,13 @@ def test_meshes(script, jobs, unbroken):
     assert (run / "generated/scan.obj").exists()
 
 
-@pytest.mark.parametrize("script", [GVS], ids=str)
-def test_views(script, jobs, unbroken):
-    run = shutil.copytree(unbroken(1), jobs.folder / "runs/demo/gvs")
+def test_views(jobs):
     names = run_first_lines("gvs.md", jobs.folder)
     Image.fromarray(names["labels"].astype(np.uint8)).save(jobs.folder / "map.png")
-    jobs.start(script.path, "render", "map.png", "--checkpoint", run, "--path", "lateral", "--size", 12, 16).succeeds()
+    jobs.start(GVS.path, "render", "map.png", "--path", "lateral").succeeds()
     views = names["views"]
-    photos = torch.stack([pixels_of(file) for file in sorted(run.glob("rendered/map/color_*.png"))])
-    labels = np.stack([Image.open(file) for file in sorted(run.glob("rendered/map/labels_*.png"))])
+    photos = torch.stack([pixels_of(file) for file in sorted(jobs.folder.glob("rendered/map/color_*.png"))])
+    labels = np.stack([Image.open(file) for file in sorted(jobs.folder.glob("rendered/map/labels_*.png"))])
     assert len(photos) == 18 and torch.equal(photos, (255 * views.photos).round().byte())
     np.testing.assert_array_equal(labels, views.labels)
 

@@ -7,6 +7,7 @@ import zipfile
 import pytest
 
 from tests.jobs import PACKAGES, ROOT, TORCHRUN, loopback_only, starts
+from tests.samples import write_input
 from tests.smoke import free_port
 from tests.venvs import call, copy_project, make_venv
 
@@ -69,8 +70,33 @@ def test_a_command_runs_alone_with_procs_and_under_torchrun(from_wheel, start, t
 def test_a_git_url_installs_the_same(project, from_wheel, start, tmp_path):
     from_git = installed(f"git+file://{project}", tmp_path / "venv")
     ours, theirs = (
-        {file.relative_to(venv): file.read_bytes() for file in venv.glob("lib/**/*.py")}
+        {
+            file.relative_to(venv): file.read_bytes()
+            for end in ("py", "safetensors", "md")
+            for file in venv.glob(f"lib/**/*.{end}")
+        }
         for venv in (from_git.parent, from_wheel.parent)
     )
-    assert ours == theirs and len(ours) == len(SOURCES) and all((from_git / name).exists() for name in COMMANDS)
-    start(from_git / "train-ddpm", "--config", "smoke", "--steps", 2).succeeds()
+    assert (
+        ours == theirs and len(ours) == len(SOURCES + WEIGHTS) and all((from_git / name).exists() for name in COMMANDS)
+    )
+    start(from_git / "train-gvs", "render", ROOT / "examples/street.png", "--frames", 1).succeeds()
+
+
+@pytest.mark.parametrize(
+    ("words", "result"),
+    [
+        ("run-inr-compress encode photo.png --bpp 2 --effort fast", "encoded/photo.inr"),
+        ("train-ddpm sample --count 1 --sample-steps 2", "runs/digits-v1/generated/000000.png"),
+        ("train-gifs generate scan.xyz --resolution 16", "generated/scan.obj"),
+        ("train-gvs render map.png --frames 1", "rendered/map/color_0000.png"),
+        ("train-holo generate photo.png --slm 64 96 --pitch 8 --distance 2", "holograms/photo_phase_g.png"),
+    ],
+    ids=lambda value: value.split()[0] if " " in value else "",
+)
+def test_each_main_command_works_with_no_checkpoint(from_wheel, start, jobs, words, result):
+    for name in ("photo.png", "scan.xyz", "map.png"):
+        write_input(jobs.folder / name, seed=0)
+    command, *flags = words.split()
+    start(from_wheel / command, *flags).succeeds()
+    assert (jobs.folder / result).stat().st_size > 0

@@ -20,8 +20,8 @@ def label_scores(counts: Tensor) -> dict[str, float]:
     }
 
 
-def disparity_error(predicted: Tensor, true: Tensor, pixels_per_rho: Tensor) -> Tensor:
-    """(B,): the mean error in pixels of inverse depths (B, H, W), where the truth is known."""
+def disparity_error(predicted: Tensor, true: Tensor, pixels_per_rho: Tensor, weights: Tensor | float = 1) -> Tensor:
+    """(B,): the weighted mean error in pixels of inverse depths (B, H, W), where the truth is known."""
     known = true.isfinite()
-    errors = torch.where(known, predicted - true.nan_to_num(), 0).abs()
-    return pixels_per_rho * errors.sum((1, 2)) / known.sum((1, 2)).clamp(min=1)
+    errors = weights * torch.where(known, predicted - true.nan_to_num(), 0).abs()
+    return pixels_per_rho * errors.sum((1, 2)) / (weights * known).sum((1, 2)).clamp(min=1e-6)

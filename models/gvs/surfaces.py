@@ -4,14 +4,18 @@ The paper's network learns each plane's opacity by itself. This one predicts a d
 planes follow from those. It is also handed the strongest cue to depth in a street: where each thing meets the ground.
 """
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from common.pixels import grid_coordinates
 from models.gvs.layers import one_hot
 from models.gvs.renderer import MPI
 
 DIRECTIONS = 4  # down, up, right and left
+CORRECTION = 0.1  # scales the output, or each step of Adam would move every surface by a plane or two
 
 
 def with_extents(labels: Tensor, classes: int) -> Tensor:
@@ -39,24 +43,48 @@ def _ends_of_runs(labels: Tensor) -> tuple[Tensor, Tensor]:
     return starts.cummax(-1).values, ends.flip(-1).cummin(-1).values.flip(-1)
 
 
-def mpi_of_surfaces(layers: Tensor, depths: Tensor, thicknesses: Tensor, planes: int) -> MPI:
-    """Put label layers (B, K, C, H, W) on planes, from the network's raw depths (B, K, H, W) and (B, K - 1, H, W).
+def nearness_of_layers(raw: Tensor) -> Tensor:
+    """The network's outputs (B, K + 1, H, W) to (B, K, H, W): 1 on the nearest plane, and 0 on the farthest.
+
+    The first output corrects a flat ground. The second says whether a pixel is instead as near as the one beneath it,
+    so that things stand upright. Each further one is a hidden layer's share of the nearness of the layer before it.
+    """
+    correction, is_upright, *shares = raw.unbind(1)
+    flat_ground = grid_coordinates(raw.shape[2], device=raw.device).relu()  # (H, 1), with the horizon in the middle
+    own = F.softplus(flat_ground + CORRECTION * correction, beta=50).clamp(max=1)
+    nearness = [carried_upwards(own, is_upright.sigmoid())]
+    for share in shares:
+        nearness.append(share.sigmoid() * nearness[-1])
+    return torch.stack(nearness, dim=1)
+
+
+def carried_upwards(own: Tensor, carry: Tensor) -> Tensor:
+    """x_i = (1 - carry_i) own_i + carry_i x_{i+1} for the rows i of (B, H, W). The last row keeps its own value.
+
+    Each round doubles how many rows are summed, so log2(H) rounds replace a loop over the rows.
+    """
+    carry = F.pad(carry[:, :-1], (0, 0, 0, 1))
+    x = (1 - carry) * own
+    for doubling in range(math.ceil(math.log2(own.shape[1]))):
+        rows = 2**doubling
+        x = x + carry * F.pad(x[:, rows:], (0, 0, 0, rows))
+        carry = carry * F.pad(carry[:, rows:], (0, 0, 0, rows))
+    return x
+
+
+def mpi_of_surfaces(layers: Tensor, nearness: Tensor, thicknesses: Tensor, planes: int) -> MPI:
+    """Put label layers (B, K, C, H, W) on planes, by their nearness (B, K, H, W) and log thickness (B, K - 1, H, W).
 
     A surface between two planes covers a share of the nearer and all of the next, so its mean depth is exact. It stays
     solid for its thickness. The last layer is solid to the end, so no view has a hole.
     """
-    # Nearness is 1 on the nearest plane and 0 on the farthest. Each hidden layer has a share of the one before it.
-    nearness = [F.softplus(depths[:, 0], beta=20).clamp(max=1)]
-    for share in depths[:, 1:].sigmoid().unbind(1):
-        nearness.append(share * nearness[-1])
-
     index = torch.arange(planes, device=layers.device)[:, None, None]
     free = torch.ones((), device=layers.device)  # of each plane, what the layers so far leave
     shares = []
-    for layer, near in enumerate(nearness):
+    for layer, near in enumerate(nearness.unbind(1)):
         behind = index - (planes - 1) * (1 - near[:, None])  # (B, D, H, W): planes behind this layer's surface
         cover = (behind + 1).clamp(0, 1)
-        if layer < len(nearness) - 1:
+        if layer < thicknesses.shape[1]:
             thickness = 1 + thicknesses[:, layer, None].clamp(max=6).exp()
             cover = cover * (thickness + 1 - behind).clamp(0, 1)
         shares.append(free * cover)

@@ -10,7 +10,7 @@ from models.batch_norm import SyncedBatchNorm
 from models.gvs.architecture import Architecture
 from models.gvs.layers import conv, one_hot, resized, with_coordinates
 from models.gvs.renderer import MPI
-from models.gvs.surfaces import DIRECTIONS, mpi_of_surfaces, with_extents
+from models.gvs.surfaces import DIRECTIONS, mpi_of_surfaces, nearness_of_layers, with_extents
 
 
 def _convs(*widths: int, size: int = 3, stride: int = 1) -> nn.Sequential:
@@ -107,11 +107,8 @@ class Uplifter(nn.Module):
         layers = arch.num_layers
         code = arch.embedding_size or classes
         if arch.sun == "surfaces":
-            self.parts = [layers - 1, (layers - 1) * classes, layers]  # thicknesses, hidden layers and depths
+            self.parts = [layers - 1, (layers - 1) * classes, layers + 1]  # thicknesses, hidden layers and depths
             self.body: SmallUNet | PaperUNet = SmallUNet(2 * classes + DIRECTIONS, sum(self.parts), arch.sun_widths)
-            # Start with a wall between the planes, since a surface outside them gets no gradient.
-            self.body.out.weight.detach()[-layers:] *= 0.1
-            self.body.out.get_parameter("bias").detach()[-layers:] = 0.15
             return
 
         self.parts = [planes * layers, (layers - 1) * code, planes]  # association, hidden layers and alpha
@@ -152,4 +149,5 @@ class Uplifter(nn.Module):
         classes = self.arch.num_classes
         thicknesses, hidden, depths = self.body(with_extents(labels, classes)).float().split(self.parts, dim=1)
         behind = hidden.unflatten(1, (self.arch.num_layers - 1, classes)).softmax(2)
-        return mpi_of_surfaces(torch.cat([front[:, None], behind], dim=1), depths, thicknesses, self.arch.num_planes)
+        layers = torch.cat([front[:, None], behind], dim=1)
+        return mpi_of_surfaces(layers, nearness_of_layers(depths), thicknesses, self.arch.num_planes)

@@ -2,7 +2,7 @@
 
 from pipelines import gvs
 
-model = gvs.load("runs/demo/gvs")
+model = gvs.load()  # the shipped model; or give a run folder
 photos = model.render(labels, path="circle").photos  # (frames, 3, H, W), from a map (H, W) of class numbers
 """
 
@@ -13,13 +13,16 @@ import torch
 from common.world import World
 from pipelines.gvs.apply import Pipeline, Views
 from pipelines.gvs.checkpoint import GVS_PARTS, Parts, load_model
+from pipelines.gvs.options import SHIPPED
 from pipelines.loading import made_by
 
-__all__ = ["Parts", "Pipeline", "Views", "load"]
+__all__ = ["SHIPPED", "Parts", "Pipeline", "Views", "load"]
 
 
-def load(checkpoint: str | Path, device: str | torch.device = "cpu", *, parts: Parts | None = None) -> Pipeline:
-    """Load a run folder or a checkpoint. For one of your own copy of the script, pass that copy's `PARTS`."""
+def load(
+    checkpoint: str | Path = SHIPPED, device: str | torch.device = "cpu", *, parts: Parts | None = None
+) -> Pipeline:
+    """Load the shipped model, a run folder, a checkpoint or an export. For one of your own script, pass its `PARTS`."""
     world = World(device=torch.device(device))
     check = None if parts else made_by("train_gvs")
     return Pipeline(load_model(Path(checkpoint).expanduser(), world.device, parts or GVS_PARTS, check), world)

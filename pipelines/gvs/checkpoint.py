@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from common.checkpoint_file import ForeignWeights, open_checkpoint, run_checkpoints, run_of
+from common.checkpoint_file import ForeignWeights, SavedCheckpoint, run_checkpoints, run_of
 from common.config import RunConfig
 from common.errors import InputError, warn
 from common.world import World
@@ -18,7 +18,7 @@ from data.gvs.layouts import CARLA_BASELINE
 from models.gvs.architecture import Architecture
 from models.gvs.authors import from_authors
 from models.gvs.model import GVS
-from pipelines.gvs.options import ModelOptions
+from pipelines.gvs.options import SHIPPED, ModelOptions
 from pipelines.loading import (
     ScriptCheck,
     check_kind,
@@ -27,6 +27,7 @@ from pipelines.loading import (
     stored_config,
     trained_network,
 )
+from pipelines.shipped import open_weights, shipped_weights
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class Model:
     origin: str  # which weights these are, in words
     run_dir: Path | None  # if it still lies in one
     training: dict[str, Any]  # its config
+    saved: SavedCheckpoint | None = None  # the file's contents, unless it is the authors'
 
     def check_classes(self, classes: Classes) -> None:
         """Refuse data with another number of classes than the model has."""
@@ -70,7 +72,8 @@ def open_model(cfg: ModelOptions, world: World, parts: Parts | None = None) -> M
     """The model that a command's flags name. With a script's `parts`, it must be one that this script made."""
     path = cfg.checkpoint or cfg.run_dir
     if path is None:
-        raise InputError("which model? Give --checkpoint, a run folder or a file")
+        path = shipped_weights("gvs")[SHIPPED]
+        world.print(f"using the shipped model, {SHIPPED}; --checkpoint names another")
     check = made_by_this_script(cfg, world) if parts else None
     model = load_model(path, world.device, parts or GVS_PARTS, check)
     if not model.paints and world.is_main:
@@ -81,12 +84,12 @@ def open_model(cfg: ModelOptions, world: World, parts: Parts | None = None) -> M
 def load_model(
     path: Path, device: torch.device | str = "cpu", parts: Parts = GVS_PARTS, check_script: ScriptCheck | None = None
 ) -> Model:
-    """`path` is a checkpoint, a run folder (its last), or the weights of the paper's authors."""
+    """`path` is a checkpoint, an export, a shipped model's name, a run folder (its last), or the authors' weights."""
     if re.fullmatch(r"model_epoch_\d+\.pt", path.name) and not path.exists() and run_checkpoints(path.parent.parent):
         warn(f"there is no {path}, which is the original's name: taking the last checkpoint of that run")
         path = path.parent.parent
     try:
-        saved = open_checkpoint(path)
+        saved = open_weights(path, "gvs")
     except ForeignWeights as foreign:
         return _authors_model(foreign.contents, path, device)
     check_kind(saved, "rig", "train_gvs")
@@ -96,13 +99,21 @@ def load_model(
     with reading_checkpoint(saved.path):
         arch = Architecture(**saved.metadata["architecture"])
         cfg = stored_config(parts.config, saved.config)
-        net = trained_network(lambda: parts.build_network(arch, cfg), saved.state["model"], saved.origin)
+        weights = saved.state["model"] if "model" in saved.state else saved.state["net"]  # an export has only that
+        net = trained_network(lambda: parts.build_network(arch, cfg), weights, saved.origin)
         classes = Classes.of(saved.metadata["classes"])
         paints = saved.step > saved.config["sun_steps"]
     net.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     rig = saved.metadata["rig"]
     return Model(
-        net, classes, **rig, paints=paints, origin=saved.origin, run_dir=run_of(saved.path), training=saved.config
+        net,
+        classes,
+        **rig,
+        paints=paints,
+        origin=saved.origin,
+        run_dir=run_of(saved.path),
+        training=saved.config,
+        saved=saved,
     )
 
 

@@ -36,11 +36,13 @@ def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
         raise InputError(f"the data has no {cfg.split} scenes: put some in a folder named test")
     scenes = spread(split, cfg.count or len(split))
     output = cfg.output or model.run_dir or Path()
-    trained_on = model.training["data_dir"]
+    trained_on = model.training.get("data_dir")  # an export keeps no paths
     data_source = cfg.data_dir or (Path(trained_on) if trained_on else "the made-up streets")
     sources = (model.run_dir or model.origin, data_source, cfg.split)
     claim_report(output, sources, [scene.name for scene in scenes], cfg, world)
-    world.print(f"{len(scenes):,} {cfg.split} scenes by {model.origin}, {world}: {output / 'report.png'}")
+    world.print(
+        f"{len(scenes):,} {cfg.split} scenes of {data_source}, by {model.origin}, {world}: {output / 'report.png'}"
+    )
     if cfg.dry_run:
         return
 

@@ -1,4 +1,4 @@
-"""The flags that say what the data is, and those of `prepare`, `render` and `evaluate`."""
+"""The flags that say what the data is, and those of each command but `train`."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +9,7 @@ from data.gvs.classes import MOST_CLASSES
 from data.gvs.dataset import DataSpec
 from data.gvs.poses import MOST_FRAMES
 
+SHIPPED = "towns-v1"
 OTHER_CLASSES = "the maps' classes, if their ids or colours differ from the training data's: a known set or a file"
 
 
@@ -49,9 +50,11 @@ class PrepareConfig(Data):
 class ModelOptions(Options):
     """Which model to use, and where to write."""
 
-    checkpoint: Path | None = option(None, "a run folder, a checkpoint, or the authors' gvsnet_model.pt")
+    checkpoint: Path | None = option(
+        None, f"a run folder, a checkpoint, an export, or the authors' gvsnet_model.pt (default: {SHIPPED})"
+    )
     run_dir: Path | None = option(None, "a run folder, used if there is no --checkpoint")
-    output: Path | None = option(None, "folder to write to (default: in the run's folder)")
+    output: Path | None = option(None, "folder to write to (default: in the run's folder, else in the current one)")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,3 +91,11 @@ class EvaluateConfig(ModelOptions):
     count: int | None = option(None, "scenes to score, taken evenly from the split (default: all)", least=1)
     features: str | None = option("auto", "a timm network for the Frechet distance; auto is ResNet-18 if downloaded")
     feature_weights: Path | None = option(None, "weights file of the --features network, instead of the hub's")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportConfig(Options):
+    """The flags of `export`."""
+
+    checkpoint: Path | None = option(None, "a run folder or a checkpoint")
+    output: Path | None = option(None, "folder for model.safetensors (default: the run's folder)")

@@ -70,7 +70,7 @@ GVS = Script(
     "train_gvs.py",
     scoring="--features none",
     write_data=write_street_scenes,
-    commands=(("render --frames 1", "map.png"),),
+    commands=(("render --frames 1", "map.png"), ("export", "")),
     two_validation_items="--val-scenes 2",
     later_stage="--sun-steps 0",
     refuses_unequal_passes=True,
@@ -84,6 +84,7 @@ OTHER_NETWORKS = [
     replace(GIFS, preset="scans-smoke"),
     replace(HOLO, preset="any-display-smoke"),
     replace(GVS, preset="spade-smoke"),
+    replace(GVS, preset="towns-smoke"),
     replace(LATENT, preset="context-smoke"),
     replace(COMBINER, preset="recombiner-smoke", heavy_operation="convolution"),
 ]

@@ -2,13 +2,12 @@
 
 import shutil
 
-import numpy as np
 import pytest
 from PIL import Image
 
 from tests.conformance.rules import rule
 from tests.jobs import assert_identical, snapshot
-from tests.samples import noise_images
+from tests.samples import noise_images, write_input
 
 pytestmark = [rule("spares"), pytest.mark.each_script("ci")]
 
@@ -16,19 +15,6 @@ pytestmark = [rule("spares"), pytest.mark.each_script("ci")]
 def visible_files(folder):
     files = [path for path in folder.rglob("*") if path.is_file()]
     return sorted(path for path in files if not any(part[0] == "." for part in path.relative_to(folder).parts))
-
-
-def write_input(path, seed):
-    """An input of the kind that its suffix and name stand for."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    rng = np.random.default_rng(seed)
-    if path.suffix == ".xyz":
-        points = rng.normal(size=(300, 3))
-        np.savetxt(path, points / np.linalg.norm(points, axis=1, keepdims=True))
-    elif "map" in path.name:
-        Image.fromarray(rng.integers(13, size=(12, 16), dtype=np.uint8)).save(path)
-    else:
-        Image.fromarray(noise_images(seed + 1, 16, 16, 3)[seed]).save(path)
 
 
 @pytest.fixture

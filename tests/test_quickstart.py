@@ -1,0 +1,50 @@
+"""The README's first command, as a real process, and the weights that it shows."""
+
+import html
+import re
+import sys
+import urllib.parse
+
+import pytest
+from PIL import Image
+
+from data.images import read_image
+from quickstart.page import Section, write_page
+from tests.jobs import ROOT, metrics, starts
+
+
+def test_each_method_ships_small_weights_with_a_card():
+    files = list(ROOT.glob("pipelines/*/weights/*.safetensors"))
+    sizes = [file.stat().st_size for file in files]
+    assert {file.parts[-3] for file in files} == {"ddpm", "gifs", "gvs", "holo", "inr"}
+    assert max(sizes) <= 4_000_000 and sum(sizes) <= 12_000_000
+    assert all(file.with_suffix(".md").exists() for file in files)
+
+
+def test_a_folders_name_stays_text_in_the_page(tmp_path):
+    name = "<b>a & #1"
+    write_page(tmp_path / "index.html", [Section("t", "t", [f"cd {name}"], {"c": tmp_path / name / "a.png"})], True)
+    page = (tmp_path / "index.html").read_text()
+    assert "<b>" not in page and f"cd {name}" in html.unescape(page)
+    assert 'src="%3Cb%3Ea%20%26%20%231/a.png"' in page
+
+
+@pytest.mark.ci
+def test_the_quickstart_shows_all_five_and_a_resumed_training(jobs):
+    env = {"PYTHONPATH": str(ROOT), "HF_HUB_OFFLINE": "1"}
+    output = jobs.start(sys.executable, "-m", "quickstart", "--output", "first minute", env=env).succeeds(1500).output
+    assert "warning" not in output.lower()
+    folder = jobs.folder / "first minute"
+    page = (folder / "index.html").read_text()
+    assert page.count("<h2>") == 6 and "refresh" not in page
+    pictures = [folder / urllib.parse.unquote(link) for link in re.findall('src="(.*?)"', page)]
+    assert len(pictures) == 13
+    for picture in [*pictures, folder / "results.png"]:
+        assert read_image(picture).std() > 0.03, picture
+    assert Image.open(folder / "views/photos.gif").n_frames == 24
+    assert (folder / "compression/astronaut.inr").stat().st_size == 512 * 512 * 0.25 / 8
+
+    first, second = starts(folder / "training")
+    assert first["world_size"] == second["world_size"] == 2 and 0 == first["step"] < second["step"] < 400
+    log = metrics(folder / "training")
+    assert {*range(10, 401, 10)} <= {line["step"] for line in log} and log[-1]["loss"] < log[0]["loss"] / 2

@@ -45,6 +45,7 @@ from models.gvs.discriminator import Discriminator, adversarial_loss
 from models.gvs.generator import Generated, Generator
 from models.gvs.layers import one_hot, power_step
 from models.gvs.model import GVS
+from models.gvs.palette_generator import Painted, PaletteGenerator
 from models.gvs.perceptual import Perceptual
 from models.gvs.renderer import MPI, View, source_inverse_depth
 from models.gvs.scores import disparity_error
@@ -112,7 +113,7 @@ class Config(Data, RunConfig):
     )
     modulation: Literal["spade", "light", "places"] = option(
         "spade",
-        "how labels steer the generator: SPADE; a light 1 x 1 convolution; or that with each pixel's place in 3D",
+        "how labels steer the generator: SPADE; a light 1 x 1 convolution; or also a palette and places in 3D",
     )
     spade_k_size: int = option(3, "kernel size of SPADE's convolutions", least=1, most=9)
     spade_norm: Literal["batch", "none"] = option("batch", "norm before each of the generator's modulations")
@@ -133,6 +134,7 @@ class Config(Data, RunConfig):
     lambda_feat: float = option(10, "weight of matching the discriminator's features", least=0)
     lambda_vgg: float = option(10, "weight of the perceptual loss; 0 needs no pretrained network", least=0)
     lambda_l1: float = option(0, "weight of the pixels' absolute error", least=0)
+    pixel_balance: float = option(0, "as --class-balance, for the pixels' error", least=0, most=1)
     lambda_kld: float = option(0.001, "weight of the styles' KL divergence", least=0)
     perceptual: str = option("vgg19.tv_in1k", "the timm network of the perceptual loss")
     perceptual_weights: Path | None = option(None, "weights file of --perceptual, instead of the hub's", free=True)
@@ -228,7 +230,13 @@ TOWNS = {
     "ngf": 16,
     "crop_size": 64,
     "ndf": 16,
-    "gen_lr": 2e-3,
+    "lambda_l1": 20,
+    "pixel_balance": 0.4,
+    "lambda_feat": 3,
+    "gen_lr": 1.5e-3,
+    "disc_lr": 1e-3,
+    "beta1": 0.5,
+    "ema": 0.995,
     "procs": None,
     "sun_steps": 3500,
     "steps": 12_000,
@@ -239,7 +247,14 @@ TOWNS = {
 PRESETS: dict[str, Mapping[str, Any]] = {
     "smoke": {**SMALL, **SMOKE},
     "spade-smoke": {**SMOKE, "mpi_encoder_features": 8, "eps": 1e-3, "lr": 1e-3, "gen_lr": 5e-4},
-    "towns-smoke": {**SMALL, **SMOKE, "sun": "surfaces", "modulation": "places", "disparity_balance": 0.5},
+    "towns-smoke": {
+        **SMALL,
+        **SMOKE,
+        "sun": "surfaces",
+        "modulation": "places",
+        "disparity_balance": 0.5,
+        "pixel_balance": 0.4,
+    },
     "demo": {
         **CPU,
         "builtin_scenes": 360,
@@ -329,12 +344,18 @@ def pixel_weights(labels: Tensor, num_classes: int, balance: float) -> Tensor:
 
 
 def gan_losses(
-    fake: Generated, real: Tensor, judged: list[list[Tensor]], perceived: Tensor | None, cfg: Config
+    fake: Generated | Painted,
+    real: Tensor,
+    judged: list[list[Tensor]],
+    perceived: Tensor | None,
+    cfg: Config,
+    weights: Tensor | float = 1,
 ) -> dict[str, Tensor]:
     """Stage 2, each (B,): "loss" is the generator's, and "d_loss" the discriminator's.
 
     `judged` is the discriminator's output for the fake photos followed by the real ones: at each scale, its hidden
-    layers and last its scores. `perceived` is the perceptual loss, if there is one.
+    layers and last its scores. `perceived` is the perceptual loss, if there is one. `weights` (B, 1, H, W) are
+    those of the pixels' error, with a mean of 1.
     """
     by_scale = []
     for layers in judged:
@@ -363,13 +384,16 @@ def gan_losses(
     mean, log_variance = fake.styles.unbind(dim=1)
     kl = (mean.square() + log_variance.exp() - log_variance - 1).sum(dim=1) / 2  # from N(0, I), as in a VAE
     kl_weight = cfg.lambda_kld if cfg.vae else 0.0
-    pixels = (fake.photos - real).abs().mean(dim=(1, 2, 3))
+    pixels = (weights * (fake.photos - real).abs()).mean(dim=(1, 2, 3))
 
     loss = adversarial + cfg.lambda_feat * matching + cfg.lambda_l1 * pixels + kl_weight * kl
     losses = {"loss": loss, "d_loss": d_loss, "matching": matching, "pixels": pixels, "kl": kl}
     if perceived is not None:
         losses["loss"] = loss + cfg.lambda_vgg * perceived
         losses["perceptual"] = perceived
+    if isinstance(fake, Painted):  # its style encoder learns from the source's labels
+        losses["loss"] = losses["loss"] + fake.style_loss
+        losses["style"] = fake.style_loss
     return losses
 
 
@@ -482,7 +506,7 @@ def train_sun(sun: Uplifter, guard: StepGuard, steps: Steps, example: Sample, cf
 
 def train_gan(
     model: GVS,
-    gen: Generator,
+    gen: Generator | PaletteGenerator,
     disc: Discriminator,
     perceptual: Perceptual | None,
     guards: dict[str, StepGuard],
@@ -525,7 +549,11 @@ def train_gan(
                 fake = ddp_gen(sun(pair.labels), style_photo, noise, pair.camera, pair.t)
                 disc_outputs = ddp_disc(pair.target_labels.repeat(2, 1, 1), torch.cat([fake.photos, real]))
                 perceptual_loss = perceptual(fake.photos, real) if perceptual else None
-            by_pair = gan_losses(fake, real, disc_outputs, perceptual_loss, cfg)
+            weights: Tensor | float = 1
+            if cfg.pixel_balance:
+                by_class = pixel_weights(pair.target_labels, model.arch.num_classes, cfg.pixel_balance)[:, None]
+                weights = by_class / by_class.mean(dim=(2, 3), keepdim=True).clamp(min=1e-12)
+            by_pair = gan_losses(fake, real, disc_outputs, perceptual_loss, cfg, weights)
             losses = accumulate(by_pair, logged, cfg, world)
 
             # One forward serves both networks: `inputs` sends each loss only to its own network's weights.
@@ -575,6 +603,8 @@ def prepare_training(cfg: Config, world: World) -> tuple[Config, SceneSet, GVS, 
 
     # What was really used goes into config.yaml, and a resume is checked against it.
     cfg = replace(cfg, num_classes=len(data.reader.classes))
+    if cfg.modulation == "places":  # a style is a colour for each class
+        cfg = replace(cfg, z_dim=3 * len(data.reader.classes))
     if pretrained:
         pretrained.check_classes(data.reader.classes)
         sun_settings = {name: getattr(pretrained.net.arch, name) for name in SUN_FIELDS}

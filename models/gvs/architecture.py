@@ -52,6 +52,8 @@ class Architecture:
             raise InputError("--sun-widths needs at least two")
         if self.sun == "surfaces" and self.embedding_size:
             raise InputError("--sun surfaces takes no --embedding-size")
+        if self.modulation == "places" and self.z_dim != 3 * self.num_classes:
+            raise InputError(f"--modulation places has a colour for each class, so --z-dim is {3 * self.num_classes}")
 
     @property
     def size(self) -> tuple[int, int]:

@@ -10,8 +10,7 @@ from torch import Tensor, nn
 
 from models.gvs.architecture import Architecture
 from models.gvs.layers import SpectralConv, conv, normed_conv, resized, with_coordinates
-from models.gvs.places import encode_places
-from models.gvs.renderer import MPI, View, source_inverse_depth
+from models.gvs.renderer import MPI, View
 from models.gvs.translation import Translator
 from models.gvs.warps import Shift
 
@@ -97,11 +96,8 @@ class Generator(nn.Module):
         self.decoder = decoder_class(arch.feats_per_layer)
 
     def features(self, mpi: MPI, z: Tensor, camera: Tensor) -> Tensor:
-        """An MPI's feature layers (B, K, F, H, W), in the styles `z`. `camera` (B, 4) is the source's."""
-        if self.arch.modulation != "places":
-            return self.translator(mpi.layers, z)
-        inverse_depth = source_inverse_depth(mpi, self.arch.inverse_depths(camera.device))
-        return self.translator(mpi.layers, z, encode_places(inverse_depth, camera))
+        """An MPI's feature layers (B, K, F, H, W) in the styles `z`. Only a `PaletteGenerator` needs the `camera`."""
+        return self.translator(mpi.layers, z)
 
     def paint(self, features: Tensor, view: View) -> Tensor:
         """Feature layers (B, K, F, H, W) to the photo of one view. Only this is done again for each frame."""

@@ -11,6 +11,7 @@ from models.gvs.architecture import Architecture
 from models.gvs.enlarging import Enlarger
 from models.gvs.generator import Generator
 from models.gvs.layers import one_hot
+from models.gvs.palette_generator import PaletteGenerator
 from models.gvs.renderer import MPI, View, blend_weights
 from models.gvs.uplifting import Uplifter
 from models.gvs.warps import Shift, Turn, Warp
@@ -38,7 +39,7 @@ class GVS(nn.Module):
         super().__init__()
         self.arch = arch
         self.sun = Uplifter(arch)
-        self.generator = Generator(arch)
+        self.generator = PaletteGenerator(arch) if arch.modulation == "places" else Generator(arch)
         self.register_buffer("styles", torch.zeros(KEPT_STYLES, 2, arch.z_dim))
 
     def style_of(self, photos: Tensor) -> Tensor:

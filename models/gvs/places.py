@@ -7,8 +7,8 @@ from torch import Tensor
 
 from common.pixels import grid_coordinates
 
-WAVELENGTHS = (3.0, 1.0)  # metres: about a storey, and a wheel
-PLACE_CHANNELS = 1 + 6 * len(WAVELENGTHS)
+WAVES = ((0, 3.0), (1, 3.0), (2, 3.0), (1, 1.0))  # an axis, and a wavelength in metres: about a storey, or a wheel
+PLACE_CHANNELS = 1 + 2 * len(WAVES)
 BLUR = 0.3  # the standard deviation of a pixel's footprint, in pixels
 
 
@@ -24,9 +24,10 @@ def encode_places(inverse_depth: Tensor, camera: Tensor) -> Tensor:
 
     down, across = torch.gradient(points, dim=(2, 3))
     variance = BLUR**2 * (down.square() + across.square())
-    channels = [depth.rsqrt()]
-    for wavelength in WAVELENGTHS:
+    channels = [depth[:, 0].rsqrt()]
+    for axis, wavelength in WAVES:
         frequency = 2 * math.pi / wavelength
-        fade = (-(frequency**2) * variance / 2).clamp(min=-20).exp()
-        channels += [fade * (frequency * points).sin(), fade * (frequency * points).cos()]
-    return torch.cat(channels, dim=1)
+        phase = frequency * points[:, axis]
+        fade = (-(frequency**2) * variance[:, axis] / 2).clamp(min=-20).exp()
+        channels += [fade * phase.sin(), fade * phase.cos()]
+    return torch.stack(channels, dim=1)

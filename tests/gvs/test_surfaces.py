@@ -9,7 +9,8 @@ import torch
 from common.errors import InputError
 from models.gvs.architecture import Architecture
 from models.gvs.layers import one_hot
-from models.gvs.places import BLUR, PLACE_CHANNELS, WAVELENGTHS, encode_places
+from models.gvs.palette_generator import PaletteEncoder
+from models.gvs.places import BLUR, PLACE_CHANNELS, WAVES, encode_places
 from models.gvs.renderer import View, blend_weights, source_inverse_depth
 from models.gvs.surfaces import carried_upwards, mpi_of_surfaces, with_extents
 from models.gvs.warps import Shift
@@ -74,15 +75,30 @@ def test_places_are_waves_of_metres_that_fade_with_distance():
     for metres in (4.0, 30.0):  # a wall that faces the camera
         found = encode_places(torch.full((1, 20, 40), 1 / metres), camera)[0]
         assert len(found) == PLACE_CHANNELS and found[0, 0, 0] == pytest.approx(metres**-0.5)
-        for index, wavelength in enumerate(WAVELENGTHS):
-            places = (metres * (7.5 - 16) / 20, metres * (3.5 - 12) / 16, metres)
-            for axis, (place, pixel) in enumerate(zip(places, (metres / 20, metres / 16, 0), strict=True)):
-                # The mean of the wave over a Gaussian footprint, by quadrature.
-                offsets = torch.linspace(-6, 6, 2001, dtype=torch.float64)
-                phases = 2 * math.pi * (place + BLUR * pixel * offsets) / wavelength
-                expected = (torch.exp(1j * phases) * (-(offsets**2) / 2).softmax(0)).sum()
-                sine, cosine = found[[1 + 6 * index + axis, 4 + 6 * index + axis], 3, 7].tolist()
-                assert complex(cosine, sine) == pytest.approx(complex(expected), abs=1e-4)
+        places = (metres * (7.5 - 16) / 20, metres * (3.5 - 12) / 16, metres)
+        pixel_sizes = (metres / 20, metres / 16, 0)
+        for index, (axis, wavelength) in enumerate(WAVES):
+            # The mean of the wave over a Gaussian footprint, by quadrature.
+            offsets = torch.linspace(-6, 6, 2001, dtype=torch.float64)
+            phases = 2 * math.pi * (places[axis] + BLUR * pixel_sizes[axis] * offsets) / wavelength
+            expected = (torch.exp(1j * phases) * (-(offsets**2) / 2).softmax(0)).sum()
+            sine, cosine = found[[1 + 2 * index, 2 + 2 * index], 3, 7].tolist()
+            assert complex(cosine, sine) == pytest.approx(complex(expected), abs=1e-4)
+
+
+def test_a_palette_is_each_classs_mean_colour_and_the_usual_one_for_an_absent_class():
+    encoder = PaletteEncoder(Architecture(num_classes=3, crop_size=32))
+    photo = 2 * torch.rand(1, 3, 32, 32, generator=torch.Generator().manual_seed(0)) - 1
+    photo[..., :12] = photo[..., :12] / 4 + 0.5
+    classes = one_hot((torch.arange(32) >= 12).expand(1, 32, 32), 3)
+    encoder.segmenter.forward = lambda _: 50 * classes
+    styles, loss = encoder.styles_and_loss(photo, classes)
+
+    usual = encoder.usual_colours(torch.cat(torch.std_mean(photo, (2, 3)), dim=1)).view(3, 3)
+    expected = torch.stack([photo[0, ..., :12].mean((1, 2)), photo[0, ..., 12:].mean((1, 2)), usual[2]])
+    torch.testing.assert_close(styles[0, 0].view(3, 3), expected, rtol=0, atol=1.5 / 384)  # `usual` counts as one pixel
+    torch.testing.assert_close(loss[0], (usual - expected).abs().mean())
+    assert torch.equal(styles, encoder(photo))
 
 
 def test_surfaces_refuse_an_embedding():

@@ -239,8 +239,8 @@ TOWNS = {
     "ema": 0.995,
     "procs": None,
     "sun_steps": 3500,
-    "steps": 12_000,
-    "eval_every": 1000,
+    "steps": 9100,
+    "eval_every": 500,
 }
 
 # Each is a --config, and lists only what differs from the defaults above, which are the paper's.

@@ -23,6 +23,7 @@ from data.gvs.resized_cache import ResizedCache
 from data.gvs.scenes import Reader, Sample, Scene, Shot
 from models.gvs.architecture import Architecture
 from models.gvs.discriminator import Discriminator
+from models.gvs.generator import Generator
 from models.gvs.layers import power_step
 from models.gvs.model import GVS
 from models.gvs.perceptual import Perceptual, VggTaps
@@ -89,6 +90,7 @@ def gan_step(pair: Sample) -> Row:
     disc = Discriminator(13)
     perceptual = Perceptual(VggTaps(vgg.features), vgg.pretrained_cfg)
     gen = copy.deepcopy(model.generator)
+    assert isinstance(gen, Generator)
     noise = torch.randn(batch, ARCH.z_dim, device=device)
     for net in (model, gen, disc, perceptual):
         net.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]

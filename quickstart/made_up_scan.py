@@ -15,7 +15,7 @@ NOISE = 0.004  # metres
 
 
 def write_scan(path: Path) -> None:
-    """Points on a rider and a motorbike from the made-up towns, as lines of x y z red green blue."""
+    """Points on a cyclist from the made-up towns, as lines of x y z red green blue."""
     rng = np.random.default_rng(0)
     solids = Solids()
     solids.stand_at(0, 0, heading=np.pi / 2)

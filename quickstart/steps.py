@@ -49,7 +49,7 @@ def fly_through_a_street(folder: Path) -> Section:
     """The page shows only the photos. The command's own GIF has labels and disparity beside them."""
     labels = ROOT / "examples" / "street.png"
     output = folder / "views"
-    flags = ("--path", "circle", "--frames", 24, "--amplitude", 0.4, "--style-seed", 0, "--glb")
+    flags = ("--path", "circle", "--frames", 24, "--amplitude", 0.4, "--style-seed", 2, "--glb")
     command = run("train_gvs.py", "render", labels, *flags, "--output", output)
 
     photos = [read_image(path) for path in sorted((output / labels.stem).glob("color_*.png"))]
@@ -89,7 +89,7 @@ def make_a_hologram(folder: Path) -> Section:
 def draw_digits(folder: Path) -> Section:
     """With few sampling steps, which are enough for digits."""
     output = folder / "digits"
-    command = run("train_ddpm.py", "sample", "--count", 50, "--sample-steps", 25, "--output", output)
+    command = run("train_ddpm.py", "sample", "--count", 49, "--sample-steps", 25, "--output", output)
     text = "A diffusion model turns noise into pictures like those that it was trained on."
     return Section("Digits, from noise", text, [command], {"New digits": output / "grid.png"})
 
@@ -124,7 +124,7 @@ def _draw_losses(path: Path, run_dir: Path, stopped_at: int) -> None:
     axes = figure.subplots()
     axes.plot([line["step"] for line in metrics], [line["loss"] for line in metrics])
     axes.axvline(stopped_at, color="grey", linestyle="--", label="stopped and resumed")
-    axes.set(xlabel="step", yscale="log")
+    axes.set(xlabel="step")
     axes.legend()
     write_figure(path, figure)
 
@@ -140,4 +140,5 @@ def _copied(file: Path, folder: Path) -> Path:
     return Path(shutil.copyfile(file, folder / "inputs" / file.name))
 
 
-STEPS = (compress_a_photo, fly_through_a_street, mesh_a_scan, make_a_hologram, draw_digits, train_and_resume)
+# A quick one comes first, so that there is soon something to look at.
+STEPS = (make_a_hologram, fly_through_a_street, compress_a_photo, mesh_a_scan, draw_digits, train_and_resume)

@@ -15,7 +15,7 @@ BLUR = 0.3  # the standard deviation of a pixel's footprint, in pixels
 def encode_places(inverse_depth: Tensor, camera: Tensor) -> Tensor:
     """(B, H, W) per metre and intrinsics (B, 4), to (B, channels, H, W): nearness, and sines and cosines of x, y, z.
 
-    A wave fades where one pixel spans much of it, as in mip-NeRF's encoding (Barron et al. 2021, eq. 13 and 14).
+    A wave fades where one pixel spans much of it, as in mip-NeRF's encoding (Barron et al. 2021).
     """
     pixels = (grid_coordinates(*inverse_depth.shape[1:], device=camera.device).flip(-1) + 1) / 2  # (H, W, 2): u, v
     rays = (pixels - camera[:, None, None, 2:]) / camera[:, None, None, :2]

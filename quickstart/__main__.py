@@ -5,6 +5,7 @@ import sys
 import time
 from pathlib import Path
 
+from common.files import write_text
 from quickstart.page import Section, write_page, write_sheet
 from quickstart.steps import STEPS
 
@@ -14,6 +15,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="./run quickstart", description=__doc__, allow_abbrev=False)
     parser.add_argument("--output", type=Path, default=Path("runs/quickstart"), help="folder to write to")
     folder = parser.parse_args().output
+    # A second quickstart replaces the first one's files, so the folder must be its own.
+    marker = folder / ".quickstart"
+    if not marker.exists() and any(folder.glob("*")):
+        parser.error(f"{folder} holds other files than a quickstart's: give an empty folder as --output")
+    write_text(marker, "")
     page = folder / "index.html"
     sheet = folder / "results.png"
 

@@ -29,6 +29,16 @@ def test_a_folders_name_stays_text_in_the_page(tmp_path):
     assert 'src="%3Cb%3Ea%20%26%20%231/a.png"' in page
 
 
+def test_a_folder_with_a_users_files_is_refused(jobs):
+    mine = jobs.folder / "work/training/notes.txt"
+    mine.parent.mkdir(parents=True)
+    mine.write_text("mine")
+    jobs.start(sys.executable, "-m", "quickstart", "--output", "work", env={"PYTHONPATH": str(ROOT)}).fails(
+        2, "--output"
+    )
+    assert mine.read_text() == "mine"
+
+
 @pytest.mark.ci
 def test_the_quickstart_shows_all_five_and_a_resumed_training(jobs):
     env = {"PYTHONPATH": str(ROOT), "HF_HUB_OFFLINE": "1"}

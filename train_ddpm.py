@@ -78,6 +78,7 @@ class Config(RunConfig):
     crop: Literal["center", "ddim"] = option("center", "how images are cropped; ddim is that paper's CelebA crop")
     flip: bool | None = option(None, "random horizontal flips (default: on for colour images, off for grey ones)")
     val_images: int = option(1000, "images to validate on; with no validation split, at most 20% of the data", least=0)
+    hold_out: bool = option(True, "with no validation split, hold one out; else there is no best.pt", free=True)
     cache_dir: Path | None = option(None, "folder for decoded images (default: ~/.cache/quintet)", free=True)
 
     # Network
@@ -115,8 +116,8 @@ class Config(RunConfig):
     best_by: Literal["loss", "frechet"] = option("loss", "the validation score that chooses best.pt")
 
 
-# The paper's optimiser. The defaults above, with their cosine decay and weight decay, are not the paper's.
-PAPER = {"lr_decay": "constant", "warmup_steps": 5000, "warmup_from": 0, "weight_decay": 0}
+# The paper trains on every training image, with this optimiser. The defaults above are not the paper's.
+PAPER = {"hold_out": False, "lr_decay": "constant", "warmup_steps": 5000, "warmup_from": 0, "weight_decay": 0}
 
 # Each is a --config, and lists only what differs from the defaults above.
 PRESETS: dict[str, Mapping[str, Any]] = {

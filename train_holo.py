@@ -395,6 +395,8 @@ def validate(
         return {"val_loss": loss.item(), "val_psnr": scores["psnr_amp"], "val_scale": scores["scale"]}
 
     rows = world.map_items(scores_of, range(len(photos.val.pixels)))  # the ranks share the work
+    if not photos.has_validation:
+        return {}
     return {name: sum(row[name] for row in rows) / len(rows) for name in rows[0]}
 
 

@@ -1,3 +1,3 @@
 """What every script would write identically. Knows no method and runs no loop."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -25,7 +25,7 @@ import numpy as np
 import torch
 
 from common.errors import InputError, first_line, warn
-from common.files import atomic_write, must_exist
+from common.files import atomic_write, must_exist, name_of
 from common.run_folder import moved_to
 
 FORMAT = "quintet"
@@ -59,8 +59,8 @@ class SavedCheckpoint:
 
     @property
     def origin(self) -> str:
-        """Which weights these are, in words."""
-        return f"{self.path}, step {self.step}"
+        """Which weights these are, in words that may go into a shared file."""
+        return f"{checkpoint_name(self.path)}, step {self.step}"
 
 
 def open_checkpoint(path: Path) -> SavedCheckpoint:
@@ -198,8 +198,8 @@ def read_first_intact(paths: list[Path]) -> tuple[Path, Checkpoint]:
             warn(f"{problem}; using {path.name} instead")
         return path, contents
     raise InputError(
-        f"no checkpoint in {paths[0].parent} can be read: {problems[0]}. Restore one from a backup, or move the folder"
-        " away to start again."
+        f"no checkpoint in {paths[0].parent} can be read: {problems[0]}. Restore one from a backup, or choose another"
+        " --run-dir to start again."
     )
 
 
@@ -213,3 +213,9 @@ def run_of(checkpoint: Path) -> Path | None:
     """The run folder that a checkpoint lies in, if it still does."""
     folder = checkpoint.absolute().parent
     return folder.parent if folder.name == "checkpoints" else None
+
+
+def checkpoint_name(path: Path) -> str:
+    """RUN/checkpoints/best.pt, or the name of any other file: nothing of where it lies."""
+    run_dir = run_of(path)
+    return f"{name_of(run_dir)}/checkpoints/{path.name}" if run_dir else name_of(path)

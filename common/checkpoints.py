@@ -26,9 +26,10 @@ from common.checkpoint_file import (
 )
 from common.config import RunConfig
 from common.errors import Failure, InputError, warn
-from common.files import atomic_write, lock, remove_leftovers
+from common.files import atomic_write, remove_leftovers
 from common.guard import StepGuard
-from common.logger import check_run_folder, mark_run_folder
+from common.locks import Busy, hold
+from common.logger import check_run_folder, has_saved, mark_run_folder, note_saved
 from common.signals import Stopped
 from common.world import World
 
@@ -36,13 +37,13 @@ from common.world import World
 class Checkpoints:
     """Saves and restores the named `objects`, each with `state_dict` and `load_state_dict`. Pass bare networks.
 
-    The third argument is metadata: plain values that a resume must find unchanged. All ranks take part.
+    `metadata` is plain values that a resume must find unchanged. All ranks take part.
     """
 
-    def __init__(self, cfg: RunConfig, world: World, facts: dict[str, Any], **objects: Any) -> None:
+    def __init__(self, cfg: RunConfig, world: World, metadata: dict[str, Any], **objects: Any) -> None:
         self.cfg = cfg
         self.world = world
-        self.facts = facts  # named after its key in the file
+        self.metadata = metadata
         self.objects = objects
         self.folder = cfg.run_dir / "checkpoints"
         self.best: float | None = None
@@ -70,20 +71,38 @@ class Checkpoints:
         """Lock the run's folder, and return the checkpoint to resume from, if it has one."""
         if not self.cfg.overwrite:
             check_run_folder(self.cfg.run_dir)
-        self._lock = lock(self.cfg.run_dir / ".lock", wait_seconds=2)  # a killed job may still be leaving
-        if self._lock is None:
-            raise InputError(f"another job is running in {self.cfg.run_dir}: wait for it, or choose another --run-dir")
+        try:
+            hold(self.cfg.run_dir / ".lock")
+        except Busy:
+            problem = f"another job is running in {self.cfg.run_dir}"
+            raise InputError(f"{problem}: wait for it, or choose another --run-dir") from None
         for folder in (self.cfg.run_dir, self.folder, self.cfg.preview_path(0).parent):
             remove_leftovers(folder)
         candidates = [*step_files(self.folder), *self.folder.glob("best.pt")]
         if not candidates:
+            self._check_nothing_is_missing()
             return None
         path, saved = read_first_intact(candidates)
         check_script(saved.get("script"), path, self.world.script, self.cfg.made_by)
-        resuming.check_same_run(saved, self.cfg, self.facts)
+        resuming.check_same_run(saved, self.cfg, self.metadata)
         for damaged in candidates[: candidates.index(path)]:  # out of the count of files to keep, but not lost
             damaged.replace(damaged.with_suffix(".damaged"))
+        note_saved(self.cfg.run_dir)
         return path, saved
+
+    def _check_nothing_is_missing(self) -> None:
+        """With no checkpoint in sight, a run starts from step 0 only if it has never saved one."""
+        if self.folder.is_symlink() and not self.folder.exists():
+            raise InputError(f"{self.folder} leads to {self.folder.readlink()}, which is not there: mount that disk")
+        if not has_saved(self.cfg.run_dir):
+            return
+        problem = f"{self.cfg.run_dir} has been trained, but no checkpoint can be seen in {self.folder}"
+        if not self.cfg.overwrite:
+            raise InputError(
+                f"{problem}. Mount its disk or put them back. To start again, choose another --run-dir, or pass"
+                " --overwrite and lose its log."
+            )
+        warn(f"{problem}: it starts again, as --overwrite allows")
 
     def _go_on(self, path: Path, saved: Checkpoint) -> int:
         resuming.restore(self.objects, saved, path, "choose another --run-dir")
@@ -106,7 +125,7 @@ class Checkpoints:
         resuming.restore_branch(self.objects, saved, path, self.cfg)
         changes = resuming.changed_settings(saved, self.cfg)
         changes.pop("branch_from", None)
-        differences = resuming.describe_settings(changes) + resuming.describe_metadata(saved, self.facts)
+        differences = resuming.describe_settings(changes) + resuming.describe_metadata(saved, self.metadata)
         self.world.print("; ".join([f"{self.cfg.run_dir} branches from {path} (step {saved['step']})", *differences]))
 
         if self.world.is_main:
@@ -183,7 +202,7 @@ class Checkpoints:
             "best": self.best,
             "milestones": self.milestones,
             "config": self.cfg.to_dict(),
-            "facts": _without_numpy(self.facts),
+            "facts": _without_numpy(self.metadata),
             "state": {name: _state_of(item) for name, item in self.objects.items()},
         }
         write = partial(self._write, regular=regular, best=best, prune=regular and healthy)
@@ -214,6 +233,7 @@ class Checkpoints:
             write_checkpoint(path, contents)
             status.note(f"saved {path}")
             _warn_if_unreadable(path)
+        note_saved(self.cfg.run_dir)
         if prune:
             for old in step_files(self.folder)[self.cfg.keep :]:
                 is_milestone = self.cfg.keep_every is not None and step_of(old) % self.cfg.keep_every == 0

@@ -5,7 +5,6 @@ import os
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,8 @@ from common.config import BOOLEANS, Options, RunConfig, convert, field_types, fl
 from common.config_file import read_config_file
 from common.errors import InputError, did_you_mean, warn
 from common.files import must_exist
-from common.old_flags import OldFlags, Settings, Translate, unchanged
+from common.old_flags import OldFlags, Settings, unchanged
+from common.reading import stored_reading
 
 OldNames = Mapping[str, str | None]
 NUMBERS = r"[-+.,0-9eE\[\]() ]+"  # a word that belongs to a list of numbers
@@ -28,21 +28,20 @@ def parse(
     presets: Mapping[str, Settings],
     old_flags: Mapping[str, OldNames] | None = None,
     argv: Sequence[str] | None = None,
-    translate: Translate | None = None,
     run_name: str | None = None,
 ) -> tuple[Command, Any]:
     """Pick the command (the first, if none is named) and build the config that its first parameter is annotated with.
 
     Defaults are overruled by --config, that by flags, and those by --set. Bad input exits with status 2.
 
-    `old_flags` holds the `OldFlags` of each command that has any, and `translate` replaces the translation in them.
+    `old_flags` holds the `OldFlags` of each command that has any.
     The default run folder is runs/CONFIG/`run_name`. The script's file gives that name: ddpm for train_ddpm.py.
     """
     if run_name is None:
         run_name = Path(inspect.getfile(commands[0])).stem.removeprefix("train_").removeprefix("run_")
     words = list(sys.argv[1:] if argv is None else argv)
     try:
-        return _parse(commands, presets, old_flags or {}, words, translate, run_name)
+        return _parse(commands, presets, old_flags or {}, words, run_name)
     except InputError as error:
         # Under torchrun and srun every rank is here. All speak: the launcher may end the others before they do.
         print(f"error: {error}", file=sys.stderr)
@@ -54,24 +53,25 @@ def _parse(
     presets: Mapping[str, Settings],
     old_flags: Mapping[str, OldNames],
     words: list[str],
-    translate: Translate | None,
     run_name: str,
 ) -> tuple[Command, Options]:
     by_name = {command.__name__: command for command in commands}
     command, words = _pick_command(words, by_name)
     config = config_class(command)
     old_names = old_flags.get(command.__name__, {})
-    own_translate = old_names.translate if isinstance(old_names, OldFlags) else unchanged
-    translate = translate or own_translate
+    translate = old_names.translate if isinstance(old_names, OldFlags) else unchanged
 
     from_flags = _read_flags(words, command, by_name, presets, old_names)
     from_set = dict(_split_assignment(assignment) for assignment in from_flags.pop("set", []))
     source = from_flags.pop("config", None)
     if source is not None:  # the original may look for its config files in folders of its own
-        source = own_translate({"config": source}, {})["config"]
+        source = translate({"config": source}, {})["config"]
     parent = from_set.get("branch_from", from_flags.get("branch_from"))
     if source is None and parent is not None:
-        from_config = _settings_of_parent(Path(parent).expanduser())
+        given: dict[str, Any] = {"run_dir": f"runs/default/{run_name}"}
+        for settings in (from_flags, from_set):
+            _apply(given, {key: settings[key] for key in settings.keys() & field_types(config)}, config, {}, flag)
+        from_config = _settings_of_branch(Path(parent).expanduser(), config, given)
     else:
         from_config = dict(translate(_read_source(source, presets), {}))
     config_name = Path(source).stem if source else "default"
@@ -90,7 +90,11 @@ def _parse(
     _apply(values, from_config, config, old_names, lambda key: f"{key} in {source}")
     _apply(values, translate(from_flags, values), config, old_names, flag)
     _apply(values, translate(from_set, values), config, old_names, lambda key: f"--set {key}")
-    return command, _in_its_folder(config(**values), config_name)
+    cfg = _in_its_folder(config(**values), config_name)
+    if isinstance(cfg, RunConfig):
+        began = _reading_when_it_began(cfg)
+        cfg = replace(cfg, **{name: value for name, value in began.items() if values.get(name) is None})
+    return command, cfg
 
 
 def _in_its_folder(cfg: Any, config_name: str) -> Options:
@@ -103,32 +107,41 @@ def _in_its_folder(cfg: Any, config_name: str) -> Options:
         run_dir = run_folder.in_sweep(run_dir)
         if cfg.branch_from is not None and not run_checkpoints(run_dir):
             must_exist(cfg.branch_from, "--branch-from")
-        if cfg.colour_profiles is None and not _began_with_colour_profiles(run_dir):
-            cfg = replace(cfg, colour_profiles=False)
     return cfg if run_dir == cfg.run_dir else replace(cfg, run_dir=run_dir)
 
 
-def _began_with_colour_profiles(run_dir: Path) -> bool:
-    """Runs from before that setting ignored them, and can only resume on the pixels that they began with."""
-    with suppress(InputError, OSError):
-        if run_checkpoints(run_dir):
-            stored = read_config_file(run_dir / "config.yaml")
-            return convert(stored.get("colour_profiles", False), bool | None, "colour_profiles") is not False
-    return True
+def _reading_when_it_began(cfg: RunConfig) -> dict[str, Any]:
+    """A resume, and a branch, need the pixels and the splits that the run has had. A new run has no such settings."""
+    for run in (cfg.run_dir if run_checkpoints(cfg.run_dir) else None, cfg.branch_from):
+        folder = run and _run_folder_of(run)
+        if folder:
+            return stored_reading(read_config_file(folder / "config.yaml"))
+    return {}
 
 
-def _settings_of_parent(checkpoint: Path) -> dict[str, Any]:
-    """What a branch starts from, given no --config: its parent's config, less where and how that ran."""
-    parent = checkpoint if (checkpoint / "config.yaml").is_file() else run_of(checkpoint)
-    if parent is None or not (parent / "config.yaml").is_file():
-        must_exist(checkpoint, "--branch-from")
-        raise InputError(f"--branch-from {checkpoint} is not in a run folder, so give its --config too")
-    settings = _read_source(str(parent / "config.yaml"), {})
-    return {
-        name: value
-        for name, value in settings.items()
-        if name not in ("run_dir", "device", "procs", "profile", "overwrite")
-    }
+def _run_folder_of(checkpoint: Path) -> Path | None:
+    """The folder with the config of this run or checkpoint, if it can be found."""
+    folders = (checkpoint, run_of(checkpoint))
+    return next((folder for folder in folders if folder and os.path.isfile(folder / "config.yaml")), None)  # noqa: PTH113
+
+
+def _settings_of_branch(checkpoint: Path, config: type[Options], given: Settings) -> dict[str, Any]:
+    """What a branch starts from, given no --config: its parent's config, less where and how that ran.
+
+    Once the parent has gone, the branch's own config serves. The `given` flags say where that is.
+    """
+    folder = _run_folder_of(checkpoint)
+    if folder is None:
+        defaults = {"config": "default"} | {spec.name: spec.default for spec in fields(config)}
+        own = run_folder.in_sweep(run_folder.with_fields(Path(given["run_dir"]), {**defaults, **given}))
+        stored = read_config_file(own / "config.yaml") if _run_folder_of(own) else {}
+        if stored.get("branch_from") != str(checkpoint.absolute()):
+            must_exist(checkpoint, "--branch-from")
+            raise InputError(f"--branch-from {checkpoint} is not in a run folder, so give its --config too")
+        folder = own
+    settings = _read_source(str(folder / "config.yaml"), {})
+    where_and_how = ("run_dir", "device", "procs", "profile", "overwrite")
+    return {name: value for name, value in settings.items() if name not in where_and_how}
 
 
 def _pick_command(words: list[str], commands: Mapping[str, Command]) -> tuple[Command, list[str]]:

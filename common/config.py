@@ -14,6 +14,7 @@ from typing import Any, Literal, Self, Union, get_args, get_origin, get_type_hin
 from common.errors import InputError
 
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+DATA_VERSION = 2  # raise it when the same files would give a run other samples or other splits
 
 
 def option(
@@ -68,7 +69,7 @@ class Options:
         None, "convert photos from their colour profile to sRGB (default: yes; a run goes on as it began)", free=True
     )
     image_bits: int | None = option(
-        None, "bits that 16-bit grey images really use, such as a camera's 10 or 12", least=1, most=16, free=True
+        None, "bits that 16-bit images really use, such as a camera's 10 or 12", least=1, most=16, free=True
     )
     dry_run: bool = option(False, "check the config and the data, print the plan and stop", free=True)
 
@@ -87,6 +88,10 @@ class Options:
             _check_range(spec, value)
             object.__setattr__(self, spec.name, value)
 
+    def uses_gpu(self) -> bool:
+        """False for a command that computes on the CPU wherever it runs."""
+        return True
+
     def most_ranks(self) -> int | None:
         """How many ranks the command can keep busy, if there is a limit."""
         return None
@@ -94,6 +99,14 @@ class Options:
     def to_dict(self) -> dict[str, Any]:
         """Plain values that YAML, JSON and a weights-only checkpoint can hold. Paths become absolute."""
         return {name: _plain(value) for name, value in asdict(self).items()}
+
+
+class OnCpu(Options):
+    """A base for the config of a command that has no work for a GPU."""
+
+    def uses_gpu(self) -> bool:
+        """So it starts one rank, not one for each GPU."""
+        return False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,6 +121,9 @@ class RunConfig(Options):
     batch_per_rank: int | None = option(None, "samples per step and rank, instead of --global-batch", least=1)
     micro_batch: int | None = option(None, "most samples in a forward pass; gradients accumulate", least=1, free=True)
     workers: int | None = option(None, "loader processes per rank (default: 4 with a GPU, else 0)", least=0, free=True)
+    data_version: int = option(
+        DATA_VERSION, "rules for reading and splitting data; a run keeps its own", least=1, most=DATA_VERSION, free=True
+    )
     log_every: int = option(100, "steps between lines of metrics.jsonl", least=1, free=True)
     eval_every: int = option(5000, "steps between validations and previews", least=1, free=True)
     save_every: int = option(5000, "steps between checkpoints", least=1, free=True)

@@ -7,6 +7,7 @@ import platform
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 
 import torch
 
@@ -83,16 +84,22 @@ def configure_torch(cfg: Options, device: torch.device, local_ranks: int) -> Non
 @contextmanager
 def full_fp32(device: torch.device) -> Iterator[None]:
     """No autocast and no TF32 in here. With their few digits, a score such as FID would depend on the card."""
-    convolutions = torch.backends.cudnn.allow_tf32
-    products = torch.get_float32_matmul_precision()
-    torch.backends.cudnn.allow_tf32 = False
-    torch.set_float32_matmul_precision("highest")
-    try:
+    # Only these switches can be read whichever of torch's two ways a script took to set them.
+    backends: Any = torch.backends
+    switches = [backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv]
+    with ExitStack() as stack:
+        for switch in switches:
+            if switch.fp32_precision not in ("ieee", "none"):
+                stack.callback(_restore_precision, switch, switch.fp32_precision)
+                switch.fp32_precision = "ieee"
         with torch.autocast(device.type, enabled=False):
             yield
-    finally:
-        torch.backends.cudnn.allow_tf32 = convolutions
-        torch.set_float32_matmul_precision(products)
+
+
+def _restore_precision(switch: Any, precision: str) -> None:
+    switch.fp32_precision = "none"  # it then follows torch.backends.fp32_precision, as it may have before
+    if switch.fp32_precision != precision:
+        switch.fp32_precision = precision
 
 
 @contextmanager

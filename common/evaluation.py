@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from common import reading
-from common.checkpoint_file import check_script, open_checkpoint, run_of
+from common.checkpoint_file import check_script, checkpoint_name, open_checkpoint, run_of
 from common.config import Options, RunConfig, field_types, option
 from common.errors import InputError
-from common.files import make_folder, write_json
+from common.files import write_json
 from common.outputs import claim
 from common.world import World
 
@@ -58,14 +58,12 @@ class EvaluateConfig(Options):
         data = self.data_dir or getattr(config, "data_dir", None) or "the built-in data"
         sources = (run_of(saved.path) or saved.path, data)
         claim({self._folder(saved) / "eval.json": sources}, self, world)
-        if not self.dry_run:
-            make_folder(self._folder(saved))  # a place that cannot be written is refused before the work
         return saved
 
     def write_scores(self, saved: SavedRun[Any], scores: dict[str, Any], **details: Any) -> None:
         """Write eval.json and print the scores. Call it on rank 0. `details` become further keys of the file."""
         path = self._folder(saved) / "eval.json"
-        weights = f"{saved.path}, step {saved.step}"
+        weights = f"{checkpoint_name(saved.path)}, step {saved.step}"
         write_json(path, {"version": 1, "weights": weights, "scores": scores, **details})
         print(f"{weights}: {path}")
         for name, score in scores.items():

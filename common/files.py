@@ -1,12 +1,11 @@
-"""Writing files so that a crash or a full disk never damages what was there, and locking them."""
+"""Writing files so that a crash or a full disk never damages what was there, and telling files apart."""
 
 import errno
-import fcntl
+import hashlib
 import json
 import os
 import re
 import shutil
-import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -14,7 +13,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import IO, Any
 
-from common.errors import Failure, InputError, warn
+from common.errors import Failure, InputError
 
 PARTIAL = ".partial"  # the suffix of a file that is still being written
 
@@ -126,29 +125,22 @@ def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2) + "\n")
 
 
-def lock(path: Path, wait_seconds: float) -> IO[bytes] | None:
-    """Hold `path` until the returned file is closed or this process dies. None if another process keeps it."""
-    make_folder(path.parent)
-    with write_errors(path):
-        file = path.open("ab")
-    try:
-        if not try_lock(file, wait_seconds):
-            file.close()
-            return None
-    except OSError:
-        warn(f"the file system of {path.parent} has no locks: nothing keeps a second job out of it")
-    return file
+def name_of(path: Path) -> str:
+    """A file's or folder's own name. Outputs are for sharing, so they hold this and never the path."""
+    return Path(os.path.abspath(path)).name  # noqa: PTH100 (Path.resolve would follow links)
 
 
-def try_lock(file: IO[bytes], wait_seconds: float) -> bool:
-    """Whether the system's lock on `file` could be had in time. Raises an OSError if the file system has none."""
-    deadline = time.monotonic() + wait_seconds
-    while True:
-        try:
-            # Unlike flock, lockf is not inherited by forked loader workers, which may outlive a killed rank.
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return True
-        except (BlockingIOError, PermissionError):
-            if time.monotonic() > deadline:
-                return False
-            time.sleep(0.1)
+def digest_of(path: Path) -> str | None:
+    """The first half of the SHA-256 of a file's contents. None if it cannot be read."""
+    with suppress(OSError), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+    return None
+
+
+def stamp_of(path: Path) -> str:
+    """It changes when a file does. Empty for a folder, or if there is nothing."""
+    with suppress(OSError):
+        if path.is_file():
+            status = path.stat()
+            return f"{status.st_size} {status.st_mtime_ns}"
+    return ""

@@ -8,7 +8,7 @@ import hashlib
 import os
 import shutil
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import fields
 from functools import partial
@@ -20,11 +20,12 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from common import requeue
+from common import reading, requeue
 from common.checkpoint_file import read_weights
 from common.config import Options
 from common.errors import InputError
-from common.files import atomic_write, recording_writes
+from common.files import atomic_write, recording_writes, stamp_of
+from common.outputs import discard
 from common.world import World
 
 Work = TypeVar("Work", bound=Callable[[Any], Any])
@@ -39,15 +40,25 @@ def every_time(work: Work) -> Work:
 
 
 @contextmanager
-def journal(output: Path, cfg: Options, world: World, *depends_on: Any) -> Iterator[Once]:
+def journal(
+    output: Path, cfg: Options, world: World, *depends_on: Any, replaces: Iterable[Path] = ()
+) -> Iterator[Once]:
     """Yield `once`, which wraps the work of one `world.map` or `world.map_items` so that no part is done twice.
 
     The work takes an index or a range, and returns tensors and plain values. Files that it writes are checked before
     its part is skipped. `depends_on` is nests of state dicts, input paths and plain values. All ranks must enter.
+    The claimed files that it `replaces` are deleted first, unless the command goes on after a stop.
     """
-    folder = output / world.from_main(lambda: f".unfinished-{_fingerprint(cfg, world, depends_on)}")
-    if world.is_main and folder.is_dir():
-        world.print("going on where the same command stopped")
+
+    def begin() -> str:
+        name = f".unfinished-{_fingerprint(cfg, world, depends_on)}"
+        if (output / name).is_dir():
+            world.print("going on where the same command stopped")
+        else:
+            discard(replaces)
+        return name
+
+    folder = output / world.from_main(begin)
     yield lambda work: partial(_do_once, work, folder)
     if world.is_main:
         shutil.rmtree(folder, ignore_errors=True)
@@ -57,35 +68,27 @@ def _do_once(work: Callable[[Any], Any], folder: Path, part: int | range) -> Any
     path = folder / (f"{part.start}-{part.stop}.pt" if isinstance(part, range) else f"{part}.pt")
     with suppress(InputError):  # it is missing, or damaged
         entry = read_weights(path)
-        if all(_stamp(folder / name) == stamp for name, stamp in entry["files"].items()):
+        if all(stamp_of(folder / name) == stamp for name, stamp in entry["files"].items()):
             return entry["result"]
 
     with recording_writes() as written:
         result = tree_map_only(np.generic, np.generic.item, work(part))
-    files = {os.path.relpath(file, folder): _stamp(file) for file in written}
+    files = {os.path.relpath(file, folder): stamp_of(file) for file in written}
     with atomic_write(path, durable=False) as file:
         torch.save({"result": result, "files": files}, file)
     requeue.note_progress()
     return result
 
 
-def _stamp(path: Path) -> str:
-    """It changes when a file does. A folder has none."""
-    with suppress(OSError):
-        if path.is_file():
-            status = path.stat()
-            return f"{status.st_size} {status.st_mtime_ns}"
-    return ""
-
-
 def _fingerprint(cfg: Options, world: World, depends_on: Any) -> str:
     settings = {spec.name: getattr(cfg, spec.name) for spec in fields(cfg) if not spec.metadata.get("free")}
+    settings |= {"reading": reading.settings.cache_key, "skip_unreadable": cfg.skip_unreadable}
     digest = hashlib.blake2b(digest_size=8)
     for leaf in tree_leaves([type(cfg).__name__, settings, world.device.type, world.precision, depends_on]):
         if isinstance(leaf, Tensor):
             digest.update(leaf.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
         elif isinstance(leaf, Path):
-            digest.update(repr((str(leaf.absolute()), _stamp(leaf))).encode())
+            digest.update(repr((str(leaf.absolute()), stamp_of(leaf))).encode())
         else:
             digest.update(repr(leaf).encode())
     for source in _source_files():

@@ -1,4 +1,4 @@
-"""Starting a command as one process, as `--procs` ranks, under torchrun or under srun, and ending it cleanly."""
+"""Starting a command as one process, as `--procs` ranks, or under torchrun, srun or mpirun, and ending it cleanly."""
 
 import gc
 import inspect
@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.nn  # before any group exists, or its default arguments keep that group alive for ever
 
-from common import background, debugger, outputs, reading, requeue, signals, slurm
+from common import background, debugger, locks, mpi, outputs, reading, requeue, signals, slurm
 from common.cli import Command, Settings, parse
 from common.config import Options, RunConfig
 from common.devices import (
@@ -31,7 +31,7 @@ from common.devices import (
     resolve_precision,
 )
 from common.errors import Failure, InputError, first_line, warn
-from common.rendezvous import JOIN_SECONDS as JOIN_SECONDS
+from common.gpu_probe import why_unusable
 from common.rendezvous import Seat, choose_network, meet
 from common.seeding import seed_all
 from common.signals import Stopped
@@ -68,8 +68,8 @@ def _run_seeded(command: Command, cfg: Options, world: World) -> None:
 def launch(command: Command, cfg: Options) -> None:
     """Run `command(cfg, world)` on every rank. Returns if it succeeds; otherwise says why and exits."""
     try:
-        gpus = requested_gpus(cfg.device)
         placement = external_placement()
+        gpus = _usable_gpus(cfg, placement)
         if placement is not None:
             _run_rank(command, cfg, gpus, placement)
             return
@@ -89,8 +89,25 @@ def launch(command: Command, cfg: Options) -> None:
         _exit(_report(error))
 
 
+def _usable_gpus(cfg: Options, placement: Placement | None) -> list[int]:
+    """Those that --device asks for. Where they do not work, only a command that can do without them goes on."""
+    gpus = requested_gpus(cfg.device) if cfg.uses_gpu() else []
+    if placement is None:
+        needed = gpus[: cfg.procs or cfg.most_ranks()]
+    else:  # each rank tries its own
+        needed = gpus[placement.local_rank : placement.local_rank + 1] or gpus[:1]
+    problem = why_unusable(needed)
+    if problem is None:
+        return gpus
+    if isinstance(cfg, RunConfig) or cfg.device.strip().lower() != "auto":  # a CPU would take weeks over training
+        raise InputError(f"{problem} Or pass --device cpu.")
+    warn(f"going on with the CPU: {problem}")
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or autograd and the loaders would try it again
+    return []
+
+
 def external_placement() -> Placement | None:
-    """The rank that torchrun or srun gave this process, if either did."""
+    """The rank that torchrun, srun or mpirun gave this process, if either did."""
     env = os.environ
     tasks = slurm.step_tasks()
     try:
@@ -102,6 +119,11 @@ def external_placement() -> Placement | None:
                 raise InputError(f"RANK={rank} and WORLD_SIZE={size} do not fit the tasks that are running: unset both")
             local_rank = int(env.get("LOCAL_RANK", env.get("SLURM_LOCALID", 0)))
             return Placement(rank, size, local_rank, int(env.get("LOCAL_WORLD_SIZE", size)), "env://")
+        mpi_ranks = mpi.ranks()
+        if mpi_ranks is not None:  # before srun's, since mpirun starts its own helpers through srun
+            rank, size, local_rank, local_size = mpi_ranks
+            host, port = mpi.meeting_point(on_one_machine=local_size == size)
+            return Placement(rank, size, local_rank, local_size, f"tcp://{host}:{port}")
         if tasks > 1:
             host, port = slurm.meeting_point()
             url = f"tcp://{host}:{port}"
@@ -130,11 +152,12 @@ def _run_rank(command: Command, cfg: Options, gpus: list[int], placement: Placem
             debugger.install(store, placement.rank)
         world = _join(cfg, gpus, placement, store, seats)
         function = command.args[0] if isinstance(command, partial) and command.func is _run_seeded else command
-        outputs.set_command(getattr(function, "__name__", ""))
+        outputs.begin(getattr(function, "__name__", ""))
         reading.settings.follow(cfg)
         command(cfg, replace(world, script=_script_of(function)))
         signals.defer()  # the work is done, so a late signal has nothing to stop or requeue
         background.wait()
+        _let_go()
         if store is not None:
             _leave()
     except (Exception, Stopped) as error:
@@ -145,7 +168,14 @@ def _run_rank(command: Command, cfg: Options, gpus: list[int], placement: Placem
         is_training = isinstance(cfg, RunConfig)
         with suppress(Exception):
             background.wait()  # a checkpoint from before the error is worth finishing
+        _let_go()
         _exit(_report(error, is_training) if store is None else _report_once(error, store, placement.rank, is_training))
+
+
+def _let_go() -> None:
+    """Let other jobs have this command's files and folders. Those on other nodes would wait to see that it is dead."""
+    outputs.end()
+    locks.release_all()
 
 
 def _script_of(command: Any) -> str | None:
@@ -168,12 +198,12 @@ def _exit_with_torchrun() -> None:
 def _join(cfg: Options, gpus: list[int], placement: Placement, store: dist.Store | None, seats: list[Seat]) -> World:
     """Take this rank's device, and start the process group."""
     # srun --gpus-per-task=1 shows each task only its own GPU, as number 0.
-    is_srun_task = slurm.step_tasks() > 1 and "TORCHELASTIC_RUN_ID" not in os.environ
+    is_srun_task = slurm.step_tasks() > 1 and "TORCHELASTIC_RUN_ID" not in os.environ and not mpi.ranks()
     bound = is_srun_task and len(gpus) == 1
     if is_srun_task and not bound:
         gpu_of_rank(gpus, slurm.tasks_on_node() - 1)  # too many tasks: all say so, and none waits for the others
     device = gpu_of_rank(gpus, 0 if bound else placement.local_rank)
-    if cfg.device.strip().lower() == "mps":
+    if cfg.device.strip().lower() == "mps" and cfg.uses_gpu():
         if placement.size > 1:
             raise InputError("--device mps takes one rank: leave out --procs")
         device = torch.device("mps")

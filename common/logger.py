@@ -166,9 +166,24 @@ def mark_run_folder(run_dir: Path) -> dict[str, Any]:
     """The folder's run.json, which is made if there is none."""
     record = _read_run_json(run_dir)
     if record is None:
-        record = {"version": 1, "id": uuid.uuid4().hex[:12], "starts": []}
+        record = {"version": 1, "id": uuid.uuid4().hex[:12], "has_saved": False, "starts": []}
         write_json(run_dir / "run.json", record)
     return record
+
+
+def note_saved(run_dir: Path) -> None:
+    """Say in run.json that the run has a checkpoint, so that it is missed if it ever goes."""
+    record = _read_run_json(run_dir)
+    if record is not None and record.get("has_saved") is False:
+        write_json(run_dir / "run.json", record | {"has_saved": True})
+
+
+def has_saved(run_dir: Path) -> bool:
+    """Whether the run has ever had a checkpoint. If its run.json does not say, any logged step counts as one."""
+    record = _read_run_json(run_dir)
+    if record is None:
+        return False
+    return record["has_saved"] if "has_saved" in record else bool(read_metrics(run_dir))
 
 
 def _read_run_json(run_dir: Path) -> dict[str, Any] | None:

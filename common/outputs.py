@@ -1,72 +1,93 @@
-"""The rule for a command's output files: it replaces only what it wrote itself from the same input.
+"""The rule for a command's output files: it replaces only what its records prove that it wrote from the same input.
 
-A command calls `claim` before its work. From then on, each claimed file that `atomic_write` finishes is recorded in a
-hidden folder beside it. Format version 1: each process appends to a file of its own there, a JSON object a line:
-
-    version   1
-    name      of the file
-    command   that wrote it, such as sample
-    bytes     its size
-    digest    of its contents, so that a file which was edited or replaced no longer counts as ours
-    sources   what it was made from: for each, words, or a path with all that tells it after a move
+A command calls `claim` before its work. That checks the files which are there, and keeps other commands off them. From
+then on, `atomic_write` makes sure that a claimed file is still as it was, and records the new one.
 """
 
-import hashlib
+import atexit
 import json
 import os
 import uuid
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
-from functools import lru_cache
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
 
 from common import files
 from common.config import Options
 from common.errors import InputError
+from common.files import digest_of, stamp_of, write_errors
+from common.locks import LEAVING_SECONDS, Busy, exclusively
+from common.output_records import RECORDS, Record, Sources, add_record, has_sources, read_records
 from common.world import World
 
-VERSION = 1
-RECORDS = ".quintet"
-MOST_HASHED_BYTES = 2**28  # of a source. A larger one is known only by its path.
 
-Sources = tuple[Path | str, ...]
-Record = dict[str, Any]
+@dataclass
+class _Claim:
+    sources: Sources
+    stamp: str  # of the file that may be replaced; empty if there is none
+
 
 _command = ""
-_claimed: dict[Path, Sources] = {}
+_claims: dict[Path, _Claim] = {}
+_reservations = ExitStack()
 
 
-def set_command(name: str) -> None:
+def begin(command: str) -> None:
     """Say which command this process runs. `launch` does."""
     global _command
-    _command = name
+    _command = command
 
 
-def claim(
-    plan: Mapping[Path, Sources],
-    cfg: Options,
-    world: World,
-    is_from_release: Callable[[Path], bool] = lambda _path: False,
-) -> list[Path]:
+@atexit.register
+def end() -> None:
+    """Give up all claims. `launch` does."""
+    _claims.clear()
+    _reservations.close()
+
+
+def claim(plan: Mapping[Path, Sources], cfg: Options, world: World, folder: Path | None = None) -> None:
     """Stop unless every file of the `plan` may be written from its sources. Call it on all ranks, before the work.
 
-    `is_from_release` recognises what this command wrote before there were records. Returns the files that only
-    --overwrite allows.
+    `folder` is the command's output folder, if the files lie further down in it.
     """
-    _claimed.update({path.absolute(): sources for path, sources in plan.items()})
-    files.before_replacing = _record
-    return world.from_main(lambda: _check(plan, cfg.overwrite, is_from_release))
+
+    def check_and_reserve() -> dict[Path, str]:
+        stamps = {path: stamp_of(path) for path in plan if os.path.lexists(path)}
+        _check(list(stamps), plan, cfg.overwrite)
+        if plan and not cfg.dry_run:
+            paths = [path.absolute() for path in plan]
+            _reserve(paths, folder or Path(os.path.commonpath({path.parent for path in paths})))
+        return stamps
+
+    stamps = world.from_main(check_and_reserve)
+    _claims.update({path.absolute(): _Claim(sources, stamps.get(path, "")) for path, sources in plan.items()})
+    files.before_replacing = _before_replacing
+
+
+def discard(paths: Iterable[Path]) -> None:
+    """Delete those of these claimed files that exist, so that an earlier result does not mix with the new one."""
+    for path in paths:
+        _check_unchanged(path, _claims[path.absolute()])
+        with write_errors(path):
+            path.unlink(missing_ok=True)
+
+
+def written_from(sources: Sources, paths: Iterable[Path]) -> list[Path]:
+    """Those of the files that this command wrote from these `sources`, and that nobody has changed since."""
+    records_in = cache(partial(read_records, command=_command))
+    existing = filter(Path.is_file, paths)
+    return [path for path in existing if _problem_with(path, sources, records_in(path.parent)) is None]
 
 
 def own_outputs(folder: Path) -> set[str]:
     """The names of the files in `folder` that the running command wrote, and so must not take as its inputs."""
     names = set()
-    for name, records in _read_records(folder).items():
+    for name, records in read_records(folder, _command).items():
         with suppress(OSError):
             size = (folder / name).stat().st_size
-            if any(record["command"] == _command and record["bytes"] == size for record in records):
+            if any(record["bytes"] == size for record in records):
                 names.add(name)
     return names
 
@@ -77,108 +98,92 @@ def refusal(problems: Sequence[str], flag: str) -> InputError:
     return InputError(f"{problems[0]}.{others} Choose another {flag}, or pass --overwrite.")
 
 
-def _check(plan: Mapping[Path, Sources], overwrite: bool, is_from_release: Callable[[Path], bool]) -> list[Path]:
-    existing = [path for path in plan if os.path.lexists(path)]
+# ----------------------------------------------------------------------------------------------------------------------
+# Files that are there already
+
+
+def _check(existing: list[Path], plan: Mapping[Path, Sources], overwrite: bool) -> None:
     all_sources = {source for sources in set(plan.values()) for source in sources}
     inputs = {source.resolve() for source in all_sources if isinstance(source, Path)} if existing else set()
-    records_in = lru_cache(maxsize=None)(_read_records)
+    records_in = cache(partial(read_records, command=_command))
 
-    problems = {}
+    problems = []
     for path in existing:
         if path.resolve() in inputs:
             raise InputError(f"{path} is an input, and would be replaced by an output: choose another --output")
-        problem = _problem_with(path, plan[path], records_in(path.parent).get(path.name, []), is_from_release)
+        problem = None if overwrite else _problem_with(path, plan[path], records_in(path.parent))
         if problem:
-            problems[path] = f"{path} {problem}"
-    if problems and not overwrite:
-        raise refusal(list(problems.values()), "--output")
-    return list(problems)
+            problems.append(f"{path} {problem}")
+    if problems:
+        raise refusal(problems, "--output")
 
 
-def _problem_with(
-    path: Path, sources: Sources, records: list[Record], is_from_release: Callable[[Path], bool]
-) -> str | None:
-    records = [record for record in records if record["command"] == _command]
-    if not records:
-        with suppress(InputError, OSError, ValueError, LookupError, TypeError):  # from a file of any other kind
-            if is_from_release(path):
-                return None
-        return "exists, and this command did not write it"
-
-    digest = _digest(path)
-    intact = [record for record in records if record["digest"] == digest]
+def _problem_with(path: Path, sources: Sources, records: Mapping[str, list[Record]]) -> str | None:
+    if path.name not in records:
+        return "exists, and this command did not write it or has no record of that"
+    digest = digest_of(path)
+    intact = [record for record in records[path.name] if record["digest"] == digest]
     if not intact:
         return "has changed since this command wrote it"
-    if any(_same_sources(record["sources"], sources, path.parent) for record in intact):
+    if any(has_sources(record, sources, path.parent) for record in intact):
         return None
     described = ", ".join(source["name"] for source in intact[-1]["sources"])
     return f"was made from another input ({described})"
 
 
-def _same_sources(recorded: list[Record], sources: Sources, folder: Path) -> bool:
-    """A path is the same if it is in the same place, or has moved with the output, or has the same contents."""
-    if len(recorded) != len(sources):
-        return False
-    for then, source in zip(recorded, sources, strict=True):
-        now = _describe(source, folder.absolute())
-        if not any(now.get(key) and now.get(key) == then.get(key) for key in ("name", "relative", "digest")):
-            return False
-    return True
+# ----------------------------------------------------------------------------------------------------------------------
+# Other commands at the same time
+#
+# Jobs may share a folder, as those of `encode --shard` do. So each lists its own files there, in ID.running, and holds
+# the lock ID.lock until it ends.
 
 
-@lru_cache(maxsize=16)
-def _describe(source: Path | str, folder: Path) -> Record:
-    if isinstance(source, str):
-        return {"name": source}
-    path = source.resolve()
-    is_hashed = path.is_file() and path.stat().st_size <= MOST_HASHED_BYTES
-    relative = os.path.relpath(path, folder.resolve())
-    return {"name": str(path), "relative": relative, "digest": _digest(path) if is_hashed else None}
+def _reserve(paths: list[Path], folder: Path) -> None:
+    folder = folder.absolute()
+    names = [str(path.relative_to(folder)) for path in paths]
+    with exclusively(folder / RECORDS / "lock"):
+        for listing in (folder / RECORDS).glob("*.running"):
+            with suppress(FileNotFoundError):  # that command has just ended
+                shared = set(json.loads(listing.read_bytes())).intersection(names)
+                if shared and _is_running(listing):
+                    problem = f"another command is writing {os.path.relpath(folder / min(shared))}"
+                    raise InputError(f"{problem}: wait for it, or choose another --output")
+
+        own = folder / RECORDS / f"{uuid.uuid4().hex[:12]}.running"
+        _reservations.callback(_remove_listing, own)
+        _reservations.enter_context(exclusively(own.with_suffix(".lock")))
+        files.write_json(own, names)
 
 
-def _digest(path: Path) -> str | None:
-    with suppress(OSError), path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:32]
-    return None
+def _is_running(listing: Path) -> bool:
+    """If not, its command was killed, and its files are removed."""
+    try:
+        with exclusively(listing.with_suffix(".lock"), LEAVING_SECONDS):
+            _remove_listing(listing)
+    except Busy:
+        return True
+    return False
 
 
-def _record(path: Path, finished: Path) -> None:
+def _remove_listing(listing: Path) -> None:
+    with suppress(OSError):
+        listing.unlink(missing_ok=True)
+        listing.with_suffix(".lock").unlink()
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# During the work
+
+
+def _before_replacing(path: Path, finished: Path) -> None:
     """Before `finished` takes the place of `path`: after a kill between the two, the file must not look foreign."""
-    sources = _claimed.get(path.absolute())
-    if sources is None:
-        return
-    record = {
-        "version": VERSION,
-        "name": path.name,
-        "command": _command,
-        "bytes": finished.stat().st_size,
-        "digest": _digest(finished),
-        "sources": [_describe(source, path.parent.absolute()) for source in sources],
-    }
-    folder = path.parent / RECORDS
-    folder.mkdir(exist_ok=True)
-    with (folder / _own_file_name(os.getpid())).open("a") as file:
-        file.write(json.dumps(record) + "\n")
+    claimed = _claims.get(path.absolute())
+    if claimed is not None:
+        add_record(path, finished, _command, claimed.sources)
+        _check_unchanged(path, claimed)
+        claimed.stamp = stamp_of(finished)
 
 
-@lru_cache
-def _own_file_name(_process: int) -> str:
-    """Appends from several nodes to one file can overwrite each other."""
-    return f"{uuid.uuid4().hex[:12]}.jsonl"
-
-
-def _lines_in(folder: Path) -> Iterable[bytes]:
-    for file in sorted((folder / RECORDS).glob("*.jsonl")):
-        with suppress(OSError):
-            yield from file.read_bytes().splitlines()
-
-
-def _read_records(folder: Path) -> dict[str, list[Record]]:
-    """By file name. A torn line is left out, and so is one of a later version: its file then counts as foreign."""
-    records = defaultdict(list)
-    for line in _lines_in(folder):
-        with suppress(ValueError, LookupError, TypeError):
-            record = json.loads(line)
-            if record["version"] == VERSION and {"command", "bytes", "digest", "sources"} <= record.keys():
-                records[record["name"]].append(record)
-    return records
+def _check_unchanged(path: Path, claimed: _Claim) -> None:
+    if stamp_of(path) not in ("", claimed.stamp):
+        raise InputError(f"{path} was saved while this command ran, so it stays. Move it, or choose another --output.")

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from common.config import Options
+from common.config import DATA_VERSION, Options, RunConfig, convert
 
 
 @dataclass
@@ -13,24 +13,37 @@ class Reading:
 
     colour_profiles: bool = True
     image_bits: int | None = None
+    data_version: int = DATA_VERSION  # a stored run resumes only on the pixels and the splits that it began with
     dry_run: bool = False  # no cache is written
 
     def follow(self, cfg: Options) -> None:
         """Take a command's flags."""
         self.colour_profiles = cfg.colour_profiles is not False
         self.image_bits = cfg.image_bits
+        self.data_version = cfg.data_version if isinstance(cfg, RunConfig) else DATA_VERSION
         self.dry_run = cfg.dry_run
 
     def as_in_training(self, cfg: Options, training: Mapping[str, Any]) -> None:
         """For a command that reads a model's own data again: do it as `training` did, unless a flag says otherwise."""
-        if training and cfg.colour_profiles is None:
-            self.colour_profiles = training.get("colour_profiles", False) is not False  # older runs ignored them
+        if training:
+            stored = stored_reading(training)
+            self.data_version = stored["data_version"]
+            if cfg.colour_profiles is None:
+                self.colour_profiles = stored["colour_profiles"] is not False
         self.image_bits = cfg.image_bits or training.get("image_bits")
 
     @property
     def cache_key(self) -> str:
-        """What a cache of decoded images must add to its key. It is empty for the way that older caches were made."""
-        return f"{self.colour_profiles} {self.image_bits}" if self.colour_profiles or self.image_bits else ""
+        """What a cache of decoded images, or of results from them, must add to its key."""
+        return f"{self.colour_profiles} {self.image_bits} {self.data_version}"
 
 
 settings = Reading()
+
+
+def stored_reading(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings with which a stored run read its data. A config that lacks one is from before it existed."""
+    return {
+        "colour_profiles": convert(config.get("colour_profiles", False), bool | None, "colour_profiles"),
+        "data_version": convert(config.get("data_version", 1), int, "data_version"),
+    }

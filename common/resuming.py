@@ -46,7 +46,11 @@ def describe_metadata(saved: Checkpoint, metadata: Mapping[str, Any]) -> list[st
 
 def check_same_run(saved: Checkpoint, cfg: RunConfig, metadata: Mapping[str, Any]) -> None:
     """Refuse to resume with other settings or other data, and name what differs."""
-    changes = describe_settings(changed_settings(saved, cfg))
+    settings = changed_settings(saved, cfg)
+    parent, new_parent = settings.get("branch_from", (None, None))
+    if parent is not None and (new_parent is None or not parent.exists()):  # a branch no longer needs its parent
+        del settings["branch_from"]
+    changes = describe_settings(settings)
     advice = f"Resume it with --config {cfg.run_dir / 'config.yaml'}"
     if not changes:  # a changed setting usually changes the metadata too, and is the cause
         changes = describe_metadata(saved, metadata)

@@ -72,7 +72,7 @@ class Run:
         if cfg.dry_run:
             return
 
-        self._checkpoints.facts["the number of training samples"] = len(dataset)
+        self._checkpoints.metadata["the number of training samples"] = len(dataset)
         done = self._checkpoints.resume()
         if done >= cfg.steps:
             return

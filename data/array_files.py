@@ -20,6 +20,7 @@ from typing import IO, Any, cast
 import numpy as np
 
 from common.errors import InputError, first_line
+from common.reading import settings
 from data.images import MAX_PIXELS
 
 Labelled = Iterator[tuple[np.ndarray, int | None]]  # (image, label) pairs
@@ -29,15 +30,15 @@ MAX_WHOLE_BYTES = 2**31  # for what cannot be streamed: labels, a pickle, an arr
 IDX_LABELS = 0x801  # the first number of an idx file; its last byte counts the dimensions
 IDX_IMAGES = 0x803
 IMAGENET_FILE = r"(train_data_batch_\d+|val_data)\.npz"  # of the downsampled ImageNet sets
+DAMAGE = (EOFError, ValueError, zlib.error, zipfile.BadZipFile, tarfile.TarError, struct.error, RuntimeError)
 
 
 @contextmanager
 def reading(path: Path | str) -> Iterator[None]:
     """Blame `path` for whatever its parser raises."""
-    damage = (EOFError, ValueError, zlib.error, zipfile.BadZipFile, tarfile.TarError, struct.error, RuntimeError)
     try:
         yield
-    except (OSError, *damage) as error:
+    except (OSError, *DAMAGE) as error:
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or first_line(error, 600)}") from None
 
 
@@ -176,7 +177,7 @@ def _open_idx(path: Path, magic: int, stack: ExitStack) -> tuple[IO[bytes], tupl
 
 
 def read_idx(images: Path, labels: Path | None) -> Labelled:
-    """MNIST's format: a file of images and perhaps one of labels, gzipped or not."""
+    """MNIST's format: a file of images and perhaps one of labels, gzipped or not. EMNIST's lie on their side."""
     with ExitStack() as stack:
         values = None
         if labels is not None:
@@ -186,7 +187,9 @@ def read_idx(images: Path, labels: Path | None) -> Labelled:
                 file.read(1)  # verifies gzip's checksum
         with reading(images):
             file, shape = _open_idx(images, IDX_IMAGES, stack)
-            yield from _stream(file, shape, values)
+            is_transposed = images.name.lower().startswith("emnist") and settings.data_version > 1
+            for pixels, label in _stream(file, shape, values):
+                yield pixels.swapaxes(0, 1) if is_transposed else pixels, label
 
 
 class _ArrayUnpickler(pickle.Unpickler):

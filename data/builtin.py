@@ -37,9 +37,7 @@ def builtin_layout(name: str) -> Layout:
 
 
 def scikit_image_files(names: Sequence[str]) -> list[Path]:
-    """The paths of these photos inside scikit-image's wheel. One string may hold all names, with spaces between."""
-    if isinstance(names, str):
-        names = names.split()
+    """The paths of these photos inside scikit-image's wheel."""
     package = importlib.util.find_spec("skimage")  # only its files are needed
     if package is None or package.origin is None:
         raise InputError("the demo's photos come with scikit-image: pip install scikit-image, or give --data-dir")

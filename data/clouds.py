@@ -4,6 +4,7 @@ import math
 import re
 from array import array
 from dataclasses import dataclass, replace
+from itertools import count
 from operator import itemgetter
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import numpy as np
 from common.errors import InputError, first_line
 from data import meshes, scanner_files
 from data.array_files import choose_array, npz_keys, read_array, reading
-from data.scanner_files import Points, colour_bytes
+from data.scanner_files import IN_DEGREES, Points, colour_bytes
 from data.tables import MISSING, MOST_TITLE_LINES, Table, find_columns, is_number, plain_name, read_table
 from data.text_lines import count_in, open_text
 
@@ -29,7 +30,8 @@ AXES = (
 RGB = ("(colou?r_)?r(ed|f)?", "(colou?r_)?g(reen|f)?", "(colou?r_)?b(lue|f)?")
 NOT_AXES = r"|id|index|red|green|blue|intensity|n[xyz]|class|classification|label|time|timestamp"
 DEGREES = ("lat(itude)?(_.*)?", "(lon|long|lng|longitude)(_.*)?")
-IN_DEGREES = "latitude and longitude are degrees, not lengths: project them to metres first, or the shape is distorted"
+TOTALS = {"total", "totals", "grand total", "sum", "mean", "average", "median", "min", "max", "count", "summe"}
+LEAST_FOR_A_SUM = 50  # points. Among fewer, one may be the others' sum or mean by chance.
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class Cloud:
     colours: np.ndarray | None = None  # (N, 3) uint8
     sensors: np.ndarray | None = None  # (S, 3): where the scanner stood, if the format says
     z_is_up: bool = False  # if the format says so
+    withheld: int = 0  # points that were dropped because the file marks them as deleted or as noise
 
 
 def read_cloud(path: Path, columns: str | None = None) -> Cloud:
@@ -94,6 +97,7 @@ def _usable(found: Points, prepared: bool) -> Cloud:
         colours=None if found.colours is None else found.colours[finite[first]],
         sensors=found.sensors,
         z_is_up=found.z_is_up,
+        withheld=found.withheld,
     )
 
 
@@ -125,9 +129,16 @@ def _read_text(path: Path, columns: str | None) -> tuple[Points, tuple[str, ...]
             raise ValueError(f"--columns must name three, as in --columns 2,3,4; {table.describe_columns()}")
         axes = named or _unnamed_axes(table)
         others = _perhaps_colours(table, axes, path.suffix.lower())
+        if find_columns([title for index, title in enumerate(table.header) if index in axes], DEGREES):
+            raise ValueError(IN_DEGREES)
+        label = next(index for index in count() if index not in axes)  # the column that would name a row of totals
+        totals = 0
         pick = itemgetter(*axes, *others)
         width = 3 + len(others)
         for number, cells in table.rows:
+            if label < len(cells) and cells[label].strip(": ").lower() in TOTALS:
+                totals += 1
+                continue
             try:
                 row = tuple(map(float, pick(cells)))  # the usual row, at a third of the cost
             except (ValueError, IndexError):
@@ -136,15 +147,28 @@ def _read_text(path: Path, columns: str | None) -> tuple[Points, tuple[str, ...]
             if len(values) > width * meshes.MAX_ELEMENTS:
                 raise ValueError(f"it is over the limit of {meshes.MAX_ELEMENTS:,} points")
 
-    points, rest = np.hsplit(np.frombuffer(values).reshape(-1, width), [3])
+    rows = np.frombuffer(values).reshape(-1, width)
+    if _ends_in_totals(rows[:, :3]):
+        rows = rows[:-1]
+        totals += 1
+    points, rest = np.hsplit(rows, [3])
     counts_rows = len(points) > 2 and (np.diff(points[:, 0]) > 0).all() and not (points[:, 0] % 1).any()
     if named is None and counts_rows and sum(map(is_number, table.first_row)) > 3:
         raise ValueError("its first column counts the rows: say which are x, y and z, as in --columns 2,3,4")
-    titles = [title for index, title in enumerate(table.header) if index in axes]
-    remarks = (IN_DEGREES,) if find_columns(titles, DEGREES) else ()
+    remarks = (f"left out the totals in {totals} of its rows",) if totals else ()
     rest = np.where(np.isfinite(points).all(1, keepdims=True), rest, 0)  # a missing point may have no colour
     is_named = bool(table.header) or path.suffix.lower() == ".xyzrgb"
     return Points(points, _colours_among(rest, is_named)), remarks
+
+
+def _ends_in_totals(points: np.ndarray) -> bool:
+    """Whether the last row is the sum or the mean of the others, as a spreadsheet adds it."""
+    others = points[:-1][(np.abs(points[:-1]) < 1e100).all(1)]
+    if len(others) < LEAST_FOR_A_SUM:
+        return False
+    rounding = 1e-3 * np.ptp(others, axis=0).max()
+    is_sum = np.allclose(points[-1], others.sum(0), rtol=1e-3, atol=10 * rounding)
+    return is_sum or np.allclose(points[-1], others.mean(0), rtol=0, atol=rounding)
 
 
 def _unusual_row(table: Table, number: int, cells: list[str], axes: list[int], others: list[int]) -> tuple[float, ...]:

@@ -5,16 +5,27 @@ import struct
 from typing import Any
 
 import numpy as np
+from scipy.spatial.transform import Rotation
 
 from models.surface import Mesh
 
 COMPONENT_TYPES = {"<f4": 5126, "<u2": 5123, "<u4": 5125}  # glTF's number for each of numpy's types
 VERTEX_BUFFER = 34962
 INDEX_BUFFER = 34963
+UPRIGHT: dict[tuple[float, ...], Rotation] = {  # for each way that a scan can be up
+    (0, 1, 0): Rotation.identity(),
+    (0, 0, 1): Rotation.from_euler("x", -90, degrees=True),
+    (0, -1, 0): Rotation.from_euler("x", 180, degrees=True),
+}
 
 
-def glb_bytes(mesh: Mesh, note: str, normals: np.ndarray | None, colours: np.ndarray | None) -> bytes:
-    """The file's contents. Its vertices are float32, so they are stored about their centre, and a node moves them."""
+def glb_bytes(
+    mesh: Mesh, note: str, normals: np.ndarray | None, colours: np.ndarray | None, up: tuple[float, float, float]
+) -> bytes:
+    """The file's contents. Its vertices are float32, so they are stored about their centre, and a node moves them.
+
+    In glTF y is up, so the node also turns the axis `up` there.
+    """
     document: dict[str, Any] = {"asset": {"generator": note, "version": "2.0"}, "scene": 0, "scenes": [{}]}
     if not len(mesh.triangles):
         return packed_glb(document, b"")
@@ -49,9 +60,10 @@ def glb_bytes(mesh: Mesh, note: str, normals: np.ndarray | None, colours: np.nda
         offset += rows.nbytes
     accessors[0] |= {"min": positions.min(0).tolist(), "max": positions.max(0).tolist()}
 
+    turn = UPRIGHT[up]
     document |= {
         "scenes": [{"nodes": [0]}],
-        "nodes": [{"mesh": 0, "translation": centre.tolist()}],
+        "nodes": [{"mesh": 0, "rotation": turn.as_quat().tolist(), "translation": turn.apply(centre).tolist()}],
         "meshes": [{"primitives": [{"attributes": attributes, "indices": len(attributes), "material": 0}]}],
         "materials": [{"pbrMetallicRoughness": {"metallicFactor": 0}, "doubleSided": True}],
         "accessors": accessors,

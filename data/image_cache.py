@@ -27,7 +27,8 @@ from common.locks import exclusively
 from common.progress import Progress
 from common.reading import settings
 from data.array_files import Labelled
-from data.images import SLIVER, ImageFile, open_rgb
+from data.deep_images import SLIVER
+from data.images import ImageFile, open_rgb
 from data.inputs import report_unreadable
 from data.sources import Source
 
@@ -205,11 +206,8 @@ def _preview(name: str, source: Source, prepare: Prepare, folder: Path, skip_unr
 def _warn_if_all_but_black(cached: Cached, name: str) -> None:
     brightest = int(cached.pixels[:: max(len(cached.pixels) // 20, 1)].max())
     if brightest <= 256 * SLIVER:
-        warn_once(
-            "sliver",
-            f"the images of {name} reach only {brightest} of 255, so they are nearly black. If they are 16-bit grey"
-            " from a camera of fewer bits, pass --image-bits; otherwise rescale them.",
-        )
+        problem = f"the images of {name} reach only {brightest} of 255, so they are nearly black"
+        warn_once("sliver", f"{problem}. If that is not meant, rescale them, or see --image-bits.")
 
 
 def _images(source: Source, prepare: Prepare, skip_unreadable: bool) -> Labelled:

@@ -16,7 +16,8 @@ from common.seeding import shuffled
 from data.builtin import SHAPES, drawn_shapes
 from data.image_cache import Preparation, cache_folder, load_cached
 from data.images import write_image
-from data.layouts import Source, detect_layout
+from data.layouts import detect_layout
+from data.sources import Source
 
 Samples = list[tuple[Path, int]]  # (file, label)
 

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 from common.errors import InputError
+from common.files import name_of
+from common.reading import settings
 from common.seeding import shuffled
 from data.builtin import builtin_layout
 from data.image_cache import Cached, Preparation, cache_folder, load_cached
@@ -71,14 +73,27 @@ class ImageData:
 
     name: str
     train: ImageSet
-    held_out: ImageSet  # the validation split, else the test split, else a seeded part of the training split
+    held_out: ImageSet  # to validate on: the validation split, else a seeded part of the training split
     test: ImageSet  # the test split, else `held_out`
     classes: tuple[str, ...]
     channels: int
+    has_test_split: bool = False
+
+    @property
+    def test_name(self) -> str:
+        """What the images in `test` are, for a report."""
+        return "test" if self.has_test_split else "held-out"
+
+    @property
+    def validates_on_test(self) -> bool:
+        """True only under data version 1."""
+        return self.has_test_split and self.held_out is self.test
 
     def __str__(self) -> str:
         _, height, width = self.train.image_shape
         counts = f"{len(self.train):,} to train on and {len(self.held_out):,} held out"
+        if self.has_test_split and not self.validates_on_test:
+            counts += f", with {len(self.test):,} to test on"
         return f"{self.name}: {counts}, {height} x {width} x {self.channels}, {len(self.classes) or 'no'} classes"
 
     @property
@@ -102,6 +117,8 @@ class DataSpec:
     skip_unreadable: bool = False
     cache_dir: Path | None = None
     dataset: str | None = None
+    hold_out: bool = True
+    only_to_score: bool = False  # no model was trained on it, so with a test split nothing need be held out
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> Self:
@@ -127,16 +144,24 @@ class DataSpec:
             sets[split] = ImageSet(cached, np.arange(len(cached.pixels)))
 
         train = sets["train"]
-        held_out = sets.get("val") or sets.get("test")
+        held_out = sets.get("val")
+        if held_out is None and settings.data_version == 1:
+            held_out = sets.get("test")
         if held_out is None:
-            train, held_out = _hold_out(train, min(self.val_images, len(train) // 5))
+            train, held_out = _hold_out(train, min(self.val_images, len(train) // 5) if self._holds_out(sets) else 0)
         test = sets.get("test", held_out)
 
         classes = layout.classes
         if train.has_labels and not classes:  # bare numbers are their own names
             largest = max(int(split.cached.labels.max()) for split in sets.values() if split.cached.labels is not None)
             classes = tuple(str(label) for label in range(largest + 1))
-        return ImageData(str(self.data_dir or layout.kind), train, held_out, test, classes, channels)
+        name = name_of(self.data_dir) if self.data_dir else layout.kind
+        return ImageData(name, train, held_out, test, classes, channels, "test" in sets)
+
+    def _holds_out(self, splits: Mapping[str, ImageSet]) -> bool:
+        if self.only_to_score:
+            return "test" not in splits
+        return self.hold_out or settings.data_version == 1
 
 
 def _hold_out(images: ImageSet, count: int) -> tuple[ImageSet, ImageSet]:

@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 
 from common.errors import warn
 from data.array_files import MAX_CLASSES, reading
-from data.sources import SPLIT_NAMES
+from data.sources import split_named
 
 LABEL_FILE = "dataset.json"  # as the dataset_tool.py of EDM2, EDM and StyleGAN writes it
 
@@ -24,7 +24,7 @@ def depth_of_splits(folders_of_files: list[tuple[str, ...]]) -> int | None:
     """How many folders, each an only child as an archive leaves them, lie above a train folder; None without one."""
     for depth in range(4):
         names = {folders[depth].lower() if len(folders) > depth else "" for folders in folders_of_files}
-        if any(SPLIT_NAMES.get(name) == "train" for name in names):
+        if any(split_named(name) == "train" for name in names):
             return depth
         if len(names) != 1:
             break
@@ -45,12 +45,12 @@ def sorted_by_folder(names: Sequence[str], root: Path, skip_top: bool = False) -
     class_of: dict[str, dict[str, str]] = {}  # for each split, the class of each name; "" for none
     for name, all_folders in folders_of.items():
         folders = all_folders[depth:]
-        split = "train"
+        split: str | None = "train"
         if has_splits:
-            if not folders or folders[0].lower() not in SPLIT_NAMES:
-                continue
-            split = SPLIT_NAMES[folders[0].lower()]
+            split = split_named(folders[0]) if folders else None
             folders = folders[1:]
+        if split is None:
+            continue
         # As LSUN's export writes a/b/c/abc…
         is_hash_tree = len(folders) > 2 and PurePosixPath(name).stem.startswith("".join(folders))
         class_of.setdefault(split, {})[name] = folders[0] if folders and not is_hash_tree else ""

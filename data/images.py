@@ -15,11 +15,12 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from PIL.PngImagePlugin import PngInfo
 from torch import Tensor
 
-from common.errors import InputError, first_line, require, warn, warn_once
+from common.errors import InputError, first_line, require, warn
 from common.files import atomic_write
 from common.reading import settings
 from common.world import World
-from data.colour_profiles import in_srgb
+from data.colour_profiles import in_srgb, profile_of
+from data.deep_images import deep_colour, deep_grey, is_deep_colour, is_deep_grey
 from data.inputs import list_files, readable
 
 MAX_PIXELS = 100_000_000
@@ -37,8 +38,6 @@ HEIC = {".heic", ".heif", ".hif"}  # read through an extra
 HAS_HEIC = importlib.util.find_spec("pillow_heif") is not None
 SUFFIXES = {suffix for suffixes in FORMATS.values() for suffix in suffixes} | (HEIC if HAS_HEIC else set())
 UNSUPPORTED = {".jxl", ".jp2", ".tga", ".exr", ".psd", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".pfm"}
-TIFF_BITS_PER_SAMPLE = 258
-SLIVER = 1 / 16  # of its range, which a picture that is all but black stays within
 
 # The presets' built-in photos. Their results and their runs are of the pixels as they are stored.
 READ_AS_STORED: set[Path] = set()
@@ -54,6 +53,7 @@ class Packed:
 
     name: str  # for messages
     contents: bytes
+    damage: str = ""  # why the contents could not be had
 
     def __str__(self) -> str:
         return self.name
@@ -63,16 +63,22 @@ class Packed:
         """Like a Path's."""
         return self.name[self.name.rfind(".") :]
 
+    def read_bytes(self) -> bytes:
+        """Like a Path's."""
+        if self.damage:
+            raise InputError(f"cannot read {self.name}: {self.damage}")
+        return self.contents
+
 
 ImageFile = Path | Packed
 
 
-def read_image(path: str | os.PathLike[str]) -> Tensor:
+def read_image(path: str | os.PathLike[str], image_bits: int | None = None) -> Tensor:
     """A photograph as float RGB (3, H, W) in [0, 1]: its first frame, upright, in sRGB, over white.
 
-    Gamma chunks are ignored. Label and depth maps need their raw values, so not this reader.
+    `image_bits` is the flag --image-bits. Gamma chunks are ignored. Label and depth maps need another reader.
     """
-    decoded = _decode(Path(path))
+    decoded = _decode(Path(path), bits=image_bits, is_rounded=False)
     pixels = decoded if isinstance(decoded, np.ndarray) else _over_white(decoded)
     return torch.from_numpy(pixels).permute(2, 0, 1).contiguous()
 
@@ -88,7 +94,7 @@ def open_rgb(path: ImageFile, least_side: int | None = None, as_stored: bool = F
 def as_rgb(photo: Photo) -> Image.Image:
     """A picture from a notebook, as `open_rgb` would give it from a file."""
     if isinstance(photo, Image.Image):
-        return _in_8_bits(_upright_colours(photo, "the picture", as_stored=False))
+        return _in_8_bits(_upright_colours(photo, "the picture", settings.image_bits, as_stored=False))
 
     if isinstance(photo, Tensor):
         shape = tuple(photo.shape)
@@ -143,7 +149,7 @@ def opened(path: ImageFile, formats: Iterable[str], most_pixels: int, wanted: st
         require("pillow_heif", "pillow-heif").register_heif_opener()
         formats = [*FORMATS, "HEIF"]
     Image.init()
-    file = io.BytesIO(path.contents) if isinstance(path, Packed) else path
+    file = io.BytesIO(path.read_bytes()) if isinstance(path, Packed) else path
     try:
         with Image.open(file, formats=[name for name in formats if name in Image.OPEN]) as image:
             if image.width * image.height > most_pixels:
@@ -153,44 +159,37 @@ def opened(path: ImageFile, formats: Iterable[str], most_pixels: int, wanted: st
         raise InputError(f"{path} is over the limit of {most_pixels:,} pixels: shrink it") from None
     except UnidentifiedImageError:
         raise InputError(f"{path} is not {wanted}") from None
-    except MemoryError:
+    except (InputError, MemoryError):
         raise
     except Exception as error:  # decoders raise all sorts on a damaged file
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or first_line(error)}") from None
 
 
-def _decode(path: ImageFile, least_side: int | None = None, as_stored: bool = False) -> Image.Image | np.ndarray:
+def _decode(
+    path: ImageFile,
+    least_side: int | None = None,
+    as_stored: bool = False,
+    bits: int | None = None,
+    is_rounded: bool = True,
+) -> Image.Image | np.ndarray:
     wanted = "an image that can be read: convert it to PNG (8 or 16 bits) or JPEG"
     with opened(path, FORMATS, MAX_PIXELS, wanted) as image:
         if least_side:
             image.draft(None, (least_side, least_side))
-        return _upright_colours(image, str(path), as_stored or (isinstance(path, Path) and path in READ_AS_STORED))
+        as_stored = as_stored or (isinstance(path, Path) and path in READ_AS_STORED)
+        return _upright_colours(image, path, bits or settings.image_bits, as_stored, is_rounded)
 
 
-def _upright_colours(image: Image.Image, name: Path | str, as_stored: bool) -> Image.Image | np.ndarray:
-    """An RGB or RGBA image; or, for grey of more than 8 bits, which `convert` would clip to white, float (H, W, 3)."""
-    bits = getattr(image, "tag_v2", {}).get(TIFF_BITS_PER_SAMPLE, (16,))[0]
-    upright = ImageOps.exif_transpose(image)
-    if upright.mode.startswith(("I", "F")):
-        return _deep_grey(upright, settings.image_bits or bits, name)
-    if settings.colour_profiles and not as_stored:
-        return in_srgb(upright)
-    return upright.convert("RGBA" if upright.has_transparency_data else "RGB")
-
-
-def _deep_grey(image: Image.Image, bits: int, name: Path | str) -> np.ndarray:
-    raw = np.asarray(image)
-    grey = raw.astype(np.float32) / (1 if image.mode == "F" else 2**bits - 1)
-    if not ((grey >= 0) & (grey <= 1)).all():
-        remedy = "see --image-bits" if settings.image_bits else "rescale it to 8 or 16 bits"
-        raise ValueError(f"its values lie outside black to white; {remedy}")
-    if image.mode != "F" and 0 < grey.max() <= SLIVER and not settings.image_bits:
-        used = int(raw.max()).bit_length()
-        problem = f"{name} uses {used} of its {bits} bits, so it reads as nearly black"
-        warn_once("sliver", f"{problem}. If that is the camera's range, pass --image-bits {used + used % 2}.")
-    if "transparency" in image.info:
-        grey[raw == image.info["transparency"]] = 1
-    return np.repeat(grey[..., None], 3, axis=2)
+def _upright_colours(
+    image: Image.Image, source: ImageFile | str, bits: int | None, as_stored: bool, is_rounded: bool = True
+) -> Image.Image | np.ndarray:
+    """An RGB or RGBA image; or, for grey of more than 8 bits, float (H, W, 3). A `source` in words is no file."""
+    if is_deep_grey(image):
+        return deep_grey(image, ImageOps.exif_transpose(image), bits, source, is_rounded)
+    profile = profile_of(image, source) if settings.colour_profiles and not as_stored else None
+    if is_deep_colour(image) and not isinstance(source, str):
+        image = deep_colour(image, source.read_bytes, bits, source)
+    return in_srgb(ImageOps.exif_transpose(image), profile)
 
 
 def _over_white(image: Image.Image) -> np.ndarray:
@@ -227,7 +226,11 @@ def format_of(path: Path) -> str:
 
 def list_images(folder: Path) -> list[Path]:
     """The images in and below `folder`, in the order of `list_files`."""
-    files = list_files(folder)
+    return images_among(list_files(folder), folder)
+
+
+def images_among(files: Sequence[Path], folder: Path) -> list[Path]:
+    """Those of a folder's files that can be read as images. A warning counts pictures of other formats."""
     found = [path for path in files if path.suffix.lower() in SUFFIXES]
     skipped = [path.name for path in files if path.suffix.lower() in UNSUPPORTED]
     if skipped:

@@ -8,7 +8,8 @@ from typing import TypeVar
 
 from common.errors import InputError, warn
 from common.files import must_exist
-from common.outputs import RECORDS, own_outputs
+from common.output_records import RECORDS
+from common.outputs import own_outputs
 from common.world import World
 
 MAX_STEM_BYTES = 200  # leaves room for what outputs add, within a file name's 255

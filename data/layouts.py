@@ -1,14 +1,16 @@
 """Recognising a data set from its files: image folders and archives, CelebA, CIFAR, LSUN, idx, arrays and parquet."""
 
 import re
+from contextlib import suppress
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 
 from common.config_file import read_text
 from common.errors import InputError, warn
 from common.files import must_exist
-from data import lsun
+from common.reading import settings
+from data import archives, lsun, parquet
 from data.archives import TAR_SUFFIXES, first_names, shard_layout, tar_layout, zip_layout
 from data.array_files import (
     IMAGENET_FILE,
@@ -22,18 +24,19 @@ from data.array_files import (
     read_numpy,
     reading,
 )
+from data.image_metadata import with_listed_classes
 from data.image_trees import LABEL_FILE, sorted_by_folder, sorted_by_label_file
-from data.images import SUFFIXES, list_images
+from data.images import SUFFIXES, images_among, list_images
 from data.inputs import list_files
 from data.parquet import parquet_layout
-from data.sources import SPLIT_NAMES as SPLIT_NAMES
-from data.sources import Layout as Layout
-from data.sources import Source as Source
+from data.sources import Layout, Source, split_named
 from data.tables import is_number, read_table
 
 CIFAR_CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
 CIFAR100_FOLDER = "cifar-100-python"
 CELEBA_SPLITS = {"0": "train", "1": "val", "2": "test"}
+FEW_PICTURES = 3  # beside a larger packed data set, so few are always taken for strays
+MANY_PICTURES = 1000  # so many never are
 
 
 def detect_layout(path: Path, prefer: str | None = None) -> Layout:
@@ -50,7 +53,7 @@ def detect_layout(path: Path, prefer: str | None = None) -> Layout:
         raise InputError(f"no images found in {path}: {advice}")
     if "train" not in found.splits:  # a lone test file, say: it is all there is to train on
         splits = dict(found.splits)
-        splits["train"] = splits.pop(min(splits))
+        splits["train"] = splits.pop("val" if "val" in splits and settings.data_version > 1 else min(splits))
         return Layout(found.kind, splits, found.classes)
     return found
 
@@ -75,7 +78,10 @@ def _detect_file(path: Path) -> Layout | None:
 
 def _detect_folder(path: Path, prefer: str | None) -> Layout | None:
     detectors = {"celeba": _celeba, "cifar10": _cifar, "mnist": _idx, "lsun": _lsun, "imagenet32": _imagenet}
-    by_name = detectors | {"cifar100": _cifar100, "folder": lambda path: _image_folder(path, use_label_file=False)}
+    by_name = detectors | {
+        "cifar100": _cifar100,
+        "folder": lambda path: _image_folder(path, list_files(path), use_label_files=False),
+    }
     preferred = by_name[prefer](path) if prefer in by_name else None
     if preferred:
         return preferred
@@ -87,18 +93,65 @@ def _detect_folder(path: Path, prefer: str | None) -> Layout | None:
         return known.popitem()[1]
 
     arrays = [file for file in _visible(path, "*") if file.suffix.lower() in (".npz", ".npy")]
-    named = [file for file in arrays if file.stem.lower() in SPLIT_NAMES]
-    if not named:  # an array of another name among pictures is a stray file
-        found = _image_folder(path)
-        if not found and not arrays:
-            found = _cifar100(path) or _packed_files(path)
-        if found:
-            return found
-    if len(arrays) > 1 and not named:
-        raise InputError(f"{path} holds several arrays: name one of them, or call them train.npz and val.npz")
+    named = [file for file in arrays if split_named(file.stem)]
+    if named:
+        return _arrays(path, named)
+    files = list_files(path)
+    pictures = _image_folder(path, files)
+    if pictures is None:
+        return _arrays(path, arrays) if arrays else _cifar100(path) or _packed_files(files)
+    return pictures if settings.data_version == 1 else _pictures_or_packed(path, pictures, files, arrays)
+
+
+def _pictures_or_packed(path: Path, pictures: Layout, files: list[Path], arrays: list[Path]) -> Layout | None:
+    """A photo folder may hold a stray archive or array, and a packed data set a preview. Their sizes tell."""
+    loose = sum(source.count() for source in pictures.splits.values())
+    if loose >= MANY_PICTURES:
+        return pictures
+    packed = _packed_beside_pictures(path, files, arrays)
+    inside = _count_up_to(packed, 10 * loose) if packed else 0
+    if packed is None or inside <= loose:
+        return pictures
+    example = next(iter(packed.splits.values())).files[0]
+    if loose > FEW_PICTURES and inside < 10 * loose:
+        raise InputError(
+            f"{path} holds {loose} pictures, and more images in {example.name}: give a --data-dir with only one of"
+            " them. In train_ddpm.py, --dataset folder takes the pictures."
+        )
+    warn(f"{path} is read from files such as {example.name}, and the {loose} pictures beside them are left out")
+    return packed
+
+
+def _packed_beside_pictures(path: Path, files: list[Path], arrays: list[Path]) -> Layout | None:
+    """Only what holds images counts here: not a table of captions, nor a tar of notes."""
+    tars = [file for file in files if file.name.lower().endswith(TAR_SUFFIXES) and archives.holds_images(file)]
+    tables = [file for file in _tables_among(files) if file.stem != "metadata" and parquet.holds_images(file)]
+    found = _cifar100(path) or _packed_files(tars + tables)
+    others = (_images_in(file) for file in arrays + _visible(path, "*.zip"))
+    return found or next(filter(None, others), None)
+
+
+def _images_in(file: Path) -> Layout | None:
+    """None if the array or zip holds something else."""
+    with suppress(InputError):
+        layout = _detect_file(file)
+        if layout and _count_up_to(layout, 1):
+            return layout
+    return None
+
+
+def _count_up_to(layout: Layout, most: int) -> int:
+    """Counting all of a large set of shards takes long."""
+    streams = [source.unpack or source.read for source in layout.splits.values()]
+    return sum(1 for _ in islice(chain.from_iterable(stream() for stream in streams if stream), most))
+
+
+def _arrays(folder: Path, files: list[Path]) -> Layout:
+    if len(files) > 1 and not split_named(files[0].stem):
+        raise InputError(f"{folder} holds several arrays: name one of them, or call them train.npz and val.npz")
     splits: dict[str, Source] = {}
-    for file in named or arrays:
-        splits |= _numpy_splits(file, SPLIT_NAMES.get(file.stem.lower(), "train"))
+    for file in files:
+        splits |= _numpy_splits(file, split_named(file.stem) or "train")
     return Layout("numpy", splits)
 
 
@@ -175,9 +228,12 @@ def _idx_source(images: Path) -> Source:
 def _idx(path: Path) -> Layout | None:
     for folder in (path, path / "raw", *_visible(path, "*/raw")):
         splits: dict[str, Source] = {}
-        for file in _visible(folder, "*images?idx3-ubyte*"):
-            if file.is_file():  # the unzipped twin sorts first
-                splits.setdefault("train" if "train" in file.name else "test", _idx_source(file))
+        files = [file for file in _visible(folder, "*images?idx3-ubyte*") if file.is_file()]
+        sets = sorted({re.split("train|test|t10k", file.name)[0].strip("-_") for file in files})
+        if len(sets) > 1 and settings.data_version > 1:  # as EMNIST comes
+            raise InputError(f"{folder} holds {' and '.join(sets)}: give a --data-dir with the files of one")
+        for file in files:  # the unzipped twin sorts first
+            splits.setdefault("train" if "train" in file.name else "test", _idx_source(file))
         if splits:
             return Layout("idx", splits)
     return None
@@ -263,16 +319,23 @@ def _read_partition(path: Path) -> dict[str, str]:
     return partition
 
 
-def _image_folder(path: Path, use_label_file: bool = True) -> Layout | None:
+def _image_folder(path: Path, all_files: list[Path], use_label_files: bool = True) -> Layout | None:
     """Any tree of images."""
-    files = {"/".join(file.parts[len(path.parts) :]): file for file in list_images(path)}
+
+    def name_of(file: Path) -> str:
+        return "/".join(file.parts[len(path.parts) :])
+
+    files = {name_of(file): file for file in images_among(all_files, path)}
     if not files:
         return None
     tree = None
     label_file = path / LABEL_FILE
-    if use_label_file and label_file.is_file():
+    if use_label_files and label_file.is_file():
         tree = sorted_by_label_file(list(files), label_file.read_bytes(), str(label_file))
-    tree = tree or sorted_by_folder(list(files), path)
+    if tree is None:
+        others = map(name_of, all_files) if use_label_files else []
+        tree = sorted_by_folder(list(files), path)
+        tree = with_listed_classes(tree, others, lambda name: (path / name).read_bytes(), path)
 
     splits = {}
     for split, label_of in tree.splits.items():
@@ -281,10 +344,15 @@ def _image_folder(path: Path, use_label_file: bool = True) -> Layout | None:
     return Layout("folder", splits, tree.classes)
 
 
-def _packed_files(path: Path) -> Layout | None:
-    """Parquet files or tar shards, in the folder or below it."""
-    files = list_files(path)
-    tables = [file for file in files if file.suffix.lower() == ".parquet"]
+def _tables_among(files: list[Path]) -> list[Path]:
+    """The parquet files. One beside a tar of its name, as img2dataset writes them, only describes that tar."""
+    tars = {file.with_suffix("") for file in files if file.suffix.lower() == ".tar"}
+    return [file for file in files if file.suffix.lower() == ".parquet" and file.with_suffix("") not in tars]
+
+
+def _packed_files(files: list[Path]) -> Layout | None:
+    """The parquet files or tar shards among a folder's files."""
+    tables = _tables_among(files)
     shards = [file for file in files if file.name.lower().endswith(TAR_SUFFIXES)]
     if tables:
         return parquet_layout(tables)

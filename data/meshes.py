@@ -26,6 +26,8 @@ MAX_BYTES = 2**31
 HEADER_BYTES = 2**22  # read first, to check what a file claims
 MAX_ELEMENTS = 20_000_000  # vertices, points or triangles
 PLY_COLOURS = (("red", "green", "blue"), ("diffuse_red", "diffuse_green", "diffuse_blue"), ("r", "g", "b"))
+SPLAT_COLOURS = ("f_dc_0", "f_dc_1", "f_dc_2")  # a Gaussian splat's: the constant term of its spherical harmonics
+FIRST_HARMONIC = 0.28209479  # 1 / (2 sqrt(pi))
 
 
 def read_mesh(path: str | os.PathLike[str]) -> Mesh:
@@ -176,6 +178,9 @@ def read_coloured_ply(path: Path) -> tuple[Mesh, np.ndarray | None]:
     for names in PLY_COLOURS:
         if columns.keys() >= set(names):
             return mesh, np.stack([np.asarray(columns[name]).ravel() for name in names], axis=1)
+    if columns.keys() >= set(SPLAT_COLOURS):
+        harmonics = np.stack([np.asarray(columns[name]).ravel() for name in SPLAT_COLOURS], axis=1)
+        return mesh, np.nan_to_num(0.5 + FIRST_HARMONIC * harmonics).clip(0, 1)
     return mesh, None
 
 
@@ -214,11 +219,17 @@ def _placed(part: Any, matrix: np.ndarray) -> Mesh:
 
 
 def write_mesh(
-    path: Path, mesh: Mesh, note: str = "", normals: np.ndarray | None = None, colours: np.ndarray | None = None
+    path: Path,
+    mesh: Mesh,
+    note: str = "",
+    normals: np.ndarray | None = None,
+    colours: np.ndarray | None = None,
+    up: tuple[float, float, float] = (0, 1, 0),
 ) -> None:
     """As OBJ, OFF, binary PLY or GLB, by the suffix, and to a tiny share of the mesh's size however far out it lies.
 
     All but OFF start with the `note`, which is one line, and hold the vertices' `normals` and uint8 `colours`, (V, 3).
+    Only a GLB has an `up`.
     """
     vertices, triangles = mesh
     digits = _digits_needed(vertices)
@@ -227,7 +238,7 @@ def write_mesh(
         if path.suffix == ".ply":
             file.writelines(_binary_ply(mesh, note, normals, colours))
         elif path.suffix == ".glb":
-            file.write(glb_bytes(mesh, note, normals, colours))
+            file.write(glb_bytes(mesh, note, normals, colours, up))
         elif path.suffix == ".off":
             file.write(f"OFF\n{len(vertices)} {len(triangles)} 0\n".encode())
             file.writelines(_rows(f"{point}\n", vertices))

@@ -45,11 +45,23 @@ def _opened(path: Path) -> Iterator[Any]:
         yield file
 
 
+def holds_images(path: Path) -> bool:
+    """False for a table of captions or other metadata."""
+    with _opened(path) as file:
+        return bool(_image_columns(file.schema_arrow))
+
+
+def _image_columns(schema: Any) -> list[str]:
+    types = require("pyarrow").types
+    structs = [column.name for column in schema if types.is_struct(column.type) and "bytes" in column.type.names]
+    plain = [column.name for column in schema if types.is_binary(column.type) or types.is_large_binary(column.type)]
+    return structs + plain
+
+
 def _columns(schema: Any) -> tuple[str, str | None]:
     """The names of the first column of images, and of the column of labels if there is one."""
     types = require("pyarrow").types
-    images = [column.name for column in schema if types.is_struct(column.type) and "bytes" in column.type.names]
-    images += [column.name for column in schema if types.is_binary(column.type) or types.is_large_binary(column.type)]
+    images = _image_columns(schema)
     if not images:
         raise ValueError(f"none of its columns ({', '.join(schema.names)}) holds the bytes of image files")
     numbers = [column.name for column in schema if types.is_integer(column.type)]
@@ -72,10 +84,9 @@ def _unpack(shards: list[Path], named_classes: int) -> Encoded:
             for number, row in enumerate(row for batch in batches for row in batch.to_pylist()):
                 cell = row[image_column]
                 contents = cell["bytes"] if isinstance(cell, dict) else cell
-                if contents is None:
-                    raise ValueError(f"row {number} holds no image, at most the path of one")
+                damage = "it holds no image, at most the path of one" if contents is None else ""
                 stored = row.get(label_column)
                 label = None if stored in NO_LABEL else class_number(stored, f"row {number}")
                 if label is not None and 0 < named_classes <= label:
                     raise ValueError(f"row {number} has the label {label}, and there are {named_classes} classes")
-                yield Packed(f"{path}, row {number}", contents), label
+                yield Packed(f"{path}, row {number}", contents or b"", damage), label

@@ -1,6 +1,8 @@
 """The formats that scanners write: PCD, LAS, LAZ and E57, each through its field's library. Errors are ValueErrors."""
 
 import io
+import re
+import struct
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -8,12 +10,17 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from common.errors import first_line, require
+from data.scanner_place import is_camera_frame, is_scanned_from_origin
 
 SUFFIXES = (".pcd", ".las", ".laz", ".e57")
 MOST_HEADER_LINES = 200  # of a PCD
 MOST_PCD_FIELDS = 10_000
 MOST_POINT_BYTES = 2**31
 PCD_KEYWORDS = ("VERSION", "FIELDS", "SIZE", "TYPE", "COUNT", "WIDTH", "HEIGHT", "VIEWPOINT", "POINTS", "DATA")
+NO_VIEWPOINT = (0, 0, 0, 1, 0, 0, 0)  # what a PCD has if nobody set one
+NOISE_CLASSES = (7, 18)  # of LAS
+GEOGRAPHIC_KEY = (1024, 2)  # GeoTIFF's GTModelTypeGeoKey, and its value for latitude and longitude
+IN_DEGREES = "latitude and longitude are degrees, not lengths: project them to metres first, as PDAL or QGIS can"
 
 
 class Points(NamedTuple):
@@ -23,6 +30,7 @@ class Points(NamedTuple):
     colours: np.ndarray | None = None  # (N, 3) uint8
     sensors: np.ndarray | None = None  # (S, 3): where the scanner stood, if the format says
     z_is_up: bool = False  # if the format says so
+    withheld: int = 0  # points that the file marks as deleted or as noise, which are not among these
 
 
 def read_scanner_file(path: Path, most_points: int) -> Points:
@@ -84,7 +92,9 @@ def _read_pcd(path: Path, most_points: int) -> Points:
     if packed is not None and packed.itemsize == 4:
         bits = np.ascontiguousarray(packed).view(np.uint32)  # 0xAARRGGBB, even where its type is float
         colours = colour_bytes(np.stack([bits >> 16 & 255, bits >> 8 & 255, bits & 255], axis=1))
-    return Points(points, colours, sensors=np.array([header.viewpoint[:3]], np.float64))
+    is_set = tuple(header.viewpoint) != NO_VIEWPOINT
+    has_sensor = is_set or is_camera_frame(points, header.width) or is_scanned_from_origin(points)
+    return Points(points, colours, sensors=np.array([header.viewpoint[:3]], np.float64) if has_sensor else None)
 
 
 def _pcd_header(file: IO[bytes]) -> list[str]:
@@ -102,20 +112,52 @@ def _pcd_header(file: IO[bytes]) -> list[str]:
 
 def _read_las(path: Path, most_points: int) -> Points:
     laspy = require("laspy", "laspy[lazrs]")
+    _check_las_header(path)
     try:
         with laspy.open(path, read_evlrs=False) as reader:
-            count = reader.header.point_count
+            header = reader.header
+            count = header.point_count
             _check_count(count, most_points)
-            channels = ("red", "green", "blue") if "red" in reader.header.point_format.dimension_names else ()
+            room = path.stat().st_size - header.offset_to_point_data
+            if not header.are_points_compressed and count * header.point_format.size > room:
+                raise ValueError(f"it is too short for the {count:,} points in its header; copy or download it again")
+            if any(map(_is_geographic, header.vlrs)):
+                raise ValueError(f"its coordinate system is geographic, and {IN_DEGREES}")
+
+            channels = ("red", "green", "blue") if "red" in header.point_format.dimension_names else ()
             parts = [np.zeros((0, 3 + len(channels)))]
-            for chunk in reader.chunk_iterator(2**20):
-                parts.append(np.stack([np.asarray(chunk[name]) for name in ("x", "y", "z", *channels)], axis=1))
+            withheld = 0
+            for chunk in reader.chunk_iterator(2**25 // header.point_format.size):
+                rows = np.stack([np.asarray(chunk[name]) for name in ("x", "y", "z", *channels)], axis=1)
+                is_void = np.asarray(chunk.withheld, bool) | np.isin(np.asarray(chunk.classification), NOISE_CLASSES)
+                withheld += int(is_void.sum())
+                parts.append(rows[~is_void])
     except laspy.LaspyException as error:
         raise ValueError(f"it is damaged, or not a LAS file ({first_line(error)})") from None
     rows = np.concatenate(parts)
-    if len(rows) != count:
-        raise ValueError(f"it has {len(rows):,} points where its header counts {count:,}; copy or download it again")
-    return Points(rows[:, :3], colour_bytes(rows[:, 3:]) if channels else None, z_is_up=True)
+    found = len(rows) + withheld
+    if found != count:
+        raise ValueError(f"it has {found:,} points where its header counts {count:,}; copy or download it again")
+    return Points(rows[:, :3], colour_bytes(rows[:, 3:]) if channels else None, z_is_up=True, withheld=withheld)
+
+
+def _check_las_header(path: Path) -> None:
+    """laspy believes these two numbers, and would read for hours."""
+    with path.open("rb") as file:
+        header = file.read(104)
+    if len(header) == 104 and header.startswith(b"LASF"):
+        first_point, records = struct.unpack_from("<II", header, 96)
+        if not 54 * records <= first_point <= path.stat().st_size:  # a record takes at least 54 bytes
+            raise ValueError(f"it is damaged: its header claims {records:,} records in its first {first_point:,} bytes")
+
+
+def _is_geographic(record: Any) -> bool:
+    """Of one of a LAS file's records, which may give its coordinate system as well-known text or as GeoTIFF keys."""
+    text = getattr(record, "string", "").upper()
+    is_projected = re.search(r"PROJ(CS|CRS|ECTEDCRS)\s*\[", text)
+    if re.search(r"GEOG(CS|CRS|RAPHICCRS)\s*\[", text) and not is_projected:
+        return True
+    return any((key.id, key.value_offset) == GEOGRAPHIC_KEY for key in getattr(record, "geo_keys", ()))
 
 
 def _read_e57(path: Path, most_points: int) -> Points:
@@ -136,11 +178,11 @@ def _read_e57(path: Path, most_points: int) -> Points:
         raise ValueError("it has no scan with points")
 
     points, colours, sensors = map(np.concatenate, zip(*scans, strict=True))
-    return Points(points, colour_bytes(colours), sensors, z_is_up=True)
+    return Points(points, colour_bytes(colours), sensors if len(sensors) else None, z_is_up=True)
 
 
 def _e57_scan(file: Any, header: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """One scan's points in the file's frame, their colours from 0 to 1, and the scanner's place (1, 3)."""
+    """One scan's points in the file's frame, their colours from 0 to 1, and the scanner's place (1 or 0, 3)."""
     libe57 = require("pye57").libe57
     cartesian = ["cartesianX", "cartesianY", "cartesianZ"]
     spherical = ["sphericalRange", "sphericalAzimuth", "sphericalElevation"]
@@ -153,8 +195,12 @@ def _e57_scan(file: Any, header: Any) -> tuple[np.ndarray, np.ndarray, np.ndarra
     for name, column in values.items():
         buffers.append(libe57.SourceDestBuffer(file, name, column, len(column), True, True))  # converted, and scaled
     reader = header.points.reader(buffers)
-    reader.read()
-    reader.close()
+    try:
+        found = reader.read()
+    finally:
+        reader.close()
+    if found != header.point_count:
+        raise ValueError(f"a scan has {found:,} points where its header counts {header.point_count:,}")
 
     if values.keys() >= set(cartesian):
         points = np.stack([values[name] for name in cartesian], axis=1)
@@ -168,15 +214,34 @@ def _e57_scan(file: Any, header: Any) -> tuple[np.ndarray, np.ndarray, np.ndarra
         raise ValueError("a scan has neither Cartesian nor spherical coordinates")
     points[np.asarray(state != 0)] = np.nan  # a ray with no return
 
-    def number(name: str, default: float) -> float:
-        return float(header.node[name].value()) if header.node.isDefined(name) else default
-
     colours = np.zeros_like(points)
     if values.keys() >= set(channels):
-        colours = np.stack([values[name] for name in channels], axis=1)
-        brightest = max(number("colorLimits/colorRedMaximum", 255), 1)
-        colours /= brightest if colours.max() <= brightest else 65535
+        colours = np.stack([_e57_shares(header, name, values[name]) for name in channels], axis=1)
 
-    rotation = Rotation.from_quat([number(f"pose/rotation/{part}", part == "w") for part in "xyzw"])
-    translation = np.array([[number(f"pose/translation/{axis}", 0) for axis in "xyz"]])
-    return points @ rotation.as_matrix().T + translation, colours, translation
+    rotation = Rotation.from_quat([_e57_number(header, f"pose/rotation/{part}", part == "w") for part in "xyzw"])
+    translation = np.array([[_e57_number(header, f"pose/translation/{axis}", 0) for axis in "xyz"]])
+    has_pose = translation.any() or rotation.magnitude() > 0  # exporters write the identity for none
+    has_sensor = has_pose or "sphericalRange" in values or is_scanned_from_origin(points)
+    return points @ rotation.as_matrix().T + translation, colours, translation if has_sensor else translation[:0]
+
+
+def _e57_number(header: Any, name: str, default: float) -> float:
+    if not header.node.isDefined(name):
+        return default
+    node = header.node[name]
+    return float(node.scaledValue() if hasattr(node, "scaledValue") else node.value())
+
+
+def _e57_shares(header: Any, channel: str, values: np.ndarray) -> np.ndarray:
+    """A colour channel from 0 to 1: between the scan's limits if they hold, else between those of the field's type."""
+    libe57 = require("pye57").libe57
+    limits = [[_e57_number(header, f"colorLimits/{channel}{end}", 0) for end in ("Minimum", "Maximum")]]
+    field = libe57.StructureNode(header.points.prototype())[channel]
+    if isinstance(field, libe57.ScaledIntegerNode):
+        limits.append([field.scaledMinimum(), field.scaledMaximum()])
+    else:
+        limits.append([field.minimum(), field.maximum()])
+    for least, most in (*limits, (0, 1), (0, 255), (0, 65535)):  # the last three for a type with no bounds
+        if 0 < most - least < 2**16 and least <= values.min() and values.max() <= most:
+            return (values - least) / (most - least)
+    return np.zeros_like(values)

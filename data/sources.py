@@ -1,5 +1,6 @@
 """Where a data set's images are, before any is decoded."""
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,8 +8,12 @@ from typing import Self
 
 import numpy as np
 
+from common.errors import InputError
+from common.reading import settings
+from common.world import World
 from data.array_files import Labelled
-from data.images import Packed, open_rgb
+from data.images import Packed, check_images, open_rgb
+from data.inputs import report_unreadable
 
 Encoded = Iterator[tuple[Packed, int | None]]  # (image file, label) pairs
 
@@ -24,6 +29,13 @@ SPLIT_NAMES = {
     "t10k": "test",
     **DIV2K,
 }
+HUB_SPLIT_NAMES = {"dev": "val", "eval": "test", "evaluation": "test"}  # Hugging Face's further ones
+
+
+def split_named(word: str) -> str | None:
+    """train, val or test, if that is what a folder's or a file's name stands for."""
+    names = SPLIT_NAMES if settings.data_version == 1 else SPLIT_NAMES | HUB_SPLIT_NAMES
+    return names.get(word.lower())
 
 
 @dataclass(frozen=True)
@@ -52,6 +64,25 @@ class Source:
             return len(self.files)
         return self.quick_count() if self.quick_count else sum(1 for _ in self.read())
 
+    def without_unreadable(self) -> "Source":
+        """For --skip-unreadable: a warning names each bad image. Loose files lose their labels."""
+        unpack = self.unpack
+        if unpack is None:
+            return self if self.read else Source(check_images(self.files, World(), skip_unreadable=True))
+        problems = {}
+        for number, (file, _) in enumerate(unpack()):
+            try:
+                open_rgb(file, least_side=1)
+            except InputError as error:
+                problems[number] = str(error)
+        total = self.count()
+        report_unreadable(list(problems.values()), total, skip_unreadable=True)
+
+        def unpack_the_rest() -> Encoded:
+            return (pair for number, pair in enumerate(unpack()) if number not in problems)
+
+        return Source.packed(self.files, unpack_the_rest, lambda: total - len(problems))
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -63,11 +94,30 @@ class Layout:
 
 
 def by_split(shards: list[Path]) -> dict[str, list[Path]]:
-    """Files such as train-00003.tar or test/0000.parquet, by the split that they name. Naming none means train."""
+    """Files such as train-00003.tar or test/0000.parquet, by the split that they name.
+
+    Those that name none are the training split, if there is no other and they are all called alike.
+    """
     splits: dict[str, list[Path]] = {}
+    unnamed: dict[str, Path] = {}  # an example of each way that they are called
+    has_train = False
     for shard in shards:
-        letters = "".join(letter if letter.isalpha() else " " for letter in shard.name.lower())
-        words = [*letters.split(), shard.parent.name.lower()]
-        split = next((SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES), "train")
-        splits.setdefault(split, []).append(shard)
+        words = [*re.findall(r"[^\W\d_]+", shard.name), shard.parent.name]
+        split = next(filter(None, map(split_named, words)), None)
+        splits.setdefault(split or "train", []).append(shard)
+        has_train = has_train or split == "train"
+        if split is None:
+            unnamed.setdefault(_without_numbers(f"{shard.parent.name}/{shard.name}"), shard)
+    if settings.data_version > 1 and len(unnamed) + has_train > 1:
+        examples = " and ".join(map(str, list(unnamed.values())[:2]))
+        raise InputError(
+            f"which split is in {examples}? Put train, val or test in the names of such files or of their folder, or"
+            " give a --data-dir without them."
+        )
     return splits
+
+
+def _without_numbers(name: str) -> str:
+    """What the shards of one set share: they differ in a count or a hash."""
+    words = re.findall(r"[^\W_]+", name.lower())
+    return " ".join(re.sub(r"\d+", "", word) for word in words if not re.fullmatch(r"[0-9a-f]{4,}|\d+", word))

@@ -140,10 +140,21 @@ def read_table(
     first_row = _cells(body[0][1], separator)
     if not header and start > 0:
         header = _unknown_header(head[start - 1], separator, first_row, is_value)
-    if len(first_row) == len(header) + 1 and first_row[0].isdecimal() and first_row[-1] and header:
-        header = ["", *header]  # R writes no title above its row numbers
+    if _has_row_numbers(header, [_cells(line, separator) for _, line in body[:SAMPLED_ROWS]]):
+        header = ["", *header]
     rest = (line for line in numbered if not _is_comment(line[1]))
     return Table(header, separator, first_row, _rows(chain(body, rest), separator))
+
+
+def _has_row_numbers(header: list[str], rows: list[list[str]]) -> bool:
+    """R writes no title above its row numbers. In other tables, a cell too many is the last, as in COLMAP's TRACK[]."""
+    if not header or any("[]" in title for title in header) or not rows[0][-1]:
+        return False
+    if len(rows[0]) != len(header) + 1 or not rows[0][0].isdecimal():
+        return False
+    if re.fullmatch(r"(.*_)?(id|index)", plain_name(header[0])) and is_number(rows[0][1]):
+        return rows[0][1].isdecimal()  # or else the first cell is that id
+    return len({row[0] for row in rows}) == len(rows)
 
 
 def _filled_lines(lines: Iterable[str]) -> Iterator[Line]:

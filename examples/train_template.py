@@ -156,7 +156,9 @@ def evaluate(cfg: EvaluateConfig, world: World) -> None:
     if world.is_main:
         class_sizes = Counter(label for _, label in samples)
         scores = {"accuracy": fmean(correct), "commonest class": max(class_sizes.values()) / len(samples)}
-        mistakes = [str(file) for (file, _), right in zip(samples, correct, strict=True) if not right]
+        mistakes = [
+            f"{file.parent.name}/{file.name}" for (file, _), right in zip(samples, correct, strict=True) if not right
+        ]
         cfg.write_scores(saved, scores, images=len(correct), mistakes=mistakes)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from common.checkpoint_file import SavedCheckpoint, check_script
 from common.config import Options, RunConfig, field_types
+from common.devices import requested_gpus
 from common.errors import InputError, first_line
 from common.world import World
 
@@ -54,6 +56,22 @@ def stored_config(config: type[Config], stored: Mapping[str, Any]) -> Config:
     """The training config in a checkpoint, as far as this class knows its settings."""
     known = field_types(config)
     return config(**{name: value for name, value in stored.items() if name in known})
+
+
+def device_named(name: str | torch.device) -> torch.device:
+    """The `device` that `load` was given, if this machine has it."""
+    try:
+        device = torch.device(name)
+    except (RuntimeError, TypeError):
+        raise InputError(f"device must be cpu, cuda, mps, or a GPU such as cuda:1, not {name!r}") from None
+    if device.type in ("cuda", "mps"):
+        requested_gpus(str(device) if device.type == "cuda" else "mps")
+    return device
+
+
+def is_training_data(data_dir: Path, training: Mapping[str, Any]) -> bool:
+    """Whether a model with this training config learned from that folder. Only what it held out may then be scored."""
+    return bool(training.get("data_dir")) and data_dir.resolve() == Path(training["data_dir"]).resolve()
 
 
 def load_weights(net: nn.Module, weights: Mapping[str, Tensor], origin: str) -> None:

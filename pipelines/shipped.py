@@ -74,9 +74,14 @@ def write_weights(path: Path, saved: SavedCheckpoint, weights: Mapping[str, Tens
         "version": VERSION,
         "script": saved.script,
         "step": saved.step,
-        "config": {name: value for name, value in saved.config.items() if name not in paths},
+        "config": {name: _without_folders(value) for name, value in saved.config.items() if name not in paths},
         "metadata": saved.metadata,
     }
     tensors = {name: value.detach().cpu().contiguous() for name, value in weights.items()}
     with atomic_write(path) as file:
         file.write(require("safetensors.torch").save(tensors, metadata={"quintet": json.dumps(about)}))
+
+
+def _without_folders(value: Any) -> Any:
+    """A setting that is text may name a file too, as GVS's --classes does."""
+    return Path(value).name if isinstance(value, str) else value

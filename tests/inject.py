@@ -2,6 +2,7 @@
 
 pause:STEP     in that step each rank writes its pid to paused.RANK, and waits for a file named go
 pause-save:N   the Nth checkpoint stops half written; rank 0 then pauses as above
+pause-write    a command pauses as above, before its first output takes its place
 raise:STEP     the last rank raises in that step
 nan:A-B        the last rank's loss is NaN in steps A to B
 bypass         the script's forward skips DDP
@@ -34,7 +35,7 @@ import numpy as np
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from common import background, requeue
+from common import background, outputs, requeue
 from common.checkpoints import Checkpoints
 from common.logger import Logger
 from common.world import World
@@ -158,12 +159,20 @@ def counting_note_progress():
         signal.raise_signal(signal.SIGUSR1)
 
 
+def pausing_add_record(*arguments):
+    pause(0)
+    add_record(*arguments)
+
+
+add_record = outputs.add_record
 Logger.add = faulty_add
 Logger.recording = counting_recording
 if fault == "nan":
     torch.Tensor.backward = faulty_backward
 elif fault == "pause-save":
     torch.save = faulty_save
+elif fault == "pause-write":
+    outputs.add_record = pausing_add_record
 elif fault == "bypass":
     torch.nn.parallel.DistributedDataParallel.forward = lambda self, *args, **kwargs: self.module(*args, **kwargs)
 elif fault == "dump":

@@ -62,7 +62,6 @@ def _run_forked(argv, folder, env, log, root):
     if root != ROOT:  # another commit's packages, not those that are already imported
         for name in [name for name in sys.modules if name.partition(".")[0] in PACKAGES]:
             del sys.modules[name]
-        sys.meta_path[:] = [finder for finder in sys.meta_path if type(finder).__module__ != "pipelines.moved"]
     runpy.run_path(argv[0], run_name="__main__")
 
 
@@ -178,7 +177,9 @@ def starts(run):
 
 
 def snapshot(folder):
-    return {path: (path.stat().st_mtime_ns, path.read_bytes()) for path in folder.rglob("*") if path.is_file()}
+    """Every file, but for the heartbeat of a job that is running there."""
+    files = [path for path in folder.rglob("*") if path.is_file() and path.suffix != ".held"]
+    return {path: (path.stat().st_mtime_ns, path.read_bytes()) for path in files}
 
 
 def assert_same_state(ours, theirs, where="state"):

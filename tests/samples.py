@@ -3,7 +3,7 @@
 import shutil
 
 import numpy as np
-from PIL import Image, ImageDraw
+from PIL import ExifTags, Image, ImageDraw
 
 from common.world import World
 from data.gifs.procedural import procedural_shape
@@ -74,3 +74,10 @@ def write_input(path, seed):
         Image.fromarray(rng.integers(13, size=(12, 16), dtype=np.uint8)).save(path)
     else:
         Image.fromarray(noise_images(seed + 1, 16, 16, 3)[seed]).save(path)
+
+
+def adobe_rgb_exif():
+    """How a camera says Adobe RGB without a profile: an uncalibrated colour space, and the index R03."""
+    exif = Image.Exif()
+    exif[ExifTags.IFD.Exif] = {ExifTags.Base.ColorSpace: 0xFFFF, ExifTags.IFD.Interop: {1: "R03"}}
+    return exif

@@ -6,6 +6,7 @@ import pickle
 import shutil
 import tarfile
 import zipfile
+from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +18,7 @@ from PIL import Image
 
 from common.errors import InputError
 from data.image_cache import Preparation
+from data.inr.pictures import Choice, load_tiles
 from data.layouts import detect_layout
 from tests.samples import noise_images
 from tests.test_image_sets import labels, load, pixels
@@ -207,3 +209,100 @@ def test_any_shape_is_cut_from_the_centre(height, width):
     zoom = min(48 // height, 64 // width)
     expected = center_crop(photo, [zoom * height, zoom * width]).resize((width, height), Image.Resampling.BILINEAR)
     assert np.array_equal(Preparation(height, 3, width=width)(photo), expected)
+
+
+def counts(path):
+    return {name: source.count() for name, source in detect_layout(path).splits.items()}
+
+
+def test_a_zip_whose_names_begin_with_a_dot_and_a_slash(tmp_path):
+    files = {f"{name}/{index}.png": png(IMAGES[index]) for index, name in enumerate("aabbbb")}
+    dotted = load(write(tmp_path / "a.zip", {f"./{name}": contents for name, contents in files.items()}), 8)
+    assert dotted.metadata == load(write(tmp_path / "b.zip", files), 8).metadata and dotted.classes == ("a", "b")
+
+
+def test_a_damaged_member_of_a_zip_is_named_and_may_be_skipped(tmp_path):
+    path = write(tmp_path / "a.zip", {f"{index}.png": png(image) for index, image in enumerate(IMAGES)})
+    path.write_bytes(path.read_bytes().replace(png(IMAGES[1])[60:70], bytes(10)))
+    with pytest.raises(InputError, match=r"--skip-unreadable:\n.*1\.png: Bad CRC"):
+        load(path, 8)
+    assert np.array_equal(pixels(load(path, 8, skip_unreadable=True).train), IMAGES[[0, 2, 3, 4, 5]])
+    assert load_tiles(path, (8, 8), 9, 1, choice=Choice(skip_unreadable=True)).images == 4
+
+
+@pytest.mark.parametrize("kind", ["tar", "parquet", "npy", "zip"])
+def test_a_stray_picture_does_not_replace_a_packed_data_set_nor_a_stray_archive_the_photos(tmp_path, kind):
+    folder = write(tmp_path / "data", {"preview.png": png(IMAGES[0]), "notes/a.txt": b"text"})
+    if kind == "parquet":
+        pq.write_table(pa.table({"image": [png(image) for image in IMAGES]}), folder / "a.parquet")
+    elif kind == "npy":
+        np.save(folder / "a.npy", IMAGES)
+    else:
+        write(folder / f"a.{kind}", {f"{index}.png": png(image) for index, image in enumerate(IMAGES)})
+    assert counts(folder) == {"train": 6}
+    write(folder, {f"{index}.png": png(IMAGES[0]) for index in range(3)})
+    with pytest.raises(InputError, match=f"4 pictures, and more images in a.{kind}.*--dataset folder"):
+        counts(folder)
+    write(folder, {f"{index}.png": png(IMAGES[0]) for index in range(7)})  # as when it was unpacked beside itself
+    assert counts(folder) == {"train": 8}
+
+
+def test_files_that_hold_no_images_leave_a_small_folder_of_photos_alone(tmp_path):
+    folder = write(tmp_path / "data", {"a.png": png(IMAGES[0])})
+    write(folder / "code.tar", {"a.py": b"", "b.py": b""})
+    np.save(folder / "embeddings.npy", np.zeros((9, 12), np.float32))
+    pq.write_table(pa.table({"caption": ["a", "b"]}), folder / "captions.parquet")
+    assert detect_layout(folder).kind == "folder"
+
+
+def test_img2datasets_tables_only_describe_its_tars(tmp_path):
+    for number, indices in enumerate(([0, 1, 2], [3, 4])):
+        write(tmp_path / f"{number:05d}.tar", {f"{index:09d}.png": png(IMAGES[index]) for index in indices})
+        pq.write_table(pa.table({"url": ["a"] * 3}), tmp_path / f"{number:05d}.parquet")
+        (tmp_path / f"{number:05d}_stats.json").write_text("{}")
+    assert np.array_equal(pixels(load(tmp_path, 8).train), IMAGES[:5])
+
+
+@pytest.mark.parametrize(
+    ("classes", "member"), [(("n01440764", "n02102040"), "{}_{}.png"), (("cat", "dog"), "{}/{}.png")]
+)
+def test_a_tar_for_each_class(tmp_path, classes, member):
+    for name, indices in zip(classes, ([0, 1], [2, 3, 4]), strict=True):
+        write(tmp_path / f"data/train/{name}.tar", {member.format(name, i): png(IMAGES[i]) for i in indices})
+    write(tmp_path / f"data/val/{classes[1]}.tar", {member.format(classes[1], 5): png(IMAGES[5])})
+    data = load(tmp_path / "data", 8)
+    assert (data.classes, labels(data.train), labels(data.held_out)) == (classes, [0, 0, 1, 1, 1], [1])
+
+
+ANIMALS = {"b1/0.png": "fox", "b1/1.png": "cat", "b2/2.png": "dög"}
+METADATA = {
+    "metadata.csv": "file_name,label\n" + "".join(f"{file},{name}\n" for file, name in ANIMALS.items()),
+    "METADATA.CSV": "\ufeffLabel;text;file_name\r\n" + "".join(f'{n};"a; b";./{f}\r\n' for f, n in ANIMALS.items()),
+    "metadata.jsonl": "".join(json.dumps({"file_name": f, "label": n}) + "\n" for f, n in ANIMALS.items()),
+}
+
+
+@pytest.mark.parametrize("name", ["a", "a.zip", "a.tar"])
+@pytest.mark.parametrize("table", METADATA)
+def test_the_hubs_metadata_gives_the_classes(tmp_path, name, table):
+    files = {f"train/{file}": png(image) for file, image in zip(ANIMALS, IMAGES, strict=False)}
+    data = load(write(tmp_path / name, files | {f"train/{table}": METADATA[table].encode()}), 8)
+    assert (data.classes, labels(data.train)) == (("cat", "dög", "fox"), [2, 0, 1])
+    files |= {"train/b2/new.png": png(IMAGES[5]), f"train/{table}": METADATA[table].encode()}
+    with pytest.raises(InputError, match=r"no label for train/b2/new\.png"):
+        load(write(tmp_path / name, files), 8)
+
+
+def test_captions_are_no_classes(tmp_path):
+    files = {file: png(image) for file, image in zip(ANIMALS, IMAGES, strict=False)}
+    files["metadata.csv"] = b'file_name,text\nb1/0.png,"a fox,\nasleep"\n'
+    assert load(write(tmp_path / "a", files), 8).classes == ("b1", "b2")
+
+
+@given(st.sampled_from(list(METADATA)), st.integers(0, 120), st.binary(max_size=4))
+def test_damaged_metadata_is_read_or_refused(tmp_path, table, place, damage):
+    files = dict.fromkeys(ANIMALS, b"")
+    contents = METADATA[table].encode()
+    files[table] = contents[:place] + damage + contents[place + 2 :]
+    with suppress(InputError):
+        assert counts(write(tmp_path / "a.zip", files)) == {"train": 3}

@@ -51,13 +51,15 @@ def test_text(tmp_path, text, saved_as):
     assert read_cloud(path).points.tolist() == POINTS.tolist()
 
 
-def test_columns_are_named_by_title_or_number_and_degrees_get_a_remark(tmp_path):
+def test_columns_are_named_by_title_or_number_and_degrees_are_refused(tmp_path):
     (path := tmp_path / "a.csv").write_text("Time,Latitude,Longitude,Elevation\n" + lines("0.5,{1},{0},{2}"))
     with pytest.raises(InputError, match=r"Time, Latitude, Longitude, Elevation: .*--columns.*degrees, not lengths"):
         read_cloud(path)
-    for columns in ("longitude, Latitude,ELEVATION", "3,2,4"):
-        cloud = read_cloud(path, columns)
-        assert cloud.points.tolist() == POINTS.tolist() and "degrees" in cloud.remarks[0]
+    with pytest.raises(InputError, match="degrees, not lengths"):
+        read_cloud(path, "3,2,4")
+    path.write_text("Time,Ahead,Across,Elevation\n" + lines("0.5,{1},{0},{2}"))
+    for columns in ("across, Ahead,ELEVATION", "3,2,4"):
+        assert read_cloud(path, columns).points.tolist() == POINTS.tolist()
     for columns, words in {"a,b,c": "names 'a', but its columns are Time", "1,2": "three", "1,2,5": "'5'"}.items():
         with pytest.raises(InputError, match=words):
             read_cloud(path, columns)
@@ -129,3 +131,22 @@ def test_any_text_gives_points_or_a_message(tmp_path, text, suffix):
     (path := tmp_path / f"a{suffix}").write_text(text)
     with suppress(InputError):
         assert np.isfinite(read_cloud(path).points).all()
+
+
+@pytest.mark.parametrize(
+    "header", ["#   POINT3D_ID, X, Y, Z, R, TRACK[]", "POINT3D_ID X Y Z R TRACK[]", "id x y z red track"]
+)
+def test_a_cell_more_than_the_header_names_is_the_last_one(tmp_path, header):
+    (tmp_path / "a.txt").write_text(f"{header}\n" + lines("{i} {} {} {} 200 1 7"))
+    assert read_cloud(tmp_path / "a.txt").points.tolist() == POINTS.tolist()
+
+
+@pytest.mark.parametrize("offset", [0, 4e5])
+@pytest.mark.parametrize(("label", "total"), [("Total", np.sum), ("", np.sum), ("", np.mean), ("Max:", np.max)])
+def test_a_row_of_totals_is_no_point(tmp_path, offset, label, total):
+    points = (np.random.default_rng(0).normal(size=(200, 3)) + offset).round(3)
+    rows = [(f"P{index}", *point) for index, point in enumerate(points)]
+    for last in ([], [(label, *total(points, axis=0).round(3))]):
+        (tmp_path / "a.csv").write_text("name,x,y,z\n" + "\n".join(",".join(map(str, row)) for row in rows + last))
+        cloud = read_cloud(tmp_path / "a.csv")
+        assert cloud.points.tolist() == points.tolist() and len(cloud.remarks) == len(last)

@@ -18,6 +18,7 @@ from models.ddpm.unet import Architecture, UNet, best_layout
 from models.gvs.discriminator import Discriminator
 from models.gvs.perceptual import Perceptual
 from pipelines.ddpm.features import FeatureNet
+from pipelines.inr.options import DecodeConfig
 from tests.conformance.scripts import DDPM, GVS, TEMPLATE
 from tests.in_process import run_here
 from tests.jobs import assert_identical, metrics, saved_steps
@@ -73,14 +74,15 @@ def test_features_for_scores_use_neither_tf32_nor_autocast(monkeypatch):
     seen = []
 
     def extract(images):
-        seen.append((torch.backends.cudnn.allow_tf32, torch.get_float32_matmul_precision()))
+        seen.append((torch.backends.cudnn.conv.fp32_precision, torch.backends.cuda.matmul.fp32_precision))
         return F.linear(images.flatten(1).float(), torch.full((1, 1), 1 + 2**-20))
 
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")  # torch's newer switch
     with torch.autocast("cpu", torch.bfloat16):
         features = FeatureNet("a", extract, torch.device("cpu"), "a")(torch.ones(1, 1, 1, 1, dtype=torch.uint8))
-    assert seen == [(False, "highest")] and features.item() == 1 + 2**-20
-    assert torch.backends.cudnn.allow_tf32
+    assert seen == [("ieee", "ieee")] and features.item() == 1 + 2**-20
+    assert torch.backends.cudnn.allow_tf32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 @pytest.mark.parametrize(
@@ -92,16 +94,18 @@ def test_features_for_scores_use_neither_tf32_nor_autocast(monkeypatch):
         (RunConfig(global_batch=4, batch_per_rank=2), 8),
         (RunConfig(global_batch=4, procs=6), 6),
         (Options(), 8),
+        (DecodeConfig(), 1),
     ],
 )
 def test_eight_gpus_get_as_many_ranks_as_the_batch_feeds(monkeypatch, capsys, cfg, ranks):
     started = []
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
+    monkeypatch.setattr(launch, "why_unusable", lambda _gpus: None)
     monkeypatch.setattr(launch, "spawn", lambda _, procs, fork: started.append(procs))
     monkeypatch.setattr(launch, "_run_rank", lambda *_: started.append(1))
     launch.launch(print, cfg)
     assert started == [ranks]
-    assert (f"using {ranks} of 8 GPUs" in capsys.readouterr().out) == (ranks in (1, 4))
+    assert (f"using {ranks} of 8 GPUs" in capsys.readouterr().out) == (ranks in (1, 4) and cfg.uses_gpu())
 
 
 def test_mps_is_taken_where_torch_has_it(monkeypatch):

@@ -53,7 +53,7 @@ def test_real_mnist_and_cifar(outside_data):
     assert (len(digits.train), digits.channels, len(digits.classes)) == (10_000, 1, 10)
     assert labels(digits.train)[:5] == [7, 2, 1, 0, 4]
     cifar = load(outside_data("cifar10"), 32)
-    assert (len(cifar.train), len(cifar.held_out)) == (2000, 200)
+    assert (len(cifar.train), len(cifar.held_out), len(cifar.test)) == (2000, 0, 200)
     assert pixels(cifar.train)[0, 0, 0].tolist() == [59, 62, 63] and pixels(cifar.test)[0, 0, 0].tolist() == [
         158,
         112,
@@ -84,7 +84,7 @@ def test_idx(tmp_path, folder, suffix, pack):
         (tmp_path / folder / f"{name}-ubyte{suffix}").write_bytes(pack(idx(array)))
     data = load(tmp_path, 32)
     assert np.array_equal(pixels(data.train)[..., 0], np.pad(images[:3], ((0, 0), (2, 2), (2, 2))))
-    assert (labels(data.train), len(data.held_out), data.classes) == ([2, 0, 1], 2, ("0", "1", "2"))
+    assert (labels(data.train), len(data.test), data.classes) == ([2, 0, 1], 2, ("0", "1", "2"))
 
 
 def python2_batch(rows, classes):
@@ -140,7 +140,7 @@ def test_numpy_files(tmp_path):
     np.save(tmp_path / "fortran.npy", np.asfortranarray(images))
     assert np.array_equal(pixels(load(tmp_path / "a.npz", 8).train), images)
     assert labels(load(tmp_path / "a.npz", 8).train) == list(range(6))
-    assert np.array_equal(pixels(load(tmp_path / "keras.npz", 8).held_out), images[4:, ..., :1])
+    assert np.array_equal(pixels(load(tmp_path / "keras.npz", 8).test), images[4:, ..., :1])
     assert np.array_equal(pixels(load(tmp_path / "fortran.npy", 8).train), images)
     with pytest.raises(InputError, match="several arrays"):
         load(tmp_path, 8)

@@ -23,6 +23,7 @@ from tests.samples import noise_images
 
 def test_every_format_of_the_reference_set(outside_data, monkeypatch):
     monkeypatch.setattr(reading.settings, "colour_profiles", False)  # as the set's right results do
+    monkeypatch.setattr(reading.settings, "image_bits", 16)  # some use only a sliver of theirs
     folder = outside_data("image_formats")
     expected, rows = np.load(folder / "expected.npz"), list(csv.DictReader((folder / "expected.csv").open()))
     assert len(rows) == len(list_images(folder)) == 81
@@ -88,11 +89,11 @@ def test_alpha_survives_a_profile_and_a_damaged_profile_is_only_a_warning(tmp_pa
     assert open_rgb(tmp_path / "a.png").getpixel((0, 0)) == (9, 80, 200) and "profile" in capsys.readouterr().err
 
 
-def test_ten_bits_in_sixteen_get_a_warning_with_the_flag_that_rescales_them(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("common.errors._warned", set())
+def test_ten_bits_in_sixteen_are_refused_with_the_flag_that_rescales_them(tmp_path, monkeypatch):
     Image.fromarray(np.array([[0, 1023]], np.uint16)).save(tmp_path / "a.tif")
-    assert read_image(tmp_path / "a.tif").max() < 0.02
-    assert "uses 10 of its 16 bits" in (warning := capsys.readouterr().err) and "--image-bits 10" in warning
+    with pytest.raises(InputError, match=r"uses 10 of its 16 bits.*--image-bits.*10"):
+        open_rgb(tmp_path / "a.tif")  # as every command reads it
+    assert read_image(tmp_path / "a.tif").max().item() == pytest.approx(1023 / 65535)  # floats lose nothing
     monkeypatch.setattr(reading.settings, "image_bits", 10)
     assert read_image(tmp_path / "a.tif")[0].tolist() == [[0, 1]]
 

@@ -1,5 +1,7 @@
 """Jobs that need one cache, on file systems without locks, or whose locks hold only within a node."""
 
+import os
+import signal
 import socket
 import threading
 
@@ -7,14 +9,14 @@ import pytest
 
 from common import locks
 from common.locks import exclusively
-from tests.jobs import wait_until
+from tests.jobs import assert_identical, wait_until
 from tests.samples import write_photos
 
 BUILD = """
 import errno, fcntl, os, socket, sys, time
 from pathlib import Path
 from data import image_cache
-from data.layouts import Source
+from data.sources import Source
 
 def no_locks(*_):
     raise OSError(errno.ENOSYS, "Function not implemented")
@@ -64,3 +66,29 @@ def test_a_holder_shows_that_it_is_alive(tmp_path, monkeypatch):
     with exclusively(tmp_path / "a.lock"):
         wait_until(lambda: int((tmp_path / "a.lock.held").read_text().split()[-1]) >= 3, 30)
     assert threading.active_count() == threads
+
+
+NO_LOCKS = """
+import errno, fcntl, runpy, sys
+from common import locks
+
+def no_locks(*_):
+    raise OSError(errno.ENOSYS, "Function not implemented")
+
+fcntl.lockf = no_locks
+locks.STALE_SECONDS = float(sys.argv[1])
+sys.argv = sys.argv[2:]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+def test_without_locks_a_second_job_is_refused_and_a_killed_one_is_replaced(jobs, smoke, unbroken):
+    (jobs.folder / "no_locks.py").write_text(NO_LOCKS)
+    first = jobs.start("no_locks.py", 60, *smoke.command(fault="pause:7"))
+    (pid,) = smoke.paused(1)
+    jobs.start("no_locks.py", 60, *smoke.command()).fails(2, "another job is running")
+    os.kill(pid, signal.SIGKILL)
+    first.wait()
+    jobs.start("no_locks.py", 0.5, *smoke.command()).succeeds()
+    assert_identical(smoke.run, unbroken(1))
+    assert not list(smoke.run.glob(".*.held"))

@@ -63,6 +63,23 @@ def test_milestones_stay_even_when_a_resume_forgets_the_flag(smoke):
     assert saved_steps(smoke.run) == [4, 8, 12, 25, 30]
 
 
+@pytest.mark.parametrize("folder", ["branch", "{lr}"])
+def test_a_branch_resumes_after_its_parent_has_moved(jobs, unbroken, folder):
+    def branch(parent, steps):
+        flags = ("--branch-from", f"{parent}/checkpoints/step_00000010.pt", "--lr", "1e-3", "--run-dir", folder)
+        return jobs.start(TEMPLATE.path, *flags, "--steps", steps)
+
+    for name in ("parent", "other"):
+        shutil.copytree(unbroken(1), jobs.folder / name)
+    branch("parent", 11).succeeds()
+    branch("other", 12).fails(2, "--branch-from was")
+    (jobs.folder / "parent").rename(jobs.folder / "moved")
+    branch("parent", 12).succeeds()
+    branch("moved", 13).succeeds()
+    run = jobs.folder / folder.format(lr=0.001)
+    assert [start["step"] for start in starts(run)] == [10, 11, 12] and len(metrics(run)) == 13
+
+
 @pytest.mark.parametrize("script", EACH_SCRIPT, ids=str)
 def test_a_branch_with_no_change_ends_as_its_parent(script, jobs, unbroken):
     parent = shutil.copytree(unbroken(1), jobs.folder / "parent")

@@ -144,7 +144,7 @@ def test_a_users_folder_with_splits_and_other_data_to_score(smoke, jobs):
     assert "12 training samples" in smoke.start("--data-dir", "pets", "--steps", 2).succeeds().output
     result = scores(jobs, TEMPLATE)
     assert result["images"] == 6 and len(result["mistakes"]) == round(6 * (1 - result["scores"]["accuracy"]))
-    assert all("pets/test/" in file for file in result["mistakes"])
+    assert all((jobs.folder / "pets/test" / file).exists() for file in result["mistakes"])
 
     write_photos(write_classes(jobs.folder / "others", 4) / "dog", 12)
     result = scores(jobs, TEMPLATE, "--data-dir", "others", "--overwrite")

@@ -1,23 +1,30 @@
 """Files as other programs really write them, each against the result that its source gives."""
 
-import shutil
+import json
+from pathlib import Path
+from zipfile import ZipFile
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
-from common import outputs
-from common.config import Options
 from common.errors import InputError
 from common.world import World
 from data.clouds import cloud_of, read_cloud
 from data.gifs.scans import scan_of
 from data.gvs.classes import read_classes
+from data.gvs.dataset import load_scenes
 from data.gvs.poses import read_poses
+from data.holo.depth_maps import nearness_of, read_map
+from data.image_sets import DataSpec
+from data.images import read_image
 from data.masks import read_mask
 from data.meshes import read_mesh
-from tests.conformance.scripts import DDPM, HOLO
-from tests.jobs import ROOT, load_last, saved_steps
+from models.holo.layers import plane_of_each_pixel
+from pipelines.gvs.options import Data
+from tests.conformance.scripts import DDPM, GVS, HOLO
+from tests.jobs import load_last, saved_steps
 from tests.samples import noise_images
 from tests.test_images import display_p3
 
@@ -105,11 +112,96 @@ def test_a_run_from_before_colour_profiles_goes_on_with_its_own_pixels(smoke):
     smoke.start("--data-dir", data, "--colour-profiles").fails(2, "checksum")
 
 
-def test_version_1_records_of_outputs_still_count_after_a_move(tmp_path, monkeypatch):
-    folder = shutil.copytree(ROOT / "tests/fixtures/outputs_v1", tmp_path / "moved")
-    monkeypatch.setattr(outputs, "_command", "encode")
-    monkeypatch.setattr(outputs, "_claimed", {})
-    assert outputs.claim({folder / "out/result.txt": (folder / "photo.txt", "words")}, Options(), World()) == []
-    (folder / "other.txt").write_text("another photo")
-    with pytest.raises(InputError, match=r"made from another input \(/project/photo.txt"):
-        outputs.claim({folder / "out/result.txt": (folder / "other.txt", "words")}, Options(), World())
+@pytest.fixture
+def more(outside_data):
+    return outside_data("user_files/more")
+
+
+def test_image_sets(more):
+    def load(name, size=8):
+        return DataSpec(more / name, val_images=0).load(size)
+
+    hub = load("hub_splits")
+    assert len(hub.train) == 40 and len(hub.held_out) + len(hub.test) == 21 and hub.held_out is not hub.test
+    animals = load("with_metadata")
+    assert animals.classes == ("cat", "dog", "fox") and np.bincount(animals.train.cached.labels).tolist() == [8] * 3
+    upright = np.load(more / "emnist_upright.npy")
+    emnist = load("emnist", 28)
+    found = np.concatenate([emnist.train.cached.pixels, emnist.test.cached.pixels])[: len(upright)]
+    assert np.array_equal(found.squeeze(), upright.squeeze()[: len(found)])
+    assert len(load("dotslash.zip").train) == sum(".png" in name for name in ZipFile(more / "dotslash.zip").namelist())
+
+
+def test_our_statistics_serve_only_their_own_size(more, jobs):
+    def evaluate(output, *flags):
+        return jobs.start(DDPM.path, "evaluate", "--samples", more / "images_32.npy", "--output", output, *flags)
+
+    evaluate("small", "--data-dir", more / "images_32.npy", "--image-size", 16).succeeds()
+    evaluate("large", "--stats", "small/sample_stats.npz").fails(2, "16 x 16", "32 x 32", "--image-size")
+    evaluate("same", "--stats", "small/sample_stats.npz", "--image-size", 16).succeeds()
+    assert json.loads((jobs.folder / "same/eval.json").read_text())["scores"]["model"]["frechet"] < 1e-3
+
+
+@pytest.mark.parametrize(("name", "classes"), [("mmseg", None), ("pix2pixhd", "cityscapes")])
+def test_folders_of_labels_and_photos(more, name, classes):
+    data = load_scenes(Data(data_dir=more / name, classes=classes), World())
+    assert (len(data.train) + len(data.val), len(data.test)) == (14, 4)
+    assert all(Path(scene.shots[0].labels).parts[-2].startswith("val") for scene in data.test)
+
+
+def test_photos(more):
+    truth = read_image(more / "photo_truth.png")
+    assert (read_image(more / "adobe_by_exif.jpg") - truth).abs().mean() < 3 / 255
+    assert (read_image(more / "white_is_zero.tif") - truth.mean(0)).abs().max() < 1 / 255
+    assert (read_image(more / "twelve_bit_rgb.tif", image_bits=12) - truth).abs().max() < 1e-6
+    for name, words in {"hdr_pq.avif": "HDR", "twelve_bit_rgb.tif": "--image-bits"}.items():
+        with pytest.raises(InputError, match=words):
+            read_image(more / name)
+
+
+def test_a_relative_depth_map_is_refused_and_then_spread_over_the_planes(more):
+    values = read_map(more / "relative_depth_16bit.png")
+    for same in (values, values / 65535, (values // 257).astype(np.uint8)):
+        with pytest.raises(InputError, match=r"relative map.*--depth-kind"):
+            nearness_of(same, None, "a")
+        near, far = (torch.from_numpy(nearness_of(same, kind, "a")) for kind in ("disparity", "depth"))
+        assert plane_of_each_pixel(near, 5).flatten().bincount().max() < 0.4 * values.size
+        assert (plane_of_each_pixel(near, 5) + plane_of_each_pixel(far, 5) == 4).float().mean() > 0.99
+
+
+def test_real_depth_is_not_taken_for_a_relative_map(outside_data):
+    for file in outside_data("rgbd").glob("*/disp0GT.pfm"):
+        millimetres = np.nan_to_num(1e5 / read_map(file), posinf=0).astype(np.uint16)
+        millimetres[0, :9] = 65535
+        np.testing.assert_array_equal(nearness_of(millimetres, None, "a"), nearness_of(millimetres, "depth", "a"))
+
+
+def test_scans(more):
+    cloud = read_cloud(more / "withheld.laz")
+    assert cloud.withheld == 500 and cloud.points[:, 2].max() < 35
+    assert "500 withheld" in scan_of(cloud, None, "a").remarks[0]
+    splat = read_cloud(more / "splat.ply")
+    expected = np.where(splat.points[:, 1:2] > 0, (0.9, 0.1, 0.1), (0.1, 0.2, 0.8))
+    np.testing.assert_allclose(splat.colours / 255, expected, atol=0.003)
+    refusals = {"degrees.laz": "geographic", "m305.e57": "300 .* 305", "vlr.las": "damaged", "rec.las": "too short"}
+    for name, words in refusals.items():
+        with pytest.raises(InputError, match=words):
+            read_cloud(more / name)
+
+
+@pytest.mark.parametrize("text", ["name,id,r,g,b\nsky,0,,130,180\n", "# classes\nsky,,130,180,4\n"])
+def test_an_empty_cell_does_not_shift_a_classs_colour(tmp_path, text):
+    (tmp_path / "classes.csv").write_text(text + "road,1,128,64,128\n")
+    with pytest.raises(InputError, match=r"line 2: .*empty"):
+        read_classes(tmp_path / "classes.csv")
+
+
+@pytest.mark.ci
+def test_train_ids_stop_training(jobs):
+    for index in range(5):
+        for kind, name in {"train_label": "gtFine_labelIds", "train_img": "leftImg8bit"}.items():
+            (jobs.folder / "data" / kind).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(np.uint8([[0, 2, 13]] * 3)).save(jobs.folder / f"data/{kind}/a_{index}_{name}.png")
+    train = (GVS.path, "--config", "smoke", "--data-dir", "data", "--classes", "cityscapes", "--dry-run")
+    jobs.start(*train).fails(2, "--train-ids")
+    jobs.start(*train, "--train-ids").succeeds()

@@ -12,7 +12,7 @@ from common.errors import InputError, warn
 from common.loader import Batch
 from common.world import World
 from data.gifs.cube_cache import cached_cubes
-from data.gifs.dataset import DataSpec, Splits, checksum, prepare_shapes, split_shapes, without
+from data.gifs.dataset import DataSpec, Splits, checksum, prepare_shapes, sparing_the_data_set, split_shapes, without
 from data.gifs.shapes import Shape
 from data.image_cache import cache_folder
 from models.gifs.samples import unpack_cubes
@@ -82,6 +82,7 @@ def load_training_data(
     splits = split_shapes(data, world.is_main)
     recipe = data.recipe(with_pairs=cubes is None)
     if not dry_run:
+        splits = sparing_the_data_set(splits, data, recipe, world)
         needed = [shape for shape in splits["train"] + splits["val"] if not (shape.procedural and cubes)]
         splits = without(splits, prepare_shapes(needed, recipe, world, data.processes))
     train = splits["train"]

@@ -14,7 +14,8 @@ import numpy as np
 
 from common import requeue
 from common.errors import InputError, warn
-from common.files import atomic_write, must_exist
+from common.files import atomic_write, must_exist, require_space
+from common.seeding import key
 from common.world import World
 from data import meshes
 from data.array_files import npz_keys, read_array
@@ -221,6 +222,25 @@ def prepare_shapes(shapes: Sequence[Shape], recipe: Recipe, world: World, procs:
         for name in sorted(problems):
             warn(f"left out: {problems[name]}")
     return set(problems)
+
+
+def sparing_the_data_set(splits: Splits, data: DataSpec, recipe: Recipe, world: World) -> Splits:
+    """For training: a shape that is not prepared where it lies is prepared in the cache, or else in --prepared-dir."""
+    if data.data_dir is None:
+        return splits
+    cache = cache_folder(data.cache_dir)
+
+    def placed(shape: Shape) -> Shape:
+        is_apart = data.prepared_dir is not None and shape.folder.is_relative_to(data.prepared_dir)
+        if is_apart or shape.is_prepared(recipe) or not shape.has_mesh():
+            return shape
+        return shape.prepared_in(cache / "meshes" / f"{key(str(shape.folder.resolve())):016x}")
+
+    splits = splits | {split: world.map_items(placed, splits[split]) for split in ("train", "val")}
+    new = [shape for shape in splits["train"] + splits["val"] if not shape.folder.exists()]
+    if data.prepared_dir is None:
+        require_space(cache, len(new) * recipe.bytes_a_shape, "the prepared shapes")
+    return splits
 
 
 def without(splits: Splits, names: set[str]) -> Splits:

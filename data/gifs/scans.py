@@ -9,6 +9,7 @@ from common.errors import InputError
 from data import clouds
 from data.gifs.shapes import SCALED
 from data.inputs import list_files
+from data.scanner_files import IN_DEGREES
 from models.gifs.clouds import isolation, spacing, strays
 from models.surface import Frame
 
@@ -52,7 +53,11 @@ def scan_of(cloud: clouds.Cloud, outliers: float | None, name: str, keep_strays:
     With `outliers`, a stray is any point that is that many times as lonely as is usual in the whole cloud.
     """
     kept = np.ones(len(cloud.points), bool)
-    dropped = {"not finite": cloud.not_finite, "duplicates": cloud.duplicates}
+    dropped = {
+        "withheld or classed as noise": cloud.withheld,
+        "not finite": cloud.not_finite,
+        "duplicates": cloud.duplicates,
+    }
     if len(cloud.points) >= LEAST_POINTS:
         if outliers:
             why = "outliers"
@@ -67,6 +72,8 @@ def scan_of(cloud: clouds.Cloud, outliers: float | None, name: str, keep_strays:
     points = cloud.points[kept]
     if len(points) < LEAST_POINTS:
         raise InputError(f"{name} has {len(points)} usable points, and a surface needs at least {LEAST_POINTS}")
+    if _looks_like_degrees(points):
+        raise InputError(f"{name} is far higher than it is wide, as when x and y are a place on Earth: {IN_DEGREES}")
     remarks = list(cloud.remarks)
     if any(dropped.values()):
         remarks.insert(0, "dropped " + ", ".join(f"{count:,} {why}" for why, count in dropped.items() if count))
@@ -84,6 +91,12 @@ def scan_of(cloud: clouds.Cloud, outliers: float | None, name: str, keep_strays:
     if sensors is not None and np.abs(sensors).max() > FARTHEST_SENSOR:
         sensors = None
     return Scan(points, frame, tuple(remarks), colours, sensors, _up(points, sensors, cloud.z_is_up))
+
+
+def _looks_like_degrees(points: np.ndarray) -> bool:
+    """A degree is about 100 km, so terrain with its heights in metres becomes a needle."""
+    *widths, height = np.ptp(points, axis=0)
+    return max(widths) < np.abs(points[:, :2]).max() <= 360 and height > 200 * max(widths)
 
 
 def _up(points: np.ndarray, sensors: np.ndarray | None, z_is_up: bool) -> tuple[float, float, float]:

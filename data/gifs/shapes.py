@@ -13,7 +13,7 @@ import json
 import re
 import zipfile
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +44,11 @@ class Recipe:
     num_points: int
     pairs: int  # 0 prepares none
     box: tuple[float, float] = (-0.5, 0.5)
+
+    @property
+    def bytes_a_shape(self) -> int:
+        """Of its cloud and its pairs, in float32."""
+        return 4 * (3 * self.num_points + 15 * self.pairs)
 
 
 @dataclass(frozen=True)
@@ -179,8 +184,15 @@ class Shape:
         enough = (self.record() or {}).get("pairs", recipe.pairs) >= recipe.pairs
         return not recipe.pairs or (enough and bool(self._files(LABELS)))
 
+    def prepared_in(self, folder: Path) -> "Shape":
+        """The same shape, with its prepared files in another folder."""
+        scaled = self._files(f"*{SCALED}") if self.record() is None or self.source is None else []  # as in `mesh`
+        return replace(self, folder=folder, source=scaled[0] if scaled else self.source)
+
     def prepare(self, recipe: Recipe) -> str | None:
         """Write what is missing or out of date. Returns what is wrong with the mesh, if anything."""
+        if not self.has_mesh():
+            return f"{self.folder} lacks some prepared files, and has no mesh and no *{SCALED} to make them from"
         # Jobs of a sweep may all find it missing. The lock ends with the process.
         with exclusively(self.folder / ".lock"):
             return self._prepare(recipe)
@@ -193,7 +205,9 @@ class Shape:
             mesh, frame = self.mesh()
         except InputError as error:
             if self.source and not foreign:
-                write_json(self.folder / RECORD, source | {"error": str(error)})
+                write_json(
+                    self.folder / RECORD, source | {"error": str(error).replace(str(self.source), self.source.name)}
+                )
             return str(error)
 
         if not foreign and "scale" not in (record or {}):

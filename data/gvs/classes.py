@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections import Counter
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import dropwhile, groupby
 from pathlib import Path
 from typing import Any
 
@@ -116,6 +116,9 @@ def _class_in(cells: list[str], table: Table) -> tuple[str, tuple[int, ...], tup
         if len(words) > 1 or (is_number(cells[0]) and len(numbers) > 3):
             raise ValueError("put the name first, then the colour, then the ids; or name the columns in a header")
 
+    colour_cells = [cells[index] for index in rgb] if rgb else list(dropwhile(lambda cell: not cell, cells))[1:4]
+    if "" in colour_cells:  # the numbers after it would move up
+        raise ValueError("a cell of its colour is empty")
     values = [table.number(cell) for cell in " ".join(numbers).split()]
     are_whole = all(value.is_integer() and 0 <= value < 2**16 for value in values)
     if len(values) < 3 or not any(words) or not are_whole or max(values[:3]) > 255:

@@ -2,27 +2,26 @@
 
 import hashlib
 import math
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 
 from common.errors import InputError, warn
 from common.files import must_exist
+from common.reading import settings
 from common.seeding import key
 from common.world import World
 from data.gvs.checking import unusable_scenes
 from data.gvs.classes import IGNORED, Classes, numbered_classes, read_classes
-from data.gvs.layouts import LAYOUTS, detect
-from data.gvs.maps import plain_ids, read_raw
+from data.gvs.layouts import LAYOUTS, Found, detect
+from data.gvs.maps import plain_ids, read_raw, refuse_train_ids
 from data.gvs.resized_cache import ResizedCache
 from data.gvs.scenes import Reader, Scene
-from data.gvs.street_files import VERSIONS, Streets, check_finished, write_streets
+from data.gvs.splits import hold_out_at_random, hold_out_videos, last_tenth, spread
+from data.gvs.street_files import MANIFEST, VERSIONS, Streets, check_finished, write_streets
 from data.image_cache import cache_folder
 from data.images import upright_size
 
-T = TypeVar("T")
 CHECKED = 200  # scenes that are read before the work. A bad file among the rest ends the run when it is met.
 
 
@@ -83,11 +82,6 @@ class SceneSet:
         return max(math.dist(a, b) for rig in rigs for a in rig for b in rig)
 
 
-def spread(items: Sequence[T], count: int) -> list[T]:
-    """At most `count`, evenly through them."""
-    return list(items) if len(items) <= count else [items[index * len(items) // count] for index in range(count)]
-
-
 def load_scenes(
     data: DataSpec, world: World, classes: Classes | None = None, overrule: bool = False, check_test: bool = False
 ) -> SceneSet:
@@ -108,7 +102,8 @@ def load_scenes(
     check_finished(root)
 
     layout = detect(root) if data.dataset == "auto" else data.dataset
-    train, test, own_classes, incomplete = LAYOUTS[layout](root)
+    found = LAYOUTS[layout](root)
+    train, test, own_classes, incomplete, _ = found
     if not train + test:
         example = f", but {incomplete[0]} lacks its partner" if incomplete else ""
         raise InputError(f"no label map with a photo is in {root} (read as {layout}){example}: see docs/gvs.md")
@@ -126,12 +121,10 @@ def load_scenes(
     if data.num_classes not in (None, len(classes)) and world.is_main:
         warn(f"--num-classes {data.num_classes} is ignored: the data has {len(classes)}")
 
-    if not test:  # the last tenth, since neighbouring frames are alike
-        first_test = len(train) - len(train) // 10
-        test = train[first_test:]
-        train = train[:first_test]
-    train, val = _hold_out(train, min(data.val_scenes, len(train) // 5))
+    if settings.data_version > 1:
+        refuse_train_ids([Path(str(scene.shots[0].labels)) for scene in spread(train + test, 10)], classes)
 
+    train, val, test = _split(found, layout, data.val_scenes, is_made_up=(root / MANIFEST).exists())
     reader = Reader(classes, (data.height, data.width), cache=_cache_for(data, train + val + test))
     scenes = train + val + (test if check_test else [])
     first_look = spread(train, CHECKED) + scenes[len(train) :]
@@ -150,12 +143,22 @@ def _cache_for(data: DataSpec, scenes: list[Scene]) -> ResizedCache | None:
     return None
 
 
-def _hold_out(scenes: list[Scene], count: int) -> tuple[list[Scene], list[Scene]]:
-    """(the rest, `count` scenes). A hash of their names picks them, so every --seed has the same."""
-    order = sorted(range(len(scenes)), key=lambda index: key("val", scenes[index].name))
-    held_out = set(order[:count])
-    rest = [scene for index, scene in enumerate(scenes) if index not in held_out]
-    return rest, [scenes[index] for index in sorted(held_out)]
+def _split(
+    found: Found, layout: str, val_scenes: int, is_made_up: bool
+) -> tuple[list[Scene], list[Scene], list[Scene]]:
+    """(train, val, test). Made-up streets are no videos, and data version 1 took no data for videos."""
+    train, test = found.train, found.test
+    if settings.data_version == 1 or is_made_up:
+        if not test:
+            first_test = len(train) - len(train) // 10
+            train, test = train[:first_test], train[first_test:]
+        return *hold_out_at_random(train, min(val_scenes, len(train) // 5)), test
+
+    if not test:
+        train, test = last_tenth(train, layout)
+    if found.val:
+        return train, spread(found.val, val_scenes), test
+    return *hold_out_videos(train, min(val_scenes, len(train) // 5), layout), test
 
 
 def _count_classes(scenes: list[Scene]) -> int:

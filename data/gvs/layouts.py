@@ -4,13 +4,14 @@ import json
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 from common.config_file import read_text
 from common.errors import InputError, first_line
+from common.reading import settings
 from data.array_files import reading
 from data.gvs import maps
 from data.gvs.classes import KNOWN, Classes, read_classes
@@ -30,6 +31,12 @@ LABEL_WORD = (
     r"(?![a-z])"
 )
 PHOTO_WORD = r"(jpegimages|images?|imgs?|photos?|rgb|colou?r)(?![a-z])"
+# As MMSegmentation, pix2pixHD and others spell them, each in the place of a word above.
+SPELLINGS = {
+    r"gt(fine|coarse)_(color|instanceids)": "inst",
+    r"(?<![a-z])(anns?|gt|gtfine|gtcoarse|ground_?truths?)(?![a-z])": "labels",
+    r"leftimg8bit": "images",
+}
 
 
 class Found(NamedTuple):
@@ -39,6 +46,7 @@ class Found(NamedTuple):
     test: list[Scene]
     classes: Classes | None
     incomplete: list[str]  # files that lack their partner
+    val: Sequence[Scene] = ()  # if the data has such a split beside its test split
 
 
 def detect(root: Path) -> str:
@@ -212,6 +220,8 @@ def labels_and_photos(root: Path) -> tuple[dict[str, Path], dict[str, Path]]:
     photos: dict[str, Path] = {}
     for path in list_images(root):
         name = path.relative_to(root).with_suffix("").as_posix().lower()
+        for spelling, word in SPELLINGS.items() if settings.data_version > 1 else ():
+            name = re.sub(spelling, word, name)
         name = re.sub(r"_l$", "", name) if re.search(f"{LABEL_WORD}.*/", name) else name  # CamVid's own
         is_label = bool(re.search(LABEL_WORD, name)) and path.suffix.lower() in maps.SUFFIXES
         if re.search(r"(?<![a-z])(depth|disparity|inst|segmentationobject)(?![a-z])", name):
@@ -228,25 +238,28 @@ def folders(root: Path) -> Found:
     labels, photos = labels_and_photos(root)
     scenes = [Scene(key, (Shot(str(photos[key]), str(labels[key])),)) for key in sorted(labels.keys() & photos.keys())]
     test = [scene for scene in scenes if re.search("(^|/)test(ing)?/", scene.name)]
+    val = [scene for scene in scenes if re.search("(^|/)val(id|idation)?/", scene.name)]
     if not test:
-        test = [scene for scene in scenes if re.search("(^|/)val(id|idation)?/", scene.name)]
+        test, val = val, []
+    if settings.data_version == 1:  # it trained on a validation split
+        val = []
     voc_list = root / "ImageSets/Segmentation/val.txt"
     if not test and voc_list.is_file():
         listed = {name.strip() for name in read_text(voc_list, "list of images", 2**26).splitlines()}
         test = [scene for scene in scenes if Path(scene.shots[0].photo).stem in listed]
     table = next((root / name for name in TABLES if (root / name).is_file()), None)
     incomplete = [str((labels | photos)[key]) for key in sorted(labels.keys() ^ photos.keys())[:10_000]]
-    tested = {scene.name for scene in test}
-    train = [scene for scene in scenes if scene.name not in tested]
-    return Found(train, test, read_classes(table) if table else None, incomplete)
+    held_out = {scene.name for scene in test + val}
+    train = [scene for scene in scenes if scene.name not in held_out]
+    return Found(train, test, read_classes(table) if table else None, incomplete, val)
 
 
 LAYOUTS = {"carla": carla, "cityscapes": cityscapes, "vkitti": vkitti, "folders": folders}
 
 
-def list_maps(folder: Path, leave_out: Callable[[Path], bool] = lambda _path: False) -> list[Path]:
+def list_maps(folder: Path) -> list[Path]:
     """The label maps in a folder. If some names say that they are labels, only those."""
-    files = [path for path in list_files(folder) if path.suffix.lower() in maps.SUFFIXES and not leave_out(path)]
+    files = [path for path in list_files(folder) if path.suffix.lower() in maps.SUFFIXES]
     return [path for path in files if re.search(LABEL_WORD, str(path.relative_to(folder)).lower())] or files
 
 

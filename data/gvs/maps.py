@@ -1,11 +1,12 @@
 """Label and depth maps on disk. Their values are numbers, not colours, so nothing here converts or blends them."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from common.errors import InputError, warn_once
+from common.errors import InputError
 from common.files import atomic_write
 from data.gvs.classes import IGNORED, KNOWN, Classes
 from data.images import opened
@@ -91,16 +92,36 @@ def read_labels(path: Path, classes: Classes) -> np.ndarray:
         raise _wrong(
             path, "id", ids, labels < 0, f"none of the {len(classes)} classes has it. See --classes and --train-ids"
         )
-    _warn_of_train_ids(path, ids, classes)
     return labels.astype(np.uint8)
 
 
-def _warn_of_train_ids(path: Path, ids: np.ndarray, classes: Classes) -> None:
-    """Cityscapes' label ids go up to 33, and its train ids to 18. Those are all valid label ids, of other classes."""
-    if classes.ids == KNOWN["cityscapes"].ids and "TrainIds" not in path.name:
-        labelled = ids[ids != IGNORED]
-        if labelled.size and labelled.max() <= 19 and (labelled < 7).mean() > 0.1:  # as label ids, those are void
-            warn_once("train ids", f"{path} is read as label ids, but it looks like train ids: if so, pass --train-ids")
+def refuse_train_ids(paths: Sequence[Path], classes: Classes) -> None:
+    """Stop if most of these maps would be read as Cityscapes' label ids, and look like its train ids.
+
+    Label ids go up to 33, and train ids to 18. Those are all valid label ids, of other classes.
+    """
+    if classes.ids != KNOWN["cityscapes"].ids:
+        return
+    suspects = [path for path in paths if "TrainIds" not in path.name and _looks_like_train_ids(path, classes)]
+    if 2 * len(suspects) > len(paths):
+        raise InputError(
+            f"{suspects[0]} looks like Cityscapes' train ids: pass --train-ids. If it does hold label ids, save it in"
+            " the classes' colours."
+        )
+
+
+def _looks_like_train_ids(path: Path, classes: Classes) -> bool:
+    try:
+        values, palette = read_raw(path)
+    except InputError:
+        return False  # it is named with the other bad files
+    ids = plain_ids(values)
+    if ids is None or not ids.any():
+        return False
+    if palette is not None and all(tuple(palette[index]) in classes.by_colour() for index in np.unique(ids)):
+        return False  # it is read by colour
+    labelled = ids[ids != IGNORED]
+    return labelled.size > 0 and labelled.max() <= 19 and (labelled < 7).mean() > 0.1  # as label ids, those are void
 
 
 def _wrong(path: Path, kind: str, values: np.ndarray, wrong: np.ndarray, why: str) -> InputError:

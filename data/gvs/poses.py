@@ -41,6 +41,21 @@ def load_path(path: str, amplitude: float | None, frames: int | None, columns: s
     return read_poses(Path(path), columns)
 
 
+def checked_poses(given: Tensor | np.ndarray) -> Tensor:
+    """Poses [R | t] from a notebook, as float32 (N, 3, 4) on the CPU."""
+    poses = torch.as_tensor(given).detach().to("cpu", torch.float32, copy=True)
+    if poses.shape[1:] != (3, 4) or not 0 < len(poses) <= MOST_FRAMES:
+        raise InputError(f"a path is 1 to {MOST_FRAMES:,} poses (N, 3, 4), not {tuple(poses.shape)}")
+    if not (poses.isfinite().all() and _are_rotations(poses[:, :, :3].numpy())):
+        raise InputError("each pose of a path must be a rotation beside a translation, [R | t], in finite numbers")
+    return poses
+
+
+def _are_rotations(axes: np.ndarray) -> bool:
+    is_orthonormal = np.allclose(axes @ axes.transpose(0, 2, 1), np.eye(3), atol=0.02)
+    return is_orthonormal and bool((np.linalg.det(axes) > 0).all())
+
+
 def read_poses(path: Path, columns: str | None = None) -> Tensor:
     """The poses [R | t] (N, 3, 4) in a pose file. `columns` is the flag --columns."""
     lines = without_notes(read_text(path, "pose file", 2**20))
@@ -103,7 +118,6 @@ def _positions_and_axes(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     if len(rows) % 4 == 0 and (rows[3::4] == LAST_ROW).all():
         rows = rows.reshape(-1, 4, 4)[:, :3].reshape(-1, 4)
     axes = rows[: len(rows) // 3 * 3, :3].reshape(-1, 3, 3)
-    is_rigid = np.allclose(axes @ axes.transpose(0, 2, 1), np.eye(3), atol=0.02) and (np.linalg.det(axes) > 0).all()
-    if len(rows) % 3 or not is_rigid:
+    if len(rows) % 3 or not _are_rotations(axes):
         raise ValueError("its matrices are not rotations beside a position, row by row; see --columns")
     return rows[:, 3].reshape(-1, 3), axes

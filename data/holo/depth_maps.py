@@ -37,9 +37,9 @@ def find_depth_maps(path: Path, photos: Sequence[Path]) -> list[Path]:
     return [by_stem[photo.stem][0] for photo in photos]
 
 
-def kind_by_name(path: Path) -> Kind:
+def kind_by_name(path: Path) -> Kind | None:
     """A file cannot say which it is, but data sets name their disparities."""
-    return "disparity" if "disp" in f"{path.absolute().parent.name}/{path.name}".lower() else "depth"
+    return "disparity" if "disp" in f"{path.absolute().parent.name}/{path.name}".lower() else None
 
 
 def read_map(path: Path) -> np.ndarray:
@@ -51,8 +51,11 @@ def read_map(path: Path) -> np.ndarray:
         return np.asarray(image if image.mode.startswith(("I", "F")) else image.convert("RGB"))
 
 
-def nearness_of(values: np.ndarray, kind: Kind, name: Path | str) -> np.ndarray:
-    """float32 (H, W). A pixel whose value is unknown takes that of the nearest known one."""
+def nearness_of(values: np.ndarray, kind: Kind | None, name: Path | str) -> np.ndarray:
+    """float32 (H, W). A pixel whose value is unknown takes that of the nearest known one.
+
+    With no `kind` it must be depth in some unit of length.
+    """
     values = np.squeeze(values)
     if values.ndim == 3 and values.shape[2] == 3:
         if np.ptp(values, axis=2).any():
@@ -61,16 +64,35 @@ def nearness_of(values: np.ndarray, kind: Kind, name: Path | str) -> np.ndarray:
     if values.ndim != 2 or values.dtype.kind not in "uif":
         raise InputError(f"{name} holds {values.dtype} of shape {values.shape}, not a number for each pixel")
 
+    top = np.iinfo(values.dtype).max if values.dtype.kind == "u" else 1
     values = values.astype(np.float32)
     known = np.isfinite(values) & (values > 0)
     if not known.any():
-        raise InputError(f"{name} has no {kind} above 0")
+        raise InputError(f"{name} has no {kind or 'depth'} above 0")
+    is_stretched = (values == 0).any() and values.max() == top and ((values > top / 2) & (values < top)).any()
+    if kind is None and (is_stretched or _reaches_zero(values[known])):
+        raise InputError(
+            f"{name} looks like a relative map, as networks give: pass --depth-kind disparity if larger is nearer"
+            " (MiDaS, Depth Anything), or --depth-kind depth if larger is farther"
+        )
+    if kind == "depth" and is_stretched:
+        # Its 0 is the nearest point and not the camera, so 1 / depth would squash nearly all into one plane.
+        return top - _filled(values, values >= 0)
+
     # Stereo matchers write 0 where they fail. A network's disparities go smoothly down to 0, which is the sky.
     if kind == "disparity" and values[known].min() < 0.02 * values[known].max():
         known |= values == 0
-    if kind == "depth":
-        known |= values == np.inf  # as renderers write the sky
+    if kind == "disparity":
+        return _filled(values, known)
+    return 1 / _filled(values, known | (values == np.inf))  # as renderers write the sky
 
+
+def _reaches_zero(depths: np.ndarray) -> bool:
+    """Whether more than a few wrong pixels are 50 times nearer than the scene's middle. No camera sees that."""
+    below_the_sky = depths[depths < depths.max()]
+    return below_the_sky.size > 100 and np.percentile(below_the_sky, 0.5) < 0.02 * np.median(below_the_sky)
+
+
+def _filled(values: np.ndarray, known: np.ndarray) -> np.ndarray:
     rows, columns = distance_transform_edt(~known, return_distances=False, return_indices=True)
-    filled = values[rows, columns]
-    return filled if kind == "disparity" else 1 / filled
+    return values[rows, columns]

@@ -2,13 +2,15 @@
 
 Each PNG holds its record as JSON in a text chunk named "quintet". optics.json, in the same folder, holds the same
 records by file name, for other programs and for files that an editor has stripped. A record has format version 2 if its
-greys are codes, since a reader of version 1 would take them for phases. All others have version 1.
+greys are codes, since a reader of version 1 would take them for phases. All others have version 1. A record names its
+photo by `source` and `source_digest`, never by its path.
 """
 
 import json
 import math
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -22,7 +24,7 @@ from common.errors import InputError, first_line
 from common.files import write_json
 from common.locks import exclusively
 from data.array_files import reading
-from data.images import list_images, open_rgb, write_image
+from data.images import MAX_PIXELS, list_images, open_rgb, opened, write_image
 from data.inputs import find_inputs, unique_stems
 from data.tables import is_number, read_table, without_notes
 from models.holo.descent import nearest_level
@@ -138,6 +140,14 @@ def _version_of(records: Iterable[Any]) -> int:
     return 2 if any(record["encoding"].get("codes") for record in records) else 1
 
 
+def embedded_record(path: Path) -> dict[str, Any] | None:
+    """The record inside a phase PNG of ours, without decoding it. None for any other file."""
+    with suppress(InputError, LookupError, TypeError, ValueError), opened(path, ["PNG"], MAX_PIXELS, "a PNG") as image:
+        record = _versioned(image.info["quintet"], path)
+        return record if isinstance(record["optics"], dict) else None
+    return None
+
+
 def read_hologram(path: Path, channel: str) -> tuple[Tensor, Hologram | None]:
     """The greys of a file, and the hologram that its record describes, if it has one."""
     image = open_rgb(path, as_stored=True)
@@ -175,9 +185,13 @@ def read_records(folder: Path) -> dict[str, Any]:
 
 
 def add_records(folder: Path, records: dict[str, Any]) -> None:
-    """Add to a folder's optics.json. It keeps the records of the holograms that are there already."""
+    """Add to a folder's optics.json. It keeps the records of the holograms that are still there."""
     with exclusively(folder / ".lock"):
-        merged = dict(sorted((read_records(folder) | records).items()))
+        kept = {name: record for name, record in read_records(folder).items() if (folder / name).exists()}
+        for record in kept.values():
+            if "source" in record:  # it may be a path
+                record["source"] = Path(str(record["source"])).name
+        merged = dict(sorted((kept | records).items()))
         version = _version_of(merged.values())
         write_json(folder / "optics.json", {"version": version, "convention": CONVENTION, "holograms": merged})
 

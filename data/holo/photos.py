@@ -11,15 +11,16 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from common.errors import InputError, warn
+from common.errors import InputError
 from common.files import must_exist
+from common.reading import settings
 from common.seeding import shuffled
 from data.builtin import scikit_image_files
 from data.holo.data_file import read_data_file
 from data.image_cache import Cached, cache_folder, load_cached
 from data.image_trees import depth_of_splits
 from data.images import MAX_PIXELS, ImageFile, list_images, open_rgb
-from data.sources import SPLIT_NAMES, Source
+from data.sources import Source, split_named
 from models.holo.optics import centred
 from models.holo.scores import to_amplitude
 
@@ -89,7 +90,7 @@ def _amplitudes(device: torch.device) -> Tensor:
 
 
 def find_photos(path: Path | None) -> dict[str, list[Path]]:
-    """The files of "train" and, where the data has such a split, "val". None means the built-in photos."""
+    """The files of "train" and, where the data has such splits, "val" and "test". None means the built-in photos."""
     if path is None:
         return {split: scikit_image_files(names) for split, names in BUILTIN.items()}
     must_exist(path, "--data-dir")
@@ -98,11 +99,10 @@ def find_photos(path: Path | None) -> dict[str, list[Path]]:
     files = list_images(path)
     depth = depth_of_splits([file.relative_to(path).parts[:-1] for file in files]) or 0
     root = path.joinpath(*files[0].relative_to(path).parts[:depth]) if files else path
-    entries = {entry.name.lower(): entry for entry in root.glob("*/")}
-    folders = {SPLIT_NAMES[name]: entry for name, entry in entries.items() if name in SPLIT_NAMES}
+    folders = {split: entry for entry in root.glob("*/") if (split := split_named(entry.name))}
     if "train" not in folders:
         folders = {"train": path}
-    elif "test" in folders:
+    elif "test" in folders and settings.data_version == 1:  # it validated on the test photos, or else ignored them
         folders.setdefault("val", folders.pop("test"))
     splits = {split: [file for file in files if file.is_relative_to(folder)] for split, folder in folders.items()}
     for split, files in splits.items():
@@ -111,19 +111,22 @@ def find_photos(path: Path | None) -> dict[str, list[Path]]:
     return splits
 
 
-def split_photos(path: Path | None, val_images: int) -> tuple[list[Path], list[Path]]:
-    """Files to train on, and at most `val_images` to validate on. The same for every seed, so runs can be compared."""
+def split_photos(path: Path | None, val_images: int) -> dict[str, list[Path]]:
+    """As `find_photos`, always with at most `val_images` to validate on. Every seed has the same, to compare runs."""
     splits = find_photos(path)
+    if settings.data_version > 1:  # a data YAML may list a photo twice
+        trained_on = {file.resolve() for file in splits["train"]}
+        for split in splits.keys() - {"train"}:
+            splits[split] = [file for file in splits[split] if file.resolve() not in trained_on]
     train = splits["train"]
-    if "val" in splits:
-        return train, _some(splits["val"], val_images)
+    if splits.get("val"):
+        return splits | {"val": _some(splits["val"], val_images)}
     if len(train) == 1:
-        warn(f"{path} has one photo, so validation sees the training photo")
-        return train, train
+        return splits | {"val": train if settings.data_version == 1 else []}
     a_fifth = max(len(train) // 5, 1)
     val = _some(train, min(val_images, a_fifth))
     held_out = set(val)
-    return [file for file in train if file not in held_out], val
+    return splits | {"train": [file for file in train if file not in held_out], "val": val}
 
 
 def _some(files: list[Path], count: int) -> list[Path]:
@@ -139,13 +142,15 @@ class Photos:
     val: Cached
     picture: tuple[int, ...]
     roi: tuple[int, ...]
+    has_validation: bool  # if not, `val` is the one training photo, for previews
 
     def __len__(self) -> int:
         return len(self.train) * len(self.train[0].pixels)
 
     def __str__(self) -> str:
         zooms = f" at {len(self.train)} sizes" if len(self.train) > 1 else ""
-        return f"{self.name}: {len(self.train[0].pixels):,} to train on{zooms}, and {len(self.val.pixels):,} held out"
+        held_out = f"{len(self.val.pixels):,} held out" if self.has_validation else "none held out, so no best.pt"
+        return f"{self.name}: {len(self.train[0].pixels):,} to train on{zooms}, and {held_out}"
 
     @property
     def metadata(self) -> dict[str, str]:
@@ -177,7 +182,8 @@ def load_photos(cfg: Any, channel: str, roi: tuple[int, ...]) -> Photos:
         raise InputError("--zooms needs at least one number")
     wanted = cfg.pair("picture") or roi
     picture = (min(wanted[0], roi[0]), min(wanted[1], roi[1]))
-    train, val = split_photos(cfg.data_dir, cfg.val_images)
+    splits = split_photos(cfg.data_dir, cfg.val_images)
+    train, val = splits["train"], splits["val"]
     folder = cache_folder(cfg.cache_dir)
     in_memory = None if cfg.cache is None else cfg.cache == "ram"
 
@@ -188,4 +194,5 @@ def load_photos(cfg: Any, channel: str, roi: tuple[int, ...]) -> Photos:
         return load_cached("photos", Source(files), fit, folder, cfg.skip_unreadable, in_memory)
 
     zooms = [cached(train, zoom, "rgb" if cfg.any_channel else channel) for zoom in cfg.zooms]
-    return Photos(str(cfg.data_dir or "scikit-image's photos"), zooms, cached(val, 1, channel), picture, roi)
+    name = str(cfg.data_dir or "scikit-image's photos")
+    return Photos(name, zooms, cached(val or train, 1, channel), picture, roi, has_validation=bool(val))

@@ -22,7 +22,8 @@ from data.builtin import scikit_image_files
 from data.images import FORMATS, MAX_PIXELS, SUFFIXES, check_images, open_rgb, opened
 from data.inputs import readable, unique_stems
 from data.inr.varied_crops import shrunken, varied_crop
-from data.layouts import Source, detect_layout
+from data.layouts import detect_layout
+from data.sources import Source
 
 BUILTIN = {  # inside scikit-image's wheel
     "train": ["astronaut.png", "motorcycle_left.png", "ihc.png", "rocket.jpg", "camera.png", "coins.png"],
@@ -32,13 +33,18 @@ BUILTIN = {  # inside scikit-image's wheel
 
 @dataclass(frozen=True)
 class Picture:
-    """An image to encode, which is read only when its turn comes. `source` names it in messages and records."""
+    """An image to encode, which is read only when its turn comes. `source` names it in messages."""
 
     stem: str
     source: str
     size: tuple[int, ...]
     read: Callable[[], np.ndarray]  # uint8 (3, H, W)
     file: Path | None = None  # if it has one to itself
+
+    @property
+    def name(self) -> str:
+        """For records, which hold no path."""
+        return self.file.name if self.file else self.source
 
     @property
     def origin(self) -> Path | str:
@@ -93,8 +99,8 @@ def _splits(path: Path | None, choice: Choice) -> dict[str, Source]:
         return {"train": Source([path])}
     splits = detect_layout(path, choice.dataset).splits
     for name, source in splits.items():
-        if choice.skip_unreadable and source.read is None:  # before any are held out, which goes by their number
-            splits[name] = Source(check_images(source.files, World(), skip_unreadable=True))
+        if choice.skip_unreadable:  # before any are held out, which goes by their number
+            splits[name] = source.without_unreadable()
     return splits
 
 
@@ -112,7 +118,11 @@ def pictures_to_score(
     """
     splits = _splits(path, choice or Choice())
     source = splits.get("test") or splits.get("val") or splits["train"]
+    if held_out and len(splits) == 1 and source.count() == 1:
+        raise InputError(f"the prior was trained on the only image in {path}: give --data-dir, with other images")
     unseen = _hold_out(source, held_out)[1] if held_out and len(splits) == 1 else None
+    if skip_unreadable and source.unpack:
+        source = source.without_unreadable()
     if source.read is None:
         files = natural_order(source.files if unseen is None else [source.files[number] for number in unseen])[:count]
         return pictures_of(
@@ -120,7 +130,7 @@ def pictures_to_score(
         )
     wanted = ((i, x) for i, (x, _) in enumerate(source.read()) if unseen is None or i in unseen)
     arrays = {i: np.broadcast_to(x, (*x.shape[:2], 3)).transpose(2, 0, 1) for i, x in islice(wanted, count)}
-    return [Picture(f"{i:06d}", f"{source.files[0]}, image {i}", x.shape[1:], x.copy) for i, x in arrays.items()]
+    return [Picture(f"{i:06d}", f"{source.files[0].name}, image {i}", x.shape[1:], x.copy) for i, x in arrays.items()]
 
 
 @dataclass(frozen=True)

@@ -105,7 +105,7 @@ class Part:
 
         # The patches' means go through a DCT, and three bytes say how that falls off.
         down, across = (dct(side) for side in region.patches)
-        self.spectrum = (down.T @ self.means[0].double().cpu() @ across).float().numpy()
+        self.spectrum = (down.T @ self.means[0].cpu().double() @ across).float().numpy()
         self.spectra = best_spectra(self.spectrum)
         levels = layout.mean_levels(self.spectra, *region.patches)
         of_means = sum(packets.needed_nats(self.spectrum.ravel(), levels.ravel())) + 5 * BYTE

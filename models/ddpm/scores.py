@@ -7,9 +7,6 @@ import torch
 from torch import Tensor
 
 from common.seeding import generator, generators, randn
-from models.similarity import Statistics as Statistics
-from models.similarity import frechet_distance as frechet_distance
-from models.similarity import statistics as statistics
 
 NEIGHBOURS = 3  # of precision and recall, as in their paper and in ADM's evaluator
 TILE = 2048  # distances are taken for this many by this many points at a time: all of 50,000 would take 10 GB

@@ -36,11 +36,6 @@ def suited_resolution(points: np.ndarray) -> int:
     return int(np.clip(8 * round(SIDE / (0.9 * spacing(points)) / 8), 120, 160))
 
 
-def unsupported(places: np.ndarray, points: np.ndarray) -> np.ndarray:
-    """Whether each place is further from the cloud than its points are from each other, there and on the whole."""
-    return remoteness(places, points) > 1
-
-
 def remoteness(places: np.ndarray, points: np.ndarray) -> np.ndarray:
     """Each place's distance from the cloud, in spacings: the local one, or the whole cloud's if that is larger."""
     return _nearest_in_spacings(places, points, exact_from=1)[1]

@@ -200,7 +200,7 @@ class Region:
         hint = torch.from_numpy(exact_hint / decoder.ONE).permute(2, 0, 1)[None].to(t)
         target, expected = self.fit(t, scale, hint, gain, rng)
         code = head.to_bytes(self.size, length) + side
-        missing = target.flatten().double().cpu().numpy()
+        missing = target.flatten().cpu().double().numpy()
         for part in layout.passes(levels.ravel(), length - len(code)):
             # log q/p is minus half the squared error, in units of what the pass may leave.
             a = part.scales / part.left

@@ -12,12 +12,14 @@ import torch
 
 from pipelines.ddpm.apply import Pipeline
 from pipelines.ddpm.checkpoint import DDPM, Parts, load_model
-from pipelines.ddpm.options import SHIPPED
-from pipelines.loading import made_by
+from pipelines.ddpm.options import SHIPPED, ModelOptions
+from pipelines.isolation import isolated
+from pipelines.loading import device_named, made_by
 
 __all__ = ["Parts", "Pipeline", "load"]
 
 
+@isolated
 def load(
     checkpoint: str | Path = SHIPPED,
     device: str | torch.device = "cpu",
@@ -31,8 +33,9 @@ def load(
 
     For a checkpoint of your own copy of the script, pass that copy's `PARTS`.
     """
-    model = load_model(checkpoint, image_size, ema, parts or DDPM, ema_length=ema_length)
+    cfg = ModelOptions(image_size=image_size, ema_length=ema_length)  # it refuses what the flags would
+    model = load_model(checkpoint, cfg.image_size, ema, parts or DDPM, ema_length=cfg.ema_length)
     if parts is None:
         check = made_by("train_ddpm")
         check(model.script, model.origin)
-    return Pipeline(model, torch.device(device))
+    return Pipeline(model, device_named(device))

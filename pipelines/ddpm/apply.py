@@ -18,7 +18,9 @@ from models.ddpm.diffusion import to_pixels
 from models.ddpm.sampler import Noise, Sampler, autoguided
 from models.ddpm.unet import Architecture
 from pipelines.ddpm.checkpoint import Model, guided_by
-from pipelines.ddpm.options import SamplerName, SamplerOptions
+from pipelines.ddpm.options import SampleConfig, SamplerName, SamplerOptions
+from pipelines.isolation import isolated
+from pipelines.loading import is_training_data
 
 PREVIEW_IMAGES = 16
 
@@ -32,6 +34,7 @@ class Pipeline:
         self.net = model.network(device)
         self.classes = model.arch.classes
 
+    @isolated
     def sample(
         self,
         count: int = 16,
@@ -45,16 +48,20 @@ class Pipeline:
         guide: "Pipeline | None" = None,
     ) -> Tensor:
         """uint8 (count, C, H, W) on the CPU: the images that the `sample` command draws in fp32 with these flags."""
-        if count < 1:
-            raise InputError(f"count must be at least 1, not {count}")
-        cfg = SamplerOptions(
-            seed=seed, label=label, guidance=guidance, sampler=sampler, sample_steps=steps, batch_size=batch_size
+        cfg = SampleConfig(  # it refuses what the flags would
+            count=count,
+            seed=seed,
+            label=label,
+            guidance=guidance,
+            sampler=sampler,
+            sample_steps=steps,
+            batch_size=batch_size,
         )
         world = World(device=self.device)
         model = guided_by(self.model, guide.model) if guide else self.model
         chosen = _sampler_for(self.net, guide and guide.net, cfg, model, "dpm++")
-        draw = partial(draw_samples, chosen, self.model.arch, seed, world, label=cfg.label)
-        return torch.cat(world.map(draw, count, batch_size))
+        draw = partial(draw_samples, chosen, self.model.arch, cfg.seed, world, label=cfg.label)
+        return torch.cat(world.map(draw, cfg.count or cfg.batch_size, cfg.batch_size))
 
 
 def build_sampler(cfg: SamplerOptions, model: Model, world: World, default: str = "dpm++") -> Sampler:
@@ -136,8 +143,8 @@ def real_data(cfg: SamplerOptions, model: Model, data_dir: Path | None) -> Image
     """`data_dir`, or else the model's training data, prepared as in training."""
     settings = dict(model.training)
     settings["skip_unreadable"] = cfg.skip_unreadable or settings.get("skip_unreadable")
-    if data_dir:
-        settings["data_dir"] = data_dir
+    if data_dir and not is_training_data(data_dir, model.training):
+        settings |= {"data_dir": data_dir, "only_to_score": True}
     else:
         reading.settings.as_in_training(cfg, model.training)
     if cfg.cache_dir:

@@ -22,6 +22,7 @@ from common.checkpoint_file import (
 )
 from common.config import RunConfig
 from common.errors import InputError, first_line, require
+from common.files import name_of
 from common.world import World
 from models.ddpm import convert
 from models.ddpm.diffusion import Process
@@ -98,18 +99,15 @@ def model_metadata(arch: Architecture, process: Process) -> dict[str, Any]:
     return {"architecture": settings(arch), "process": settings(process)}
 
 
-def open_model(
-    cfg: ModelOptions, subfolder: str, parts: Parts = DDPM, world: World | None = None
-) -> tuple[Model, Path]:
+def open_model(cfg: ModelOptions, subfolder: str, parts: Parts, world: World) -> tuple[Model, Path]:
     """The model that a command's flags name, and the folder for the command's output."""
 
     def load(source: str | Path, ema: bool, ema_length: float | None) -> Model:
         model = load_model(source, cfg.image_size, ema, parts, cfg.image_width, ema_length)
-        if world is not None:
-            check_script(model.script, model.origin, world.script, cfg.made_by)
+        check_script(model.script, model.origin, world.script, cfg.made_by)
         return model
 
-    if cfg.checkpoint is None and world is not None:
+    if cfg.checkpoint is None:
         world.print(f"no --checkpoint, so this is {SHIPPED}, the model of digits that comes with Quintet")
     model = load(cfg.checkpoint or shipped_weights("ddpm")[SHIPPED], cfg.use_ema, cfg.ema_length)
     if isinstance(cfg, SamplerOptions) and cfg.guide:
@@ -160,7 +158,7 @@ def load_model(
             model = _from_original(foreign.contents, path, image_size)
     else:
         folder = path if path.is_dir() else _download(str(source))
-        model = _from_diffusers(folder, str(source))
+        model = _from_diffusers(folder, name_of(path) if path.is_dir() else str(source))
 
     if ema_length and not model.step:
         raise InputError(f"--ema-length needs a run that was trained with --snapshot-every, and {source} is imported")
@@ -203,7 +201,7 @@ def _from_original(contents: Any, path: Path, image_size: int | None) -> Model:
         weights, arch, process = convert.from_original(contents, image_size or 64)
         if image_size is None:
             raise InputError("KimRass/DDPM's weights do not record their image size: give --image-size")
-    return Model(weights, arch, process, f"{path}, imported (no EMA)")
+    return Model(weights, arch, process, f"{path.name}, imported (no EMA)")
 
 
 def _download(name: str) -> Path:

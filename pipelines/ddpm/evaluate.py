@@ -4,9 +4,10 @@ from contextlib import ExitStack
 from typing import Any
 
 from common.errors import InputError
-from common.files import make_folder, write_json
+from common.files import write_json
 from common.journal import Once, every_time, journal
 from common.logger import read_metrics
+from common.outputs import discard
 from common.world import World
 from pipelines.ddpm.checkpoint import Parts
 from pipelines.ddpm.features import FeatureNet, load_feature_net, write_statistics
@@ -37,7 +38,7 @@ def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
         if cfg.dry_run:
             return
 
-        make_folder(subject.output)
+        world.from_main(lambda: discard(subject.outdated))
         result: dict[str, Any] = {"version": 1, **subject.about, "seed": cfg.seed, "scores": {}, "conventions": {}}
         scored: dict[str, Scored] = {}
         with ExitStack() as journals:  # each lasts until both parts are done
@@ -85,7 +86,7 @@ def _score_samples(
 
     def score_with(net: FeatureNet) -> tuple[dict[str, Scored], dict[str, Any]]:
         is_first = net is nets[0]
-        against = cfg.against or ("train" if net.as_in_papers or len(real.held_out) < 2 else "held-out")
+        against = cfg.against or ("train" if net.as_in_papers or len(real.test) < 2 else "held-out")
         stats = cfg.stats if is_first else None
         scorer = Scorer(
             net, real, seen, against, stats, subject.cache, cfg.batch_size, world, subject.stats_images, is_first
@@ -109,5 +110,5 @@ def _write_more_files(subject: Subject, scorer: Scorer, samples: Scored, world: 
             looked_up = len(samples.first_images)
             write_nearest_sheet(subject.output / "nearest.png", closest, looked_up, scorer.unseen_distances)
     if world.is_main:
-        write_statistics(subject.output / "reference_stats.npz", scorer.statistics)
-        write_statistics(subject.output / "sample_stats.npz", samples.statistics)
+        write_statistics(subject.output / "reference_stats.npz", scorer.statistics, scorer.net, scorer.image_size)
+        write_statistics(subject.output / "sample_stats.npz", samples.statistics, scorer.net, scorer.image_size)

@@ -1,6 +1,5 @@
 """The `export` command: a folder for diffusers' `DDPMPipeline`, which is written without diffusers, or one file."""
 
-import json
 from pathlib import Path
 
 import torch
@@ -14,16 +13,16 @@ from models.ddpm import convert
 from models.ddpm.sampler import Sampler
 from models.ddpm.unet import Architecture, UNet
 from pipelines.ddpm.checkpoint import LABELLED_UNET, Model, Parts, model_metadata, open_model, source_of
-from pipelines.ddpm.options import ExportConfig, ModelOptions
+from pipelines.ddpm.options import ExportConfig
 from pipelines.shipped import SUFFIX, write_weights
 
 DIFFUSERS_VERSION = "0.35.0"  # whose layout we write
 WEIGHTS_FILE = "diffusion_pytorch_model.safetensors"
 
 
-def write_export(cfg: ModelOptions, world: World, parts: Parts) -> None:
+def write_export(cfg: ExportConfig, world: World, parts: Parts) -> None:
     """Export the model that the flags name."""
-    if isinstance(cfg, ExportConfig) and cfg.format == "safetensors":
+    if cfg.format == "safetensors":
         _export_one_file(cfg, world, parts)
     else:
         _export_for_diffusers(cfg, world, parts)
@@ -35,7 +34,7 @@ def _export_one_file(cfg: ExportConfig, world: World, parts: Parts) -> None:
     claim({path: (source_of(model, cfg),)}, cfg, world)
     world.print(f"{model.origin}: {path}")
     if world.is_main and not cfg.dry_run:
-        config = {name: value for name, value in model.training.items() if name != "checkpoint"}  # it may be a path
+        config = dict(model.training)
         if config.get("data_dir"):  # the file keeps no paths, and a preset's own data must not pass for that data
             config["builtin_data"] = None
         metadata = model_metadata(model.arch, model.process)
@@ -43,7 +42,7 @@ def _export_one_file(cfg: ExportConfig, world: World, parts: Parts) -> None:
         write_weights(path, saved, model.weights, parts.config)
 
 
-def _export_for_diffusers(cfg: ModelOptions, world: World, parts: Parts) -> None:
+def _export_for_diffusers(cfg: ExportConfig, world: World, parts: Parts) -> None:
     model, output = open_model(cfg, "diffusers", parts, world)
     network_class = type(model.network(torch.device("cpu")))
     if network_class is not UNet or parts.sampler is not Sampler:
@@ -55,7 +54,7 @@ def _export_for_diffusers(cfg: ModelOptions, world: World, parts: Parts) -> None
     if model.arch.classes:
         world.print("DDPMPipeline passes no labels, so unet/ is unconditional; unet_with_labels/ is the whole model.")
     plan = dict.fromkeys(_files(output, model), (source_of(model, cfg),))
-    claim(plan, cfg, world, lambda _path: _is_released_export(output, model))
+    claim(plan, cfg, world)
     if world.is_main and not cfg.dry_run:
         write_pipeline(output, model, cfg.variance or model.process.variance)
 
@@ -65,13 +64,6 @@ def _files(folder: Path, model: Model) -> list[Path]:
     names = [f"{network}/{name}" for network in networks for name in ("config.json", WEIGHTS_FILE)]
     names += ["model_index.json", "scheduler/scheduler_config.json", f"{LABELLED_UNET}/classes.json"]
     return [folder / name for name in names]
-
-
-def _is_released_export(folder: Path, model: Model) -> bool:
-    """The first release kept no records. But diffusers itself writes more keys than we do, so the config tells."""
-    config, _ = convert.to_diffusers(*convert.without_labels(model.weights, model.arch))
-    ours = json.loads(json.dumps(config | {"_diffusers_version": DIFFUSERS_VERSION}))
-    return json.loads((folder / "unet/config.json").read_bytes()) == ours
 
 
 def write_pipeline(folder: Path, model: Model, variance: str) -> None:

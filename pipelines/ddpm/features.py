@@ -23,7 +23,7 @@ from common.world import World
 from data.array_files import reading
 from data.image_sets import ImageData, ImageSet
 from models.ddpm.feature_nets import Classifier, RandomConvNet
-from models.ddpm.scores import Statistics, statistics
+from models.similarity import Statistics, statistics
 from pipelines.ddpm import dinov2
 from pipelines.pretrained import load_timm
 
@@ -192,21 +192,31 @@ def pooled_statistics(features: Tensor, count: int, world: World) -> Statistics:
     return mean, world.sum(within + between)
 
 
-def read_statistics(path: Path, dimensions: int) -> Statistics:
-    """A .npz with `mu` and `sigma`, as pytorch-fid's, EDM's and ADM's have."""
+def read_statistics(path: Path, net: FeatureNet, image_size: tuple[int, ...], dimensions: int) -> Statistics:
+    """A .npz with `mu` and `sigma`, as pytorch-fid's, EDM's and ADM's have. Ours also says what they are of."""
     with reading(path), zipfile.ZipFile(path) as archive:
         if not {"mu.npy", "sigma.npy"} <= set(archive.namelist()):
             raise ValueError("it needs the arrays mu and sigma")
         with np.load(path) as file:
             mean = torch.from_numpy(file["mu"].astype(np.float64))
             covariance = torch.from_numpy(file["sigma"].astype(np.float64))
+            their_height, their_width = file.get("image_size", image_size)
+            their_net = str(file.get("network", net.name))
     if mean.shape != (dimensions,) or covariance.shape != (dimensions, dimensions):
         raise InputError(f"{path} describes {mean.numel()} features and the network gives {dimensions}: see --features")
+    if their_net != net.name:
+        raise InputError(f"{path} describes the features of {their_net}, not of {net.name}: see --features")
+    height, width = image_size
+    if (their_height, their_width) != (height, width):
+        raise InputError(
+            f"{path} describes images of {their_width} x {their_height}, and these are {width} x {height}: resize"
+            " samples with --image-size, or give --data-dir in place of --stats"
+        )
     return mean, covariance
 
 
-def write_statistics(path: Path, statistics: Statistics) -> None:
+def write_statistics(path: Path, statistics: Statistics, net: FeatureNet, image_size: tuple[int, ...]) -> None:
     """In the format that `read_statistics` reads."""
     mean, covariance = statistics
     with atomic_write(path) as file:
-        np.savez(file, mu=mean.numpy(), sigma=covariance.numpy())
+        np.savez(file, mu=mean.numpy(), sigma=covariance.numpy(), network=net.name, image_size=image_size)

@@ -51,7 +51,7 @@ def measure_likelihood(
     bits = {"model": terms.sum(1), "histogram": table[:, -2], "webp": table[:, -1]}
     means = terms.mean(0).tolist()
     return {
-        "images": f"{len(images):,} test images of {real.name}",
+        "images": f"{len(images):,} {real.test_name} images of {real.name}",
         "steps": len(runs),
         "timesteps": model.process.timesteps,
         "variance": variance,

@@ -1,7 +1,7 @@
 """The `sample` command and its modes: images, a GIF of their denoising, interpolations, and inpainting."""
 
 import math
-from functools import partial
+import re
 from itertools import chain, islice
 from pathlib import Path
 
@@ -9,10 +9,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from common.errors import InputError, warn
-from common.files import make_folder
-from common.journal import Once, every_time, journal
-from common.outputs import claim
+from common.errors import InputError
+from common.journal import Once, journal
+from common.outputs import claim, discard, written_from
 from common.world import World
 from data.image_cache import Preparation
 from data.images import format_of, write_image
@@ -23,7 +22,6 @@ from models.ddpm.sampler import Sampler
 from models.ddpm.unet import Architecture
 from pipelines.ddpm.apply import build_sampler, draw_samples, labels_of, real_data, seeded_inputs
 from pipelines.ddpm.checkpoint import Model, Parts, open_model, source_of
-from pipelines.ddpm.files import is_released_sample
 from pipelines.ddpm.options import NPZ, PICTURES, SampleConfig
 from pipelines.ddpm.sample_sets import write_npz
 
@@ -43,19 +41,19 @@ def write_samples(cfg: SampleConfig, world: World, parts: Parts) -> None:
     if cfg.npz and (cfg.save_path or cfg.mode not in ("normal", "inpaint")):
         raise InputError("--npz is for --mode normal or inpaint, and writes into --output, not to --save-path")
     given = given_images(cfg, model).to(world.device)
-    claim_pictures(cfg, model, path, output, world)
+    files, outdated = claim_pictures(cfg, model, path, output, world)
     world.print(f"{model.origin}; {sampler}; {world}: {path}")
     if cfg.dry_run:
         return
 
-    make_folder(path.parent)
+    world.from_main(lambda: discard(outdated))
     with world.autocast():
         if cfg.mode == "denoising_process":
             picture = denoising_frames(cfg, model.arch, sampler, world)
         elif cfg.mode in ("interpolation", "coarse_to_fine"):
             picture = interpolation_rows(cfg, model.arch, sampler, given, world)
         else:
-            with journal(output if cfg.save_path is None else path.parent, cfg, world, model.identity, given) as once:
+            with journal(path.parent, cfg, world, model.identity, given, replaces=files) as once:
                 picture = separate_images(cfg, model.arch, sampler, given, output, world, once)
 
     if not world.is_main:
@@ -66,17 +64,27 @@ def write_samples(cfg: SampleConfig, world: World, parts: Parts) -> None:
         write_image(path, picture)
 
 
-def claim_pictures(cfg: SampleConfig, model: Model, path: Path, output: Path, world: World) -> None:
-    """The picture at `path` and the numbered ones are made from the model, and from any given images."""
+def claim_pictures(
+    cfg: SampleConfig, model: Model, path: Path, output: Path, world: World
+) -> tuple[list[Path], list[Path]]:
+    """Claim the picture at `path`, and the images that it shows. Returns their files, and an earlier set's others."""
     given = [file for file in (cfg.image, cfg.image2, cfg.mask) if file]
     sources = (source_of(model, cfg), *given)
-    files = [path]
-    if cfg.npz:
-        files.append(output / NPZ)
-    elif cfg.save_path is None and cfg.mode in ("normal", "inpaint"):
-        files += [output / f"{index:06d}.png" for index in range(cfg.count or cfg.batch_size)]
-    is_from_release = partial(is_released_sample, model.arch.image_size, cfg.output is None)
-    claim(dict.fromkeys(files, sources), cfg, world, is_from_release)
+    if cfg.save_path or cfg.mode not in ("normal", "inpaint"):
+        claim({path: sources}, cfg, world)
+        return [], []
+
+    def earlier_set() -> list[Path]:
+        numbered = [file for file in output.glob("*.png") if re.fullmatch(r"[0-9]{6}", file.stem)]
+        if cfg.npz:
+            return written_from(sources, numbered)
+        return numbered + written_from(sources, [output / NPZ])  # any numbered image would pass for one of the new set
+
+    names = [NPZ] if cfg.npz else [f"{index:06d}.png" for index in range(cfg.count or cfg.batch_size)]
+    files = [path, *(output / name for name in names)]
+    outdated = sorted(set(world.from_main(earlier_set)).difference(files))
+    claim(dict.fromkeys(files + outdated, sources), cfg, world)
+    return files, outdated
 
 
 def given_images(cfg: SampleConfig, model: Model) -> Tensor:
@@ -127,15 +135,13 @@ def separate_images(
     given: Tensor,
     output: Path,
     world: World,
-    once: Once = every_time,
+    once: Once,
 ) -> Tensor:
     """Each rank writes its own images as it goes. Rank 0 gets the grid of the first ones."""
     count = cfg.count or cfg.batch_size
     writes_each = cfg.save_path is None and not cfg.npz
     in_grid = count if cfg.save_path else GRID_IMAGES
     in_memory = count if cfg.npz else in_grid
-    if world.is_main and writes_each and (output / f"{count:06d}.png").exists():
-        warn(f"{output} holds more than {count} images from before; those stay")
 
     def draw(indices: range) -> Tensor:
         if cfg.mode == "inpaint":

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from common.config import Options, option
+from common.config import OnCpu, Options, option
 from models.ddpm.posthoc import LONGEST
 
 SamplerName = Literal["dpm++", "ddim", "ancestral"]
@@ -41,7 +41,7 @@ class ModelOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExportConfig(ModelOptions):
+class ExportConfig(ModelOptions, OnCpu):
     """The flags of `export`."""
 
     format: Literal["diffusers", "safetensors"] = option(
@@ -111,6 +111,6 @@ class EvaluateConfig(SamplerOptions):
     )
     feature_weights: Path | None = option(None, "weights file of the first of those networks")
     against: Literal["train", "held-out"] | None = option(
-        None, "real images to compare with (default: train with papers' networks, else held-out)"
+        None, "real images to compare with; held-out is the test split, if any (default: train with papers' networks)"
     )
     stats: Path | None = option(None, "an .npz of mu and sigma to compare with, such as ADM's reference batch")

@@ -16,15 +16,13 @@ from common.world import World
 from data.image_sets import ImageData, ImageSet
 from models.ddpm.scores import (
     NEIGHBOURS,
-    Statistics,
     fit_gaussian,
-    frechet_distance,
     inception_score,
     kernel_distance,
     radii,
     share_covered,
-    statistics,
 )
+from models.similarity import Statistics, frechet_distance, statistics
 from pipelines.ddpm.features import (
     FeatureNet,
     cached_features,
@@ -92,18 +90,20 @@ class Scorer:
         self.batch = batch
         self.world = world
         self.novelty = novelty and len(seen) > 0
-        self.others = real.held_out if against == "train" else real.train  # the "real" baseline
+        self.others = real.test if against == "train" else real.train  # the "real" baseline
+        self.image_size = real.train.image_shape[1:]
         self.dimensions = net(torch.zeros(1, *real.train.image_shape, dtype=torch.uint8)).shape[1]
 
         reference = stats_images
         if stats is None:
-            reference = real.train if against == "train" else real.held_out
+            reference = real.train if against == "train" else real.test
             if len(reference) < 2:
                 raise InputError(f"{real.name} has {len(reference)} {against} images, too few: see --against")
-            self.description = f"{len(reference):,} {against} images of {real.name}"
+            split = "train" if against == "train" else real.test_name
+            self.description = f"{len(reference):,} {split} images of {real.name}"
         else:
-            self.statistics = read_statistics(stats, self.dimensions)
-            self.description = f"the statistics in {stats}"
+            self.statistics = read_statistics(stats, net, self.image_size, self.dimensions)
+            self.description = f"the statistics in {stats.name}"
             if stats_images is not None:
                 self.description += f", and its {len(stats_images):,} images"
 
@@ -116,7 +116,7 @@ class Scorer:
         # How far an image that was not trained on lies from the nearest one that was.
         self.unseen_distances = torch.empty(0)
         self.typical_distance = 0.0
-        unseen = real.held_out.subset(NOVELTY_IMAGES)
+        unseen = real.test.subset(NOVELTY_IMAGES)
         if self.novelty and len(unseen):
             self.unseen_distances, _ = nearest_in(seen, unseen[range(len(unseen))], world)
             self.typical_distance = float(self.unseen_distances.median())
@@ -184,7 +184,7 @@ class Scorer:
 
     def _accuracy(self) -> float | None:
         """Of the classifier on held-out images: how far its classes can be believed."""
-        images = self.real.held_out.subset(2000)
+        images = self.real.test.subset(2000)
         if self.net.classify is None or not images.has_labels or not len(images):
             return None
         features = torch.cat([self.net(chunk) for chunk in images.chunks(self.batch)])

@@ -12,14 +12,16 @@ import numpy as np
 from torch import Tensor
 
 from common.errors import InputError, warn
-from common.files import must_exist
-from common.outputs import Sources
+from common.files import must_exist, name_of
+from common.output_records import Sources
+from common.outputs import written_from
 from common.seeding import shuffled
 from common.world import World
 from data.array_files import npz_keys
 from data.image_cache import Cached, Preparation, Prepare, cache_folder
 from data.image_sets import DataSpec, ImageData, ImageSet, starts_grey
 from data.layouts import detect_layout
+from data.sources import Source
 from models.ddpm.sampler import Sampler
 from pipelines.ddpm.apply import build_sampler, draw_samples, real_data
 from pipelines.ddpm.checkpoint import Model, Parts, open_model, source_of
@@ -45,6 +47,7 @@ class Subject:
     training_data: ImageData
     stats_images: ImageSet | None  # those in ADM's reference batch
     output: Path
+    outdated: list[Path]  # files of an earlier evaluation, which this one may not write again
     cache: Path
 
     @property
@@ -66,8 +69,15 @@ def open_subject(cfg: EvaluateConfig, world: World, parts: Parts) -> Iterator[Su
         yield _model(cfg, world, parts)
         return
     output = cfg.output or Path("runs/scores") / cfg.samples.resolve().stem
+    against = cfg.data_dir or cfg.stats
+    if cfg.checkpoint:
+        raise InputError("give --samples or --checkpoint, not both")
+    if against is None:
+        raise InputError("--samples needs something to compare with: give --data-dir or --stats")
+    source = find_samples(cfg.samples)
+    outdated = _claim(cfg, output, (cfg.samples, against), world)
     try:
-        yield _given_samples(cfg, cfg.samples, output, world)
+        yield _given_samples(cfg, name_of(cfg.samples), source, output, outdated, world)
     finally:
         if world.is_main and not cfg.dry_run:
             shutil.rmtree(output / DECODED_SAMPLES, ignore_errors=True)
@@ -85,13 +95,15 @@ def _model(cfg: EvaluateConfig, world: World, parts: Parts) -> Subject:
     data_dir = cfg.data_dir or trained_on.data_dir
     has_data = bool(data_dir or trained_on.builtin_data)
     described = data_dir or ("the built-in data" if has_data else cfg.stats) or ""
-    _claim(cfg, output, (source_of(model, cfg), described), data_dir, world)
+    outdated = _claim(cfg, output, (source_of(model, cfg), described), world)
 
     cache = cache_folder(cfg.cache_dir or trained_on.cache_dir)
     channels, height, width = model.arch.image_shape
     stats_images = _images_beside_statistics(cfg, (height, width, channels), cache)
     if has_data or not cfg.stats:
         real = real_data(cfg, model, cfg.data_dir)
+        if real.validates_on_test and world.is_main and "best.pt" in model.origin:
+            warn("this run chose its best.pt on these test images: to report, give its last checkpoint instead")
     else:
         real = _stand_in(cfg.stats, stats_images, (height, width, channels))
     return Subject(
@@ -104,6 +116,7 @@ def _model(cfg: EvaluateConfig, world: World, parts: Parts) -> Subject:
         training_data=real if cfg.only == "bound" else _training_data(cfg, model, real),
         stats_images=stats_images,
         output=output,
+        outdated=outdated,
         cache=cache,
     )
 
@@ -125,53 +138,52 @@ def _training_data(cfg: EvaluateConfig, model: Model, real: ImageData) -> ImageD
         return real
 
 
-def _given_samples(cfg: EvaluateConfig, path: Path, output: Path, world: World) -> Subject:
-    against = cfg.data_dir or cfg.stats
-    if cfg.checkpoint:
-        raise InputError("give --samples or --checkpoint, not both")
-    if against is None:
-        raise InputError("--samples needs something to compare with: give --data-dir or --stats")
-    source = find_samples(path)
-    _claim(cfg, output, (path, against), against, world)
-
+def _given_samples(
+    cfg: EvaluateConfig, name: str, source: Source, output: Path, outdated: list[Path], world: World
+) -> Subject:
     height, width = first_size(source)
     height = cfg.image_size or height
     width = cfg.image_width or cfg.image_size or width
     real = None
     if cfg.data_dir:
         # Grey data stays grey for samples that look it, even if they were saved with three channels.
-        spec = DataSpec(cfg.data_dir, skip_unreadable=cfg.skip_unreadable, cache_dir=cfg.cache_dir)
+        spec = DataSpec(cfg.data_dir, skip_unreadable=cfg.skip_unreadable, cache_dir=cfg.cache_dir, only_to_score=True)
         real = spec.load(height, None if starts_grey(source) else 3, None if width == height else width)
     shape = (height, width, real.channels if real else 3)
     cache = cache_folder(cfg.cache_dir)
     stats_images = _images_beside_statistics(cfg, shape, cache)
-    real = real or _stand_in(against, stats_images, shape)
+    real = real or _stand_in(cfg.stats, stats_images, shape)
 
     resizes = cfg.image_size or cfg.image_width
     prepare: Prepare = Preparation(height, shape[2], width=width) if resizes else AsTheyAre(shape)
     samples = load_images("samples", source, prepare, output / DECODED_SAMPLES, cfg.skip_unreadable)
     if cfg.count and cfg.count > len(samples):
-        raise InputError(f"--count is {cfg.count:,}, and {path} holds {len(samples):,} samples")
+        raise InputError(f"--count is {cfg.count:,}, and {cfg.samples} holds {len(samples):,} samples")
     samples = samples.subset(cfg.count or len(samples))
     if len(samples) > NOVELTY_IMAGES:  # the first ones stand for all, and files often come sorted by class
         samples = replace(samples, rows=samples.rows[shuffled(len(samples), "samples").numpy()])
     return Subject(
         draw=samples.__getitem__,
         count=len(samples),
-        about={"samples": str(path)},
+        about={"samples": name},
         identity=samples.cached.checksum,
         model=None,
         real=real,
         training_data=real,
         stats_images=stats_images,
         output=output,
+        outdated=outdated,
         cache=cache,
     )
 
 
-def _claim(cfg: EvaluateConfig, output: Path, sources: Sources, data: Path | None, world: World) -> None:
-    more_files = [output / name for name in MORE_FILES if cfg.only != "bound"]
-    claim_report(output, sources, [data.name if data else ""], cfg, world, dict.fromkeys(more_files, sources))
+def _claim(cfg: EvaluateConfig, output: Path, sources: Sources, world: World) -> list[Path]:
+    """Returns those of the MORE_FILES that are this evaluation's to replace."""
+    more_files = [output / name for name in MORE_FILES]
+    if cfg.only == "bound":
+        more_files = written_from(sources, more_files)
+    claim_report(output, sources, cfg, world, dict.fromkeys(more_files, sources))
+    return more_files
 
 
 def _images_beside_statistics(cfg: EvaluateConfig, shape: tuple[int, int, int], cache: Path) -> ImageSet | None:
@@ -186,7 +198,9 @@ def _images_beside_statistics(cfg: EvaluateConfig, shape: tuple[int, int, int], 
     return load_images("reference", source, AsTheyAre(shape), cache, skip_unreadable=False)
 
 
-def _stand_in(stats: Path, images: ImageSet | None, shape: tuple[int, int, int]) -> ImageData:
+def _stand_in(stats: Path | None, images: ImageSet | None, shape: tuple[int, int, int]) -> ImageData:
     """For the real data, when there is only a file of statistics: its images, or none."""
     nothing = ImageSet(Cached(np.empty((0, *shape), np.uint8), None, ""), np.arange(0))
-    return ImageData(str(stats), nothing if images is None else images, nothing, nothing, (), shape[2])
+    return ImageData(
+        stats.name if stats else "nothing", nothing if images is None else images, nothing, nothing, (), shape[2]
+    )

@@ -10,8 +10,8 @@ from common.world import World
 from data.image_cache import cache_folder
 from data.image_sets import ImageData
 from models.ddpm.sampler import Sampler
-from models.ddpm.scores import frechet_distance, statistics
 from models.ddpm.unet import Architecture
+from models.similarity import frechet_distance, statistics
 from pipelines.ddpm.apply import draw_samples
 from pipelines.ddpm.features import cached_features, load_feature_net, own_features, pooled_statistics
 

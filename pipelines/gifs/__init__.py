@@ -14,11 +14,13 @@ from common.world import World
 from pipelines.gifs.apply import Pipeline
 from pipelines.gifs.checkpoint import GIFS, Parts, load_model
 from pipelines.gifs.options import SHIPPED, ModelOptions
-from pipelines.loading import made_by
+from pipelines.isolation import isolated
+from pipelines.loading import device_named, made_by
 
 __all__ = ["SHIPPED", "Parts", "Pipeline", "load"]
 
 
+@isolated
 def load(
     checkpoint: str | Path = SHIPPED,
     device: str | torch.device = "cpu",
@@ -32,7 +34,7 @@ def load(
     For a checkpoint of your own copy of the script, pass that copy's `PARTS`.
     """
     cfg = ModelOptions(input_res=input_res)
-    world = World(device=torch.device(device))
+    world = World(device=device_named(device))
     check = None if parts else made_by("train_gifs")
     model = load_model(Path(checkpoint).expanduser(), cfg, world.device, parts or GIFS, check)
     return Pipeline(model, cfg, world)

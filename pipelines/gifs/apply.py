@@ -28,8 +28,10 @@ from models.gifs.tiles import MapTiles, extract_near, one_by_one
 from models.gifs.topology import facing
 from models.surface import Mesh
 from pipelines.gifs.checkpoint import Model, Net, encoder_of
-from pipelines.gifs.options import Data, ModelOptions, is_local
+from pipelines.gifs.options import Data, GenerateConfig, ModelOptions, is_local
 from pipelines.gifs.preview import draw_cloud, draw_mesh
+from pipelines.isolation import isolated
+from pipelines.loading import is_training_data
 
 LEAST_RESOLUTION = 12
 MOST_GRID_RESOLUTION = 1024
@@ -43,6 +45,7 @@ class Pipeline:
         self.cfg = cfg
         self.world = world
 
+    @isolated
     def reconstruct(
         self,
         points: np.ndarray | Tensor,
@@ -57,12 +60,13 @@ class Pipeline:
         refine: int = 0,
     ) -> Mesh:
         """(vertices, triangles) in the frame of the `points` (N, 3): what `generate` makes with these flags."""
+        cfg = replace(self.cfg, resolution=resolution, agreement=agreement, clean=clean, refine=refine)
+        GenerateConfig(cube_size=cube_size, max_gap=max_gap, outliers=outliers)  # refuses what the flags would
         if isinstance(points, Tensor):
             points = points.detach().cpu().double().numpy()
         scan = scan_of(cloud_of(np.asarray(points)), outliers, "the cloud", keep_strays)
         for remark in scan.remarks:
             warn(remark)
-        cfg = replace(self.cfg, resolution=resolution, agreement=agreement, clean=clean, refine=refine)
         pipeline = Pipeline(self.model, cfg, self.world)
         mesh = pipeline.mesh_in_unit_frame(scan, pipeline.extraction(scan, cube_size, max_gap))
         return Mesh(scan.frame.to_file(mesh.vertices), mesh.triangles)
@@ -137,8 +141,7 @@ def mesh_preview(net: Net, data: TrainingData, cfg: Any, path: Path, world: Worl
 def chosen_shapes(cfg: ModelOptions, model: Model, world: World) -> tuple[list[Shape], Data]:
     """The shapes that a command is to work on: of the model's training data, unless --data-dir is other data."""
     names = [spec.name for spec in fields(DataSpec)]
-    trained_on = Path(model.training.get("data_dir") or "/")
-    is_new = cfg.data_dir is not None and cfg.data_dir.resolve() != trained_on.resolve()
+    is_new = cfg.data_dir is not None and not is_training_data(cfg.data_dir, model.training)
 
     # Of new data the model knows only the size of a cloud. Flags that were given overrule what it knows.
     known = ["num_points"] if is_new else names

@@ -18,7 +18,7 @@ from models.gifs.grid_net import GridArchitecture, GridNet
 from models.gifs.nearest_net import NearestArchitecture, NearestNet
 from models.gifs.scan_net import ScanArchitecture, ScanNet
 from pipelines.gifs import original
-from pipelines.gifs.options import DEMO_RUN, SHIPPED, ModelOptions
+from pipelines.gifs.options import SHIPPED, ModelOptions
 from pipelines.loading import (
     ScriptCheck,
     check_kind,
@@ -27,7 +27,7 @@ from pipelines.loading import (
     stored_config,
     trained_network,
 )
-from pipelines.shipped import open_weights
+from pipelines.shipped import open_weights, shipped_weights
 
 Net = GridNet | NearestNet | ScanNet
 Architecture = GridArchitecture | NearestArchitecture | ScanArchitecture
@@ -57,6 +57,7 @@ class Model:
 
     net: Net  # in evaluation mode
     origin: str  # which weights these are, in words
+    path: Path  # of their file
     run_dir: Path | None  # if it still lies in one
     training: dict[str, Any]  # its config; empty for the original's
     saved: SavedCheckpoint | None = None  # None for the original's
@@ -80,13 +81,13 @@ def network_settings(net: Net) -> dict[str, Any]:
     return {"encoder": encoder_of(net), **settings}
 
 
-def open_model(cfg: ModelOptions, world: World, parts: Parts | None = None) -> Model:
-    """The model that a command's flags name. With a script's `parts`, it must be one that this script made."""
-    default = DEMO_RUN if run_checkpoints(DEMO_RUN) else Path(SHIPPED)
-    if default == DEMO_RUN and not (cfg.checkpoint or cfg.run_dir):
-        world.print(f"using the demo's model. The shipped one is better on real scans: --checkpoint {SHIPPED}")
-    check = made_by_this_script(cfg, world) if parts else None
-    return load_model(cfg.checkpoint or cfg.run_dir or default, cfg, world.device, parts or GIFS, check)
+def open_model(cfg: ModelOptions, world: World, parts: Parts) -> Model:
+    """The model that a command's flags name. It must be one that this script made."""
+    path = cfg.checkpoint or cfg.run_dir
+    if path is None:
+        path = shipped_weights("gifs")[SHIPPED]
+        world.print(f"using the shipped model, {SHIPPED}; --checkpoint names another")
+    return load_model(path, cfg, world.device, parts, made_by_this_script(cfg, world))
 
 
 def load_model(
@@ -117,7 +118,7 @@ def load_model(
         cfg = stored_config(parts.config, saved.config)
         net = trained_network(lambda: parts.build_network(arch, cfg), saved.state["net"], saved.origin)
     net.arch = arch
-    return Model(net.to(device), saved.origin, run_of(saved.path), saved.config, saved)
+    return Model(net.to(device), saved.origin, saved.path, run_of(saved.path), saved.config, saved)
 
 
 def original_checkpoints(run_dir: Path) -> list[Path]:
@@ -136,10 +137,10 @@ def original_checkpoints(run_dir: Path) -> list[Path]:
 def _from_original(contents: Any, path: Path, data: DataSpec, device: torch.device | str, parts: Parts) -> Model:
     if not (isinstance(contents, dict) and "model_state_dict" in contents):
         raise InputError(f"{path} is not a checkpoint of train_gifs.py, nor one of the original GIFS")
-    origin = f"{path}, at --input-res {data.input_res}"
+    origin = f"{path.name}, at --input-res {data.input_res}"
     arch = GridArchitecture(data.input_res, heads="relu", box=data.recipe().box)
     with reading_checkpoint(path):
         weights = original.renamed(contents["model_state_dict"])
         net = trained_network(lambda: parts.build_network(arch, parts.config()), weights, origin)
     net.arch = arch
-    return Model(net.to(device), origin, run_of(path), {})
+    return Model(net.to(device), origin, path, run_of(path), {})

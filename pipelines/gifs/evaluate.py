@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from common.files import make_folder, write_json
+from common.files import write_json
 from common.journal import journal
 from common.logger import read_metrics
 from common.world import World
@@ -25,8 +25,8 @@ def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
     model = open_model(cfg, world, parts)
     shapes, data = chosen_shapes(cfg, model, world)
     output = cfg.output or model.run_dir or Path()
-    sources = (model.run_dir or model.origin, data.data_dir or "the made-up shapes", cfg.split or "test")
-    claim_report(output, sources, [shape.name for shape in shapes], cfg, world)
+    sources = (model.run_dir or model.path, data.data_dir or "the made-up shapes", cfg.split or "test")
+    claim_report(output, sources, cfg, world)
     world.print(f"{len(shapes):,} shapes by {model.origin}, {world}: {output / 'report.png'}")
     if cfg.dry_run:
         return
@@ -49,7 +49,6 @@ def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
         wound = oriented(welded(truth))  # few files wind their triangles one way
         return item, {"input cloud": draw_cloud(cloud), "mesh": draw_mesh(mesh), "truth": draw_mesh(wound)}
 
-    make_folder(output)
     with journal(output, cfg, world, model.net.state_dict(), [(shape, shape.source) for shape in shapes]) as once:
         items, panels = zip(*each_shape(once(score_shape), len(shapes), world), strict=True)
     if not world.is_main:

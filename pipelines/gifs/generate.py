@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from itertools import filterfalse
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from common.journal import Once, every_time, journal
 from common.outputs import claim
 from common.world import World
 from data.gifs.scans import Scan, list_clouds, read_scan, stem_of
-from data.images import upright_size, write_image
+from data.images import write_image
 from data.inputs import find_inputs, readable, unique_stems
 from data.meshes import write_mesh
 from models.gifs.clouds import colours_at
@@ -27,24 +27,26 @@ from pipelines.gifs.options import GenerateConfig, is_local
 from pipelines.gifs.scan_preview import draw_scan
 
 SIGNATURE = "made by train_gifs.py"  # in the first line of our meshes, so that they are never taken for scans
-RELEASED_PREVIEW_SIZE = (3 * 384, 384)
 
 
 def write_meshes(cfg: GenerateConfig, world: World, parts: Parts) -> None:
     """Turn point clouds into oriented meshes, each in its cloud's own frame and with a preview."""
     model = open_model(cfg, world, parts)
     pipeline = Pipeline(model, cfg, world)
-    read = partial(read_scan, outliers=cfg.outliers, columns=cfg.columns, keep_strays=cfg.keep_strays)
+    # Each file is read to check it, and again for the work. A lone one, which may be huge, is read only once.
+    read = lru_cache(1)(partial(read_scan, outliers=cfg.outliers, columns=cfg.columns, keep_strays=cfg.keep_strays))
+
+    def check(scan: Scan) -> None:
+        if cfg.cube_size or cfg.resolution:
+            pipeline.extraction(scan, cfg.cube_size)
+
     if cfg.clouds:
         files = find_inputs(
             cfg.clouds, lambda folder: list(filterfalse(is_our_mesh, list_clouds(folder))), "point clouds"
         )
         stem_of_file = dict(zip(files, unique_stems(stem_of(file) for file in files), strict=True))
-        if len(files) > 1 or cfg.dry_run:
-            checked = readable(
-                files, lambda file: pipeline.extraction(read(file), cfg.cube_size), world, cfg.skip_unreadable
-            )
-            files = [file for file, _ in checked]
+        checked = readable(files, lambda file: check(read(file)), world, cfg.skip_unreadable)
+        files = [file for file, _ in checked]
         stems = [stem_of_file[file] for file in files]
         inputs: list[Path | str] = [*files]
     else:
@@ -55,7 +57,7 @@ def write_meshes(cfg: GenerateConfig, world: World, parts: Parts) -> None:
     output = cfg.output or (model.run_dir / "generated" if model.run_dir else Path("generated"))
     paths = [output / f"{stem}.{cfg.format}" for stem in stems]
     plan = {file: (source,) for path, source in zip(paths, inputs, strict=True) for file in (path, preview_of(path))}
-    claim(plan, cfg, world, _is_from_release)
+    claim(plan, cfg, world)
     world.print(f"{len(paths):,} clouds by {model.origin}, {world}: {output}")
     if cfg.dry_run:
         return
@@ -122,20 +124,11 @@ def preview_of(mesh: Path) -> Path:
     return mesh.with_name(f"{mesh.stem}_preview.png")
 
 
-def _is_from_release(path: Path) -> bool:
-    """The first release kept no records. Its meshes have a signature, and its previews lie beside them."""
-    if path.suffix != ".png":
-        return is_our_mesh(path)
-    stem = path.name.removesuffix("_preview.png")
-    has_mesh = any(is_our_mesh(path.with_name(f"{stem}.{suffix}")) for suffix in ("obj", "ply"))
-    return has_mesh and upright_size(path) == RELEASED_PREVIEW_SIZE
-
-
 def write_result(path: Path, scan: Scan, mesh: Mesh) -> str:
     """Write the mesh in the scan's own frame, and its preview. Returns a description of it."""
     description = ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in counts(mesh).items())
     colours = None if scan.colours is None else colours_at(mesh.vertices, scan.points, scan.colours)
     in_own_frame = Mesh(scan.frame.to_file(mesh.vertices), mesh.triangles)
-    write_mesh(path, in_own_frame, f"{SIGNATURE}: {description}", mesh.vertex_normals(), colours)
+    write_mesh(path, in_own_frame, f"{SIGNATURE}: {description}", mesh.vertex_normals(), colours, scan.up)
     write_image(preview_of(path), draw_scan(scan, mesh, colours))
     return description

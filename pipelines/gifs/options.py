@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from common.config import Options, inputs, option
+from common.config import OnCpu, Options, inputs, option
 from data.gifs.dataset import DataSpec
 from models.gifs.clouds import suited_cube, suited_resolution
 from models.gifs.extraction import Extraction
@@ -15,7 +15,6 @@ from models.gifs.lattice import MOST_RESOLUTION, SIDE
 from models.gifs.network import PairNet
 from models.gifs.scan_net import ScanArchitecture
 
-DEMO_RUN = Path("runs/demo/gifs")
 SHIPPED = "scans-v1"
 
 
@@ -31,7 +30,9 @@ class Data(Options, DataSpec):
     data_dir: Path | None = option(None, "a folder of meshes, or of shapes that the original prepared", free=True)
     builtin_shapes: int = option(0, "made-up shapes to train on if there is no --data-dir", least=0, most=10**5)
     input_data_glob: str | None = option(None, "pattern of the meshes in --data-dir, such as /*/model.obj", free=True)
-    prepared_dir: Path | None = option(None, "folder for the prepared files (default: inside --data-dir)", free=True)
+    prepared_dir: Path | None = option(
+        None, "folder for the prepared files (default: `prepare` uses --data-dir, and training --cache-dir)", free=True
+    )
     split_file: Path | None = option(None, "an .npz of train, val and test; prepare writes it if need be", free=True)
     class_folders: str | None = option(None, "pattern of folders to split one by one, such as /*/", free=True)
     r_val: float = option(0.1, "share of the shapes to validate on", least=0, most=1)
@@ -44,11 +45,11 @@ class Data(Options, DataSpec):
     bb_min: float = option(-0.5, "coordinate of the first voxel's centre, on each axis")
     bb_max: float = option(0.5, "coordinate of the last voxel's centre, on each axis")
     num_cpus: int = option(-1, "processes that prepare data on each rank; -1 is one a core", least=-1, free=True)
-    cache_dir: Path | None = option(None, "folder for made-up shapes and cubes (default: ~/.cache/quintet)", free=True)
+    cache_dir: Path | None = option(None, "folder for prepared shapes and cubes (default: ~/.cache/quintet)", free=True)
 
 
 @dataclass(frozen=True, kw_only=True)
-class PrepareConfig(Data):
+class PrepareConfig(Data, OnCpu):
     """The flags of `prepare`."""
 
     run_dir: Path | None = option(None, "accepted and not used, since a training config may name it")
@@ -61,9 +62,7 @@ class ModelOptions(Data):
     """Which model to use, and how to extract its meshes."""
 
     checkpoint: Path | None = option(
-        None,
-        f"a run folder, a checkpoint, an export or the original's .tar (default: {DEMO_RUN} if it exists, else the"
-        f" shipped model, {SHIPPED})",
+        None, f"a run folder, a checkpoint, an export or the original's .tar (default: {SHIPPED})"
     )
     run_dir: Path | None = option(None, "a run folder, used if there is no --checkpoint")
     output: Path | None = option(None, "folder to write to (default: in the run's folder)")
@@ -105,7 +104,9 @@ class GenerateConfig(ModelOptions):
     max_gap: float | None = option(
         None, "keep only surface this near to a point, in the scan's units (default: bridge gaps)", least=1e-12
     )
-    up: Literal["y", "z"] | None = option(None, "the axis that points up in the preview (default: a guess)")
+    up: Literal["y", "z"] | None = option(
+        None, "the scan's axis that points up, for the preview and a GLB (default: a guess)"
+    )
     keep_strays: bool = option(False, "keep points that are much lonelier than their neighbours")
     outliers: float | None = option(
         None, "a stricter rule for strays, for even clouds: neighbours this many times as far as usual; try 2", least=1
@@ -122,8 +123,8 @@ class EvaluateConfig(ModelOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExportConfig(Options):
+class ExportConfig(OnCpu):
     """The flags of `export`."""
 
-    checkpoint: Path | None = option(None, f"a run folder or a checkpoint (default: {DEMO_RUN})")
+    checkpoint: Path | None = option(None, "a run folder or a checkpoint")
     output: Path | None = option(None, "folder for model.safetensors (default: the run's folder)")

@@ -43,8 +43,3 @@ def draw_cloud(points: np.ndarray, turn: float = 35, size: int = 256) -> Tensor:
     pixels = np.full((size, size), 255, np.uint8)
     np.minimum.at(pixels, (rows, columns), (110 - 200 * near).clip(0, 220).astype(np.uint8))
     return torch.from_numpy(pixels).expand(3, -1, -1)
-
-
-def draw_result(cloud: np.ndarray, mesh: Mesh, size: int = 384) -> Tensor:
-    """The cloud, and the mesh from two sides. Copies of the first release's script draw this."""
-    return torch.cat([draw_cloud(cloud, 35, size), draw_mesh(mesh, 35, size), draw_mesh(mesh, 215, size)], dim=2)

@@ -14,15 +14,17 @@ from common.world import World
 from pipelines.gvs.apply import Pipeline, Views
 from pipelines.gvs.checkpoint import GVS_PARTS, Parts, load_model
 from pipelines.gvs.options import SHIPPED
-from pipelines.loading import made_by
+from pipelines.isolation import isolated
+from pipelines.loading import device_named, made_by
 
 __all__ = ["SHIPPED", "Parts", "Pipeline", "Views", "load"]
 
 
+@isolated
 def load(
     checkpoint: str | Path = SHIPPED, device: str | torch.device = "cpu", *, parts: Parts | None = None
 ) -> Pipeline:
     """Load the shipped model, a run folder, a checkpoint or an export. For one of your own script, pass its `PARTS`."""
-    world = World(device=torch.device(device))
+    world = World(device=device_named(device))
     check = None if parts else made_by("train_gvs")
     return Pipeline(load_model(Path(checkpoint).expanduser(), world.device, parts or GVS_PARTS, check), world)

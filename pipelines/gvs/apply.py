@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -14,12 +15,14 @@ from common.seeding import generator
 from common.world import World
 from data.gvs.classes import IGNORED
 from data.gvs.maps import nearest
-from data.gvs.poses import MOST_FRAMES, load_path
+from data.gvs.poses import checked_poses, load_path
 from data.gvs.scenes import photo_at
 from data.images import Photo, as_rgb
 from models.gvs.authors import AuthorsGVS
 from models.gvs.model import Frame
 from pipelines.gvs.checkpoint import Model
+from pipelines.gvs.options import RenderConfig
+from pipelines.isolation import isolated
 
 MOST_PIXELS = 2**20  # that frames are computed at. Each takes about 2 kB with the paper's networks.
 
@@ -41,13 +44,14 @@ class Pipeline:
         self.world = world
         self.classes = model.classes.names  # a label is an index into these
 
+    @isolated
     def render(
         self,
         labels: np.ndarray | Tensor,
         style: Photo | None = None,
         *,
         seed: int = 0,
-        path: str | Tensor = "circle",
+        path: str | Path | Tensor | np.ndarray = "circle",
         amplitude: float | None = None,
         frames: int | None = None,
         size: tuple[int, int] | None = None,
@@ -62,14 +66,11 @@ class Pipeline:
             raise InputError(f"labels must be whole numbers of shape (H, W), not {labels.dtype} of {labels.shape}")
         if ((labels < 0) | ((labels >= len(self.classes)) & (labels != IGNORED))).any():
             raise InputError(f"labels must lie in 0..{len(self.classes) - 1}, or be {IGNORED} for no label")
-        if frames is not None and frames < 1:
-            raise InputError(f"frames must be at least 1, not {frames}")
-        poses = path.cpu().float() if isinstance(path, Tensor) else load_path(path, amplitude, frames)
-        if poses.shape[1:] != (3, 4) or not 0 < len(poses) <= MOST_FRAMES:
-            raise InputError(f"a path is 1 to {MOST_FRAMES:,} poses (N, 3, 4), not {tuple(poses.shape)}")
+        cfg = RenderConfig(seed=seed, amplitude=amplitude, frames=frames, size=size or ())  # refuses as the flags do
+        poses = load_path(str(path), cfg.amplitude, cfg.frames) if isinstance(path, str | Path) else checked_poses(path)
 
-        z = self.random_style(seed) if style is None else self.style_of(style)
-        views = list(self.frames(labels.astype(np.uint8), z, self.possible_poses(poses), size))
+        z = self.random_style(cfg.seed) if style is None else self.style_of(style)
+        views = list(self.frames(labels.astype(np.uint8), z, self.possible_poses(poses), cfg.size or None))
         photos = [view.photo for view in views if view.photo is not None]
         return Views(
             photos=torch.stack(photos) if photos else None,

@@ -52,6 +52,7 @@ class Model:
     reach: float  # metres between the cameras of the widest training pair
     paints: bool  # whether stage 2 has begun
     origin: str  # which weights these are, in words
+    path: Path  # of their file
     run_dir: Path | None  # if it still lies in one
     training: dict[str, Any]  # its config
     saved: SavedCheckpoint | None = None  # the file's contents, unless it is the authors'
@@ -68,14 +69,13 @@ def model_metadata(arch: Architecture, data: SceneSet) -> dict[str, Any]:
     return {"architecture": asdict(arch), "classes": asdict(data.reader.classes), "rig": rig}
 
 
-def open_model(cfg: ModelOptions, world: World, parts: Parts | None = None) -> Model:
-    """The model that a command's flags name. With a script's `parts`, it must be one that this script made."""
+def open_model(cfg: ModelOptions, world: World, parts: Parts) -> Model:
+    """The model that a command's flags name. It must be one that this script made."""
     path = cfg.checkpoint or cfg.run_dir
     if path is None:
         path = shipped_weights("gvs")[SHIPPED]
         world.print(f"using the shipped model, {SHIPPED}; --checkpoint names another")
-    check = made_by_this_script(cfg, world) if parts else None
-    model = load_model(path, world.device, parts or GVS_PARTS, check)
+    model = load_model(path, world.device, parts, made_by_this_script(cfg, world))
     if not model.paints and world.is_main:
         warn(f"{model.origin} is of stage 1, so there are labels and disparity but no photos")
     return model
@@ -111,6 +111,7 @@ def load_model(
         **rig,
         paints=paints,
         origin=saved.origin,
+        path=saved.path,
         run_dir=run_of(saved.path),
         training=saved.config,
         saved=saved,
@@ -133,7 +134,8 @@ def _authors_model(contents: Any, path: Path, device: torch.device | str) -> Mod
         baseline=CARLA_BASELINE,
         reach=4 * CARLA_BASELINE,
         paints=paints,
-        origin=f"{path}, the authors' weights",
+        origin=f"{path.name}, the authors' weights",
+        path=path,
         run_dir=None,
         training={"data_dir": None, "classes": None, "height": net.arch.height, "width": net.arch.width},
     )

@@ -5,16 +5,18 @@ from pathlib import Path
 
 from common import reading
 from common.errors import InputError
-from common.files import make_folder, write_json
+from common.files import write_json
 from common.journal import journal
 from common.logger import read_metrics
 from common.world import World
-from data.gvs.dataset import DataSpec, SceneSet, load_scenes, spread
+from data.gvs.dataset import DataSpec, SceneSet, load_scenes
+from data.gvs.splits import spread
 from pipelines.gvs.checkpoint import Model, Parts, open_model
 from pipelines.gvs.features import is_downloaded, load_perceptual
 from pipelines.gvs.options import Data, EvaluateConfig
 from pipelines.gvs.report import score_table, write_report
 from pipelines.gvs.scoring import CONVENTIONS, Baselines, outcomes, summary
+from pipelines.loading import is_training_data
 from pipelines.outputs import claim_report
 
 AUTO_FEATURES = "resnet18.a1_in1k"
@@ -38,15 +40,14 @@ def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
     output = cfg.output or model.run_dir or Path()
     trained_on = model.training.get("data_dir")  # an export keeps no paths
     data_source = cfg.data_dir or (Path(trained_on) if trained_on else "the made-up streets")
-    sources = (model.run_dir or model.origin, data_source, cfg.split)
-    claim_report(output, sources, [scene.name for scene in scenes], cfg, world)
+    sources = (model.run_dir or model.path, data_source, cfg.split)
+    claim_report(output, sources, cfg, world)
     world.print(
         f"{len(scenes):,} {cfg.split} scenes of {data_source}, by {model.origin}, {world}: {output / 'report.png'}"
     )
     if cfg.dry_run:
         return
 
-    make_folder(output)
     baselines = Baselines(data.train or scenes, data.reader)
     files = [Path(name) for scene in scenes for shot in scene.shots for name in shot.files]
     with journal(output, cfg, world, model.net.state_dict(), files, data.checksum(), data.reader, feature_name) as once:
@@ -76,7 +77,7 @@ def _data_to_score(cfg: EvaluateConfig, model: Model, world: World) -> SceneSet:
     """The model's training data, or else --data-dir, read as in training."""
     settings = {spec.name: model.training[spec.name] for spec in fields(DataSpec) if spec.name in model.training}
     settings |= {"classes": cfg.classes, "num_classes": None}
-    if cfg.data_dir:
+    if cfg.data_dir and not is_training_data(cfg.data_dir, model.training):
         settings |= {"data_dir": cfg.data_dir, "dataset": "auto", "train_ids": False, "skip_unreadable": False}
     else:
         reading.settings.as_in_training(cfg, model.training)

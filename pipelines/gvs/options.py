@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from common.config import Options, inputs, option
+from common.config import OnCpu, Options, inputs, option
+from common.errors import InputError
 from data.gvs.classes import MOST_CLASSES
 from data.gvs.dataset import DataSpec
 from data.gvs.poses import MOST_FRAMES
@@ -40,7 +41,7 @@ class Data(Options, DataSpec):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PrepareConfig(Data):
+class PrepareConfig(Data, OnCpu):
     """The flags of `prepare`."""
 
     builtin_scenes: int = option(600, "made-up streets to train on", least=1, most=10**6)
@@ -79,6 +80,11 @@ class RenderConfig(ModelOptions):
     size: tuple[int, ...] = option((), "rows and columns of the frames (default: the map's)", least=1, most=8192)
     glb: bool = option(False, "also write each scene as scene.glb: textured planes, which a glTF viewer can orbit")
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(self.style) + len(self.style_seed) > 2 or len(self.size) not in (0, 2):
+            raise InputError("give at most two styles, and --size as rows and columns")
+
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluateConfig(ModelOptions):
@@ -94,7 +100,7 @@ class EvaluateConfig(ModelOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExportConfig(Options):
+class ExportConfig(OnCpu):
     """The flags of `export`."""
 
     checkpoint: Path | None = option(None, "a run folder or a checkpoint")

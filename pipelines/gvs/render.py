@@ -1,10 +1,6 @@
 """The `render` command: label files to the frames of a fly-through."""
 
-import json
-import re
 from collections.abc import Iterable
-from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,13 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from common.errors import InputError, warn
-from common.files import atomic_write, write_json
+from common.files import atomic_write, digest_of, write_json
 from common.journal import journal
-from common.outputs import claim
+from common.outputs import claim, discard, written_from
 from common.world import World
 from data.gvs.classes import read_classes
 from data.gvs.layouts import list_maps, own_photo
-from data.gvs.maps import read_labels, write_map
+from data.gvs.maps import read_labels, refuse_train_ids, write_map
 from data.gvs.plane_files import planes_glb
 from data.gvs.poses import load_path
 from data.gvs.scenes import Reader
@@ -41,10 +37,8 @@ GLB = "scene.glb"
 
 def write_views(cfg: RenderConfig, world: World, parts: Parts) -> None:
     """Fly through label maps: photos, labels and disparity for each camera of a path, and a GIF."""
-    if len(cfg.style) + len(cfg.style_seed) > 2 or len(cfg.size) not in (0, 2):
-        raise InputError("give at most two styles, and --size as rows and columns")
     inputs = [cfg.data_dir] if cfg.data_dir and not cfg.maps else list(cfg.maps)
-    files = find_inputs(inputs, _list_others_maps, "label maps")
+    files = find_inputs(inputs, list_maps, "label maps")
     poses = load_path(cfg.path, cfg.amplitude, cfg.frames, cfg.columns)
 
     model = open_model(cfg, world, parts)
@@ -59,6 +53,7 @@ def write_views(cfg: RenderConfig, world: World, parts: Parts) -> None:
 
     def check(file: Path) -> None:
         read_labels(file, classes)
+        refuse_train_ids([file], classes)
         photo = own_photo(file)
         if photo and not (cfg.style or cfg.style_seed):
             open_rgb(photo, least_side=1)
@@ -72,11 +67,14 @@ def write_views(cfg: RenderConfig, world: World, parts: Parts) -> None:
     styles = [style_of_file(path) for path in cfg.style] + [pipeline.random_style(seed) for seed in cfg.style_seed]
     output = cfg.output or (model.run_dir / "rendered" if model.run_dir else Path("rendered"))
     stems = [stem_of[file] for file in files]
-    plan = {path: (file,) for file in files for path in _files_in(output / stem_of[file], len(poses))}
-    claim(plan, cfg, world, partial(_is_from_release, in_run_folder=cfg.output is None))
+    names = _names_to_write(cfg, model, len(poses))
+    claimed = world.map_items(lambda file: _files_to_replace(output / stem_of[file], names, file), files)
+    claim({path: (file,) for file, paths in zip(files, claimed, strict=True) for path in paths}, cfg, world, output)
     world.print(f"{len(files):,} maps, {len(poses):,} frames each, by {model.origin}, {world}: {output}")
     if cfg.dry_run:
         return
+
+    weights_digest = digest_of(model.path)
 
     def render_map(index: int) -> None:
         file = files[index]
@@ -89,7 +87,9 @@ def write_views(cfg: RenderConfig, world: World, parts: Parts) -> None:
         else:
             z = pipeline.random_style(cfg.seed)
         size = cfg.size or labels.shape
-        write_frames(output / stems[index], pipeline.frames(labels, z, poses, size), poses, size, model)
+        discard(claimed[index])
+        write_frames(output / stems[index], pipeline.frames(labels, z, poses, size), size, model)
+        write_cameras(output / stems[index] / "cameras.json", poses, size, model, weights_digest)
         if cfg.glb:
             write_planes(output / stems[index] / GLB, pipeline.planes(labels, z, size), model)
 
@@ -98,40 +98,28 @@ def write_views(cfg: RenderConfig, world: World, parts: Parts) -> None:
         world.map_items(once(render_map), range(len(files)), "maps")
 
 
-def _frames_in(folder: Path) -> list[Path]:
-    return [file for kind in KINDS for file in folder.glob(f"{kind}_[0-9][0-9][0-9][0-9].png")]
+def _names_to_write(cfg: RenderConfig, model: Model, frames: int) -> list[str]:
+    """In each map's folder."""
+    names = [f"{kind}_{index:04d}.png" for kind in KINDS for index in range(frames)]
+    names += ["animation.gif", "cameras.json"]
+    names += [MP4] if _has_video(model, frames) else []
+    return names + ([GLB] if cfg.glb else [])
 
 
-def _files_in(folder: Path, frames: int) -> list[Path]:
-    """Those that `write_frames` writes there, and those that it deletes."""
-    new_frames = [folder / f"{kind}_{index:04d}.png" for kind in KINDS for index in range(frames)]
-    return [*_frames_in(folder), *new_frames, *(folder / name for name in ("animation.gif", "cameras.json", MP4, GLB))]
+def _files_to_replace(folder: Path, names: list[str], label_map: Path) -> list[Path]:
+    """Those `names`, and the rest of an earlier fly-through. Any frame that stayed would pass for one of the new."""
+    frames = [file for kind in KINDS for file in folder.glob(f"{kind}_[0-9][0-9][0-9][0-9].png")]
+    extras = written_from((label_map,), [folder / MP4, folder / GLB])
+    return list(dict.fromkeys([*(folder / name for name in names), *frames, *extras]))
 
 
-def _is_from_release(path: Path, in_run_folder: bool = False) -> bool:
-    """The first release kept no records. Its cameras.json comes last, and counts the frames."""
-    record = path.with_name("cameras.json")
-    if not record.exists():
-        return in_run_folder
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        cameras = json.loads(record.read_bytes())
-        if cameras["version"] == 1 and {"weights", "baseline"} <= cameras.keys():
-            frame = re.fullmatch(rf"(?:{'|'.join(KINDS)})_([0-9]{{4}})\.png", path.name)
-            return int(frame[1]) < len(cameras["poses"]) if frame else path.name in ("animation.gif", "cameras.json")
-    return False
+def _has_video(model: Model, frames: int) -> bool:
+    return model.paints and frames > 1 and can_write_mp4()
 
 
-def _list_others_maps(folder: Path) -> list[Path]:
-    """The label maps in a folder, without the frames that this command wrote."""
-    return list_maps(folder, leave_out=_is_from_release)
-
-
-def write_frames(folder: Path, frames: Iterable[Frame], poses: Tensor, size: tuple[int, ...], model: Model) -> None:
-    """Write the frames at `size`, a GIF with photo, labels and disparity side by side, an MP4 and cameras.json."""
-    for outdated in [*_frames_in(folder), folder / MP4, folder / GLB]:  # an earlier command may have written more
-        outdated.unlink(missing_ok=True)
-
-    rows, columns = size
+def write_frames(folder: Path, frames: Iterable[Frame], size: tuple[int, ...], model: Model) -> None:
+    """Write the frames at `size`, a GIF with photo, labels and disparity side by side, and an MP4."""
+    _, columns = size
     panels = []
     clipped = False
     for index, frame in enumerate(frames):
@@ -149,13 +137,18 @@ def write_frames(folder: Path, frames: Iterable[Frame], poses: Tensor, size: tup
     if clipped:
         warn(f"{folder}: disparities above 256 pixels do not fit 16 bits and are clipped; a smaller --size keeps them")
     write_gif(folder / "animation.gif", torch.stack(panels), len(panels) / FRAME_RATE, rest=False)
-    if model.paints and len(panels) > 1 and can_write_mp4():
+    if _has_video(model, len(panels)):
         write_mp4(folder / MP4, [folder / f"color_{index:04d}.png" for index in range(len(panels))], FRAME_RATE)
 
+
+def write_cameras(path: Path, poses: Tensor, size: tuple[int, ...], model: Model, weights_digest: str | None) -> None:
+    """The frames' intrinsics in pixels and their poses, with the model that made them."""
+    rows, columns = size
     fx, fy, cx, cy = model.camera
     cameras = {
         "version": 1,
         "weights": model.origin,
+        "weights_digest": weights_digest,
         "fx": fx * columns,
         "fy": fy * rows,
         "cx": cx * columns,
@@ -163,7 +156,7 @@ def write_frames(folder: Path, frames: Iterable[Frame], poses: Tensor, size: tup
         "baseline": model.baseline,
         "poses": poses.tolist(),
     }
-    write_json(folder / "cameras.json", cameras)
+    write_json(path, cameras)
 
 
 def write_planes(path: Path, planes: Tensor, model: Model) -> None:

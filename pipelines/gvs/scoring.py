@@ -13,8 +13,8 @@ from common.devices import full_fp32
 from common.journal import Once, every_time
 from common.pixels import MOST_DB, psnr
 from common.world import World
-from data.gvs.dataset import spread
 from data.gvs.scenes import Reader, Sample, Scene, stacked
+from data.gvs.splits import spread
 from models.gvs.model import GVS, Frame
 from models.gvs.paths import poses_at
 from models.gvs.perceptual import Perceptual, distance

@@ -5,8 +5,9 @@ from pathlib import Path
 import torch
 
 from common.world import World
-from data.gvs.dataset import SceneSet, spread
+from data.gvs.dataset import SceneSet
 from data.gvs.scenes import read_photo
+from data.gvs.splits import spread
 from models.gvs.model import GVS, KEPT_STYLES
 from pipelines.gvs.report import write_preview
 from pipelines.gvs.scoring import outcomes, summary

@@ -13,15 +13,18 @@ from typing import Any
 import torch
 
 from common.config import convert, field_types
+from common.errors import InputError, did_you_mean
 from common.world import World
 from pipelines.holo.apply import Pipeline, Result, open_colours
 from pipelines.holo.checkpoint import HOLO, Parts, load_model
 from pipelines.holo.options import SHIPPED, MethodOptions
-from pipelines.loading import made_by
+from pipelines.isolation import isolated
+from pipelines.loading import device_named, made_by
 
 __all__ = ["SHIPPED", "Parts", "Pipeline", "Result", "load"]
 
 
+@isolated
 def load(
     checkpoint: str | Path | Sequence[str | Path] = SHIPPED,
     device: str | torch.device = "cpu",
@@ -36,13 +39,15 @@ def load(
     """
     paths = [checkpoint] if isinstance(checkpoint, str | Path) else checkpoint
     cfg = MethodOptions(checkpoint=tuple(Path(path) for path in paths), **_converted(display))
-    world = World(device=torch.device(device))
+    world = World(device=device_named(device))
     check = None if parts else made_by("train_holo")
     models = [load_model(path, world.device, parts or HOLO, check) for path in cfg.checkpoint]
     return Pipeline(open_colours(cfg, True, world, models), cfg, world)
 
 
 def _converted(settings: dict[str, Any]) -> dict[str, Any]:
-    """Each value in its flag's type, so that pitch=8 and levels=16 work. An unknown name is left for the config."""
+    """Each value in its flag's type, so that pitch=8 and levels=16 work."""
     types = field_types(MethodOptions)
-    return {name: convert(value, types[name], name) if name in types else value for name, value in settings.items()}
+    for name in settings.keys() - types.keys():
+        raise InputError(f"a display has no setting {name}{did_you_mean(name, types)}")
+    return {name: convert(value, types[name], name) for name, value in settings.items()}

@@ -29,13 +29,16 @@ from models.holo.optics import Optics, centred
 from models.holo.propagator import Propagator
 from models.holo.scores import fitted_scale, jump_shares, score, to_srgb
 from pipelines.holo.checkpoint import Model, Parts, load_model
-from pipelines.holo.options import SHIPPED, Fitting, MethodName, MethodOptions
+from pipelines.holo.options import SHIPPED, Fitting, GenerateConfig, MethodName, MethodOptions
 from pipelines.holo.scene import PLANES, Scene, planes_on_roi
+from pipelines.isolation import isolated
 from pipelines.loading import made_by_this_script
 
 ITERATIONS = {"net+sgd": 10, "gs": 100, "sgd": 200}
 UNTUNED_ITERATIONS = 500  # as in Peng et al. 2020
 SETTLING = {"net": 10, "net+sgd": 10, "double-phase": 10, "gs": 60, "sgd": 60}
+MOST_FRAME_PIXELS = 2**26  # over all frames of a colour: 32 frames at 1080p
+BYTES_A_FRAME_PIXEL = 70  # at the peak of `descend`
 
 
 @dataclass(frozen=True)
@@ -90,6 +93,7 @@ class Pipeline:
         weights = [colour.model.net.state_dict() for colour in self.colours if colour.model]
         return weights + [(colour.propagator.optics, colour.levels) for colour in self.colours]
 
+    @isolated
     def generate(
         self,
         photo: Photo,
@@ -100,7 +104,7 @@ class Pipeline:
         iterations: int | None = None,
         encoding: Encoding | None = None,
         depth: np.ndarray | Tensor | None = None,
-        depth_kind: Kind = "depth",
+        depth_kind: Kind | None = None,
         planes: int = PLANES,
         depth_range: float | None = None,
     ) -> Result:
@@ -108,17 +112,18 @@ class Pipeline:
 
         `depth` is the map itself, (H, W).
         """
-        method = convert(method, MethodName, "method")
+        given = GenerateConfig(method=method, depth_kind=depth_kind, planes=planes, depth_range=depth_range)
+        offset = convert(offset, float | None, "offset")  # these refuse what the flags would
         cfg = self.cfg if iterations is None else replace(self.cfg, iterations=iterations)
         photo = as_rgb(photo)
         target = self.target(photo, fit)
         scene = None
         if depth is not None:
             values = depth.detach().cpu().numpy() if isinstance(depth, Tensor) else np.asarray(depth)
-            nearness = nearness_of(values, convert(depth_kind, Kind, "depth_kind"), "the depth map")
-            on_roi = planes_on_roi(nearness, planes, photo, Fit(self.optics.roi, fit))
-            scene = Scene(on_roi.to(target.device), planes, depth_range)
-        return make(method, target, self.colours, encoding or Encoding(), offset, cfg, self.world, scene)
+            nearness = nearness_of(values, given.depth_kind, "the depth map")
+            on_roi = planes_on_roi(nearness, given.planes, photo, Fit(self.optics.roi, fit))
+            scene = Scene(on_roi.to(target.device), given.planes, given.depth_range)
+        return make(given.method, target, self.colours, encoding or Encoding(), offset, cfg, self.world, scene)
 
     def target(self, photo: Photo, fit: Fitting = "cover") -> Tensor:
         """The amplitude that should reach the ROI: (colours, *roi)."""
@@ -146,12 +151,8 @@ def _checkpoints(cfg: MethodOptions) -> Sequence[Path]:
     return cfg.checkpoint
 
 
-def open_colours(
-    cfg: MethodOptions, needs_net: bool, world: World, models: Sequence[Model] | None = None
-) -> list[Colour]:
+def open_colours(cfg: MethodOptions, needs_net: bool, world: World, models: Sequence[Model]) -> list[Colour]:
     """The optics and the network of each colour. Flags overrule the optics that a checkpoint carries."""
-    if models is None:
-        models = [load_model(path, world.device) for path in _checkpoints(cfg)]
     by_channel = {model.channel: model for model in models}
     if len(by_channel) < len(models):
         raise InputError("two of the checkpoints were trained for the same colour: give one for each")
@@ -164,6 +165,7 @@ def open_colours(
         model = by_channel.get(channel, models[0]) if models else None
         own_optics = model.optics_of(channel) if model and not model.serves_any_display else None
         optics = cfg.optics(channel, own_optics, speak=world.is_main)
+        _check_frames(cfg.frames, optics)
         if model and needs_net and world.is_main:
             _warn_of_other_optics(model, optics)
         if model and cfg.compile:
@@ -173,6 +175,14 @@ def open_colours(
     if len({colour.propagator.roi for colour in colours}) > 1:
         raise InputError("the checkpoints were trained for different ROIs: give --slm and --roi")
     return colours
+
+
+def _check_frames(frames: int, optics: Optics) -> None:
+    """All frames are optimised together, so all are in memory."""
+    most = max(MOST_FRAME_PIXELS // math.prod(optics.slm), 1)
+    if frames > most:
+        need = frames * math.prod(optics.slm) * BYTES_A_FRAME_PIXEL / 1e9
+        raise InputError(f"--frames {frames} would need about {need:.0f} GB on this SLM, which takes at most {most}")
 
 
 def _warn_of_other_optics(model: Model, optics: Optics) -> None:
@@ -218,7 +228,8 @@ def make(
         holograms[colour.channel], amplitudes[colour.channel] = shown
         del colour
 
-    scores = score(torch.stack(list(amplitudes.values())), target) | {"jumps": sum(jumps) / len(jumps)}
+    seen = torch.stack(list(amplitudes.values())).cpu()  # scores are in float64, which Metal lacks
+    scores = score(seen, target.cpu()) | {"jumps": sum(jumps) / len(jumps)}
     photo = as_photo({channel: holograms[channel].scale * amplitude for channel, amplitude in amplitudes.items()})
     return Result(holograms, photo, scores, seconds)
 

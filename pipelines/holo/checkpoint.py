@@ -38,7 +38,7 @@ class Model:
     origin: str  # which weights these are, in words
     run_dir: Path | None  # if it still lies in one
     training: dict[str, Any]  # its config
-    saved: SavedCheckpoint | None = None
+    saved: SavedCheckpoint
 
     @property
     def serves_any_display(self) -> bool:

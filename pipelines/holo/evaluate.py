@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from common import reading
-from common.files import make_folder, write_json
+from common.errors import InputError
+from common.files import write_json
 from common.journal import journal
 from common.logger import read_metrics
-from common.outputs import Sources
 from common.world import World
 from data.holo.phase_files import add_records, read_records
 from data.holo.photos import find_photos, split_photos
@@ -20,9 +20,10 @@ from data.images import check_images, open_rgb
 from data.inputs import unique_stems
 from pipelines.holo.apply import Pipeline, as_photo, check_encoding, open_pipeline, solve
 from pipelines.holo.checkpoint import Model, Parts
-from pipelines.holo.files import is_from_release, planned_files, recorded_sources
+from pipelines.holo.files import plan_files, without_holograms
 from pipelines.holo.options import EvaluateConfig, MethodName
 from pipelines.holo.report import SHOWN, score_table, summary, write_report
+from pipelines.loading import is_training_data
 from pipelines.outputs import claim_report
 
 
@@ -35,29 +36,32 @@ def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
     check_encoding(pipeline.colours[0].levels, encoding, 0)
 
     methods = list(dict.fromkeys(cfg.methods or get_args(MethodName)))
-    files = _photos_to_score(cfg, model)[: cfg.count]
     fit = cfg.fit or (model.training["fit"] if model else "cover")
     run_dir = model.run_dir if model else None
     output = cfg.output or cfg.run_dir or run_dir or Path("holograms")
     skip_unreadable = cfg.skip_unreadable
-    if model is not None and not cfg.data_dir:
+    if model is None or (cfg.data_dir and not is_training_data(cfg.data_dir, model.training)):
+        splits = find_photos(cfg.data_dir)
+        files = without_holograms(splits.get("test") or splits.get("val") or splits["train"])
+    else:
         reading.settings.as_in_training(cfg, model.training)
         skip_unreadable = skip_unreadable or model.training["skip_unreadable"]
-    files = check_images(files, world, skip_unreadable)
+        files = _unseen_photos(model)
+    files = check_images(files[: cfg.count], world, skip_unreadable)
     stems = unique_stems(file.stem for file in files)
 
-    holograms: dict[Path, Sources] = {}
+    planned = {}
     for method in methods if cfg.save_all else []:
-        holograms |= planned_files(output / method, files, stems, cfg.frames)
+        plan = partial(plan_files, output / method, files, stems, pipeline, method=method, fit=fit)
+        planned[method] = world.from_main(plan)
         read_records(output / method)  # so that a foreign optics.json is refused before the work
-    sources = (run_dir or (model.origin if model else "no model"), cfg.data_dir or "the held-out photos")
-    names = [file.name for file in files]
-    claim_report(output, sources, names, cfg, world, holograms, partial(is_from_release, holograms))
+    holograms = {path: sources for own in planned.values() for one in own for path, sources in one.plan.items()}
+    weights = model.saved.path if model else "no model"
+    claim_report(output, (run_dir or weights, cfg.data_dir or "the held-out photos"), cfg, world, holograms)
     world.print(f"{len(files)} photos by {', '.join(methods)}, {world}: {output / 'report.png'}")
     if cfg.dry_run:
         return
 
-    make_folder(output)
     _warm_up(pipeline, methods)
 
     def score_photo(index: int) -> tuple[dict[str, dict[str, float]], dict[str, Tensor], dict[str, Any]]:
@@ -73,7 +77,7 @@ def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
             if method == methods[0]:
                 pictures[f"phase, {method}"] = result.phase.flatten(0, -3)[:1] / 255
             if cfg.save_all:
-                records[method] = result.write(output / method, stems[index], source=str(files[index]), method=method)
+                records[method] = planned[method][index].write(result)
         return scores, pictures if index < SHOWN else {}, records
 
     with journal(output, cfg, world, pipeline.identity, files) as once:
@@ -92,12 +96,12 @@ def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
             "fit": fit,
             "tuned": cfg.tuned,
             "iterations": cfg.iterations or "default",
-            "levels": cfg.levels,
+            "levels": cfg.levels and Path(cfg.levels).name,
             "frames": cfg.frames,
             "on": str(world),
         },
         **summary({method: [row[method] for row in rows] for method in methods}),
-        "items": [{"file": str(file), **row} for file, row in zip(files, rows, strict=True)],
+        "items": [{"file": file.name, **row} for file, row in zip(files, rows, strict=True)],
     }
     write_json(output / "eval.json", result)
     metrics = read_metrics(run_dir) if run_dir else []
@@ -105,13 +109,14 @@ def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
     print(score_table(result))
 
 
-def _photos_to_score(cfg: EvaluateConfig, model: Model | None) -> list[Path]:
-    if cfg.data_dir or not model:
-        splits = find_photos(cfg.data_dir)
-        return [file for file in splits.get("val", splits["train"]) if not recorded_sources(file)]
+def _unseen_photos(model: Model) -> list[Path]:
+    """Of the model's own data: the test split, or else the photos that it validated on."""
     trained_on = model.training.get("data_dir")  # an export has none
-    _, held_out = split_photos(Path(trained_on) if trained_on else None, model.training["val_images"])
-    return held_out
+    splits = split_photos(Path(trained_on) if trained_on else None, model.training["val_images"])
+    files = splits.get("test") or splits["val"]
+    if not set(files).difference(splits["train"]):
+        raise InputError(f"{model.origin} was trained on all of its data: give --data-dir, with other photos")
+    return files
 
 
 def _warm_up(pipeline: Pipeline, methods: list[MethodName]) -> None:

@@ -13,5 +13,4 @@ def write_export(cfg: ExportConfig, world: World, parts: Parts) -> None:
     if cfg.checkpoint is None:
         raise InputError("which network? Give --checkpoint")
     model = load_model(cfg.checkpoint, parts=parts, check_script=made_by_this_script(cfg, world))
-    assert model.saved is not None
     export_weights(model.saved, model.net.state_dict(), parts.config, cfg, world)

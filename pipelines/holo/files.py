@@ -1,56 +1,99 @@
 """Which files a photo's hologram takes, and which files in a folder are holograms rather than photos."""
 
-import glob
-import json
 import re
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
-from PIL import Image
-
-from common.outputs import Sources
-from data.holo.phase_files import OUR_NAME, phase_names
+from common.files import digest_of
+from common.output_records import Sources
+from common.outputs import discard, refusal
+from data.holo.phase_files import OUR_NAME, embedded_record, phase_names
 from data.images import list_images
+from pipelines.holo.apply import Pipeline, Result
 
-RESULT_NAME = re.compile(r"(.*)_(?:phase_[rgb](?:_\d+of\d+)?|recon(?:_[-+.0-9e]+cm)?)\.png", re.DOTALL)
+SHARED_OPTICS = ("slm", "roi", "pitch", "distance")  # by all colours of one picture
 
 
-def planned_files(folder: Path, photos: Sequence[Path], stems: Sequence[str], frames: int = 1) -> dict[Path, Sources]:
-    """All three colours count, whichever are written: `reconstruct` would show them as one picture."""
-    plan: dict[Path, Sources] = {}
+@dataclass(frozen=True)
+class HologramFiles:
+    """The files of one photo's hologram in a folder."""
+
+    photo: Path
+    folder: Path
+    stem: str
+    notes: dict[str, Any]  # for each phase map's record
+    replaced: list[Path]  # the new files, and all of an earlier result that would not go with them
+    kept: list[Path]  # other colours of this picture, which commands of their own made
+
+    @property
+    def plan(self) -> dict[Path, Sources]:
+        """For `claim`. Kept colours count too: `reconstruct` would show another photo's as one picture with these."""
+        return dict.fromkeys(self.replaced + self.kept, (self.photo,))
+
+    def write(self, result: Result) -> dict[str, Any]:
+        """Put the result in the place of any earlier one. Returns the maps' records, for optics.json."""
+        discard(self.replaced)
+        return result.write(self.folder, self.stem, **self.notes)
+
+
+def plan_files(
+    folder: Path, photos: Sequence[Path], stems: Sequence[str], pipeline: Pipeline, **notes: Any
+) -> list[HologramFiles]:
+    """The files that the pipeline's holograms of these photos take."""
+    earlier = defaultdict(list)
+    for file in folder.glob("*_phase_*.png"):
+        if named := OUR_NAME.fullmatch(file.stem):
+            earlier[named[1]].append((file, named[2]))
+
+    planned = []
     for photo, stem in zip(photos, stems, strict=True):
-        phases = [name for channel in "rgb" for name in phase_names(stem, channel, frames)]
-        plan |= {folder / name: (photo,) for name in (f"{stem}_recon.png", *phases)}
-    return plan
+        own_notes = {"source": photo.name, "source_digest": digest_of(photo), "colours": pipeline.channels, **notes}
+        phases = [name for channel in pipeline.channels for name in phase_names(stem, channel, pipeline.cfg.frames)]
+        replaced = [folder / name for name in (f"{stem}_recon.png", *phases)]
+        kept: list[Path] = []
+        for file, channel in earlier[stem]:
+            (kept if _stays(file, channel, pipeline, own_notes) else replaced).append(file)
+        planned.append(HologramFiles(photo, folder, stem, own_notes, replaced, kept))
+    return planned
 
 
-def recorded_sources(result: Path) -> list[Path]:
-    """The photos that the phase maps of this file's picture name in their records. Empty if it is not one of ours."""
-    named = RESULT_NAME.fullmatch(result.name)
-    if not named:
-        return []
-    phases = [result.with_name(f"{named[1]}_phase_{channel}.png") for channel in "rgb"]
-    if not any(phase.exists() for phase in phases):
-        phases = list(result.parent.glob(f"{glob.escape(named[1])}_phase_[rgb]_*of*.png"))
-    sources = []
-    for phase in [result] if OUR_NAME.fullmatch(result.stem) else phases:
-        try:
-            with Image.open(phase, formats=["PNG"]) as image, Image.open(result, formats=["PNG"]) as own:
-                record = json.loads(image.info["quintet"])
-                if result == phase or list(own.size[::-1]) == record["optics"]["roi"]:
-                    sources.append(Path(record["source"]))
-        except (OSError, ValueError, LookupError, TypeError):
-            continue
-    return sources
+def _stays(file: Path, channel: str, pipeline: Pipeline, notes: dict[str, Any]) -> bool:
+    """Whether an earlier phase map joins the new ones. A look-up table needs a command for each colour."""
+    record = embedded_record(file)
+    if record is None or set(record.get("colours", channel)) & set(pipeline.channels):
+        return False  # it is no hologram, or part of a result that is now made again
+
+    now = {name: asdict(pipeline.optics)[name] for name in SHARED_OPTICS} | notes
+    then = record["optics"] | record
+    differing = [name for name in now if name in then and _listed(then[name]) != _listed(now[name])]
+    differing = [name.removesuffix("_digest") for name in differing if name not in ("source", "colours", "method")]
+    if file.name not in phase_names(file.name.rpartition("_phase_")[0], channel, pipeline.cfg.frames):
+        differing.append("frames")
+    if differing and not pipeline.cfg.overwrite:
+        problem = f"{file} was made from another input or setting ({differing[0]}), and would join the new colours"
+        raise refusal([problem], "--output")
+    return not differing
 
 
-def is_from_release(plan: Mapping[Path, Sources], result: Path) -> bool:
-    """Whether it was made from the planned photo. Its record has the path as typed, perhaps from elsewhere."""
-    photo = Path(plan[result][0])
-    sources = recorded_sources(result)
-    return bool(sources) and all(one.samefile(photo) if one.exists() else one.name == photo.name for one in sources)
+def _listed(value: Any) -> Any:
+    return list(value) if isinstance(value, tuple) else value  # as JSON has it
+
+
+def without_holograms(files: Sequence[Path]) -> list[Path]:
+    """Without our phase maps, which say so themselves, and the reconstructions beside them."""
+    phases = {file for file in files if OUR_NAME.fullmatch(file.stem) and embedded_record(file)}
+    pictures = {(file.parent, file.name.rpartition("_phase_")[0]) for file in phases}
+
+    def is_reconstruction(file: Path) -> bool:
+        named = re.fullmatch(r"(.*)_recon(?:_[-+.0-9e]+cm)?\.png", file.name, re.DOTALL)
+        return named is not None and (file.parent, named[1]) in pictures
+
+    return [file for file in files if file not in phases and not is_reconstruction(file)]
 
 
 def list_photos(folder: Path) -> list[Path]:
     """The images in a folder, without our holograms and their reconstructions."""
-    return [file for file in list_images(folder) if not recorded_sources(file)]
+    return without_holograms(list_images(folder))

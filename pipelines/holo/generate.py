@@ -1,13 +1,11 @@
 """The `generate` command: photos to phase files."""
 
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from common.config import convert
-from common.errors import warn
-from common.files import make_folder
+from common.errors import InputError, warn
 from common.journal import journal
 from common.outputs import claim
 from common.world import World
@@ -18,7 +16,7 @@ from data.inputs import find_inputs, unique_stems
 from models.holo.optics import size_text
 from pipelines.holo.apply import check_encoding, open_pipeline
 from pipelines.holo.checkpoint import Parts
-from pipelines.holo.files import is_from_release, list_photos, planned_files
+from pipelines.holo.files import list_photos, plan_files
 from pipelines.holo.options import GenerateConfig
 from pipelines.holo.report import score_table, summary
 from pipelines.holo.scene import check_proportions
@@ -41,20 +39,21 @@ def write_holograms(cfg: GenerateConfig, world: World, parts: Parts) -> None:
     files = check_images(files, world, cfg.skip_unreadable)
     stems = [stem_of[file] for file in files]
     maps = find_depth_maps(cfg.depth, files) if cfg.depth else []
-    kind = cfg.depth_kind or (kind_by_name(maps[0]) if maps else "depth")
+    kinds = [cfg.depth_kind or kind_by_name(path) for path in maps]
     if maps:
-        world.map_items(lambda index: _check_map(maps[index], kind, files[index]), range(len(maps)))
-        larger = "farther" if kind == "depth" else "nearer"
-        world.print(f"{cfg.depth} is read as {kind}, so larger is {larger}; --depth-kind changes that")
-    plan = planned_files(output, files, stems, cfg.frames)
-    overwritten = claim(plan, cfg, world, partial(is_from_release, plan))
+        world.map_items(lambda index: _check_map(maps[index], kinds[index], files[index]), range(len(maps)))
+        if len(set(kinds)) > 1:
+            raise InputError(f"only some maps in {cfg.depth} are named as disparities: give --depth-kind")
+        meaning = "disparity, so larger is nearer" if kinds[0] == "disparity" else "depth, so larger is farther"
+        world.print(f"{cfg.depth} is read as {meaning}; --depth-kind changes that")
+    depth_planes = cfg.planes if maps else None
+    notes = {"method": cfg.method, "fit": cfg.fit, "depth_planes": depth_planes}
+    planned = world.from_main(lambda: plan_files(output, files, stems, pipeline, **notes))
+    claim({path: sources for one in planned for path, sources in one.plan.items()}, cfg, world)
     read_records(output)  # so that a foreign optics.json is refused before the work
     world.print(f"{len(files)} photos by {cfg.method}, {world}: {output}")
     if cfg.dry_run:
         return
-
-    make_folder(output)
-    world.from_main(partial(_delete, overwritten))  # or another photo's colours would stay with these
 
     def convert_photo(index: int) -> tuple[dict[str, Any], dict[str, float]]:
         file = files[index]
@@ -65,12 +64,11 @@ def write_holograms(cfg: GenerateConfig, world: World, parts: Parts) -> None:
             offset=offset,
             encoding=encoding,
             depth=read_map(maps[index]) if maps else None,
-            depth_kind=kind,
+            depth_kind=kinds[index] if maps else None,
             planes=cfg.planes,
             depth_range=cfg.depth_range,
         )
-        records = result.write(output, stems[index], source=str(file), method=cfg.method)
-        return records, result.scores | {"seconds": result.seconds}
+        return planned[index].write(result), result.scores | {"seconds": result.seconds}
 
     with journal(output, cfg, world, pipeline.identity, files + maps) as once:
         results = world.map_items(once(convert_photo), range(len(files)), "holograms")
@@ -79,13 +77,8 @@ def write_holograms(cfg: GenerateConfig, world: World, parts: Parts) -> None:
         print(score_table(summary({cfg.method: [scores for _, scores in results]})))
 
 
-def _check_map(path: Path, kind: Kind, photo: Path) -> None:
+def _check_map(path: Path, kind: Kind | None, photo: Path) -> None:
     """Refuse a map that cannot be used, before any hologram is made."""
     nearness = nearness_of(read_map(path), kind, path)
     rows, columns = nearness.shape
     check_proportions((columns, rows), upright_size(photo), path)
-
-
-def _delete(files: list[Path]) -> None:
-    for file in files:
-        file.unlink()

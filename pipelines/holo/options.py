@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from common.config import Options, inputs, option
+from common.config import OnCpu, inputs, option
 from data.holo.depth_maps import Kind
 from data.holo.phase_files import MOST_FRAMES, Encoding, read_lut
 from pipelines.holo.display import Display
@@ -81,7 +81,7 @@ class ReconstructConfig(FileOptions):
 class EvaluateConfig(MethodOptions):
     """The flags of `evaluate`."""
 
-    data_dir: Path | None = option(None, "photos to score: its val split, else all (default: those held out)")
+    data_dir: Path | None = option(None, "photos to score: test split, else val, else all (default: those held out)")
     count: int | None = option(None, "photos to score, from the first on (default: all)", least=1)
     methods: tuple[MethodName, ...] | None = option(None, "methods to score (default: all)")
     fit: Fitting | None = option(None, f"{FITTING} (default: as in training)")
@@ -89,7 +89,7 @@ class EvaluateConfig(MethodOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExportConfig(Options):
+class ExportConfig(OnCpu):
     """The flags of `export`."""
 
     checkpoint: Path | None = option(None, "a run folder or a checkpoint")

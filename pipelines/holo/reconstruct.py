@@ -1,5 +1,7 @@
 """The `reconstruct` command: simulate what phase files show. It needs no network."""
 
+import re
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -9,7 +11,8 @@ import torch
 from torch import Tensor
 
 from common.errors import InputError
-from common.outputs import claim
+from common.output_records import Sources
+from common.outputs import claim, discard, written_from
 from common.world import World
 from data.holo.phase_files import Encoding, Hologram, find_holograms, frames_with, read_hologram
 from data.images import check_images, read_image, write_image
@@ -60,21 +63,26 @@ def write_reconstructions(cfg: ReconstructConfig, world: World) -> None:
             {channel: _amplitude(one, distance, propagator_of) for channel, one in holograms_of(stem).items()}
         )
 
-    def shows_the_same(path: Path) -> bool:
-        """Then nothing is lost, whether `generate` wrote it or a release that kept no records."""
-        if path in sweeps:
-            return False
-        old = read_image(path)
-        new = simulate(path).cpu().clamp(0, 1).expand(3, -1, -1)
-        return old.shape == new.shape and bool((old - new).abs().mean() < 1 / 255)
-
     plan = {path: tuple(sources[stem]) for path, (stem, _) in jobs.items()}
     plan |= {path: plan[stack[0]] for path, stack in sweeps.items()}
-    claim(plan, cfg, world, shows_the_same)
+    outdated = world.from_main(lambda: _earlier_pictures(output, {stem: tuple(sources[stem]) for stem in stems}))
+    claim(plan | outdated, cfg, world)
     world.print(f"{len(pictures)} pictures, {world}: {output}")
     if not cfg.dry_run:
+        world.from_main(lambda: discard(outdated))
         world.map_items(lambda path: write_image(path, simulate(path)), list(jobs), "pictures")
         world.map_items(lambda path: _write_sweep(path, sweeps[path]), list(sweeps))
+
+
+def _earlier_pictures(output: Path, sources: dict[str, Sources]) -> dict[Path, Sources]:
+    """What this command made of the same holograms before, perhaps at other distances."""
+    by_stem = defaultdict(list)
+    for file in output.glob("*"):
+        if named := re.fullmatch(r"(.*)_(?:recon(?:_[-+.0-9e]+cm)?\.png|sweep\.gif)", file.name, re.DOTALL):
+            by_stem[named[1]].append(file)
+    return {
+        file: sources[stem] for stem in by_stem.keys() & sources for file in written_from(sources[stem], by_stem[stem])
+    }
 
 
 def _write_sweep(path: Path, stack: list[Path]) -> None:

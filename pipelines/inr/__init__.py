@@ -14,15 +14,17 @@ import torch
 from common.world import World
 from pipelines.inr.apply import Pipeline
 from pipelines.inr.checkpoint import CODECS, SHIPPED, Parts, load_prior
-from pipelines.loading import made_by
+from pipelines.isolation import isolated
+from pipelines.loading import device_named, made_by
 
 __all__ = ["Parts", "Pipeline", "load"]
 
 
+@isolated
 def load(
     checkpoint: str | Path = SHIPPED, device: str | torch.device = "cpu", *, parts: Parts | None = None
 ) -> Pipeline:
     """Load the shipped prior, another, a run folder or a checkpoint. For one of your own script, pass its `PARTS`."""
     check = None if parts else made_by("run_inr_compress")
     file = load_prior(Path(checkpoint).expanduser(), parts or CODECS, check)
-    return Pipeline(file.prior, World(device=torch.device(device)))
+    return Pipeline(file.prior, World(device=device_named(device)))

@@ -29,6 +29,7 @@ from pipelines.inr.checkpoint import AnyPrior
 from pipelines.inr.folders import Task, decode_stream, encode_batch, payload_of, prior_of_stream
 from pipelines.inr.options import EffortName, EncodeConfig, EncoderOptions
 from pipelines.inr.screens import drawn_if_better
+from pipelines.isolation import isolated
 
 # What each --effort means to COMBINER, to the latent model, and to the context model.
 EFFORTS = {
@@ -58,6 +59,7 @@ class Pipeline:
         self.prior = prior
         self.world = world
 
+    @isolated
     def encode(
         self,
         image: Photo,
@@ -84,8 +86,12 @@ class Pipeline:
         (payload,) = coder([task], [pixels], lambda _pixels: None)
         return Stream(picture.size, payload).to_bytes(self.prior.fingerprint)
 
+    @isolated
     def decode(self, contents: bytes) -> Tensor:
         """The image in an .inr file's contents: uint8 (3, H, W), the same on every machine."""
+        if not isinstance(contents, bytes | bytearray | memoryview):
+            raise InputError(f"decode takes the bytes of an .inr file, not a {type(contents).__name__}")
+        contents = bytes(contents)
         try:
             stream = parse(contents)
         except ValueError as error:

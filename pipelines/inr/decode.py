@@ -11,7 +11,7 @@ from data.images import write_image
 from data.inputs import find_inputs, readable, unique_stems
 from data.inr.pictures import natural_order
 from pipelines.inr.checkpoint import Parts, PriorFile, load_prior, priors_in, read_prior
-from pipelines.inr.folders import SIGNATURE, decode_file, is_decoded, match_prior
+from pipelines.inr.folders import decode_file, match_prior
 from pipelines.inr.options import DecodeConfig, chosen
 from pipelines.loading import made_by_this_script
 from pipelines.shipped import shipped_weights
@@ -32,14 +32,14 @@ def write_decoded(cfg: DecodeConfig, world: World, parts: Parts) -> None:
 
     output = cfg.folder("decoded") if cfg.checkpoint or cfg.run_dir else cfg.output or Path("decoded")
     targets = {path: output / f"{stem_of[path]}.png" for path in files}
-    claim({target: (path,) for path, target in targets.items()}, cfg, world, is_decoded)
+    claim({target: (path,) for path, target in targets.items()}, cfg, world)
     world.print(f"{len(files)} files, {world}: {output}")
     if cfg.dry_run:
         return
 
     def decode_one(index: int) -> None:
         path = files[index]
-        write_image(targets[path], torch.from_numpy(decode_file(path, priors)), note=SIGNATURE)
+        write_image(targets[path], torch.from_numpy(decode_file(path, priors)))
 
     with journal(output, cfg, world, files) as once:
         world.map_items(once(decode_one), range(len(files)), "decoding")

@@ -1,7 +1,6 @@
 """The `encode` command: image files to .inr files."""
 
 from dataclasses import replace
-from functools import partial
 from statistics import fmean
 
 from common.config import flag
@@ -14,8 +13,8 @@ from data.inr.pictures import natural_order, pictures_of
 from models.inr.prior import Prior
 from pipelines.inr.aims import check_aim
 from pipelines.inr.apply import encode_tasks
-from pipelines.inr.checkpoint import CODECS, Parts, PriorFile, is_shipped, load_prior, with_block_flags
-from pipelines.inr.folders import Task, is_from_release, payload_of, planned_files
+from pipelines.inr.checkpoint import Parts, PriorFile, is_shipped, load_prior, with_block_flags
+from pipelines.inr.folders import Task, payload_of, planned_files
 from pipelines.inr.options import FOREIGN_FLAGS, EncodeConfig, EncoderOptions, chosen
 from pipelines.loading import ScriptCheck, made_by_this_script
 
@@ -36,8 +35,7 @@ def write_encoded(cfg: EncodeConfig, world: World, parts: Parts) -> None:
     for picture in pictures_of(named[int(first) :: int(shards)], world, cfg.skip_unreadable):
         payload = payload_of(file.prior, picture, cfg.bytes, cfg.bpp)
         tasks.append(Task(picture, payload, output / f"{picture.stem}.inr", cfg.psnr, cfg.quality))
-    plan = planned_files(tasks)
-    claim(plan, cfg, world, partial(is_from_release, plan))
+    claim(planned_files(tasks), cfg, world)
     world.print(f"{len(tasks)} images, {world}: {output}")
     if cfg.dry_run or not tasks:
         return
@@ -50,7 +48,7 @@ def write_encoded(cfg: EncodeConfig, world: World, parts: Parts) -> None:
     world.print(f"Means: {size:.0f} bytes, {bpp:.3f} bpp, {psnr:.2f} dB.{needs}")
 
 
-def open_model(cfg: EncoderOptions, parts: Parts = CODECS, check_script: ScriptCheck | None = None) -> PriorFile:
+def open_model(cfg: EncoderOptions, parts: Parts, check_script: ScriptCheck) -> PriorFile:
     """The prior that the flags name, with their block settings. A flag of the other model is refused."""
     file = load_prior(cfg.source, parts, check_script)
     check_aim(file.prior, {flag(name): getattr(cfg, name, None) for name in ("bytes", "bpp", "psnr", "quality")})

@@ -1,6 +1,5 @@
 """The `evaluate` command: encode, decode and score beside other codecs, and write eval.json and report.png."""
 
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +7,9 @@ import torch
 from torch import Tensor
 
 from common import reading
-from common.checkpoint_file import run_of
+from common.checkpoint_file import checkpoint_name, run_checkpoints, run_of
 from common.errors import InputError
-from common.files import make_folder, write_json
+from common.files import write_json
 from common.journal import journal
 from common.logger import read_metrics
 from common.world import World
@@ -18,11 +17,11 @@ from data.inr.pictures import Choice, Picture, pictures_to_score
 from pipelines.inr.apply import encode_tasks
 from pipelines.inr.checkpoint import Parts, PriorFile, load_prior, training_config
 from pipelines.inr.encode import open_model
-from pipelines.inr.folders import is_from_release, planned_files, tasks_of
+from pipelines.inr.folders import planned_files, tasks_of
 from pipelines.inr.options import EvaluateConfig, chosen
 from pipelines.inr.published import read_published
 from pipelines.inr.report import SHOWN, compare, score_table, summary, write_report
-from pipelines.loading import made_by_this_script
+from pipelines.loading import is_training_data, made_by_this_script
 from pipelines.outputs import claim_report
 
 FROM_RECORD = ("source", "size", "bytes", "bpp", "encode_seconds")  # what eval.json takes from a file's record
@@ -49,13 +48,11 @@ def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
     all_tasks = [task for by_picture in tasks.values() for by_model in by_picture for task in by_model.values()]
     plan = planned_files(all_tasks, with_png=True)
     sources = (run_of(cfg.source) or cfg.source, cfg.data_dir or "the held-out images")
-    names = [Path(picture.source).name for picture in pictures]
-    claim_report(output, sources, names, cfg, world, plan, partial(is_from_release, plan))
+    claim_report(output, sources, cfg, world, plan)
     world.print(f"{len(pictures)} images at {', '.join(rates)}, {world}: {output / 'report.png'}")
     if cfg.dry_run:
         return
 
-    make_folder(output)
     records = {}
     for rate in rates:
         for model in files:
@@ -81,7 +78,7 @@ def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
     result = {
         "version": 1,
         "prior": {
-            "source": str(cfg.source),
+            "source": checkpoint_name(cfg.source),
             "fingerprint": file.prior.fingerprint.hex(),
             "bytes": len(file.to_bytes()),
         },
@@ -99,9 +96,11 @@ def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
 
 def _pictures(cfg: EvaluateConfig, file: PriorFile, world: World) -> list[Picture]:
     """Those of --data-dir, or else those that training held out."""
-    if cfg.data_dir:
+    training = file.training or {}
+    if not training and (run_checkpoints(cfg.source) or not cfg.data_dir):
+        training = training_config(cfg.source)
+    if cfg.data_dir and not is_training_data(cfg.data_dir, training):
         return pictures_to_score(cfg.data_dir, cfg.count, world, skip_unreadable=cfg.skip_unreadable)
-    training = file.training or training_config(cfg.source)
     data_dir = Path(training["data_dir"]) if training["data_dir"] else None
     reading.settings.as_in_training(cfg, training)
     return pictures_to_score(

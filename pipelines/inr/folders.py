@@ -1,6 +1,7 @@
 """Encoding images into a folder of .inr files, so that a stopped job goes on where it was; and decoding one.
 
-Beside NAME.inr lies NAME.inr.json, which says what it was made from. Decoding does not need it.
+Beside NAME.inr lies NAME.inr.json (version 1), which says what it was made from, by the image's name and digest.
+Decoding does not need it.
 """
 
 import hashlib
@@ -17,10 +18,9 @@ import numpy as np
 
 from common import requeue
 from common.errors import InputError
-from common.files import atomic_write, write_json
-from common.outputs import Sources
+from common.files import atomic_write, digest_of, write_json
+from common.output_records import Sources
 from common.pixels import MOST_DB
-from data.images import open_rgb
 from data.inr.bitstream import MAX_BYTES, Stream, overhead, read_stream, unpack
 from data.inr.pictures import Picture
 from models.context.prior import ContextPrior
@@ -31,7 +31,7 @@ from models.latent.prior import LatentPrior
 from pipelines.inr import screens
 from pipelines.inr.checkpoint import AnyPrior, PriorFile
 
-SIGNATURE = "decoded"  # a note in each PNG that we write, so that no other is ever overwritten
+RECORD_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ def encode_batch(
     """Write the files that are not there yet, and return each one's record. Its PSNR is that of decoding the file."""
     images = [task.picture.read() for task in tasks]
     keys = [_key(task, image, prior, settings) for task, image in zip(tasks, images, strict=True)]
-    records = [_finished(task.path, key) for task, key in zip(tasks, keys, strict=True)]
+    records = [_finished(task, key) for task, key in zip(tasks, keys, strict=True)]
     missing = [number for number, record in enumerate(records) if not record]
 
     start = time.perf_counter()
@@ -113,7 +113,9 @@ def encode_batch(
         with atomic_write(task.path) as file:
             file.write(contents)
         records[number] = {
-            "source": task.picture.source,
+            "version": RECORD_VERSION,
+            "source": task.picture.name,
+            "source_digest": task.picture.file and digest_of(task.picture.file),
             "size": size,
             "bytes": len(contents),
             "bpp": 8 * len(contents) / math.prod(size),
@@ -147,29 +149,12 @@ def planned_files(tasks: Iterable[Task], with_png: bool = False) -> dict[Path, S
     return plan
 
 
-def is_decoded(picture: Path) -> bool:
-    """Whether this codec wrote the PNG."""
-    return open_rgb(picture).info.get("quintet") == SIGNATURE
-
-
-def is_from_release(plan: Mapping[Path, Sources], path: Path) -> bool:
-    """Whether the record beside the file names the planned image. It has the path as typed, perhaps from elsewhere."""
-    if path.suffix == ".png":
-        return is_decoded(path)
-    coded = path.with_suffix("") if path.suffix == ".json" else path
-    record = json.loads(_record_path(coded).read_bytes())
-    if coded.exists() and record["sha256"] != hashlib.sha256(coded.read_bytes()).hexdigest():
-        return False
-    then = Path(record["source"])
-    now = Path(plan[path][0])
-    return then.samefile(now) if then.exists() else then.name == now.name
-
-
-def _finished(path: Path, key: str) -> dict[str, Any]:
+def _finished(task: Task, key: str) -> dict[str, Any]:
     """The record of a file that was made from the same pixels, prior and settings and is intact; else nothing."""
     with suppress(OSError, ValueError, LookupError, TypeError):
-        record = json.loads(_record_path(path).read_bytes())
-        if (record["key"], record["sha256"]) == (key, hashlib.sha256(path.read_bytes()).hexdigest()):
+        record = json.loads(_record_path(task.path).read_bytes())
+        is_intact = record["sha256"] == hashlib.sha256(task.path.read_bytes()).hexdigest()
+        if (record["version"], record["key"]) == (RECORD_VERSION, key) and is_intact:
             return record
     return {}
 

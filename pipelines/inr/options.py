@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from common.config import Options, inputs, option
+from common.config import OnCpu, Options, inputs, option
 from common.errors import InputError
 from pipelines.inr.checkpoint import SHIPPED, located
 from pipelines.shipped import shipped_weights
@@ -114,7 +114,7 @@ class EncodeConfig(EncoderOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DecodeConfig(ModelOptions):
+class DecodeConfig(ModelOptions, OnCpu):
     """The flags of `decode`."""
 
     inputs: tuple[Path, ...] = inputs(

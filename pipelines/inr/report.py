@@ -17,7 +17,7 @@ from models.inr.linear import LinearModel
 from pipelines.figures import new_figure, show_image, show_losses, show_text, write_figure
 from pipelines.inr.bd_rate import bd_rate
 from pipelines.inr.checkpoint import PriorFile
-from pipelines.inr.folders import SIGNATURE, Task, decode_file, score
+from pipelines.inr.folders import Task, decode_file, score
 from pipelines.inr.other_codecs import AVIF_SPEED, SETTINGS, at_size, available, sweep
 
 SHOWN = 3  # images in the report
@@ -93,7 +93,7 @@ def compare(
             pixels = torch.from_numpy(decode_file(task.path, [files[model].prior]))
             seconds[model] = time.perf_counter() - start
             png = task.path.with_suffix(".png")
-            write_image(png, pixels, SIGNATURE)
+            write_image(png, pixels)
             decoded[model] = read_pixels(png)
         is_shown = show and index == len(tasks) // 2
         file_bytes = by_model[first].path.stat().st_size

@@ -53,7 +53,7 @@ RULES = {
         "Check the input before the loop, and raise common.errors.InputError with the cause and the remedy.",
     ),
     "spares": Rule(
-        "Rule 7: a command replaces only what it wrote itself from the same input",
+        "Rule 7: a command replaces only what it wrote itself from the same input, one command at a time",
         "Name each file to common.outputs.claim before the work. cfg.load_checkpoint does that for eval.json.",
     ),
     "folder": Rule(

@@ -49,6 +49,27 @@ def test_only_damaged_checkpoints_never_restart_the_run(interrupted):
     assert snapshot(interrupted.run) == before
 
 
+@pytest.mark.parametrize("gone", ["deleted", "empty mount point", "dangling link"])
+@rule("survives")
+def test_checkpoints_that_cannot_be_seen_never_restart_the_run(interrupted, unbroken, gone):
+    folder = interrupted.run / "checkpoints"
+    elsewhere = folder.rename(interrupted.jobs.folder / "disk")
+    if gone == "empty mount point":
+        folder.mkdir()
+    elif gone == "dangling link":
+        folder.symlink_to(interrupted.jobs.folder / "unmounted")
+    before = snapshot(interrupted.run)
+    interrupted.start().fails(2, "checkpoints", "disk")
+    assert snapshot(interrupted.run) == before
+
+    if gone == "deleted":
+        assert "starts again" in interrupted.start("--overwrite").succeeds().output
+    else:
+        elsewhere.replace(folder.resolve())
+        interrupted.start().succeeds()
+    assert_identical(interrupted.run, unbroken(1))
+
+
 @pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.ci), 2])
 @rule("survives")
 def test_a_full_disk_keeps_the_old_checkpoints(interrupted, unbroken, ranks):

@@ -1,5 +1,6 @@
 """Guarantee 1, and the run folder: any launcher trains the same model. For srun see test_resume.py."""
 
+import shlex
 import shutil
 import sys
 from itertools import groupby
@@ -9,7 +10,7 @@ import torch
 import yaml
 
 from tests.conformance.rules import rule
-from tests.jobs import assert_identical, load_last, metrics, saved_steps, snapshot, starts
+from tests.jobs import assert_identical, load_last, loopback_only, metrics, saved_steps, snapshot, starts
 
 
 @pytest.mark.each_script("ci")
@@ -82,3 +83,20 @@ def test_dry_run_writes_no_run(script, smoke):
     output = smoke.start("--dry-run").succeeds().output
     assert not smoke.run.exists()
     assert script.is_copy or "20 steps" in output
+
+
+MPI_VARIABLES = {
+    "MPICH": "PMI_RANK={0} PMI_SIZE=2 MPI_LOCALRANKID={0} MPI_LOCALNRANKS=2",
+    "Open MPI": "OMPI_COMM_WORLD_RANK={0} OMPI_COMM_WORLD_SIZE=2 OMPI_COMM_WORLD_LOCAL_RANK={0} PMIX_NAMESPACE=job7",
+}
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize("mpi", MPI_VARIABLES)
+@rule("repeats")
+def test_mpiruns_processes_are_one_job(smoke, unbroken, mpi):
+    command = shlex.join(map(str, [sys.executable, *smoke.command()]))
+    first, second = (f"{MPI_VARIABLES[mpi].format(rank)} {command}" for rank in range(2))
+    smoke.jobs.start(*loopback_only(), "sh", "-c", f"{first} & {second} && wait $!").succeeds()
+    assert starts(smoke.run)[0]["world_size"] == 2
+    assert_identical(smoke.run, unbroken(2))

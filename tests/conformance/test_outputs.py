@@ -1,13 +1,16 @@
 """Guarantee 7 on every command: it replaces only what it wrote from the same input. And all bad inputs are named."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 from PIL import Image
 
 from tests.conformance.rules import rule
-from tests.jobs import assert_identical, snapshot
+from tests.conformance.scripts import TEMPLATE
+from tests.jobs import ROOT, assert_identical, snapshot
 from tests.samples import noise_images, write_input
+from tests.smoke import INJECT
 
 pytestmark = [rule("spares"), pytest.mark.each_script("ci")]
 
@@ -24,10 +27,11 @@ def commands(script, jobs, unbroken):
     names = [words.split()[0] for words, _ in script.commands]
 
     def starter(words, inputs):
-        def start(source, output, *flags):
+        def start(source, output, *flags, run=None, fault=()):
             given = [source] if inputs else []
-            model = [] if inputs in names else ["--checkpoint", unbroken(1)]
-            return jobs.start(script.path, *words.split(), *given, *model, "--output", output, *flags)
+            model = [] if inputs in names else ["--checkpoint", run or unbroken(1)]
+            folder = ["--output", output] if output else []
+            return jobs.start(*fault, script.path, *words.split(), *given, *model, *folder, *flags)
 
         start.inputs = inputs
         return start
@@ -64,6 +68,12 @@ def check_each_file_is_spared(start, folder):
         assert snapshot(folder) == before
         path.write_bytes(ours)
 
+    for records in list(folder.rglob(".quintet")):  # nothing but a record proves that a file is the command's
+        shutil.rmtree(records)
+    before = snapshot(folder)
+    start().fails(2, "no record", "--overwrite")
+    assert snapshot(folder) == before
+
     foreign = folder.with_name("foreign")
     for path in files:
         (copy := foreign / path.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
@@ -80,6 +90,12 @@ def check_each_file_is_spared(start, folder):
     start("--dry-run").succeeds()
 
 
+def check_no_path_is_kept(folder, *places):
+    """Not even in a hidden record. Each of the `places` is a folder whose name would give a path away."""
+    for path in filter(Path.is_file, folder.rglob("*")):
+        assert not [place for place in places if f"{place}/".encode() in path.read_bytes()], path
+
+
 def test_evaluate_spares_files_and_its_scores_on_other_data(script, jobs, evaluate, unbroken):
     def start(*flags):
         return evaluate("--checkpoint", unbroken(1), "--output", "scores", *flags)
@@ -88,6 +104,9 @@ def test_evaluate_spares_files_and_its_scores_on_other_data(script, jobs, evalua
     if not script.is_copy:
         script.write_data(jobs.folder / "other", seed=0)
         start("--data-dir", "other").fails(2, "another input", "--overwrite")
+        if script is not TEMPLATE:  # which has learned other classes
+            start("--data-dir", jobs.folder / "other", "--overwrite").succeeds()
+        check_no_path_is_kept(jobs.folder / "scores", jobs.folder.name, unbroken(1).parent.name, ROOT)
 
 
 @pytest.mark.ours
@@ -99,6 +118,40 @@ def test_every_other_command_spares_files(commands, jobs):
         elif start.inputs:
             write_input(jobs.folder / "a" / start.inputs, seed=0)
         check_each_file_is_spared(lambda *flags: start(source, name, *flags), jobs.folder / name)  # noqa: B023
+
+
+@pytest.mark.ours
+def test_a_default_folder_takes_one_command_at_a_time_holds_no_path_and_is_spared(commands, jobs, smoke, unbroken):
+    run = shutil.copytree(unbroken(1), jobs.folder / "trained")
+    written = {}
+    for name, start in commands.items():
+        source = jobs.folder / "a"
+        if start.inputs in commands:
+            source = written[start.inputs][0].parent
+        elif start.inputs:
+            write_input(source / start.inputs, seed=0)
+        before = set(jobs.folder.rglob("*"))
+
+        for signal_file in ("go", "paused.0"):
+            (jobs.folder / signal_file).unlink(missing_ok=True)
+        first = start(source, None, run=run, fault=(INJECT, "pause-write"))
+        smoke.paused(1)
+        start(source, None, "--overwrite", run=run).fails(2, "another command is writing")
+        smoke.go()
+        first.succeeds()
+
+        new = [path for path in visible_files(jobs.folder) if path not in before and path.parent != jobs.folder]
+        written[name] = new
+        records = [record for folder in {file.parent for file in new} for record in folder.glob(".quintet/*")]
+        for path in new + records:
+            assert not [place for place in (jobs.folder, ROOT) if str(place).encode() in path.read_bytes()], path
+
+        # A file with no record is the user's, though it be the very one that the command wrote.
+        for folder in {path.parent for path in new}:
+            shutil.rmtree(folder / ".quintet")
+        before = snapshot(new[0].parent)
+        start(source, None, run=run).fails(2, "no record", "--overwrite")
+        assert snapshot(new[0].parent) == before
 
 
 @pytest.mark.ours

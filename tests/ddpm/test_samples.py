@@ -10,7 +10,7 @@ from PIL import Image
 from common.world import World
 from data.image_sets import DataSpec
 from data.pen_digits import pen_digits
-from models.ddpm.scores import frechet_distance, statistics
+from models.similarity import frechet_distance, statistics
 from pipelines import ddpm as api
 from pipelines.ddpm.checkpoint import load_model
 from pipelines.ddpm.features import load_feature_net

@@ -13,14 +13,13 @@ from common.world import World
 from data.image_sets import DataSpec
 from models.ddpm.scores import (
     fit_gaussian,
-    frechet_distance,
     inception_score,
     kernel_distance,
     nearest,
     radii,
     share_covered,
-    statistics,
 )
+from models.similarity import frechet_distance, statistics
 from pipelines.ddpm.features import INCEPTION_FILE, cached_features, load_feature_net
 from tests.samples import noise_images, write_photos
 

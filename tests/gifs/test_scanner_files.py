@@ -1,7 +1,8 @@
 """What scanners write: real files against their published values, and made-up ones packed here by hand."""
 
 import struct
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from itertools import product
 
 import laspy
 import numpy as np
@@ -13,10 +14,12 @@ from plyfile import PlyData, PlyElement
 from scipy.spatial.transform import Rotation
 
 from common.errors import InputError
-from data.clouds import read_cloud
+from data.clouds import cloud_of, read_cloud
+from data.gifs.scans import scan_of
 from data.meshes import read_mesh, write_mesh
 from data.scanner_files import read_scanner_file
 from models.surface import EMPTY, Mesh
+from tests.conformance.scripts import GIFS
 from tests.gifs.helpers import sphere
 
 SURVEY = np.array([412_000.0, 5_412_000, 300])
@@ -40,7 +43,7 @@ REAL = {
         (111.4, 119.7, 99.4),
     ),
     "file_with_both_wkt_and_geotiff_vlrs.las": (
-        *(25408, 25408, (2445180, 604300, 1352.70), (2445239.99, 604339.98, 1403.96)),
+        *(25408, 25408, (2445180, 604300, 1353.72), (2445239.99, 604339.98, 1403.96)),  # without its noise class
         None,
     ),
 }
@@ -50,7 +53,8 @@ REAL = {
 def test_real_scans(outside_data, name):
     stored, finite, low, high, colour = REAL[name]
     cloud = read_cloud(outside_data("scans") / name)
-    assert (len(cloud.points) + cloud.duplicates, cloud.not_finite) == (finite, stored - finite)
+    assert (cloud.sensors is not None) == name.startswith(("milk", "room", "pump"))  # these are in a scanner's frame
+    assert (len(cloud.points) + cloud.duplicates + cloud.withheld, cloud.not_finite) == (finite, stored - finite)
     np.testing.assert_allclose([cloud.points.min(0), cloud.points.max(0)], [low, high], rtol=0, atol=6e-5)
     assert cloud.colours is None if colour is None else cloud.colours.mean(0) == pytest.approx(colour, abs=0.05)
 
@@ -208,3 +212,128 @@ def test_another_reader_finds_our_colours_normals_and_survey_coordinates(tmp_pat
     write_mesh(path, EMPTY, "a note", EMPTY.vertices, colours[:0])
     with pytest.raises(InputError, match="no triangles"):
         read_mesh(path)
+
+
+def terrain(height=100.0):
+    x, y = np.random.default_rng(0).uniform(-20, 20, (2, 3000))
+    return np.column_stack([x, y, height + np.sin(x / 4)])
+
+
+def tripod_scan_of_a_floor():
+    rng = np.random.default_rng(0)
+    around, down = rng.uniform(0, 2 * np.pi, 3000), rng.uniform(0.1, 1, 3000)
+    return np.column_stack([np.cos(around) / np.tan(down), np.sin(around) / np.tan(down), -np.ones(3000)]) * 1.5
+
+
+def write_unposed(path, points, width=None):
+    if path.suffix == ".e57":
+        with pytest.importorskip("pye57").E57(str(path), "w") as file:
+            file.write_scan_raw(dict(zip(("cartesianX", "cartesianY", "cartesianZ"), points.T, strict=True)))
+    else:
+        size = f"WIDTH {width or len(points)}\nHEIGHT {len(points) // (width or len(points))}\nPOINTS {len(points)}"
+        header = f"FIELDS x y z\nSIZE 4 4 4\nTYPE F F F\n{size}\nVIEWPOINT 0 0 0 1 0 0 0\nDATA ascii"
+        np.savetxt(path, points, header=header, comments="")
+    return path
+
+
+@pytest.mark.parametrize("name", ["a.pcd", "a.e57"])
+def test_the_origin_is_a_scanner_only_if_the_points_show_it(tmp_path, name):
+    for points in (terrain(), terrain(0), terrain(-30), tripod_scan_of_a_floor() + np.array([0, 0, 50])):
+        assert read_cloud(write_unposed(tmp_path / name, points)).sensors is None
+    assert read_cloud(write_unposed(tmp_path / name, tripod_scan_of_a_floor())).sensors.tolist() == [[0, 0, 0]]
+
+
+def test_an_organised_pcd_may_be_a_cameras_frame_or_a_grid_of_heights(tmp_path):
+    v, u = np.mgrid[-1:1:30j, -1:1:40j].reshape(2, -1)
+    z = 3 + np.sin(3 * u + 2 * v) / 3
+    assert read_cloud(write_unposed(tmp_path / "a.pcd", np.column_stack([u * z, v * z, z]), 40)).sensors is not None
+    assert read_cloud(write_unposed(tmp_path / "a.pcd", np.column_stack([u, v, z]), 40)).sensors is None
+
+
+def test_terrain_faces_up_and_stands_upright_in_a_glb(jobs):
+    write_unposed(jobs.folder / "hills.pcd", terrain(20))
+    jobs.start(GIFS.path, "generate", "hills.pcd", "--format", "glb", "--resolution", 24).succeeds()
+    mesh = trimesh.load_scene(jobs.folder / "generated/hills.glb").to_mesh()
+    upwards = np.average(mesh.face_normals[:, 1], weights=mesh.area_faces)
+    assert upwards > 0.9 and mesh.vertices[:, 1].mean() == pytest.approx(20, abs=0.3)
+
+
+@pytest.mark.parametrize(
+    ("field", "limits", "scale", "start"),
+    [
+        ((0, 65535), (0, 65535), 257, 0),
+        ((0, 65535), None, 257, 0),
+        ((0, 65535), (0, 4080), 16, 0),
+        ((0, 2000), (1000, 1255), 1, 1000),
+        ((0, 65535), (0, 255), 257, 0),  # limits that the values do not keep to
+        (None, (0.0, 1.0), 1 / 255, 0),
+        (None, None, 1, 0),
+    ],
+)
+@pytest.mark.parametrize("colours", [COLOURS, COLOURS // 8], ids=["bright", "dark"])
+def test_e57s_colours_lie_between_its_limits(tmp_path, field, limits, scale, start, colours):
+    e57 = pytest.importorskip("pye57").libe57
+    channels = ("colorRed", "colorGreen", "colorBlue")
+    columns = dict(zip(("cartesianX", "cartesianY", "cartesianZ"), POINTS.T.copy(), strict=True))
+    columns |= dict(zip(channels, (start + scale * colours).T.astype(float, order="C"), strict=True))
+    with pytest.importorskip("pye57").E57(str(tmp_path / "a.e57"), "w") as writer:
+        file = writer.image_file
+        scan, prototype, bounds = (e57.StructureNode(file) for _ in range(3))
+        for name in columns:
+            is_whole = field and name in channels
+            prototype.set(name, e57.IntegerNode(file, field[0], *field) if is_whole else e57.FloatNode(file, 0.0))
+        for name, (end, value) in product(channels, zip(("Minimum", "Maximum"), limits or (), strict=False)):
+            bounds.set(name + end, e57.ScaledIntegerNode(file, int(2 * value), 0, 2**20, 0.5))
+        scan.set("colorLimits", bounds)
+        scan.set("points", points := e57.CompressedVectorNode(file, prototype, e57.VectorNode(file, True)))
+        writer.data3d.append(scan)
+        buffers = e57.VectorSourceDestBuffer()
+        for name, column in columns.items():
+            buffers.append(e57.SourceDestBuffer(file, name, column, len(column), True, True))
+        stream = points.writer(buffers)
+        stream.write(len(POINTS))
+        stream.close()
+    np.testing.assert_array_equal(read_cloud(tmp_path / "a.e57").colours, colours)
+
+
+@pytest.mark.parametrize("point_format", [3, 6])
+def test_withheld_points_and_noise_are_counted_and_dropped(tmp_path, point_format):
+    file = laspy.create(point_format=point_format)
+    file.header.scales = [0.001] * 3
+    file.x, file.y, file.z = POINTS.T
+    file.withheld = np.arange(40) < 2
+    file.classification = [2, 2, 7, 18] + [2] * 36
+    file.write(tmp_path / "a.laz")
+    cloud = read_cloud(tmp_path / "a.laz")
+    assert cloud.withheld == 4 and cloud.points.round(3).tolist() == POINTS[4:].tolist()
+
+
+@pytest.mark.parametrize(
+    ("number", "record", "is_refused"),
+    [
+        (2112, b'COMPD_CS["a",GEOGCS["NAD83"],VERT_CS["b"]]\0', True),
+        (2112, b'GEOGCRS["WGS 84"]\0', True),
+        (2112, b'PROJCS["UTM",GEOGCS["WGS 84"]]\0', False),
+        (34735, struct.pack("<8H", 1, 1, 0, 1, 1024, 0, 1, 2), True),
+        (34735, struct.pack("<8H", 1, 1, 0, 1, 1024, 0, 1, 1), False),
+    ],
+)
+def test_a_geographic_coordinate_system_is_refused(tmp_path, number, record, is_refused):
+    file = laspy.read(write_las(tmp_path / "a.las"))
+    file.vlrs.append(laspy.VLR("LASF_Projection", number, record_data=record))
+    file.write(tmp_path / "a.las")
+    with pytest.raises(InputError, match="geographic") if is_refused else nullcontext():
+        assert len(read_cloud(tmp_path / "a.las").points) == 40
+
+
+def test_degrees_are_refused_in_a_file_that_does_not_name_them():
+    with pytest.raises(InputError, match="degrees"):
+        scan_of(cloud_of(terrain() * (1e-5, 1e-5, 1) + (11.2, 47.3, 0)), None, "a")
+
+
+@given(st.sampled_from([94, 96, 100, 104, 105, 107]), st.binary(min_size=1, max_size=4))
+def test_a_las_file_with_a_damaged_header_is_read_or_refused(tmp_path, place, damage):
+    contents = write_las(tmp_path / "a.las").read_bytes()
+    (tmp_path / "a.las").write_bytes(contents[:place] + damage + contents[place + len(damage) :])
+    with suppress(InputError):
+        assert len(read_cloud(tmp_path / "a.las").points) <= 68

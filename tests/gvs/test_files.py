@@ -14,7 +14,7 @@ from common.errors import InputError
 from common.world import World
 from data.gvs.classes import KNOWN, parse_classes
 from data.gvs.dataset import load_scenes
-from data.gvs.maps import read_labels, write_map
+from data.gvs.maps import read_labels, refuse_train_ids, write_map
 from data.gvs.poses import read_poses
 from data.gvs.scenes import Reader, warped_labels
 from models.gvs.paths import named_path
@@ -267,19 +267,18 @@ def test_cityscapes(tmp_path):
         scenes(tmp_path)
 
 
-def test_cityscapes_colour_files_and_train_ids(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("common.errors._warned", set())
+def test_cityscapes_colour_files_and_train_ids(tmp_path):
     classes = KNOWN["cityscapes"]
     colours = np.uint8([[(128, 64, 128, 255), (111, 74, 0, 255), (81, 0, 81, 255), (0, 0, 110, 255), (0, 0, 0, 255)]])
     assert read_labels(save(tmp_path / "a_color.png", colours), classes).tolist() == [[0, 19, 19, 19, 19]]
     assert read_labels(save(tmp_path / "a.png", np.uint8([[7, 11, 26, 1]])), classes).tolist() == [[0, 2, 13, 19]]
-    assert not capsys.readouterr().err
 
     train_ids = save(tmp_path / "b.png", np.uint8([[0, 2, 13, 255]]))
     assert read_labels(train_ids, classes.with_train_ids()).tolist() == [[0, 2, 13, 255]]
-    assert not capsys.readouterr().err
-    read_labels(train_ids, classes)
-    assert "looks like train ids: if so, pass --train-ids" in capsys.readouterr().err
+    refuse_train_ids([train_ids], classes.with_train_ids())
+    refuse_train_ids([tmp_path / "a.png", tmp_path / "a_color.png", train_ids], classes)  # one odd map among good ones
+    with pytest.raises(InputError, match=r"b\.png looks like .* pass --train-ids"):
+        refuse_train_ids([train_ids], classes)
     with pytest.raises(InputError, match=r"id 26 .*--train-ids"):
         read_labels(tmp_path / "a.png", classes.with_train_ids())
 

@@ -1,6 +1,7 @@
 """The made-up town, frames at the map's own size, and the GLB and MP4 files."""
 
 import io
+from pathlib import Path
 
 import imageio.v2 as imageio
 import numpy as np
@@ -100,7 +101,7 @@ def pipeline():
     torch.manual_seed(0)
     net = GVS(arch).eval().requires_grad_(False)
     randomise(net.generator.decoder).out.weight *= 2  # for contrast
-    return Pipeline(Model(net, KNOWN["carla"], CAMERA, 0.54, 2.16, True, "random", None, {}), World())
+    return Pipeline(Model(net, KNOWN["carla"], CAMERA, 0.54, 2.16, True, "random", Path(), None, {}), World())
 
 
 def test_frames_at_the_maps_size_have_its_edges_and_the_small_frames_contents(pipeline):

@@ -238,7 +238,7 @@ def test_unknown_depths_take_their_neighbours_and_odd_maps_are_refused(tmp_path)
         holo.load(**DISPLAY).generate(PHOTO, depth=np.ones((10, 20)))
     with pytest.raises(InputError, match="0 maps named astronaut"):
         find_depth_maps(tmp_path, PHOTOS)
-    assert (kind_by_name(ROOT / "a/disp0.pfm"), kind_by_name(ROOT / "a/depth.png")) == ("disparity", "depth")
+    assert (kind_by_name(ROOT / "a/disp0.pfm"), kind_by_name(ROOT / "a/depth.png")) == ("disparity", None)
 
 
 @pytest.mark.ci

@@ -134,22 +134,22 @@ def test_the_ways_to_fit_a_photo():
     assert Fit((9, 9), "contain")(Image.new("RGB", (5000, 1), "white")).max() == 255
 
 
-def test_every_kind_of_image_file_fits(outside_data):
+def test_every_kind_of_image_file_fits(outside_data, monkeypatch):
+    monkeypatch.setattr("common.reading.settings.image_bits", 16)  # some use only a sliver of theirs
     files = [file for file in list_images(outside_data("image_formats")) if file.name != "rgb32f_bw.tiff"]
     assert {tuple(Fit((9, 11)).pixels(file).shape) for file in files} == {(3, 9, 11)}
 
 
-@pytest.mark.parametrize("folders", [("DIV2K_train_HR", "DIV2K_valid_HR"), ("Train", "val"), ("train", "test")])
+@pytest.mark.parametrize("folders", [("DIV2K_train_HR", "DIV2K_valid_HR"), ("Train", "val"), ("train", "dev")])
 def test_splits_are_found_by_their_folders(tmp_path, folders):
     for name, count in zip((*folders, "DIV2K_train_LR"), (3, 2, 1), strict=True):
         write_photos(tmp_path / name, count)
-    assert [{file.parent.name for file in files} for files in split_photos(tmp_path, 100)] == [
-        {name} for name in folders
-    ]
+    found = {split: {file.parent.name for file in files} for split, files in split_photos(tmp_path, 100).items()}
+    assert found == {"train": {folders[0]}, "val": {folders[1]}}
 
 
 def test_a_plain_folder_holds_out_a_fifth(tmp_path):
-    train, val = split_photos(write_photos(tmp_path, 12), 100)
+    train, val = split_photos(write_photos(tmp_path, 12), 100).values()
     assert (len(train), len(val), len({*train, *val})) == (10, 2, 12)
 
 

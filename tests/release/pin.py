@@ -1,9 +1,11 @@
-"""`python -m tests.release.pin COMMIT` makes a release's fixtures, with that commit's own code. Run it once a release.
+"""`python -m tests.release.pin COMMIT` makes a release's fixtures, with that commit's own code. Run it once a release,
+and add the commit to conftest.py.
 
-scripts/         its scripts, which stand for a user's copies
-interface.json   its public names, their parameters, and its flags
-losses.json      the losses of each smoke preset
-stored.tar.xz    a user's folder after the commands of commands.py: a file of every stored format
+train_template.py   its template, which stands for a user's copy
+documented.json     the names, commands, flags and presets that its docs show
+losses.json         the losses of each smoke preset
+stored.tar.xz       a user's folder after the commands of commands.py: a file of every stored format
+commands.json       those commands
 """
 
 import json
@@ -15,14 +17,14 @@ import tempfile
 from pathlib import Path
 
 from tests.commits import export
-from tests.conformance.scripts import OTHER_NETWORKS, SCRIPTS
+from tests.conformance.scripts import OTHER_NETWORKS, SCRIPTS, TEMPLATE
 from tests.jobs import ROOT, Jobs, metrics
 from tests.release import commands
 
 
 def pin_losses(jobs, fixtures):
     losses = {}
-    for script in SCRIPTS + OTHER_NETWORKS:
+    for script in [TEMPLATE, *SCRIPTS, *OTHER_NETWORKS]:
         jobs.start(jobs.root / script.file, "--config", script.preset, "--run-dir", script).succeeds()
         losses[str(script)] = [line["loss"] for line in metrics(jobs.folder / str(script))]
     (fixtures / "losses.json").write_text(json.dumps(losses, indent=1) + "\n")
@@ -51,21 +53,21 @@ def pin_stored_files(jobs, fixtures):
 
     with tarfile.open(fixtures / "stored.tar.xz", "w:xz") as archive:
         archive.add(jobs.folder, ".", filter=wanted)
+    (fixtures / "commands.json").write_text(json.dumps(commands.as_json(), indent=1) + "\n")
 
 
 def pin(commit):
     fixtures = ROOT / "tests/fixtures/releases" / commit
-    (fixtures / "scripts").mkdir(parents=True)  # fails if it exists: a release's fixtures are never made again
+    fixtures.mkdir()  # fails if it exists: a release's fixtures are never made again
     with tempfile.TemporaryDirectory(prefix="quintet-") as name:
         folder = Path(name)
         os.environ.update(OMP_NUM_THREADS="1", XDG_CACHE_HOME=str(folder / "cache"))
         tree = export(commit, folder / "tree")
-        for script in tree.glob("*.py"):
-            shutil.copy(script, fixtures / "scripts")
+        shutil.copy(tree / TEMPLATE.file, fixtures)
         for work in ("smoke", "user"):
             (folder / work).mkdir()
         with Jobs(folder / "smoke", tree) as jobs:
-            jobs.start(Path(__file__).with_name("interface.py"), tree, fixtures / "interface.json").succeeds()
+            jobs.start(Path(__file__).with_name("documented.py"), tree, fixtures / "documented.json").succeeds()
             pin_losses(jobs, fixtures)
         with Jobs(folder / "user", tree) as jobs:
             pin_stored_files(jobs, fixtures)

@@ -1,4 +1,4 @@
-"""A program written against a release keeps working: its imports, its flags, and its copy of a script."""
+"""A program that follows a release's docs keeps working: its imports, its flags, and its copy of the template."""
 
 import importlib
 import inspect
@@ -8,18 +8,19 @@ from functools import reduce
 
 import pytest
 
-from tests.conformance.scripts import OTHER_NETWORKS, SCRIPTS
+from tests.conformance.scripts import OTHER_NETWORKS, SCRIPTS, TEMPLATE
 from tests.jobs import metrics
-from tests.release import commands, interface
+from tests.release import documented
+from tests.release.conftest import RELEASES, each_release
 from tests.smoke import Smoke
 
 
 def released(release, part):
-    return json.loads((release / "interface.json").read_text())[part]
+    return json.loads((release / "documented.json").read_text())[part]
 
 
 def broken_call(then, now):
-    """Why a call that suited the parameters `then` (as interface.py writes them) fails on the function `now`."""
+    """Why a call that suited the parameters `then` (as documented.py writes them) fails on the function `now`."""
     positional, _, keyword_only = then.partition("*")
     positional = [word for word in positional.split(", ") if word]
     named = positional + [word for word in keyword_only.split(", ")[1:] if not word.startswith("*")]
@@ -54,7 +55,8 @@ def test_the_check_of_parameters(now, is_broken):
     assert bool(broken_call("a, b=, *, c=", now)) == is_broken
 
 
-def test_every_released_name_imports_and_takes_the_same_arguments(release):
+@each_release
+def test_every_documented_name_imports_and_takes_the_same_arguments(release):
     problems = {}
     for module, names in released(release, "names").items():
         for name, parameters in names.items():
@@ -68,57 +70,41 @@ def test_every_released_name_imports_and_takes_the_same_arguments(release):
     assert problems == {}
 
 
-def test_every_released_command_flag_and_preset_is_still_there(release):
+@each_release
+def test_every_documented_command_flag_and_preset_is_still_there(release):
     for name, then in released(release, "flags").items():
         script = importlib.import_module(name)
-        now = interface.flags(script)
+        now = documented.flags(script)
         for command, flags in then.items():
             assert set(flags.split()) <= set(now[command].split()), f"{name} {command}"
         assert set(released(release, "presets")[name].split()) <= script.PRESETS.keys()
 
 
-@pytest.mark.parametrize("script", SCRIPTS + OTHER_NETWORKS, ids=str)
-def test_each_smoke_preset_has_the_released_losses(release, script, unbroken):
-    skip_if_newer(release, script)
-    assert_released_losses(release, script, unbroken(1))
+def released_losses(release):
+    return json.loads((release / "losses.json").read_text())
 
 
-def skip_if_newer(release, script):
-    if script.preset not in released(release, "presets")[script.path.stem].split():
-        pytest.skip("this release has no such preset")
+@pytest.mark.parametrize("script", [TEMPLATE, *SCRIPTS, *OTHER_NETWORKS], ids=str)
+def test_each_smoke_preset_has_the_released_losses(script, unbroken):
+    releases = [release for release in RELEASES if str(script) in released_losses(release)]
+    if not releases:
+        pytest.skip("no release has this preset")
+    for release in releases:
+        assert_released_losses(release, script, unbroken(1))
 
 
 def assert_released_losses(release, script, run):
     """As closely as two processors agree. `./run compare` shows bit-identity on one machine."""
-    then = json.loads((release / "losses.json").read_text())[str(script)]
+    then = released_losses(release)[str(script)]
     now = [line["loss"] for line in metrics(run)]
     assert now[0] == pytest.approx(then[0], rel=1e-5)
     assert now == pytest.approx(then, rel=5e-3 if script.kinked else 1e-4)
 
 
-@pytest.mark.ci
-@pytest.mark.parametrize("script", SCRIPTS + OTHER_NETWORKS, ids=str)
-def test_a_copy_of_a_released_script_trains_as_it_did(release, script, jobs):
-    skip_if_newer(release, script)
-    smoke = Smoke(replace(script, file=release / "scripts" / script.file), jobs)
-    smoke.start("--workers", 1, ranks=2).succeeds()
-    assert_released_losses(release, script, smoke.run)
-
-
-@pytest.mark.parametrize("name", commands.TRAINING)
-@pytest.mark.ci
-def test_a_copy_of_a_released_script_trains_and_evaluates(release, stored, jobs, name):
-    scripts = release / "scripts"
-    commands.start(jobs, scripts, commands.TRAINING[name], *commands.BUDGET.split(), "--run-dir", "new").succeeds()
-    assert metrics(stored / "new")[0] == pytest.approx(metrics(stored / "runs" / name)[0], rel=1e-4)
-    commands.start(jobs, scripts, commands.EVALUATING[name], "--checkpoint", "new").succeeds()
-    scores = [json.loads((stored / folder / "eval.json").read_text())["scores"] for folder in ("new", f"scores/{name}")]
-    assert scores[0].keys() == scores[1].keys()
-
-
-@pytest.mark.ci
-@pytest.mark.parametrize("name", commands.USING)
-def test_a_copy_of_a_released_script_runs_its_other_commands(release, stored, jobs, name):
-    commands.start(jobs, release / "scripts", commands.USING[name], "--output", "new").succeeds()
-    then = {file.relative_to(stored / "out" / name) for file in (stored / "out" / name).rglob("*")}
-    assert then and then <= {file.relative_to(stored / "new") for file in (stored / "new").rglob("*")}
+@pytest.mark.parametrize("release", [one for one in RELEASES if (one / "train_template.py").exists()])
+def test_a_copy_of_a_released_template_trains_as_it_did_and_evaluates(release, jobs):
+    smoke = Smoke(replace(TEMPLATE, file=release / "train_template.py"), jobs)
+    jobs.start(smoke.script.path, "--config", "smoke", "--run-dir", smoke.run, "--procs", 2).succeeds()
+    assert_released_losses(release, TEMPLATE, smoke.run)
+    jobs.start(smoke.script.path, "evaluate", "--checkpoint", smoke.run).succeeds()
+    assert 0 < json.loads((smoke.run / "eval.json").read_text())["scores"]["accuracy"] <= 1

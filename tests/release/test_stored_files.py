@@ -5,12 +5,14 @@ import json
 import numpy as np
 import pytest
 from PIL import Image
+from safetensors.torch import load_file
 from scipy.spatial import KDTree
 from torch.utils._pytree import keystr, tree_flatten_with_path
 
 from data.meshes import read_mesh
-from tests.jobs import ROOT, metrics, snapshot, starts
+from tests.jobs import ROOT, assert_same_state, metrics, snapshot, starts
 from tests.release import commands
+from tests.release.conftest import RELEASES, commands_of, each
 
 
 def leaves(file):
@@ -34,11 +36,11 @@ def pixels(file):
     return np.asarray(Image.open(file)).astype(int)
 
 
-@pytest.mark.parametrize("name", commands.TRAINING)
-def test_a_run_folder_resumes_from_its_own_config(stored, jobs, name):
+@each("training")
+def test_a_run_folder_resumes_from_its_own_config(stored, jobs, name, command):
     run = stored / "runs" / name
     then, first_start = metrics(run), starts(run)[0]
-    script, *words = commands.TRAINING[name].split()
+    script, *words = command.split()
     data = words[words.index("--data-dir") + 1]  # the folder has moved since
     jobs.start(ROOT / script, "--config", run / "config.yaml", "--run-dir", run, "--data-dir", data).succeeds()
     assert starts(run)[0] == first_start and [start["step"] for start in starts(run)] == [0, 2]
@@ -47,50 +49,48 @@ def test_a_run_folder_resumes_from_its_own_config(stored, jobs, name):
     assert [line["loss"] for line in metrics(run)] == pytest.approx([line["loss"] for line in then], rel=1e-4)
 
 
-@pytest.mark.parametrize("name", commands.EVALUATING)
-def test_a_checkpoint_gets_the_scores_that_it_got(stored, jobs, name):
-    commands.start(jobs, ROOT, commands.EVALUATING[name], "--checkpoint", f"runs/{name}", "--output", "new").succeeds()
+@each("evaluating")
+def test_a_checkpoint_gets_the_scores_that_it_got(stored, jobs, name, command):
+    commands.start(jobs, ROOT, command, "--checkpoint", f"runs/{name}", "--output", "new").succeeds()
     assert_same_json(stored / "new/eval.json", stored / f"scores/{name}/eval.json", rel=0.05)
     assert (stored / "new/report.png").read_bytes().startswith(b"\x89PNG")
 
 
-AGAIN = {
-    **{f"scores/{name}": f"{command} --checkpoint runs/{name}" for name, command in commands.EVALUATING.items()},
-    **{f"out/{name}": command for name, command in commands.USING.items()},
-}
-
-
 @pytest.mark.ci
-@pytest.mark.parametrize("output", AGAIN)
-def test_a_command_runs_again_into_the_folder_that_the_release_wrote(stored, jobs, output):
-    commands.start(jobs, ROOT, AGAIN[output], "--output", output).succeeds()
+@pytest.mark.parametrize("name", ["samples", "exported", "holograms", "latent", "meshes", "views", "shipped-decoded"])
+@pytest.mark.parametrize("release", RELEASES[1:], ids=lambda folder: folder.name)
+def test_a_releases_records_still_prove_what_it_wrote(release, stored, jobs, name):
+    commands.start(jobs, ROOT, commands_of(release)["using"][name], "--output", f"out/{name}").succeeds()
 
 
-@pytest.mark.ci
-@pytest.mark.parametrize("name", ["holograms", "latent"])
-def test_another_photo_of_the_same_name_does_not_replace_what_the_release_wrote(stored, jobs, name):
-    (stored / "other").mkdir()
-    (stored / "photos/1.png").rename(stored / "other/0.png")
-    command = commands.USING[name].replace("photos/0.png", "other/0.png")
-    commands.start(jobs, ROOT, command, "--output", f"out/{name}").fails(2, "--overwrite")
+@pytest.mark.parametrize("name", ["samples", "exported", "holograms", "latent", "meshes", "views", "inr-decoded"])
+@pytest.mark.parametrize("release", RELEASES[:1], ids=lambda folder: folder.name)
+def test_outputs_with_no_record_are_the_users(release, stored, jobs, name):
+    before = snapshot(stored / "out")
+    commands.start(jobs, ROOT, commands_of(release)["using"][name], "--output", f"out/{name}").fails(2, "--overwrite")
+    assert snapshot(stored / "out") == before
 
 
-@pytest.mark.parametrize("name", commands.PREPARING)
-def test_prepared_data_is_complete_as_it_is(stored, jobs, name):
+@each("preparing")
+def test_prepared_data_is_complete_as_it_is(stored, jobs, name, command):
     def data():
         files = snapshot(stored / {"gifs": "meshes", "gvs": "streets"}[name])
         return {path: contents for path, (_, contents) in files.items()}
 
     before = data()
-    commands.start(jobs, ROOT, commands.PREPARING[name]).succeeds()
+    commands.start(jobs, ROOT, command).succeeds()
     assert len(before) > 10 and data() == before
 
 
-@pytest.mark.parametrize("name", commands.USING)
-def test_a_command_writes_what_it_wrote(stored, jobs, name):
+@each("using")
+def test_a_command_writes_what_it_wrote(stored, jobs, name, command):
     """From stored checkpoints, priors, .inr files, phase maps and optics.json."""
-    commands.start(jobs, ROOT, commands.USING[name], "--output", "new").succeeds()
-    files = [file for file in (stored / "out" / name).rglob("*") if file.is_file() and file.name[0] != "."]
+    commands.start(jobs, ROOT, command, "--output", "new").succeeds()
+    files = [
+        file
+        for file in (stored / "out" / name).rglob("*")
+        if file.is_file() and "/." not in str(file.relative_to(stored))
+    ]
     assert files
     for then in files:
         now = stored / "new" / then.relative_to(stored / "out" / name)
@@ -107,5 +107,7 @@ def test_a_command_writes_what_it_wrote(stored, jobs, name):
         elif then.suffix == ".obj":  # or label a cube the other way
             distances, _ = KDTree(read_mesh(now).vertices).query(read_mesh(then).vertices)
             assert np.mean(distances < 1e-3) > 0.9
+        elif then.name == "model.safetensors":  # its config gains today's settings
+            assert_same_state(load_file(now), load_file(then))
         else:
             assert now.read_bytes() == then.read_bytes(), then.name

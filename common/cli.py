@@ -5,6 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -115,7 +116,8 @@ def _reading_when_it_began(cfg: RunConfig) -> dict[str, Any]:
     for run in (cfg.run_dir if run_checkpoints(cfg.run_dir) else None, cfg.branch_from):
         folder = run and _run_folder_of(run)
         if folder:
-            return stored_reading(read_config_file(folder / "config.yaml"))
+            with suppress(InputError):  # the checkpoint's own checksums then say whether the data fits
+                return stored_reading(read_config_file(folder / "config.yaml"))
     return {}
 
 

@@ -8,6 +8,7 @@ import atexit
 import json
 import os
 import uuid
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -56,9 +57,9 @@ def claim(plan: Mapping[Path, Sources], cfg: Options, world: World, folder: Path
     def check_and_reserve() -> dict[Path, str]:
         stamps = {path: stamp_of(path) for path in plan if os.path.lexists(path)}
         _check(list(stamps), plan, cfg.overwrite)
-        if plan and not cfg.dry_run:
-            paths = [path.absolute() for path in plan]
-            _reserve(paths, folder or Path(os.path.commonpath({path.parent for path in paths})))
+        if not cfg.dry_run:
+            for top, paths in _by_top_folder(plan, folder).items():
+                _reserve(paths, top)
         return stamps
 
     stamps = world.from_main(check_and_reserve)
@@ -138,8 +139,20 @@ def _problem_with(path: Path, sources: Sources, records: Mapping[str, list[Recor
 # the lock ID.lock until it ends.
 
 
+def _by_top_folder(paths: Iterable[Path], output: Path | None) -> dict[Path, list[Path]]:
+    """Each file under the highest folder above it that gets a file too, or that is the `output`."""
+    by_folder = defaultdict(list)
+    for path in map(Path.absolute, paths):
+        by_folder[path.parent].append(path)
+    folders = {*by_folder, output and output.absolute()}
+    by_top = defaultdict(list)
+    for folder, own in by_folder.items():
+        top = next(above for above in (*reversed(folder.parents), folder) if above in folders)
+        by_top[top] += own
+    return by_top
+
+
 def _reserve(paths: list[Path], folder: Path) -> None:
-    folder = folder.absolute()
     names = [str(path.relative_to(folder)) for path in paths]
     with exclusively(folder / RECORDS / "lock"):
         for listing in (folder / RECORDS).glob("*.running"):

@@ -3,6 +3,7 @@
 import argparse
 import sys
 import time
+from itertools import count
 from pathlib import Path
 
 from common.files import write_text
@@ -10,14 +11,25 @@ from quickstart.page import Section, write_page, write_sheet
 from quickstart.steps import STEPS
 
 
+def set_aside(folder: Path) -> None:
+    """Move an earlier quickstart's files into earlier/1/, and so on. Its user may have edited them, or added some."""
+    earlier = folder / "earlier"
+    aside = next(earlier / str(number) for number in count(1) if not (earlier / str(number)).exists())
+    aside.mkdir(parents=True)
+    for entry in sorted(set(folder.iterdir()) - {earlier, folder / ".quickstart"}):
+        entry.rename(aside / entry.name)
+    print(f"The last quickstart's files are now in {aside}.")
+
+
 def main() -> None:
     """Run each step, and add its pictures to the page as soon as they exist."""
     parser = argparse.ArgumentParser(prog="./run quickstart", description=__doc__, allow_abbrev=False)
     parser.add_argument("--output", type=Path, default=Path("runs/quickstart"), help="folder to write to")
     folder = parser.parse_args().output
-    # A second quickstart replaces the first one's files, so the folder must be its own.
     marker = folder / ".quickstart"
-    if not marker.exists() and any(folder.glob("*")):
+    if marker.exists():
+        set_aside(folder)
+    elif any(folder.glob("*")):
         parser.error(f"{folder} holds other files than a quickstart's: give an empty folder as --output")
     write_text(marker, "")
     page = folder / "index.html"

@@ -97,8 +97,6 @@ def draw_digits(folder: Path) -> Section:
 def train_and_resume(folder: Path) -> Section:
     """Two ranks on the CPU, which every machine has."""
     run_dir = folder / "training"
-    if run_dir.exists():  # an earlier quickstart's: a finished run would do nothing
-        shutil.rmtree(run_dir)
     ranks = ("--procs", 2, "--device", "cpu")
     flags = ("--config", "demo", "--steps", TRAINING_STEPS, "--log-every", 10, *ranks, "--run-dir", run_dir)
 

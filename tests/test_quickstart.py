@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 
 from data.images import read_image
+from quickstart import __main__ as quickstart
 from quickstart.page import Section, write_page
 from tests.jobs import ROOT, metrics, starts
 
@@ -37,6 +38,22 @@ def test_a_folder_with_a_users_files_is_refused(jobs):
         2, "--output"
     )
     assert mine.read_text() == "mine"
+
+
+def test_a_second_quickstart_loses_nothing_of_the_first(tmp_path, monkeypatch):
+    def step(folder):
+        assert not (folder / "inputs").exists()
+        (folder / "inputs").mkdir()
+        Image.new("RGB", (4, 4)).save(folder / "inputs/street.png")
+        return Section("t", "t", [], {"c": folder / "inputs/street.png"})
+
+    monkeypatch.setattr(quickstart, "STEPS", [step])
+    monkeypatch.setattr(quickstart, "write_sheet", lambda *_: None)
+    monkeypatch.setattr(sys, "argv", ["quickstart", "--output", str(tmp_path)])
+    for edit in "abc":
+        quickstart.main()
+        (tmp_path / "inputs/street.png").write_text(edit)
+    assert [file.read_text() for file in sorted(tmp_path.rglob("street.png"))] == ["a", "b", "c"]
 
 
 @pytest.mark.ci

@@ -51,12 +51,12 @@ HOLO = Script(
 )
 COMBINER = Script(
     "run_inr_compress.py",
-    scoring="--fit-steps 5 --refine-steps 0 --count 4",
+    scoring="--fit-steps 5 --refine-steps 0 --count 4 --avif-speed 10",
     heavy_operation="bmm",
     has_loader=False,
     commands=(("encode --fit-steps 5 --refine-steps 0", "photo.png"), ("decode", "encode")),
 )
-LATENT = Script("run_inr_compress.py", "latent-smoke", scoring="--effort fast --count 4", kinked=True)
+LATENT = Script("run_inr_compress.py", "latent-smoke", scoring="--effort fast --count 4 --avif-speed 10", kinked=True)
 GIFS = Script(
     "train_gifs.py",
     scoring="--resolution 24 --score-samples 2000",

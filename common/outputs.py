@@ -82,6 +82,23 @@ def written_from(sources: Sources, paths: Iterable[Path]) -> list[Path]:
     return [path for path in existing if _problem_with(path, sources, records_in(path.parent)) is None]
 
 
+def leftovers(paths: Iterable[Path]) -> list[Path]:
+    """Files of an earlier result, which would pass for part of the new one: for the caller to claim and discard.
+
+    Stops if this command cannot prove that it wrote them. Not even --overwrite deletes a file that gets no successor.
+    """
+    records_in = cache(partial(read_records, command=_command))
+    paths = sorted(paths)
+    unproven = [path for path in paths if not _intact_records(path, records_in(path.parent))]
+    if unproven:
+        files = f"{unproven[0]}" + (f" and {len(unproven) - 1:,} more" if len(unproven) > 1 else "")
+        raise InputError(
+            f"{files} would mix with the new files, and this command has no record of them as they are. Move them"
+            " away, or choose another --output."
+        )
+    return paths
+
+
 def own_outputs(folder: Path) -> set[str]:
     """The names of the files in `folder` that the running command wrote, and so must not take as its inputs."""
     names = set()
@@ -122,14 +139,18 @@ def _check(existing: list[Path], plan: Mapping[Path, Sources], overwrite: bool) 
 def _problem_with(path: Path, sources: Sources, records: Mapping[str, list[Record]]) -> str | None:
     if path.name not in records:
         return "exists, and this command did not write it or has no record of that"
-    digest = digest_of(path)
-    intact = [record for record in records[path.name] if record["digest"] == digest]
+    intact = _intact_records(path, records)
     if not intact:
         return "has changed since this command wrote it"
     if any(has_sources(record, sources, path.parent) for record in intact):
         return None
     described = ", ".join(source["name"] for source in intact[-1]["sources"])
     return f"was made from another input ({described})"
+
+
+def _intact_records(path: Path, records: Mapping[str, list[Record]]) -> list[Record]:
+    digest = digest_of(path) if path.name in records else None
+    return [record for record in records.get(path.name, []) if record["digest"] == digest]
 
 
 # ----------------------------------------------------------------------------------------------------------------------
@@ -145,7 +166,7 @@ def _by_top_folder(paths: Iterable[Path], output: Path | None) -> dict[Path, lis
     for path in map(Path.absolute, paths):
         by_folder[path.parent].append(path)
     folders = {*by_folder, output and output.absolute()}
-    by_top = defaultdict(list)
+    by_top: dict[Path, list[Path]] = defaultdict(list)
     for folder, own in by_folder.items():
         top = next(above for above in (*reversed(folder.parents), folder) if above in folders)
         by_top[top] += own

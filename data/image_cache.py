@@ -12,7 +12,7 @@ import os
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from itertools import islice, zip_longest
 from pathlib import Path
 from typing import IO, Any, Protocol
@@ -61,11 +61,6 @@ class Preparation:
     area_filter: bool = False  # instead of antialiased bilinear
     pad: bool = False  # 28 px digits keep their pixels at 32 px
     width: int | None = None
-
-    def __repr__(self) -> str:
-        """It is part of the cache's key, so a setting that is not used leaves it as it was."""
-        settings = [f"{name}={value!r}" for name, value in asdict(self).items() if value is not None]
-        return f"Preparation({', '.join(settings)})"
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -27,7 +27,7 @@ def with_listed_classes(tree: Tree, files: Iterable[str], read: Callable[[str], 
             lines = contents.decode(json.detect_encoding(contents)).splitlines()
             for image, label in _jsonl_rows(lines) if table.endswith("l") else _csv_rows(lines):
                 path = posixpath.join(posixpath.dirname(table), image.strip().replace("\\", "/"))
-                listed[_normal(path)] = label.strip()
+                listed[_normal(path)] = unicodedata.normalize("NFC", label.strip())
     if not listed:
         return tree
 
@@ -49,7 +49,8 @@ def _normal(path: str) -> str:
 
 def _csv_rows(lines: list[str]) -> Iterator[tuple[str, str]]:
     """No rows if it has no column of labels, as a table of captions has not."""
-    if not any(re.search(rf"\b({COLUMNS[1]})\b", line.lower()) for line in lines[:1]):
+    header = next((line.lower() for line in lines if re.search("file.name", line.lower())), "")
+    if not re.search(rf"\b({COLUMNS[1]})\b", header):
         return
     table = read_table(lines, 1, [COLUMNS], is_value=_names_an_image)
     columns = table.find(COLUMNS)

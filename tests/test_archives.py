@@ -196,8 +196,8 @@ def test_a_damaged_archive_gives_images_or_a_message(tmp_path, name, where, patc
         assert name in str(error)
 
 
-def test_a_square_keeps_its_cache_key_and_a_wide_shape_has_another():
-    assert repr(Preparation(8, 3)) == "Preparation(size=8, channels=3, crop='center', area_filter=False, pad=False)"
+def test_a_wide_shape_has_another_cache_key_than_a_square():
+    assert repr(Preparation(8, 3)) != repr(Preparation(8, 3, width=16))
     assert repr(Preparation(8, 3, width=16)) != repr(Preparation(8, 3, width=32))
 
 
@@ -277,7 +277,8 @@ def test_a_tar_for_each_class(tmp_path, classes, member):
 ANIMALS = {"b1/0.png": "fox", "b1/1.png": "cat", "b2/2.png": "dög"}
 METADATA = {
     "metadata.csv": "file_name,label\n" + "".join(f"{file},{name}\n" for file, name in ANIMALS.items()),
-    "METADATA.CSV": "\ufeffLabel;text;file_name\r\n" + "".join(f'{n};"a; b";./{f}\r\n' for f, n in ANIMALS.items()),
+    "METADATA.CSV": "\ufeffsep=;\r\nLabel;text;file_name\r\n"
+    + "".join(f'{n};"a; b";./{f}\r\n' for f, n in ANIMALS.items()),
     "metadata.jsonl": "".join(json.dumps({"file_name": f, "label": n}) + "\n" for f, n in ANIMALS.items()),
 }
 

@@ -83,7 +83,7 @@ def test_a_users_picture_is_never_taken_for_a_sample(jobs):
     Image.new("L", (28, 28)).save(folder / "000009.png")
     before = snapshot(folder), (jobs.folder / "logo.png").read_bytes()
     sample(jobs, "--count", 4, "--save-path", "logo.png").fails(2, "logo.png", "--overwrite")
-    sample(jobs, "--count", 4).fails(2, "000009.png", "--overwrite")
+    sample(jobs, "--count", 4, "--overwrite").fails(2, "000009.png", "would mix")
     assert (snapshot(folder), (jobs.folder / "logo.png").read_bytes()) == before
 
 
@@ -106,6 +106,21 @@ def test_render_removes_its_own_old_files_and_no_others(jobs):
     render("--frames", 1, "--overwrite").succeeds()
     assert (folder / "scene.glb").read_text() == (folder / "animation.mp4").read_text() == "mine"
     render("--frames", 1, "--glb").fails(2, "scene.glb")
+    shutil.copy(folder / "color_0000.png", folder / "color_0050.png")
+    render("--frames", 1, "--overwrite").fails(2, "color_0050.png", "would mix")
+
+
+@pytest.mark.parametrize("script", [DDPM], ids=str)
+def test_an_evaluation_leaves_none_of_an_earlier_ones_files_but_those_that_it_reads(jobs, unbroken):
+    def evaluate(*flags):
+        words = ("--checkpoint", unbroken(1), "--output", "scores", *DDPM.scoring.split())
+        return jobs.start(DDPM.path, "evaluate", *words, *flags)
+
+    evaluate().succeeds()
+    evaluate("--stats", "scores/sample_stats.npz").fails(2, "would be replaced")
+    evaluate("--stats", "scores/reference_stats.npz").succeeds()
+    evaluate("--only", "bound").succeeds()
+    assert names_in(jobs.folder / "scores") == ["eval.json", "report.png"]
 
 
 def generate(jobs, *flags, fault=()):

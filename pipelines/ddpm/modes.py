@@ -11,7 +11,7 @@ from torch import Tensor
 
 from common.errors import InputError
 from common.journal import Once, journal
-from common.outputs import claim, discard, written_from
+from common.outputs import claim, discard, leftovers, written_from
 from common.world import World
 from data.image_cache import Preparation
 from data.images import format_of, write_image
@@ -74,15 +74,16 @@ def claim_pictures(
         claim({path: sources}, cfg, world)
         return [], []
 
-    def earlier_set() -> list[Path]:
-        numbered = [file for file in output.glob("*.png") if re.fullmatch(r"[0-9]{6}", file.stem)]
-        if cfg.npz:
-            return written_from(sources, numbered)
-        return numbered + written_from(sources, [output / NPZ])  # any numbered image would pass for one of the new set
-
     names = [NPZ] if cfg.npz else [f"{index:06d}.png" for index in range(cfg.count or cfg.batch_size)]
     files = [path, *(output / name for name in names)]
-    outdated = sorted(set(world.from_main(earlier_set)).difference(files))
+
+    def rest_of_earlier_set() -> list[Path]:
+        numbered = {file for file in output.glob("*.png") if re.fullmatch(r"[0-9]{6}", file.stem)}
+        if cfg.npz:
+            return written_from(sources, numbered)
+        return leftovers(numbered.difference(files)) + written_from(sources, [output / NPZ])
+
+    outdated = world.from_main(rest_of_earlier_set)
     claim(dict.fromkeys(files + outdated, sources), cfg, world)
     return files, outdated
 

@@ -183,7 +183,10 @@ def _claim(cfg: EvaluateConfig, output: Path, sources: Sources, world: World) ->
     if cfg.only == "bound":
         more_files = written_from(sources, more_files)
     claim_report(output, sources, cfg, world, dict.fromkeys(more_files, sources))
-    return more_files
+    stats = cfg.stats and cfg.stats.resolve()  # perhaps the last evaluation's, which this one needs
+    if stats == (output / "sample_stats.npz").resolve():
+        raise InputError(f"--stats {cfg.stats} would be replaced by these samples' statistics: choose another --output")
+    return [file for file in more_files if file.resolve() != stats]
 
 
 def _images_beside_statistics(cfg: EvaluateConfig, shape: tuple[int, int, int], cache: Path) -> ImageSet | None:

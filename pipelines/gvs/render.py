@@ -11,7 +11,7 @@ from torch import Tensor
 from common.errors import InputError, warn
 from common.files import atomic_write, digest_of, write_json
 from common.journal import journal
-from common.outputs import claim, discard, written_from
+from common.outputs import claim, discard, leftovers, written_from
 from common.world import World
 from data.gvs.classes import read_classes
 from data.gvs.layouts import list_maps, own_photo
@@ -107,10 +107,11 @@ def _names_to_write(cfg: RenderConfig, model: Model, frames: int) -> list[str]:
 
 
 def _files_to_replace(folder: Path, names: list[str], label_map: Path) -> list[Path]:
-    """Those `names`, and the rest of an earlier fly-through. Any frame that stayed would pass for one of the new."""
-    frames = [file for kind in KINDS for file in folder.glob(f"{kind}_[0-9][0-9][0-9][0-9].png")]
-    extras = written_from((label_map,), [folder / MP4, folder / GLB])
-    return list(dict.fromkeys([*(folder / name for name in names), *frames, *extras]))
+    """Those `names`, and the rest of an earlier fly-through."""
+    files = [folder / name for name in names]
+    frames = {file for kind in KINDS for file in folder.glob(f"{kind}_[0-9][0-9][0-9][0-9].png")}
+    extras = written_from((label_map,), {folder / MP4, folder / GLB}.difference(files))
+    return files + leftovers(frames.difference(files)) + extras
 
 
 def _has_video(model: Model, frames: int) -> bool:

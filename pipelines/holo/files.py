@@ -9,7 +9,7 @@ from typing import Any
 
 from common.files import digest_of
 from common.output_records import Sources
-from common.outputs import discard, refusal
+from common.outputs import discard, leftovers, refusal
 from data.holo.phase_files import OUR_NAME, embedded_record, phase_names
 from data.images import list_images
 from pipelines.holo.apply import Pipeline, Result
@@ -49,14 +49,17 @@ def plan_files(
             earlier[named[1]].append((file, named[2]))
 
     planned = []
+    outdated: list[Path] = []
     for photo, stem in zip(photos, stems, strict=True):
         own_notes = {"source": photo.name, "source_digest": digest_of(photo), "colours": pipeline.channels, **notes}
         phases = [name for channel in pipeline.channels for name in phase_names(stem, channel, pipeline.cfg.frames)]
         replaced = [folder / name for name in (f"{stem}_recon.png", *phases)]
-        kept: list[Path] = []
-        for file, channel in earlier[stem]:
-            (kept if _stays(file, channel, pipeline, own_notes) else replaced).append(file)
-        planned.append(HologramFiles(photo, folder, stem, own_notes, replaced, kept))
+        others = {file: channel for file, channel in earlier[stem] if file not in replaced}
+        kept = [file for file, channel in others.items() if _stays(file, channel, pipeline, own_notes)]
+        stale = sorted(others.keys() - kept)
+        outdated += stale
+        planned.append(HologramFiles(photo, folder, stem, own_notes, replaced + stale, kept))
+    leftovers(outdated)  # stops unless all of them are ours
     return planned
 
 

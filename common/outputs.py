@@ -68,11 +68,13 @@ def claim(plan: Mapping[Path, Sources], cfg: Options, world: World, folder: Path
 
 
 def discard(paths: Iterable[Path]) -> None:
-    """Delete those of these claimed files that exist, so that an earlier result does not mix with the new one."""
+    """Delete those of these claimed files that were there, so that an earlier result does not mix with the new one."""
     for path in paths:
-        _check_unchanged(path, _claims[path.absolute()])
-        with write_errors(path):
-            path.unlink(missing_ok=True)
+        claimed = _claims[path.absolute()]
+        if claimed.stamp:
+            _check_unchanged(path, claimed)
+            with write_errors(path):
+                path.unlink(missing_ok=True)
 
 
 def written_from(sources: Sources, paths: Iterable[Path]) -> list[Path]:
@@ -174,7 +176,8 @@ def _by_top_folder(paths: Iterable[Path], output: Path | None) -> dict[Path, lis
 
 
 def _reserve(paths: list[Path], folder: Path) -> None:
-    names = [str(path.relative_to(folder)) for path in paths]
+    prefix = f"{folder}/"
+    names = [str(path).removeprefix(prefix) for path in paths]  # relative_to takes long for a million samples
     with exclusively(folder / RECORDS / "lock"):
         for listing in (folder / RECORDS).glob("*.running"):
             with suppress(FileNotFoundError):  # that command has just ended

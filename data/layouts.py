@@ -36,7 +36,7 @@ CIFAR_CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog",
 CIFAR100_FOLDER = "cifar-100-python"
 CELEBA_SPLITS = {"0": "train", "1": "val", "2": "test"}
 FEW_PICTURES = 3  # beside a larger packed data set, so few are always taken for strays
-MANY_PICTURES = 1000  # so many never are
+MANY_PICTURES = 1000  # from here on, their bytes are compared first
 
 
 def detect_layout(path: Path, prefer: str | None = None) -> Layout:
@@ -94,8 +94,9 @@ def _detect_folder(path: Path, prefer: str | None) -> Layout | None:
 
     arrays = [file for file in _visible(path, "*") if file.suffix.lower() in (".npz", ".npy")]
     named = [file for file in arrays if split_named(file.stem)]
-    if named:
+    if any(split_named(file.stem) == "train" or settings.data_version == 1 for file in named):
         return _arrays(path, named)
+    arrays = named or arrays
     files = list_files(path)
     pictures = _image_folder(path, files)
     if pictures is None:
@@ -105,9 +106,11 @@ def _detect_folder(path: Path, prefer: str | None) -> Layout | None:
 
 def _pictures_or_packed(path: Path, pictures: Layout, files: list[Path], arrays: list[Path]) -> Layout | None:
     """A photo folder may hold a stray archive or array, and a packed data set a preview. Their sizes tell."""
-    loose = sum(source.count() for source in pictures.splits.values())
-    if loose >= MANY_PICTURES:
-        return pictures
+    loose_files = [file for source in pictures.splits.values() for file in source.files]
+    loose = len(loose_files)
+    packs = [file for file in files if file.name.lower().endswith((*TAR_SUFFIXES, ".parquet"))]
+    if loose >= MANY_PICTURES and (not packs or _bytes_in(packs) < 3 * _bytes_in(loose_files)):
+        return pictures  # perhaps unpacked from them; counting would take long
     packed = _packed_beside_pictures(path, files, arrays)
     inside = _count_up_to(packed, 10 * loose) if packed else 0
     if packed is None or inside <= loose:
@@ -120,6 +123,10 @@ def _pictures_or_packed(path: Path, pictures: Layout, files: list[Path], arrays:
         )
     warn(f"{path} is read from files such as {example.name}, and the {loose} pictures beside them are left out")
     return packed
+
+
+def _bytes_in(files: list[Path]) -> int:
+    return sum(file.stat().st_size for file in files if file.exists())
 
 
 def _packed_beside_pictures(path: Path, files: list[Path], arrays: list[Path]) -> Layout | None:

@@ -250,7 +250,7 @@ def test_a_stray_picture_does_not_replace_a_packed_data_set_nor_a_stray_archive_
 def test_files_that_hold_no_images_leave_a_small_folder_of_photos_alone(tmp_path):
     folder = write(tmp_path / "data", {"a.png": png(IMAGES[0])})
     write(folder / "code.tar", {"a.py": b"", "b.py": b""})
-    np.save(folder / "embeddings.npy", np.zeros((9, 12), np.float32))
+    np.save(folder / "eval.npy", np.zeros((9, 12), np.float32))
     pq.write_table(pa.table({"caption": ["a", "b"]}), folder / "captions.parquet")
     assert detect_layout(folder).kind == "folder"
 

@@ -70,7 +70,7 @@ def test_in_cudas_layout_no_group_norm_needs_a_copy(channels):
     torch.testing.assert_close(on_cuda, compiled, rtol=1e-3, atol=1e-8)
 
 
-def test_features_for_scores_use_neither_tf32_nor_autocast(monkeypatch):
+def test_features_for_scores_use_neither_tf32_nor_autocast(monkeypatch, request):
     seen = []
 
     def extract(images):
@@ -78,7 +78,8 @@ def test_features_for_scores_use_neither_tf32_nor_autocast(monkeypatch):
         return F.linear(images.flatten(1).float(), torch.full((1, 1), 1 + 2**-20))
 
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")  # torch's newer switch
+    torch.backends.cuda.matmul.fp32_precision = "tf32"  # torch's newer switch
+    request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "fp32_precision", "none"))
     with torch.autocast("cpu", torch.bfloat16):
         features = FeatureNet("a", extract, torch.device("cpu"), "a")(torch.ones(1, 1, 1, 1, dtype=torch.uint8))
     assert seen == [("ieee", "ieee")] and features.item() == 1 + 2**-20

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -49,9 +50,11 @@ def test_a_file_that_is_saved_during_the_work_stays(tmp_path, command, was_there
         outputs.end()
     claim({path: ("words",)}, Options(overwrite=overwrite), World())
     path.write_text("the user's")
-    for change in (lambda: write_text(path, "ours"), lambda: discard([path])):
-        with pytest.raises(InputError, match="was saved while this command ran"):
-            change()
+    refused = pytest.raises(InputError, match="was saved while this command ran")
+    with refused if was_there else nullcontext():  # a file that was not there is none to discard
+        discard([path])
+    with pytest.raises(InputError, match="was saved while this command ran"):
+        write_text(path, "ours")
     assert path.read_text() == "the user's" and not list(tmp_path.glob(".*partial"))
 
 

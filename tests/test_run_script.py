@@ -25,7 +25,12 @@ def test_the_venv_is_built_once_stamped_on_success_and_follows_the_requirements(
     shutil.copy(ROOT / "run", tmp_path)
     (tmp_path / "train_ddpm.py").write_text("import first")
     write_wheel(tmp_path, "first")
-    env = os.environ | {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(tmp_path)}
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare"], check=True)
+    env = os.environ | {
+        "PATH": f"{tmp_path}/bare/bin:{os.environ['PATH']}",
+        "PIP_NO_INDEX": "1",
+        "PIP_FIND_LINKS": str(tmp_path),
+    }
 
     def demo(requirements):
         (tmp_path / "requirements.txt").write_text(requirements)

@@ -113,7 +113,7 @@ def test_a_batch_shell_without_srun_runs_one_rank(cluster, smoke, unbroken):
 
 # The real launcher under the real srun. Only CUDA is pretend: it counts the GPUs that SLURM made visible.
 GPU_PROBE = """
-import os, types, torch, torch.distributed as dist
+import common.launch, os, types, torch, torch.distributed as dist
 from common.config import Options
 from common.launch import launch
 
@@ -121,6 +121,7 @@ visible = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
 identity = lambda device: f"node {os.environ['SLURM_NODEID']} gpu {visible[device.index]}"
 torch.cuda.device_count = lambda: len(visible)
 torch.cuda.set_device = identity
+common.launch.why_unusable = lambda gpus: None
 torch.cuda.get_device_properties = lambda device: types.SimpleNamespace(uuid=identity(device))
 start = dist.init_process_group
 dist.init_process_group = lambda backend, **rest: start("gloo", **rest)

@@ -1,5 +1,6 @@
 """Which files a photo's hologram takes, and which files in a folder are holograms rather than photos."""
 
+import json
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -14,7 +15,8 @@ from data.holo.phase_files import OUR_NAME, embedded_record, phase_names
 from data.images import list_images
 from pipelines.holo.apply import Pipeline, Result
 
-SHARED_OPTICS = ("slm", "roi", "pitch", "distance")  # by all colours of one picture
+# What the records of all colours of one picture agree in.
+SHARED = ("source_digest", "fit", "depth_planes", "slm", "roi", "pitch", "distance")
 
 
 @dataclass(frozen=True)
@@ -69,20 +71,16 @@ def _stays(file: Path, channel: str, pipeline: Pipeline, notes: dict[str, Any]) 
     if record is None or set(record.get("colours", channel)) & set(pipeline.channels):
         return False  # it is no hologram, or part of a result that is now made again
 
-    now = {name: asdict(pipeline.optics)[name] for name in SHARED_OPTICS} | notes
     then = record["optics"] | record
-    differing = [name for name in now if name in then and _listed(then[name]) != _listed(now[name])]
-    differing = [name.removesuffix("_digest") for name in differing if name not in ("source", "colours", "method")]
-    if file.name not in phase_names(file.name.rpartition("_phase_")[0], channel, pipeline.cfg.frames):
+    now = json.loads(json.dumps(asdict(pipeline.optics) | notes))  # as a record has them
+    differing = [name for name in SHARED if name in then and then[name] != now.get(name)]
+    stem = file.name.rpartition("_phase_")[0]
+    if file.name not in phase_names(stem, channel, pipeline.cfg.frames):
         differing.append("frames")
     if differing and not pipeline.cfg.overwrite:
         problem = f"{file} was made from another input or setting ({differing[0]}), and would join the new colours"
         raise refusal([problem], "--output")
     return not differing
-
-
-def _listed(value: Any) -> Any:
-    return list(value) if isinstance(value, tuple) else value  # as JSON has it
 
 
 def without_holograms(files: Sequence[Path]) -> list[Path]:

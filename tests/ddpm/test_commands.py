@@ -185,7 +185,7 @@ def test_the_originals_training_command(ddpm, tmp_path):
 
 
 def test_a_signal_ends_sampling_promptly(ddpm, run, jobs, tmp_path):
-    job = ddpm("sample", "--checkpoint", run, "--count", 10**6, "--batch-size", 2, "--output", ".", "--procs", 2)
+    job = ddpm("sample", "--checkpoint", run, "--count", 10**5, "--batch-size", 2, "--output", ".", "--procs", 2)
     wait_until((tmp_path / "000000.png").exists)
     os.kill(job.pid, signal.SIGTERM)
     assert job.wait(30) == 128 + signal.SIGTERM and "Traceback" not in job.output

@@ -98,6 +98,7 @@ def test_a_bad_mesh_is_listed_and_left_out_until_it_is_mended(jobs):
     assert "4 train" in jobs.start(*train).succeeds().output
     write_mesh(data / "000.obj", lopsided())
     assert "5 train" in jobs.start(*train, "--run-dir", "mended").succeeds().output
+    jobs.start(SCRIPT, "prepare", "--data-dir", data, *SMALL).succeeds()
     assert len(read_mesh(data / "prepared/000.obj/000_scaled.off").triangles) == len(lopsided().triangles)
 
 

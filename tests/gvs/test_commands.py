@@ -152,7 +152,7 @@ def test_the_originals_three_commands(jobs):
         "--height=256",
     )
     jobs.start(SCRIPT, "render", *flags, "--movement_type=horizontal", "--output_path=out").succeeds()
-    assert [path.name for path in (jobs.folder / "out").iterdir()] == ["a_semantics"]
+    assert [path.name for path in (jobs.folder / "out").glob("[!.]*")] == ["a_semantics"]
 
 
 def test_single_views_train_only_the_painter(jobs):

@@ -122,7 +122,7 @@ def test_folders_are_split_over_ranks_and_nothing_is_overwritten(holo, runs, tmp
     for ranks in (1, 3):
         holo("generate", "my photos", "--checkpoint", runs["g"], "--output", ranks, "--procs", ranks).succeeds()
     files = [{path.name: path.read_bytes() for path in (tmp_path / ranks).glob("[!.]*")} for ranks in "13"]
-    assert files[0] == files[1] and len({record["source"] for record in records(tmp_path / "1").values()}) == 4
+    assert files[0] == files[1] and len({record["source_digest"] for record in records(tmp_path / "1").values()}) == 4
     holo("generate", PHOTO, "--checkpoint", runs["r"], "--output", 1).succeeds()
     assert len(records(tmp_path / "1")) == 5
 

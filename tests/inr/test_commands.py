@@ -125,7 +125,8 @@ def test_what_is_converted_is_said(inr, run, tmp_path):
     (tmp_path / "in").mkdir()
     image = Image.fromarray(data.coffee()[:16, :16])
     for mode in ("L", "P", "RGBA", "I;16", "RGB"):
-        (image.convert("L") if mode == "I;16" else image).convert(mode).save(tmp_path / f"in/{mode[0]}{len(mode)}.png")
+        deep = Image.fromarray(np.array(image)[..., 0].astype(np.uint16) * 257)
+        (deep if mode == "I;16" else image.convert(mode)).save(tmp_path / f"in/{mode[0]}{len(mode)}.png")
     output = inr("encode", "in", *QUICK, "--checkpoint", run, "--output", "out").succeeds().output
     assert "4 of the images" in output and all(f"({mode})" in output for mode in ("L", "P", "RGBA", "I;16"))
 

@@ -84,7 +84,7 @@ def released_losses(release):
     return json.loads((release / "losses.json").read_text())
 
 
-@pytest.mark.parametrize("script", [TEMPLATE, *SCRIPTS, *OTHER_NETWORKS], ids=str)
+@pytest.mark.parametrize("script", SCRIPTS + OTHER_NETWORKS, ids=str)
 def test_each_smoke_preset_has_the_released_losses(script, unbroken):
     releases = [release for release in RELEASES if str(script) in released_losses(release)]
     if not releases:

@@ -405,7 +405,7 @@ def validate(net: Net, samples: Samples, cfg: Config, world: World) -> dict[str,
             "flag_nonzero": prediction.flags != 0,  # a head that ends in a ReLU can die, and then gives only zeros
             "distance_nonzero": prediction.distances != 0,
         }
-        return {name: value.double().mean().item() for name, value in values.items()}
+        return {name: value.cpu().double().mean().item() for name, value in values.items()}
 
     rows = world.map_items(scores_of, range(len(samples.shapes)))  # the ranks share the work
     means = {name: mean(row[name] for row in rows) for name in rows[0]}

@@ -389,7 +389,7 @@ def validate(
             write_preview(preview, pixels[0], phase[0], propagator)
 
         amplitude = propagator(unit_field(phase)).abs()
-        scores = score(amplitude, target)
+        scores = score(amplitude.cpu(), target.cpu())  # in float64, which Metal lacks
         s = cfg.scale or scores["scale"]
         loss = (s * amplitude - target).square().mean()  # as in hologram_loss: change both
         return {"val_loss": loss.item(), "val_psnr": scores["psnr_amp"], "val_scale": scores["scale"]}

@@ -31,17 +31,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common.checkpoints import Checkpoints
-from common.cli import parse
-from common.compiling import compiled
 from common.config import Options, RunConfig, flag, option
 from common.errors import InputError
-from common.guard import StepGuard
-from common.launch import launch
-from common.loader import batches, seeded_steps
-from common.logger import Logger
-from common.seeding import generator, seed_torch
-from common.world import World, data_parallel, micro_batches
+from common.launch import run_command
+from common.run import Run
+from common.seeding import generator
+from common.world import World
 from data.inr.bitstream import overhead
 from data.inr.pictures import Choice, load_tiles
 from models.context.network import ContextNet, noise_size
@@ -449,105 +444,80 @@ def train_combiner(cfg: Config, world: World) -> None:
     cfg = cfg.resolved(cfg.global_batch, world.size)
     tiles = load_tiles(cfg.data_dir, cfg.tile, cfg.global_batch, cfg.val_images, choice=Choice.of(cfg.to_dict()))
     rate = f"{payload} bytes a tile" if payload else f"beta {cfg.beta:g}"
-    world.print(str(tiles))
-    world.print(f"{arch.weights:,} weights at {rate}, {cfg.steps:,} steps, {world}: {cfg.run_dir}")
-    if cfg.dry_run:
-        return
+    world.print(f"{tiles}\n{arch.weights:,} weights at {rate}")
 
-    seed_torch(cfg.seed, "weights")
     build_network: Any = RecombinerNet if isinstance(arch, Extended) else PriorNet
     net = build_network(arch, cfg.w0, cfg.c, cfg.spread, PARTS.render).to(world.device)  # its parameters are the prior
     shard = Shard(cfg, arch.weights, world)
     linear = LinearModel(min(32, *cfg.tile)).fit(tiles.train)  # a baseline, which `evaluate` scores beside us
     optimizer, peak_lrs = combiner_optimizer(net, cfg)
-    guard = StepGuard(optimizer, cfg, world)  # like a GradScaler, and it also skips a non-finite step
-    log = Logger(cfg, world)
 
     # Each keyword's state_dict() is saved, and restored on resume. If you add a network or an optimiser, add it here.
     metadata = tiles.metadata | {"architecture": asdict(arch), "payload": payload}
-    checkpoints = Checkpoints(
-        cfg, world, metadata, net=net, posteriors=shard, linear=linear, optimizer=optimizer, guard=guard, log=log
-    )
+    run = Run(cfg, world, metadata, net=net, posteriors=shard, linear=linear, optimizer=optimizer)
+    model = run.data_parallel(net)
 
     def current_prior() -> Any:
         state = {"net": net.state_dict(), "posteriors": shard.state_dict(), "linear": linear.state_dict()}
         return prior_of(cfg.to_dict(), metadata, state, PARTS)
-
-    steps_done = checkpoints.resume()
-    if steps_done >= cfg.steps:  # it may have been killed between its last checkpoint and its prior
-        write_prior(current_prior(), cfg, world)
-        return
 
     q = shard.q
     mine = slice(shard.tiles.start, shard.tiles.stop)
     pixels = tiles.train[mine].to(world.device)  # uint8 (B, 3, H, W)
     row_features = arch.features(cfg.tile[0], world.device)  # (features / 2, H)
     column_features = arch.features(cfg.tile[1], world.device)  # (features / 2, W)
-    tile_weight = world.size / cfg.global_batch  # of a tile in the mean; DDP and the logger divide by world.size
 
-    # DDP sums gradients in another order after its first backward. A throw-away pass on `example` gets that over
-    # with, so a resumed run rounds like an unbroken one. Leave `example` out if some parameters get no gradient.
-    model: Any = data_parallel(net, world, example=(q.mean[:1], row_features[:, :2], column_features[:, :2]))
-    model = compiled(model, cfg)  # with --compile
+    for step in run.steps():
+        factor = lr_factor(cfg, step)
+        for group, peak_lr in zip(optimizer.param_groups, peak_lrs, strict=True):
+            group["muon_lr" if "muon_lr" in group else "lr"] = peak_lr * factor
 
-    with log.recording(steps_done):
-        for step in seeded_steps(cfg, world, steps_done):
-            factor = lr_factor(cfg, step)
-            for group, peak_lr in zip(optimizer.param_groups, peak_lrs, strict=True):
-                group["muon_lr" if "muon_lr" in group else "lr"] = peak_lr * factor
+        # Tile i's noise is the window numbers[i : i + weights] of one random vector. Windows overlap, but each is
+        # N(0, I). That is cheaper than tiles x weights numbers, and the same on any number of ranks.
+        rng = generator(cfg.seed, "step", step)
+        numbers = torch.randn(cfg.global_batch + arch.weights, generator=rng).to(world.device, non_blocking=True)
+        noise = numbers.unfold(0, arch.weights, 1)[mine]  # (B, weights)
+        grid = sample_grid(cfg.tile, cfg.pixel_share, rng)  # the rows and columns that this step sees
+        targets, rows, columns = on_grid(grid, pixels, row_features, column_features)
 
-            # Tile i's noise is the window numbers[i : i + weights] of one random vector. Windows overlap, but each is
-            # N(0, I). That is cheaper than tiles x weights numbers, and the same on any number of ranks.
-            rng = generator(cfg.seed, "step", step)
-            numbers = torch.randn(cfg.global_batch + arch.weights, generator=rng).to(world.device, non_blocking=True)
-            noise = numbers.unfold(0, arch.weights, 1)[mine]  # (B, weights)
-            grid = sample_grid(cfg.tile, cfg.pixel_share, rng)  # the rows and columns that this step sees
-            targets, rows, columns = on_grid(grid, pixels, row_features, column_features)
+        # One backward gives the error's gradient for the prior, and for each tile's sample u.
+        u_gradients = []
+        for u, target in run.micro_batches(q.sample(noise), targets):
+            u = u.detach().requires_grad_()
+            with world.autocast():
+                picture = model(u, rows, columns)  # plain `net` would skip DDP
+            mse = F.mse_loss(picture, target / 255)
+            run.backward(mse)
+            run.log(mse=mse)
+            u_gradients.append(run.sample_gradients(u))
 
-            # One backward gives the error's gradient for the prior, and for each tile's sample u.
-            mse = torch.zeros((), device=world.device)
-            u_gradients: list[Any] = []
-            for u, target in micro_batches(model, (q.sample(noise), targets), cfg.micro_batch):
-                u = u.detach().requires_grad_()
-                with world.autocast():
-                    picture = model(u, rows, columns)  # plain `net` would skip DDP
-                loss = F.mse_loss(picture, target / 255, reduction="sum") * (tile_weight / target[0].numel())
-                guard.scale(loss).backward()
-                mse += loss.detach()
-                u_gradients.append(u.grad)
+        grad_norm = run.step(optimizer)  # the prior's
 
-            # Undo the tile's weight and fp16's loss scale, to get the gradient of each tile's own error.
-            # This comes before guard.step, which may change the loss scale.
-            loss_factor = guard.scale(torch.full((), tile_weight, device=world.device))
-            u_gradient = torch.cat(u_gradients).div_(loss_factor)  # (B, weights)
+        # The posteriors' step. After a non-finite gradient, theirs and their learning rate are 0.
+        is_finite = grad_norm.isfinite()  # a tensor, since an `if` would wait for the GPU
+        gradients = q.gradients(torch.cat(u_gradients), noise, shard.beta).masked_fill_(~is_finite, 0)
+        lr = is_finite * cfg.lr * factor
+        q.step(gradients, lr, most_bits=16)  # no block could carry a weight whose KL is larger
 
-            grad_norm = guard.step(step)  # the prior's optimizer.step() and zero_grad()
+        nats = q.total_kl() * world.size / cfg.global_batch  # a tile's, once the log has averaged the ranks
+        run.log(loss=run.logged("mse") + shard.beta * nats, kl_bytes=nats / BYTE)
+        if step % cfg.update_every == 0:
+            update_prior(net, q, cfg.global_batch, world)
+            if payload:
+                steer_beta(shard, payload, cfg, step, world)
+        run.log(beta=shard.beta.clone(), grad_norm=grad_norm)
 
-            # The posteriors' step. After a non-finite gradient, theirs and their learning rate are 0.
-            is_finite = guard.skipped_in_a_row == 0  # a tensor, since an `if` would wait for the GPU
-            gradients = q.gradients(u_gradient, noise, shard.beta).masked_fill_(~is_finite, 0)
-            lr = is_finite * cfg.lr * factor
-            q.step(gradients, lr, most_bits=16)  # no block could carry a weight whose KL is larger
+        if cfg.due(step, cfg.eval_every):
+            preview = cfg.preview_path(step)
+            effort = Effort(fit_steps=cfg.val_steps, refine_steps=0, lr=cfg.lr)
+            prior = current_prior().prior
+            run.log(**validate_combiner(prior, tiles.val.numpy(), effort, cfg.micro_batch, preview, world))
+            run.log_image("samples", preview)
 
-            nats = q.total_kl() * world.size / cfg.global_batch
-            losses = {"loss": mse + shard.beta * nats, "mse": mse, "kl_bytes": nats / BYTE}
-            if step % cfg.update_every == 0:
-                update_prior(net, q, cfg.global_batch, world)
-                if payload:
-                    steer_beta(shard, payload, cfg, step, world)
+        run.save_if_due()  # in every step: after Ctrl-C or a signal, it saves and exits
 
-            scores = {}
-            if cfg.due(step, cfg.eval_every):
-                preview = cfg.preview_path(step)
-                effort = Effort(fit_steps=cfg.val_steps, refine_steps=0, lr=cfg.lr)
-                prior = current_prior().prior
-                scores = validate_combiner(prior, tiles.val.numpy(), effort, cfg.micro_batch, preview, world)
-                log.image(step, "samples", preview)
-
-            log.add(step, **losses, beta=shard.beta.clone(), grad_norm=grad_norm, **scores)
-            # A thread writes the file while training goes on. After Ctrl-C or a signal, this saves and exits.
-            checkpoints.save_if_due(step, wait=False)
-    write_prior(current_prior(), cfg, world)
+    if not cfg.dry_run:  # also for a finished run, which may have been killed just before this
+        write_prior(current_prior(), cfg, world)
 
 
 # ----------------------------------------------------------------------------------------------------------------------
@@ -596,71 +566,52 @@ def train_latent(cfg: Config, world: World) -> None:
         held_out = replace(held_out, noise_size=noise_size)
     cfg = cfg.resolved(len(tiles.train), world.size)  # turns --epochs into steps
 
-    seed_torch(cfg.seed, "weights")
     build_network = PARTS.build_context_network if cfg.context else PARTS.build_latent_network
     net: Any = build_network(cfg.width, cfg.depth)
-    parameters = sum(parameter.numel() for parameter in net.parameters())
-    world.print(str(tiles))
-    world.print(f"{parameters:,} parameters around {bpp:.3g} bpp, {cfg.steps:,} steps, {world}: {cfg.run_dir}")
-    if cfg.dry_run:
-        return
+    world.print(f"{tiles}\nrates around {bpp:.3g} bpp")
 
     net.to(world.device, memory_format=torch.channels_last)
     linear = LinearModel(PATCH).fit(tiles.train)  # a baseline, which `evaluate` scores beside us
     optimizer = latent_optimizer(net)
-    guard = StepGuard(optimizer, cfg, world)  # like a GradScaler, and it also clips and skips a non-finite step
-    log = Logger(cfg, world)
 
     # Each keyword's state_dict() is saved, and restored on resume. If you add a network or an optimiser, add it here.
     metadata = tiles.metadata | {"bpp": bpp}
-    checkpoints = Checkpoints(cfg, world, metadata, net=net, linear=linear, optimizer=optimizer, guard=guard, log=log)
+    run = Run(cfg, world, metadata, net=net, linear=linear, optimizer=optimizer)
+    model = run.data_parallel(net)
 
     def current_prior() -> Any:
         return prior_of(cfg.to_dict(), metadata, {"net": net.state_dict(), "linear": linear.state_dict()}, PARTS)
 
-    steps_done = checkpoints.resume()
-    if steps_done >= cfg.steps:  # it may have been killed between its last checkpoint and its prior
+    for step, micro_batches in run.batches_from(crops, len(tiles.train)):
+        factor = lr_factor(cfg, step)
+        others, rotations, kernels = optimizer.param_groups
+        others["lr"] = cfg.lr * factor
+        rotations["lr"] = 2 * cfg.lr * factor
+        kernels["muon_lr"] = cfg.muon_lr * factor
+
+        for x, gain, noise in micro_batches:  # just one, unless --micro-batch splits the batch
+            with world.autocast():
+                decoded, nats = model(x, noise)  # (B, 3, H, W) and (B,); plain `net` would skip DDP
+            # An image's loss is about inverse to its gain. This weight makes low rates count as much as high ones.
+            weight = gain / 0.05 if cfg.context else 1
+            per_pixel = weight / math.prod(cfg.tile)
+            distortion = (per_pixel * (decoded - x).square().sum(dim=(1, 2, 3)) / 2).mean()
+            rate = (per_pixel * nats).mean()
+            loss = distortion + rate
+            run.backward(loss)
+            run.log(loss=loss, kl_bpp=rate / math.log(2))
+
+        grad_norm = run.step(optimizer, max_norm=1)
+        run.log(grad_norm=grad_norm)
+
+        if cfg.due(step, cfg.eval_every):
+            run.log(**validate_latent(current_prior().prior, held_out, cfg.preview_path(step), world))
+            run.log_image("samples", cfg.preview_path(step))
+
+        run.save_if_due()  # in every step: after Ctrl-C or a signal, it saves and exits
+
+    if not cfg.dry_run:  # also for a finished run, which may have been killed just before this
         write_prior(current_prior(), cfg, world)
-        return
-
-    # DDP sums gradients in another order after its first backward. A throw-away pass on `example` gets that over
-    # with, so a resumed run rounds like an unbroken one. Leave `example` out if some parameters get no gradient.
-    x, _, noise = held_out.unvaried(range(1))
-    model: Any = data_parallel(net, world, example=(x.to(world.device), noise.to(world.device)))
-    model = compiled(model, cfg)  # with --compile
-
-    per_pixel = world.size / (cfg.global_batch * math.prod(cfg.tile))  # DDP divides by world.size
-    with log.recording(steps_done):
-        for step, (images, gains, noises) in batches(crops, len(tiles.train), cfg, world, steps_done):
-            factor = lr_factor(cfg, step)
-            others, rotations, kernels = optimizer.param_groups
-            others["lr"] = cfg.lr * factor
-            rotations["lr"] = 2 * cfg.lr * factor
-            kernels["muon_lr"] = cfg.muon_lr * factor
-
-            # An image's loss is about inverse to its gain. These weights make low rates count as much as high ones.
-            weights = gains / 0.05 if cfg.context else torch.ones_like(gains)
-
-            step_terms = torch.zeros(2, device=world.device)  # distortion and rate
-            for x, weight, noise in micro_batches(model, (images, weights, noises), cfg.micro_batch):
-                with world.autocast():
-                    decoded, nats = model(x, noise)  # (B, 3, H, W) and (B,); plain `net` would skip DDP
-                distortion = (weight.view(-1, 1, 1, 1) * (decoded - x).square()).sum() / 2
-                terms = torch.stack([distortion, (weight * nats).sum()]) * per_pixel
-                guard.scale(terms.sum()).backward()
-                step_terms += terms.detach()
-
-            grad_norm = guard.step(step, max_norm=1)  # optimizer.step() and zero_grad()
-
-            scores = {}
-            if cfg.due(step, cfg.eval_every):
-                scores = validate_latent(current_prior().prior, held_out, cfg.preview_path(step), world)
-                log.image(step, "samples", cfg.preview_path(step))
-
-            log.add(step, loss=step_terms.sum(), kl_bpp=step_terms[1] / math.log(2), grad_norm=grad_norm, **scores)
-            # A thread writes the file while training goes on. After Ctrl-C or a signal, this saves and exits.
-            checkpoints.save_if_due(step, wait=False)
-    write_prior(current_prior(), cfg, world)
 
 
 # ----------------------------------------------------------------------------------------------------------------------
@@ -705,8 +656,7 @@ def main() -> None:
     """Read the command line, and run the command that it names (else `train`) on every rank."""
     # Runs go to runs/CONFIG/inr. The name comes from this file's, so that a copy gets a folder of its own.
     run_name = Path(__file__).stem.removeprefix("run_").removesuffix("_compress")
-    command, cfg = parse([train, encode, decode, evaluate], PRESETS, OLD_FLAGS, run_name=run_name)
-    launch(command, cfg)
+    run_command([train, encode, decode, evaluate], PRESETS, OLD_FLAGS, run_name=run_name)
 
 
 if __name__ == "__main__":

@@ -23,18 +23,13 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from common.checkpoint_file import run_checkpoints
-from common.checkpoints import Checkpoints
-from common.cli import parse
-from common.compiling import compiled
 from common.config import RunConfig, option
 from common.errors import InputError, warn
-from common.guard import StepGuard
-from common.launch import launch
-from common.loader import Batch, Draw, batches
-from common.logger import Logger
-from common.seeding import generators, rand, randn, seed_torch
-from common.world import World, data_parallel, micro_batches
+from common.launch import run_command
+from common.loader import Batch, Draw
+from common.run import Run
+from common.seeding import generators, rand, randn
+from common.world import World
 from data.image_sets import DataSpec, ImageData, ImageSet
 from models.ddpm.diffusion import Diffusion, Process, to_unit
 from models.ddpm.sampler import Network, Sampler
@@ -49,7 +44,7 @@ from pipelines.ddpm.options import EvaluateConfig, ExportConfig, SampleConfig
 from pipelines.ddpm.original import OLD_FLAGS
 from pipelines.ddpm.snapshots import Snapshots
 from pipelines.ddpm.watch import FrechetWatch
-from pipelines.loading import load_weights
+from pipelines.loading import load_weights, starting_point
 
 # ----------------------------------------------------------------------------------------------------------------------
 # Settings
@@ -265,65 +260,45 @@ def learning_rate(cfg: Config, step: int) -> float:
 def train(cfg: Config, world: World) -> None:
     """Train a model, or go on training it."""
     cfg, data, net, process = prepare_training(cfg, world)
-    parameters = sum(parameter.numel() for parameter in net.parameters())
     world.print(str(data))
-    world.print(f"{parameters:,} parameters, {cfg.steps:,} steps of {cfg.global_batch}, {world}: {cfg.run_dir}")
-    if cfg.dry_run:
-        return
 
     net.to(world.device, memory_format=best_layout(world.device, cfg.compile))
     ema = copy.deepcopy(net).eval().requires_grad_(False)  # the moving average of the weights
     snapshots = Snapshots(net, cfg.snapshot_every, cfg.run_dir, world)  # post-hoc EMA; off by default
     diffusion = Diffusion(process).to(world.device)  # the tables of `process`, which is T, schedule and prediction
     optimizer = torch.optim.AdamW(net.parameters(), betas=(0.9, cfg.beta2), weight_decay=cfg.weight_decay, fused=True)
-    guard = StepGuard(optimizer, cfg, world)  # like a GradScaler, and it also clips and skips a non-finite step
     frechet = FrechetWatch(cfg, data, world)  # off by default
-    log = Logger(cfg, world)
+    val_set = data.held_out.subset(cfg.val_images)
+    has_score = len(val_set) > 0 or cfg.best_by == "frechet"
+    best_by = f"val_{cfg.best_by}" if has_score else None  # the score that chooses best.pt
 
     # Each keyword's state_dict() is saved, and restored on resume. If you add a network or an optimiser, add it here.
     metadata = data.metadata | model_metadata(net.arch, process) | frechet.metadata
-    checkpoints = Checkpoints(
-        cfg, world, metadata, net=net, ema=ema, snapshots=snapshots, optimizer=optimizer, guard=guard, log=log
-    )
-    steps_done = checkpoints.resume()
-    if steps_done >= cfg.steps:
-        return
-
-    # DDP sums gradients in another order after its first backward. A throw-away pass on `example` gets that over
-    # with, so a resumed run rounds like an unbroken one. Leave `example` out if some parameters get no gradient.
-    blank_images = torch.zeros(2, *net.arch.image_shape, device=world.device)
-    zeros = torch.zeros(2, dtype=torch.long, device=world.device)
-    model: Any = data_parallel(net, world, example=(blank_images, zeros, zeros))  # x_t, t, labels
-    model = compiled(model, cfg)  # with --compile
+    run = Run(cfg, world, metadata, net=net, ema=ema, snapshots=snapshots, optimizer=optimizer)
+    model = run.data_parallel(net)
 
     load = partial(training_batch, images=data.train, cfg=cfg, no_label=len(net.arch.classes))
-    with log.recording(steps_done):
-        for step, batch in batches(load, len(data.train), cfg, world, steps_done):
-            lr = learning_rate(cfg, step)
-            optimizer.param_groups[0]["lr"] = lr  # a function of the step, so there is no scheduler
+    for step, micro_batches in run.batches_from(load, len(data.train)):
+        lr = learning_rate(cfg, step)
+        optimizer.param_groups[0]["lr"] = lr  # a function of the step, so there is no scheduler
 
-            step_loss = torch.zeros((), device=world.device)
-            for micro_batch in micro_batches(model, batch, cfg.micro_batch):
-                losses = denoising_loss(model, diffusion, micro_batch, world)  # plain `net` would skip DDP
-                # This part of the global batch's mean. DDP averages over the ranks, and world.size undoes that.
-                loss = losses.sum() * world.size / cfg.global_batch
-                guard.scale(loss).backward()
-                step_loss += loss.detach()
+        for batch in micro_batches:  # just one, unless --micro-batch splits the batch
+            loss = denoising_loss(model, diffusion, batch, world).mean()  # plain `net` would skip DDP
+            run.backward(loss)
+            run.log(loss=loss)
 
-            grad_norm = guard.step(step, max_norm=cfg.clip)  # optimizer.step() and zero_grad()
-            update_ema(ema, net, step, cfg.ema)
-            snapshots.update(step)
+        grad_norm = run.step(optimizer, max_norm=cfg.clip)
+        run.log(grad_norm=grad_norm, lr=lr)
+        update_ema(ema, net, step, cfg.ema)
+        snapshots.update(step)
 
-            scores = {}
-            if cfg.due(step, cfg.eval_every):
-                scores = validate(ema, diffusion, data.held_out.subset(cfg.val_images), cfg, world)
-                scores |= frechet.scores(PARTS.sampler(ema, process), net.arch)
-                write_preview(ema, process, cfg, cfg.preview_path(step), world)
-                log.image(step, "samples", cfg.preview_path(step))
+        if cfg.due(step, cfg.eval_every):
+            run.log(**validate(ema, diffusion, val_set, cfg, world))
+            run.log(**frechet.scores(PARTS.sampler(ema, process), net.arch))
+            write_preview(ema, process, cfg, cfg.preview_path(step), world)
+            run.log_image("samples", cfg.preview_path(step))
 
-            log.add(step, loss=step_loss, grad_norm=grad_norm, lr=lr, **scores)
-            # A thread writes the file while training goes on. After Ctrl-C or a signal, this saves and exits.
-            checkpoints.save_if_due(step, score=scores.get(f"val_{cfg.best_by}"), wait=False)
+        run.save_if_due(lowest=best_by)  # in every step: after Ctrl-C or a signal, it saves and exits
 
 
 def prepare_training(cfg: Config, world: World) -> tuple[Config, ImageData, Any, Process]:
@@ -336,9 +311,7 @@ def prepare_training(cfg: Config, world: World) -> tuple[Config, ImageData, Any,
     pretrained = None
     channels = cfg.channels  # None leaves it to the data
     if cfg.checkpoint:
-        # On a resume, read the run's own checkpoint, so that the pretrained file may be moved or deleted.
-        source = cfg.run_dir if run_checkpoints(cfg.run_dir) else cfg.checkpoint
-        pretrained = load_model(source, cfg.image_size, image_width=cfg.image_width)
+        pretrained = load_model(starting_point(cfg, cfg.checkpoint), cfg.image_size, image_width=cfg.image_width)
         arch = pretrained.arch
         process = pretrained.process
         channels = arch.channels
@@ -377,7 +350,6 @@ def prepare_training(cfg: Config, world: World) -> tuple[Config, ImageData, Any,
     )
     cfg = cfg.resolved(len(data.train), world.size)  # turns --epochs into steps
 
-    seed_torch(cfg.seed, "weights")
     net: Any = build_network(arch, cfg)
     net.arch = arch  # the rest of this file asks the network for its image shape and classes
     if pretrained:  # a layer that the checkpoint lacks, such as a new label embedding, keeps its fresh weights
@@ -450,8 +422,7 @@ def export(cfg: ExportConfig, world: World) -> None:
 def main() -> None:
     """Read the command line, and run the command that it names (else `train`) on every rank."""
     # OLD_FLAGS accepts the flag names of the original code. Your own copy can leave it out.
-    command, cfg = parse([train, sample, evaluate, export], PRESETS, OLD_FLAGS)
-    launch(command, cfg)
+    run_command([train, sample, evaluate, export], PRESETS, OLD_FLAGS)
 
 
 if __name__ == "__main__":

@@ -27,17 +27,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from common.checkpoint_file import run_checkpoints
-from common.checkpoints import Checkpoints
-from common.cli import parse
-from common.compiling import compiled
 from common.config import RunConfig, option
 from common.errors import warn
-from common.guard import StepGuard
-from common.launch import launch
-from common.loader import Batch, Draw, batches
-from common.logger import Logger
-from common.seeding import generator, seed_torch
-from common.world import World, data_parallel, micro_batches
+from common.launch import run_command
+from common.loader import Batch, Draw
+from common.run import Run
+from common.seeding import generator
+from common.world import World
 from data.gifs.batches import Samples, TrainingData, load_training_data, turned
 from data.gifs.dataset import describe
 from models.gifs.extraction import CLAMP
@@ -63,6 +59,7 @@ from pipelines.gifs.generate import write_meshes
 from pipelines.gifs.options import Data, EvaluateConfig, ExportConfig, GenerateConfig, PrepareConfig
 from pipelines.gifs.original import OLD_FLAGS
 from pipelines.gifs.prepare import write_prepared
+from pipelines.loading import starting_point
 
 # ----------------------------------------------------------------------------------------------------------------------
 # Settings
@@ -287,74 +284,50 @@ def learning_rate(cfg: Config, step: int) -> float:
 def train(cfg: Config, world: World) -> None:
     """Train a network, or go on training it. Meshes that `prepare` has not labelled yet are labelled first."""
     cfg, data, net = prepare_training(cfg, world)
-    parameters = sum(parameter.numel() for parameter in net.parameters())
-    budget = f"{cfg.steps:,} steps of {cfg.global_batch}"
-    world.print(describe(data.splits))
-    world.print(f"{cfg.encoder} encoder, {parameters:,} parameters, {budget}, {world}: {cfg.run_dir}")
-    if cfg.dry_run:
-        return
+    world.print(f"{describe(data.splits)}\nencoder: {cfg.encoder}")
 
     net.to(world.device)
     optimizer = make_optimizer(net, cfg)
-    guard = StepGuard(optimizer, cfg, world)  # like a GradScaler, and it also clips and skips a non-finite step
-    log = Logger(cfg, world)
+    best_by = "val_loss" if data.val.shapes else None  # the score that chooses best.pt
 
     # Each keyword's state_dict() is saved, and restored on resume. If you add a network or an optimiser, add it here.
     metadata = {"checksum": data.checksum} | model_metadata(net)
-    checkpoints = Checkpoints(cfg, world, metadata, net=net, optimizer=optimizer, guard=guard, log=log)
-    steps_done = checkpoints.resume()
-    if steps_done >= cfg.steps:
-        return
-
-    # DDP sums gradients in another order after its first backward. A throw-away pass on `example` gets that over
-    # with, so a resumed run rounds like an unbroken one. Leave `example` out if some parameters get no gradient.
-    context, points, _, _ = data.train.batch([0], [generator("example")], count=2)
-    model: Any = data_parallel(net, world, example=(context.to(world.device), points.to(world.device)))
-    model = compiled(model, cfg)  # with --compile
+    run = Run(cfg, world, metadata, net=net, optimizer=optimizer)
+    model = run.data_parallel(net)
 
     load = partial(training_batch, samples=data.train, cfg=cfg)
-    with log.recording(steps_done):
-        for step, batch in batches(load, len(data.train.shapes), cfg, world, steps_done):
-            lr = learning_rate(cfg, step)
-            optimizer.param_groups[0]["lr"] = lr
+    for step, micro_batches in run.batches_from(load, len(data.train.shapes)):
+        lr = learning_rate(cfg, step)
+        optimizer.param_groups[0]["lr"] = lr
 
-            step_loss = torch.zeros((), device=world.device)
-            for micro_batch in micro_batches(model, batch, cfg.micro_batch):
-                context, points, _, _ = micro_batch
-                with world.autocast():
-                    prediction = model(context, points)  # plain `net` would skip DDP
-                losses = shape_losses(prediction, micro_batch, cfg)
-                # This part of the global batch's mean. DDP averages over the ranks, and world.size undoes that.
-                loss = losses.sum() * world.size / cfg.global_batch
-                guard.scale(loss).backward()
-                step_loss += loss.detach()
+        for batch in micro_batches:  # just one, unless --micro-batch splits the batch
+            context, points, _, _ = batch
+            with world.autocast():
+                prediction = model(context, points)  # plain `net` would skip DDP
+            loss = shape_losses(prediction, batch, cfg).mean()
+            run.backward(loss)
+            run.log(loss=loss)
 
-            grad_norm = guard.step(step, max_norm=cfg.clip)  # optimizer.step() and zero_grad()
+        grad_norm = run.step(optimizer, max_norm=cfg.clip)
+        run.log(grad_norm=grad_norm, lr=lr)
 
-            scores = {}
-            if cfg.due(step, cfg.eval_every):
-                net.eval()
-                scores = validate(net, data.val, cfg, world)
-                scores |= mesh_preview(net, data, cfg, cfg.preview_path(step), world)
-                net.train()
-                log.image(step, "samples", cfg.preview_path(step))
+        if cfg.due(step, cfg.eval_every):
+            net.eval()
+            run.log(**validate(net, data.val, cfg, world))
+            run.log(**mesh_preview(net, data, cfg, cfg.preview_path(step), world))
+            net.train()
+            run.log_image("samples", cfg.preview_path(step))
 
-            log.add(step, loss=step_loss, grad_norm=grad_norm, lr=lr, **scores)
-            # A thread writes the file while training goes on. After Ctrl-C or a signal, this saves and exits.
-            checkpoints.save_if_due(step, score=scores.get("val_loss"), wait=False)
+        run.save_if_due(lowest=best_by)  # in every step: after Ctrl-C or a signal, it saves and exits
 
 
 def prepare_training(cfg: Config, world: World) -> tuple[Config, TrainingData, Net]:
     """Build the network, new or pretrained, and prepare the data. The config comes back with its blanks filled in."""
-    seed_torch(cfg.seed, "weights")
     # Start from --checkpoint, or from checkpoints that the authors' code left in the run folder, if there are any.
     if cfg.checkpoint or original_checkpoints(cfg.run_dir):
-        # On a resume, read the run's own checkpoint, so that the pretrained file may be moved or deleted.
-        has_saved = bool(run_checkpoints(cfg.run_dir))
-        source = cfg.checkpoint if cfg.checkpoint and not has_saved else cfg.run_dir
-        pretrained = load_model(source, cfg, parts=PARTS)
+        pretrained = load_model(starting_point(cfg, cfg.checkpoint or cfg.run_dir), cfg, parts=PARTS)
         net = pretrained.net.train().requires_grad_()
-        if not has_saved:
+        if not run_checkpoints(cfg.run_dir):
             world.print(f"starting from {pretrained.origin}")
     else:
         net = build_network(architecture(cfg), cfg)
@@ -363,9 +336,7 @@ def prepare_training(cfg: Config, world: World) -> tuple[Config, TrainingData, N
     cfg = replace(cfg, **network_settings(net))
 
     # Preparing the data can take hours, so a batch that does not suit the ranks is refused first.
-    batch_only = cfg.resolved(1, world.size)  # 1 stands in for the number of shapes, which is not known yet
-    if cfg.encoder == "grid":
-        batch_only.require_equal_passes(world.size)  # synced batch norm hangs if ranks differ in micro-batches
+    cfg.resolved(1, world.size)  # 1 stands in for the number of shapes, which is not known yet
 
     cubes = None if cfg.encoder == "grid" else cfg.cubes
     data = load_training_data(cfg, cubes, world, cfg.dry_run, scans=cfg.encoder == "scan")
@@ -443,8 +414,7 @@ def export(cfg: ExportConfig, world: World) -> None:
 def main() -> None:
     """Read the command line, and run the command that it names (else `train`) on every rank."""
     # OLD_FLAGS accepts the flag names of the original code. Your own copy can leave it out.
-    command, cfg = parse([train, prepare, generate, evaluate, export], PRESETS, OLD_FLAGS)
-    launch(command, cfg)
+    run_command([train, prepare, generate, evaluate, export], PRESETS, OLD_FLAGS)
 
 
 if __name__ == "__main__":

@@ -15,28 +15,23 @@ The manual is docs/gvs.md.
 
 import copy
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from common.checkpoint_file import run_checkpoints
-from common.checkpoints import Checkpoints
-from common.cli import parse
-from common.compiling import compiled
 from common.config import RunConfig, option
 from common.errors import InputError, warn
-from common.guard import StepGuard
-from common.launch import launch
-from common.loader import Batch, Draw, batches
-from common.logger import Logger
-from common.seeding import rand, randn, seed_torch
-from common.world import World, data_parallel, micro_batches
+from common.launch import run_command
+from common.loader import Batch, Draw
+from common.run import Run
+from common.seeding import rand, randn
+from common.world import World
 from data.gvs.dataset import SceneSet, load_scenes
 from data.gvs.scenes import Sample, stacked
 from models.ema import update_ema
@@ -49,7 +44,6 @@ from models.gvs.palette_generator import Painted, PaletteGenerator
 from models.gvs.perceptual import Perceptual
 from models.gvs.renderer import MPI, View, source_inverse_depth
 from models.gvs.scores import disparity_error
-from models.gvs.uplifting import Uplifter
 from models.gvs.warps import Shift
 from pipelines.gvs.checkpoint import Parts, load_model, model_metadata
 from pipelines.gvs.evaluate import write_scores
@@ -60,6 +54,7 @@ from pipelines.gvs.original import OLD_FLAGS
 from pipelines.gvs.prepare import write_prepared
 from pipelines.gvs.render import write_views
 from pipelines.gvs.validation import validate
+from pipelines.loading import starting_point
 
 # ----------------------------------------------------------------------------------------------------------------------
 # Settings
@@ -410,142 +405,104 @@ def lr_factor(cfg: Config, step: int) -> float:
 
 
 # ----------------------------------------------------------------------------------------------------------------------
-# Training. Each stage is a Python iterator that yields after every step; `train` then logs, validates and saves.
-
-Steps = Iterator[tuple[int, Batch]]  # a stage takes (step, batch),
-Logs = Iterator[tuple[int, dict[str, Any]]]  # and yields (step, values to log)
+# Training
 
 
 def train(cfg: Config, world: World) -> None:
     """Train both stages, or go on with either."""
     cfg, data, model, perceptual = prepare_training(cfg, world)
-    sun_steps = cfg.sun_steps or 0
+    world.print(f"{data}\nstage 1 ends at step {cfg.sun_steps:,}" if cfg.sun_steps else str(data))
+
     # The optimiser trains `gen`. `model.generator` is its moving average, which validation and `render` use.
     gen = copy.deepcopy(model.generator)
     disc = Discriminator(model.arch.num_classes, cfg.ndf, cfg.num_d, cfg.n_layers_d, cfg.norm_d)
-    networks: dict[str, nn.Module] = {"sun": model.sun, "gen": gen, "disc": disc}
-
-    sizes = [f"{sum(parameter.numel() for parameter in net.parameters()):,}" for net in networks.values()]
-    budget = f"{cfg.steps:,} steps of {cfg.global_batch} ({min(sun_steps, cfg.steps):,} in stage 1)"
-    world.print(str(data))
-    world.print(f"{' + '.join(sizes)} parameters, {budget}, {world}: {cfg.run_dir}")
-    if cfg.dry_run:
-        return
-
     net: Any
     for net in (model, gen, disc):
         net.to(world.device, memory_format=torch.channels_last)
     model.generator.eval().requires_grad_(False)
-    log = Logger(cfg, world)
 
-    # Each object's state_dict() is saved, and restored on resume. If you add a network or an optimiser, add it here.
-    state: dict[str, Any] = {"model": model, "gen": gen, "disc": disc, "log": log}
-    guards = {}  # each is like a GradScaler, and it also skips a non-finite step
-    for name, beta1 in (("sun", 0.9), ("gen", cfg.beta1), ("disc", 0.0)):
-        groups = [{"params": list(networks[name].parameters())}]  # Adam takes an empty group: a flat model's sun
-        optimizer = torch.optim.Adam(groups, betas=(beta1, 0.999), eps=cfg.eps, fused=True)
-        guards[name] = StepGuard(optimizer, cfg, world)
-        state[f"{name}_optimizer"] = optimizer
-        state[f"{name}_guard"] = guards[name]
+    sun_optimizer = adam(model.sun, beta1=0.9, eps=cfg.eps)
+    gen_optimizer = adam(gen, beta1=cfg.beta1, eps=cfg.eps)
+    disc_optimizer = adam(disc, beta1=0.0, eps=cfg.eps)
+
+    # Each keyword's state_dict() is saved, and restored on resume. If you add a network or an optimiser, add it here.
     metadata = {"checksum": data.checksum()} | model_metadata(model.arch, data)
-    checkpoints = Checkpoints(cfg, world, metadata, **state)
-    steps_done = checkpoints.resume()
-    if steps_done >= cfg.steps:
-        return
-
-    def stage_batches(stage: int, after: int, last: int) -> Steps:
-        load = partial(training_batch, data=data, cfg=cfg, stage=stage)
-        return batches(load, len(data.train), replace(cfg, steps=last), world, max(after, steps_done))
-
-    # DDP sums gradients in another order after its first backward. A throw-away pass on `example` gets that over
-    # with, so a resumed run rounds like an unbroken one.
-    one_pair = data.reader.sample(data.train[0], (0, 0))  # view 0 as both source and target
-    example = Sample(*(tensor.to(world.device) for tensor in stacked([one_pair, one_pair])))
-
-    # Nothing trains yet: a stage's code runs only when the loop below asks for its next step.
-    stages = []
-    if steps_done < sun_steps:
-        steps = stage_batches(1, after=0, last=min(sun_steps, cfg.steps))
-        stages.append(train_sun(model.sun, guards["sun"], steps, example, cfg, world))
-    if cfg.steps > sun_steps:
-        steps = stage_batches(2, after=sun_steps, last=cfg.steps)
-        stages.append(train_gan(model, gen, disc, perceptual, guards, steps, example, cfg, world))
-
-    with log.recording(steps_done):
-        for step, values in chain(*stages):
-            stage = 1 if step <= sun_steps else 2
-            if cfg.due(step, cfg.eval_every):
-                values |= validate(model, stage == 2, data, cfg.preview_path(step), world)
-                log.image(step, "samples", cfg.preview_path(step))
-
-            log.add(step, stage=stage, **values)
-            # A thread writes the file while training goes on. After Ctrl-C or a signal, this saves and exits.
-            checkpoints.save_if_due(step, wait=False)  # no score ranks a GAN's checkpoints, so there is no best.pt
+    run = Run(
+        cfg,
+        world,
+        metadata,
+        model=model,
+        gen=gen,
+        disc=disc,
+        sun_optimizer=sun_optimizer,
+        gen_optimizer=gen_optimizer,
+        disc_optimizer=disc_optimizer,
+    )
+    if cfg.sun_steps:
+        train_sun(run, model, sun_optimizer, data, cfg)
+    train_gan(run, model, gen, disc, perceptual, (gen_optimizer, disc_optimizer), data, cfg)
 
 
-def train_sun(sun: Uplifter, guard: StepGuard, steps: Steps, example: Sample, cfg: Config, world: World) -> Logs:
+def adam(net: nn.Module, beta1: float, eps: float) -> Optimizer:
+    """The loops set its learning rate in every step."""
+    groups = [{"params": list(net.parameters())}]  # a group may be empty, as that of a flat model's sun is
+    return torch.optim.Adam(groups, betas=(beta1, 0.999), eps=eps, fused=True)
+
+
+def train_sun(run: Run, model: GVS, optimizer: Optimizer, data: SceneSet, cfg: Config) -> None:
     """Stage 1: the uplifting network learns the street's geometry from the target view's labels, and from depth."""
-    ddp_sun = wrapped(sun, cfg, world, example.labels)
+    ddp_sun = run.data_parallel(model.sun)
 
-    for step, batch in steps:
+    load = partial(training_batch, data=data, cfg=cfg, stage=1)
+    for step, micro_batches in run.batches_from(load, len(data.train), until=cfg.sun_steps):
         lr = cfg.lr * lr_factor(cfg, step)
-        guard.optimizer.param_groups[0]["lr"] = lr
+        optimizer.param_groups[0]["lr"] = lr
 
-        logged: dict[str, Any] = {}
-        for *tensors, _noise in micro_batches(ddp_sun, batch, cfg.micro_batch):
+        for *tensors, _noise in micro_batches:  # just one, unless --micro-batch splits the batch
             pair = Sample(*tensors)
-            with world.autocast():
-                mpi = ddp_sun(pair.labels)
-            by_pair = uplifting_losses(mpi, pair, sun.arch, cfg)
-            losses = accumulate(by_pair, logged, cfg, world)  # scalars; they are also added to `logged`
-            guard.scale(losses["loss"]).backward()
+            with run.world.autocast():
+                mpi = ddp_sun(pair.labels)  # plain `model.sun` would skip DDP
+            losses = means(uplifting_losses(mpi, pair, model.arch, cfg))
+            run.backward(losses["loss"])
+            run.log(**losses)
 
-        logged["grad_norm"] = guard.step(step)  # optimizer.step() and zero_grad()
-        yield step, logged | {"lr": lr}
+        grad_norm = run.step(optimizer)
+        run.log(grad_norm=grad_norm, stage=1, lr=lr)
+
+        if cfg.due(step, cfg.eval_every):
+            run.log(**validate(model, data, cfg.preview_path(step), run.world, paints=False))
+            run.log_image("samples", cfg.preview_path(step))
+
+        run.save_if_due()  # in every step: after Ctrl-C or a signal, it saves and exits
 
 
 def train_gan(
+    run: Run,
     model: GVS,
     gen: Generator | PaletteGenerator,
     disc: Discriminator,
     perceptual: Perceptual | None,
-    guards: dict[str, StepGuard],
-    steps: Steps,
-    example: Sample,
+    optimizers: tuple[Optimizer, Optimizer],
+    data: SceneSet,
     cfg: Config,
-    world: World,
-) -> Logs:
+) -> None:
     """Stage 2: the generator learns to paint the target view, from the source's labels and the source photo's style."""
-    gen_guard = guards["gen"]
-    disc_guard = guards["disc"]
+    gen_optimizer, disc_optimizer = optimizers
+    sun = run.data_parallel(model.sun.eval().requires_grad_(False))
+    ddp_gen = run.data_parallel(gen)
+    ddp_disc = run.data_parallel(disc)
 
-    # Carry over stage 1's count of consecutive non-finite steps, so that a divergence is still reported.
-    gen_guard.skipped_in_a_row += guards["sun"].skipped_in_a_row
-    guards["sun"].skipped_in_a_row.zero_()
-
-    sun: Any = model.sun.eval().requires_grad_(False)
-
-    # Inputs for DDP's throw-away pass. Only their shapes matter.
-    with world.autocast():
-        mpi = sun(example.labels)
-    sun = compiled(sun, cfg)  # with --compile
-    photos = example.photo / 255
-    noise = torch.zeros(2, cfg.z_dim, device=world.device)
-    ddp_gen = wrapped(gen, cfg, world, mpi, photos, noise, example.camera, example.t)
-    ddp_disc = wrapped(disc, cfg, world, example.labels, photos)
-
-    for step, batch in steps:
+    load = partial(training_batch, data=data, cfg=cfg, stage=2)
+    for step, micro_batches in run.batches_from(load, len(data.train)):
         lr = cfg.gen_lr * lr_factor(cfg, step)
-        gen_guard.optimizer.param_groups[0]["lr"] = lr
-        disc_guard.optimizer.param_groups[0]["lr"] = cfg.disc_lr * lr_factor(cfg, step)
+        gen_optimizer.param_groups[0]["lr"] = lr
+        disc_optimizer.param_groups[0]["lr"] = cfg.disc_lr * lr_factor(cfg, step)
 
-        logged: dict[str, Any] = {}
-        # Only the generator puts off its averaging. The discriminator's gradients are averaged in every micro-batch.
-        for *tensors, noise in micro_batches(ddp_gen, batch, cfg.micro_batch):
+        for *tensors, noise in micro_batches:
             pair = Sample(*tensors)
             style_photo = pair.photo / 127.5 - 1  # (B, 3, H, W) in [-1, 1]
             real = pair.target_photo / 127.5 - 1
-            with world.autocast():
+            with run.world.autocast():
                 fake = ddp_gen(sun(pair.labels), style_photo, noise, pair.camera, pair.t)
                 disc_outputs = ddp_disc(pair.target_labels.repeat(2, 1, 1), torch.cat([fake.photos, real]))
                 perceptual_loss = perceptual(fake.photos, real) if perceptual else None
@@ -553,44 +510,39 @@ def train_gan(
             if cfg.pixel_balance:
                 by_class = pixel_weights(pair.target_labels, model.arch.num_classes, cfg.pixel_balance)[:, None]
                 weights = by_class / by_class.mean(dim=(2, 3), keepdim=True).clamp(min=1e-12)
-            by_pair = gan_losses(fake, real, disc_outputs, perceptual_loss, cfg, weights)
-            losses = accumulate(by_pair, logged, cfg, world)
+            losses = means(gan_losses(fake, real, disc_outputs, perceptual_loss, cfg, weights))
 
-            # One forward serves both networks: `inputs` sends each loss only to its own network's weights.
-            disc_guard.scale(losses["d_loss"]).backward(inputs=disc_guard.parameters, retain_graph=True)
-            gen_guard.scale(losses["loss"]).backward(inputs=gen_guard.parameters)
+            # One forward serves both networks: each loss goes only to its own network's weights.
+            run.backward(losses["d_loss"], only=disc, retain_graph=True)
+            run.backward(losses["loss"], only=gen)
+            run.log(**losses)
 
-        logged["grad_norm"] = gen_guard.step(step)
-        logged["d_grad_norm"] = disc_guard.step(step)
+        grad_norm = run.step(gen_optimizer)
+        d_grad_norm = run.step(disc_optimizer)
+        run.log(grad_norm=grad_norm, d_grad_norm=d_grad_norm, stage=2, lr=lr)
         power_step(gen, disc)  # spectral norm iterates once a step, so that --micro-batch does not change it
         update_ema(model.generator, gen, step - (cfg.sun_steps or 0), cfg.ema, buffers=True)
-        yield step, logged | {"lr": lr}
+
+        if cfg.due(step, cfg.eval_every):
+            run.log(**validate(model, data, cfg.preview_path(step), run.world, paints=True))
+            run.log_image("samples", cfg.preview_path(step))
+
+        run.save_if_due()  # no score ranks a GAN's checkpoints, so there is no best.pt
 
 
-def wrapped(net: nn.Module, cfg: Config, world: World, *example: Any) -> Any:
-    """`net` in DDP, and compiled if asked. Every training forward must go through the result, or ranks drift apart."""
-    return compiled(data_parallel(net, world, example), cfg)
-
-
-def accumulate(losses: dict[str, Tensor], totals: dict[str, Any], cfg: Config, world: World) -> dict[str, Tensor]:
-    """A micro-batch's losses (B,) as its part of the global batch's mean. Each part is also added to `totals`."""
-    parts = {}
-    for name, values in losses.items():
-        parts[name] = values.sum() * (world.size / cfg.global_batch)  # DDP divides by world.size
-        totals[name] = parts[name].detach() + totals.get(name, 0)
-    return parts
+def means(losses: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Each loss (B,) as its mean over the pairs."""
+    return {name: values.mean() for name, values in losses.items()}
 
 
 def prepare_training(cfg: Config, world: World) -> tuple[Config, SceneSet, GVS, Perceptual | None]:
     """Load the data, and build the model and the perceptual loss. The config comes back with its blanks filled in."""
     # Making the data can take long, so a batch that does not suit the ranks is refused first.
-    cfg.resolved(1, world.size).require_equal_passes(world.size, "the GAN")  # 1 stands in for the number of scenes
+    cfg.resolved(1, world.size)  # 1 stands in for the number of scenes
 
     pretrained = None
     if cfg.pre_trained_sun:
-        # On a resume, read the run's own checkpoint, so that the pretrained file may be moved or deleted.
-        source = cfg.run_dir if run_checkpoints(cfg.run_dir) else cfg.pre_trained_sun
-        pretrained = load_model(source, parts=PARTS)
+        pretrained = load_model(starting_point(cfg, cfg.pre_trained_sun), parts=PARTS)
 
     perceptual = None
     if cfg.lambda_vgg and not cfg.stop_after_sun:
@@ -615,7 +567,6 @@ def prepare_training(cfg: Config, world: World) -> tuple[Config, SceneSet, GVS, 
         warn("stage 1 has no steps, so stage 2 learns on random geometry: see --pre-trained-sun")
     cfg = in_steps(cfg, len(data.train), world)
 
-    seed_torch(cfg.seed, "weights")
     arch = Architecture(**{field.name: getattr(cfg, field.name) for field in fields(Architecture)})
     model = build_network(arch, cfg)
     if pretrained:
@@ -667,8 +618,7 @@ def export(cfg: ExportConfig, world: World) -> None:
 def main() -> None:
     """Read the command line, and run the command that it names (else `train`) on every rank."""
     # OLD_FLAGS accepts the flag names of the original code. Your own copy can leave it out.
-    command, cfg = parse([train, prepare, render, evaluate, export], PRESETS, OLD_FLAGS)
-    launch(command, cfg)
+    run_command([train, prepare, render, evaluate, export], PRESETS, OLD_FLAGS)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ The manual is docs/holo.md.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -25,20 +25,14 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from common.checkpoint_file import run_checkpoints
-from common.checkpoints import Checkpoints
-from common.cli import parse
-from common.compiling import compiled
 from common.config import option
 from common.errors import InputError
-from common.guard import StepGuard
-from common.launch import launch
-from common.loader import Batch, Draw, batches
-from common.logger import Logger
-from common.seeding import generator, rand, seed_torch
-from common.world import World, data_parallel, micro_batches
+from common.launch import run_command
+from common.loader import Batch, Draw
+from common.run import Run
+from common.seeding import generator, rand
+from common.world import World
 from data.holo.photos import Photos, amplitude_of, load_photos
-from models.batch_norm import SyncedBatchNorm
 from models.holo.displays import random_display
 from models.holo.generators import Activation, Architecture, Generator
 from models.holo.optics import Optics, centred
@@ -55,6 +49,7 @@ from pipelines.holo.options import FITTING, EvaluateConfig, ExportConfig, Fittin
 from pipelines.holo.original import OLD_FLAGS, FlexMUConfig
 from pipelines.holo.plateau import Plateau
 from pipelines.holo.reconstruct import write_reconstructions
+from pipelines.loading import starting_point
 
 # ----------------------------------------------------------------------------------------------------------------------
 # Settings
@@ -238,15 +233,14 @@ def training_batch(draw: Draw, photos: Photos, cfg: Config) -> Batch:
     return (centred(pixels, photos.roi),)  # pads with black if --picture is smaller than the ROI
 
 
-def hologram_loss(
-    net: Callable[..., Tensor], pixels: Tensor, propagator: Propagator, scale: float | None, world: World
-) -> Tensor:
-    """mean((s |P(exp(i phase))| - target)^2) of each photo, where P propagates the light and s is `scale`: (B,)."""
-    target = amplitude_of(pixels)  # (B, 1, *roi), the square root of the linear intensity
-    with world.autocast():
-        phase = net(target, propagator)  # (B, 1, *slm), float32
-    field = propagator(unit_field(phase))  # exp(i phase), carried to the ROI: (B, 1, *roi), complex
-    amplitude = field.abs()
+def shown_amplitude(phase: Tensor, propagator: Propagator) -> Tensor:
+    """|P(exp(i phase))|, where P carries the light from the SLM to the ROI: (B, 1, *slm) to (B, 1, *roi)."""
+    field = propagator(unit_field(phase))  # complex
+    return field.abs()
+
+
+def hologram_loss(amplitude: Tensor, target: Tensor, scale: float | None) -> Tensor:
+    """mean((s amplitude - target)^2) of each photo, where s is `scale`: (B, 1, *roi) to (B,)."""
     s = scale or fitted_scale(amplitude.detach(), target)  # a number, or (B, 1, 1, 1) by least squares
     return (s * amplitude - target).square().mean(dim=(1, 2, 3))
 
@@ -266,12 +260,7 @@ def learning_rate(cfg: Config, step: int) -> float:
 def train(cfg: Config, world: World) -> None:
     """Train a network for one colour of one display, or for many --displays; or go on training it."""
     cfg, photos, net, optics = prepare_training(cfg, world)
-    parameters = sum(parameter.numel() for parameter in net.parameters())
-    budget = f"{cfg.steps:,} steps of {cfg.global_batch}"
-    world.print(f"{photos}\n{optics}")
-    world.print(f"{cfg.model}, {parameters:,} parameters, {budget}, {world}: {cfg.run_dir}")
-    if cfg.dry_run:
-        return
+    world.print(f"{photos}\n{optics}\nnetwork: {cfg.model}")
 
     net.to(world.device, memory_format=torch.channels_last)
     propagator = Propagator(optics, world.device)  # simulates the light; it has no weights
@@ -279,56 +268,42 @@ def train(cfg: Config, world: World) -> None:
     optimizer = torch.optim.Adam(net.parameters(), cfg.lr, betas=(0.9, cfg.beta2), fused=True)
     steps_per_epoch = math.ceil(len(photos) / cfg.global_batch)  # each photo counts once for each zoom
     plateau = Plateau(optimizer, cfg.patience, steps_per_epoch, world)
-    guard = StepGuard(optimizer, cfg, world)  # like a GradScaler, and it also clips and skips a non-finite step
-    log = Logger(cfg, world)
+    best_by = "val_loss" if photos.has_validation else None  # the score that chooses best.pt
 
     # Each keyword's state_dict() is saved, and restored on resume. If you add a network or an optimiser, add it here.
     metadata = photos.metadata | model_metadata(net.arch, optics)
-    checkpoints = Checkpoints(
-        cfg, world, metadata, net=net, optimizer=optimizer, guard=guard, schedule=plateau, log=log
-    )
-    steps_done = checkpoints.resume()
-    if steps_done >= cfg.steps:
-        return
-
-    # DDP sums gradients in another order after its first backward. A throw-away pass on `example` gets that over
-    # with, so a resumed run rounds like an unbroken one. Leave `example` out if some parameters get no gradient.
-    white = torch.ones(1, 1, *optics.roi, device=world.device)
-    model: Any = data_parallel(net, world, example=(white, propagator))
-    model = compiled(model, cfg)  # with --compile
+    run = Run(cfg, world, metadata, net=net, optimizer=optimizer, schedule=plateau)
+    model = run.data_parallel(net)
 
     load = partial(training_batch, photos=photos, cfg=cfg)
-    with log.recording(steps_done):
-        for step, batch in batches(load, len(photos), cfg, world, steps_done):
-            if cfg.lr_decay == "linear":
-                optimizer.param_groups[0]["lr"] = learning_rate(cfg, step)
-            lr = optimizer.param_groups[0]["lr"]
+    for step, micro_batches in run.batches_from(load, len(photos)):
+        if cfg.lr_decay == "linear":
+            optimizer.param_groups[0]["lr"] = learning_rate(cfg, step)
+        display = displays[step % len(displays)]
 
-            display = displays[step % len(displays)]
-            step_loss = torch.zeros((), device=world.device)
-            for (pixels,) in micro_batches(model, batch, cfg.micro_batch):
-                losses = hologram_loss(model, pixels, display, cfg.scale, world)  # plain `net` would skip DDP
-                if cfg.log_loss:
-                    losses = (losses + LEAST_LOSS).log()
-                # This part of the global batch's mean. DDP averages over the ranks, and world.size undoes that.
-                loss = losses.sum() * world.size / cfg.global_batch
-                guard.scale(loss).backward()
-                step_loss += loss.detach()
+        for (pixels,) in micro_batches:  # just one, unless --micro-batch splits the batch
+            target = amplitude_of(pixels)  # (B, 1, *roi), the square root of the linear intensity
+            with world.autocast():
+                phase = model(target, display)  # (B, 1, *slm), float32; plain `net` would skip DDP
+            losses = hologram_loss(shown_amplitude(phase, display), target, cfg.scale)
+            if cfg.log_loss:
+                losses = (losses + LEAST_LOSS).log()
+            loss = losses.mean()
+            run.backward(loss)
+            run.log(loss=loss)
 
-            grad_norm = guard.step(step, max_norm=cfg.clip)  # optimizer.step() and zero_grad()
-            if cfg.lr_decay == "plateau":
-                plateau.step(step, step_loss)
+        grad_norm = run.step(optimizer, max_norm=cfg.clip)
+        run.log(grad_norm=grad_norm, lr=optimizer.param_groups[0]["lr"])
+        if cfg.lr_decay == "plateau":
+            plateau.step(step, run.logged("loss"))
 
-            scores = {}
-            if cfg.due(step, cfg.eval_every):
-                net.eval()
-                scores = validate(net, photos, propagator, cfg, cfg.preview_path(step), world)
-                net.train()
-                log.image(step, "samples", cfg.preview_path(step))
+        if cfg.due(step, cfg.eval_every):
+            net.eval()
+            run.log(**validate(net, photos, propagator, cfg, cfg.preview_path(step), world))
+            net.train()
+            run.log_image("samples", cfg.preview_path(step))
 
-            log.add(step, loss=step_loss, grad_norm=grad_norm, lr=lr, **scores)
-            # A thread writes the file while training goes on. After Ctrl-C or a signal, this saves and exits.
-            checkpoints.save_if_due(step, score=scores.get("val_loss"), wait=False)
+        run.save_if_due(lowest=best_by)  # in every step: after Ctrl-C or a signal, it saves and exits
 
 
 def prepare_training(cfg: Config, world: World) -> tuple[Config, Photos, Any, Optics]:
@@ -342,9 +317,7 @@ def prepare_training(cfg: Config, world: World) -> tuple[Config, Photos, Any, Op
 
     pretrained = None
     if cfg.checkpoint:
-        # On a resume, read the run's own checkpoint, so that the pretrained file may be moved or deleted.
-        source = cfg.run_dir if run_checkpoints(cfg.run_dir) else cfg.checkpoint
-        pretrained = load_model(source, parts=PARTS).net
+        pretrained = load_model(starting_point(cfg, cfg.checkpoint), parts=PARTS).net
         arch = pretrained.arch
     else:
         arch = Architecture.default(cfg.model, optics.slm, cfg.width, cfg.depth)
@@ -358,13 +331,10 @@ def prepare_training(cfg: Config, world: World) -> tuple[Config, Photos, Any, Op
     cfg = replace(cfg, **arch.settings(), **cfg.optics_settings(channel, optics))
     cfg = cfg.in_steps(len(photos), world.size)  # turns epochs into steps
 
-    seed_torch(cfg.seed, "weights")
     net: Any = build_network(arch, cfg)
     net.arch = arch  # the checkpoint will hold it, so that the other commands need no flags
     if pretrained is not None:
         net.load_state_dict(pretrained.state_dict())
-    if any(isinstance(module, SyncedBatchNorm) for module in net.modules()):
-        cfg.require_equal_passes(world.size)  # synced batch norm hangs if ranks differ in micro-batches
     return cfg, photos, net, optics
 
 
@@ -382,16 +352,15 @@ def validate(
 
     def scores_of(index: int) -> dict[str, float]:
         pixels = photos.held_out(index).to(world.device)  # (1, *roi)
-        target = amplitude_of(pixels)
+        target = amplitude_of(pixels).unsqueeze(0)  # a batch of one
         with world.autocast():
-            phase = net(target.unsqueeze(0), propagator).squeeze(0)  # (1, *slm)
+            phase = net(target, propagator)  # (1, 1, *slm)
         if index == 0:
-            write_preview(preview, pixels[0], phase[0], propagator)
+            write_preview(preview, pixels[0], phase[0, 0], propagator)
 
-        amplitude = propagator(unit_field(phase)).abs()
-        scores = score(amplitude.cpu(), target.cpu())  # in float64, which Metal lacks
-        s = cfg.scale or scores["scale"]
-        loss = (s * amplitude - target).square().mean()  # as in hologram_loss: change both
+        amplitude = shown_amplitude(phase, propagator)
+        loss = hologram_loss(amplitude, target, cfg.scale)
+        scores = score(amplitude[0].cpu(), target[0].cpu())  # in float64, which Metal lacks
         return {"val_loss": loss.item(), "val_psnr": scores["psnr_amp"], "val_scale": scores["scale"]}
 
     rows = world.map_items(scores_of, range(len(photos.val.pixels)))  # the ranks share the work
@@ -427,8 +396,7 @@ def export(cfg: ExportConfig, world: World) -> None:
 def main() -> None:
     """Read the command line, and run the command that it names (else `train`) on every rank."""
     # OLD_FLAGS accepts the flag names of the original code. Your own copy can leave it out.
-    command, cfg = parse([train, generate, reconstruct, evaluate, export], PRESETS, OLD_FLAGS)
-    launch(command, cfg)
+    run_command([train, generate, reconstruct, evaluate, export], PRESETS, OLD_FLAGS)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """The renderer, stage 1's loss and a GAN step at the paper's size, against plain ones with the same results."""
 
 import copy
-import itertools
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -29,8 +28,9 @@ from models.gvs.model import GVS
 from models.gvs.perceptual import Perceptual, VggTaps
 from models.gvs.renderer import MPI, View
 from models.gvs.warps import Shift
+from tests.gvs.one_step import gan_stepper
 from tests.jobs import Jobs
-from train_gvs import Config, train_gan
+from train_gvs import Config
 
 ARCH = Architecture()
 
@@ -94,21 +94,19 @@ def gan_step(pair: Sample) -> Row:
     noise = torch.randn(batch, ARCH.z_dim, device=device)
     for net in (model, gen, disc, perceptual):
         net.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    nets = {"sun": model.sun, "gen": gen, "disc": disc}
-    guards = {name: StepGuard(torch.optim.Adam(net.parameters(), fused=True), cfg, world) for name, net in nets.items()}
-    steps = ((step, (*pair, noise)) for step in itertools.count(1))
-    example = random_pair(2, device)
-    loop = train_gan(model, gen, disc, perceptual, guards, steps, example, cfg, world)
-    next(loop)
+    optimizers = tuple(torch.optim.Adam(net.parameters(), fused=True) for net in (gen, disc))
+    guards = [StepGuard(optimizer, cfg, world) for optimizer in optimizers]
+    ours = gan_stepper(cfg, world, model, gen, disc, perceptual, optimizers, (*pair, noise))
+    ours()
 
     def plain() -> None:
         with world.autocast():
             plain_gradients(model.sun, gen, disc, perceptual, pair, noise, cfg)
-        for name in ("gen", "disc"):
-            guards[name].step(1)
+        for guard in guards:
+            guard.step(1)
         power_step(gen, disc)
 
-    seconds = interleaved({"ours": lambda: next(loop), "plain": plain}, 3 if device.type == "cpu" else 10, device)
+    seconds = interleaved({"ours": ours, "plain": plain}, 3 if device.type == "cpu" else 10, device)
     return speed_up(f"GAN step, {batch} x 256 x 256 in {world.precision}", seconds, "ours", "plain")
 
 

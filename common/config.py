@@ -154,14 +154,6 @@ class RunConfig(Options):
         steps = math.ceil(self.epochs * items / batch) if self.epochs else self.steps
         return replace(self, steps=steps, epochs=None, global_batch=batch, batch_per_rank=None)
 
-    def require_equal_passes(self, ranks: int, who: str = "batch norm") -> None:
-        """For a network that talks to the other ranks in every micro-batch, and would otherwise wait for ever."""
-        smallest_share = self.global_batch // ranks
-        largest_share = math.ceil(self.global_batch / ranks)
-        micro_batch = self.micro_batch or self.global_batch
-        if math.ceil(smallest_share / micro_batch) != math.ceil(largest_share / micro_batch):
-            raise InputError(f"{who} needs equally many micro-batches on each rank: use a batch that {ranks} divides")
-
     def due(self, step: int, every: int) -> bool:
         """True every so many steps, and at the last."""
         return step % every == 0 or step == self.steps

@@ -1,6 +1,7 @@
 """An optimiser step that a non-finite gradient cannot poison."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -61,6 +62,13 @@ class StepGuard:
         if self.cfg.due(step, self.cfg.log_every):  # the logger is about to wait for the device anyway
             self._check(step)
         return norm
+
+    def take_over_from(self, guards: Iterable["StepGuard"]) -> None:
+        """Count the steps that these guards have just skipped as this one's."""
+        for other in guards:
+            if other is not self:
+                self.skipped_in_a_row = torch.maximum(self.skipped_in_a_row, other.skipped_in_a_row)
+                other.skipped_in_a_row.zero_()
 
     def _check(self, step: int) -> None:
         skipped = int(self.skipped_in_a_row)

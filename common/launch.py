@@ -20,7 +20,7 @@ import torch.distributed as dist
 import torch.distributed.nn  # before any group exists, or its default arguments keep that group alive for ever
 
 from common import background, debugger, locks, mpi, outputs, reading, requeue, signals, slurm
-from common.cli import Command, Settings, parse
+from common.cli import Command, OldNames, Settings, parse
 from common.config import Options, RunConfig
 from common.devices import (
     allowed_cores,
@@ -51,12 +51,18 @@ class Placement:
     url: str = ""  # where the ranks meet
 
 
-def run_command(commands: Sequence[Command], presets: Mapping[str, Settings] | None = None) -> None:
+def run_command(
+    commands: Sequence[Command],
+    presets: Mapping[str, Settings] | None = None,
+    old_flags: Mapping[str, OldNames] | None = None,
+    run_name: str | None = None,
+) -> None:
     """A script's `main`: read the command line, and run the command that it names (else the first) on every rank.
 
     The global generators start from --seed, alike on all ranks, so that all build the same network and splits.
+    `old_flags` and `run_name` are those of `parse`.
     """
-    command, cfg = parse(commands, presets or {})
+    command, cfg = parse(commands, presets or {}, old_flags, run_name=run_name)
     launch(partial(_run_seeded, command), cfg)
 
 

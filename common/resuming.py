@@ -62,13 +62,16 @@ def check_same_run(saved: Checkpoint, cfg: RunConfig, metadata: Mapping[str, Any
 
 def restore(objects: Mapping[str, Any], saved: Checkpoint, path: Path, remedy: str) -> None:
     """Load each object's state. If one does not fit, the message ends with `remedy`."""
+    states = saved["state"]
     for name, item in objects.items():
-        if name not in saved["state"] and not item.state_dict():  # it is newer than the file, and switched off
+        # Some files call the guard of `optimizer` just "guard", and that of `sun_optimizer` "sun_guard".
+        key = name if name in states else name.replace("optimizer_guard", "guard")
+        if key not in states and not item.state_dict():  # it is newer than the file, and switched off
             continue
         try:
-            item.load_state_dict(saved["state"][name])
+            item.load_state_dict(states[key])
         except (KeyError, RuntimeError, ValueError) as error:
-            if name in saved["state"] and not isinstance(item, nn.Module | Optimizer):
+            if key in states and not isinstance(item, nn.Module | Optimizer):
                 raise  # from the script's own load_state_dict, whose author needs the traceback
             raise InputError(f"{path} does not fit this script's {name} ({first_line(error)}): {remedy}") from None
         if isinstance(item, Optimizer):

@@ -32,7 +32,7 @@ def in_workers(
 ) -> Iterator[Any]:
     """Yield `work(key)` for each key in order, from a DataLoader's processes, which run only a little ahead."""
     results: Iterator[Any] = map(work, keys)
-    if workers or pin_memory:
+    if keys and (workers or pin_memory):
         forks = workers > 0 and sys.platform == "linux"  # a forked worker need not import torch again
         loader = DataLoader(
             _Calls(work),

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from common.checkpoint_file import SavedCheckpoint, check_script
+from common.checkpoint_file import SavedCheckpoint, check_script, run_checkpoints
 from common.config import Options, RunConfig, field_types
 from common.devices import requested_gpus
 from common.errors import InputError, first_line
@@ -67,6 +67,11 @@ def device_named(name: str | torch.device) -> torch.device:
     if device.type in ("cuda", "mps"):
         requested_gpus(str(device) if device.type == "cuda" else "mps")
     return device
+
+
+def starting_point(cfg: RunConfig, pretrained: Any) -> Any:
+    """Where a fine-tuned run finds its model. Once it has saved, the `pretrained` file may be moved or deleted."""
+    return cfg.run_dir if run_checkpoints(cfg.run_dir) else pretrained
 
 
 def is_training_data(data_dir: Path, training: Mapping[str, Any]) -> bool:

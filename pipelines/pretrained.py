@@ -19,9 +19,10 @@ def load_timm(name: str, weights: Path | None, remedy: str, **options: Any) -> A
         if weights.suffix != ".safetensors":
             read_weights(weights)  # refuses a file that holds more than tensors
     try:
-        net = timm.create_model(name, pretrained=True, **options)
-        # timm passes over what a file lacks. Such weights are random, so they differ when it is loaded again.
-        again = timm.create_model(name, pretrained=True, **options) if weights else net
+        with torch.random.fork_rng(devices=[]):  # the caller's own networks start alike with and without this one
+            net = timm.create_model(name, pretrained=True, **options)
+            # timm passes over what a file lacks. Such weights are random, so they differ when it is loaded again.
+            again = timm.create_model(name, pretrained=True, **options) if weights else net
         for (key, one), other in zip(net.named_parameters(), again.parameters(), strict=True):
             if not torch.equal(one, other):
                 raise ValueError(f"it has no {key}")

@@ -108,8 +108,9 @@ def test_a_short_soak_passes(jobs):
 
 @pytest.mark.slow
 def test_the_soak_catches_a_script_that_forgets_its_optimiser(jobs, tmp_path):
-    source = (ROOT / "train_ddpm.py").read_text()
-    (tmp_path / "forgetful.py").write_text(source.replace("optimizer=optimizer, guard", "guard"))
+    wrap = "    model = run.data_parallel(net)\n"
+    forget = "    optimizer.load_state_dict = lambda state: None\n"
+    (tmp_path / "forgetful.py").write_text(edited((ROOT / "train_ddpm.py").read_text(), (wrap, forget + wrap)))
     with pytest.raises(AssertionError, match="not equal"):
         soak(tmp_path / "forgetful.py", 6, 0, jobs)
 

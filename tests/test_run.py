@@ -16,11 +16,11 @@ from torchvision import transforms
 from common import signals
 from common.checkpoint_file import read_checkpoint
 from common.config import RunConfig, option
-from common.errors import InputError
+from common.errors import Failure, InputError
 from common.run import Run
 from common.workers import to_device
 from common.world import World
-from tests.jobs import metrics
+from tests.jobs import metrics, saved_steps, starts
 
 
 @pytest.fixture(autouse=True)
@@ -216,6 +216,64 @@ def test_best_is_the_highest_or_the_lowest_across_a_resume(tmp_path, keep, best_
     assert (best["step"], best["best"]) == (best_step, pytest.approx(scores[best_step]))
 
 
+def two_stages(cfg, poisoned=range(0)):
+    """Stage 1 moves one weight for 3 steps, and stage 2 another. Returns the weights, and who took each step."""
+    nets = [nn.Linear(1, 1, bias=False) for _ in range(2)]
+    for net in nets:
+        nn.init.zeros_(net.weight)
+    first, second = (torch.optim.SGD(net.parameters(), lr=1) for net in nets)
+    run = Run(cfg, World(), a=nets[0], b=nets[1], first=first, second=second)
+    taken = []
+    for stage, (net, optimizer, until) in enumerate([(nets[0], first, 3), (nets[1], second, None)], start=1):
+        for step in run.steps(until):
+            run.backward(net.weight.sum() * (torch.nan if step in poisoned else 1))
+            run.step(optimizer)
+            run.log(stage=stage)
+            taken.append((step, stage))
+            run.save_if_due()
+    return [net.weight.item() for net in nets], taken
+
+
+@pytest.mark.parametrize("stop", [2, 3, 4])
+def test_stages_resume_wherever_they_stopped(tmp_path, stop):
+    _, before = two_stages(RunConfig(run_dir=tmp_path, steps=stop, log_every=1))
+    weights, after = two_stages(RunConfig(run_dir=tmp_path, steps=5, log_every=1))
+    assert weights == [-3, -2] and before + after == [(1, 1), (2, 1), (3, 1), (4, 2), (5, 2)]
+    assert [(line["step"], line["stage"]) for line in metrics(tmp_path)] == before + after
+    assert [start["step"] for start in starts(tmp_path)] == [0, stop]
+
+
+def test_a_divergence_is_counted_across_stages_and_forgotten_once_it_ends(tmp_path):
+    with pytest.raises(Failure, match="from step 2 to 21"):
+        two_stages(RunConfig(run_dir=tmp_path / "bad", steps=30, log_every=1), poisoned=range(2, 31))
+    two_stages(RunConfig(run_dir=tmp_path / "good", steps=6, save_every=1, keep=9), poisoned=[3])
+    assert saved_steps(tmp_path / "good") == [1, 2, 4, 5, 6]
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_each_sample_gets_the_gradient_of_its_own_loss(tmp_path, precision):
+    run = Run(RunConfig(run_dir=tmp_path, steps=1, global_batch=5, micro_batch=2), World(precision=precision))
+    values, found = torch.arange(5.0), []
+    for _ in run.steps():
+        for (x,) in run.micro_batches(values):
+            x = x.clone().requires_grad_()
+            run.backward(x.square().mean())
+            run.log(loss=x.square().mean())
+            found += run.sample_gradients(x).tolist()
+        assert run.logged("loss").item() == pytest.approx(6)
+    assert found == pytest.approx((2 * values).tolist())
+
+
+def test_a_loss_goes_only_to_the_network_that_is_named(tmp_path):
+    one, other = nn.Linear(1, 1), nn.Linear(1, 1)
+    run = Run(RunConfig(run_dir=tmp_path, steps=1, global_batch=4), World())
+    for _, micro_batches in run.batches_from(lambda draw: (draw.items[:, None].float(),), 4):
+        for (x,) in micro_batches:
+            run.backward(other(one(x)).mean(), only=one)
+    assert other.weight.grad is None
+    assert one.weight.grad.item() == pytest.approx(1.5 * other.weight.item())  # the items 0 to 3 have the mean 1.5
+
+
 def test_mistakes_in_a_script_are_named(tmp_path):
     cfg = RunConfig(run_dir=tmp_path, steps=1)
     with pytest.raises(ValueError, match=r"cfg\.resolved"):
@@ -223,7 +281,7 @@ def test_mistakes_in_a_script_are_named(tmp_path):
     with pytest.raises(InputError, match="empty"):
         next(Run(cfg, World()).batches([]))
     with pytest.raises(InputError, match="equally many micro-batches"):
-        next(Run(RunConfig(global_batch=5, micro_batch=1), World(0, 2)).batches([0]))
+        next(Run(RunConfig(global_batch=5, micro_batch=1), World(0, 2), net=nn.BatchNorm1d(1)).batches([0]))
     run = Run(cfg, World())
     for _ in run.batches([0]):
         with pytest.raises(ValueError, match="not in the checkpoint"):

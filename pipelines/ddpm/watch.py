@@ -26,7 +26,7 @@ class FrechetWatch:
         self.batch = cfg.micro_batch or 64
         self.world = world
         self.metadata: dict[str, str] = {}  # a resumed run's scores must mean what its earlier ones did
-        if not self.count:
+        if not self.count or cfg.dry_run:
             return
         if len(data.held_out) < 2:
             raise InputError(f"--frechet-samples needs held-out images, and there are {len(data.held_out)}")

@@ -14,7 +14,7 @@ from pipelines.gvs.scoring import outcomes, summary
 
 
 @torch.no_grad()
-def validate(model: GVS, paints: bool, data: SceneSet, preview: Path, world: World) -> dict[str, float]:
+def validate(model: GVS, data: SceneSet, preview: Path, world: World, paints: bool) -> dict[str, float]:
     """Score the held-out scenes and draw some at `preview`. Once stage 2 has begun, the model `paints` photos too."""
     if paints:
         _renew_styles(model, data, world)

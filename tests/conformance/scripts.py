@@ -25,7 +25,6 @@ class Script:
     heavy_operation: str = "convolution"  # which mixed precision must run in bf16
     has_loader: bool = True  # whether --workers starts processes
     has_pictures: bool = True  # previews, and a report.png
-    refuses_unequal_passes: bool = False  # whether ranks must have equally many micro-batches
     # Whether its gradient jumps when rounding moves an input of ReLU, abs or max across the kink. Two runs that differ
     # by rounding then part for good, so only single steps from the same weights can be compared.
     kinked: bool = False
@@ -73,14 +72,13 @@ GVS = Script(
     commands=(("render --frames 1", "map.png"), ("export", "")),
     two_validation_items="--val-scenes 2",
     later_stage="--sun-steps 0",
-    refuses_unequal_passes=True,
     kinked=True,
 )
 SCRIPTS = [DDPM, HOLO, COMBINER, LATENT, GIFS, GVS]
 
 # A script's other networks go through the same loop, so they take only the tests marked each_script.
 OTHER_NETWORKS = [
-    replace(GIFS, preset="grid-smoke", heavy_operation="convolution", refuses_unequal_passes=True),
+    replace(GIFS, preset="grid-smoke", heavy_operation="convolution"),
     replace(GIFS, preset="scans-smoke"),
     replace(HOLO, preset="any-display-smoke"),
     replace(GVS, preset="spade-smoke"),

@@ -148,14 +148,12 @@ def test_micro_batches_add_up_to_the_batch(following):
 
 @pytest.mark.each_script("ci")
 @rule("ranks")
-def test_unequal_shares_of_micro_batches_leave_no_rank_waiting(script, smoke, following):
-    """Five ranks have 2 or 3 samples, so one micro-batch or two. A network that talks in each must refuse that."""
-    job = smoke.start("--micro-batch", 2, "--dry-run", ranks=5)
-    if script.refuses_unequal_passes or (script.is_copy and job.wait() == 2):
-        job.fails(2, "equally many micro-batches")
-    else:
-        job.succeeds()
-        assert_accumulates(following, ranks=5, micro_batch=2)
+def test_unequal_shares_of_micro_batches_leave_no_rank_waiting(script, smoke, following, unbroken):
+    """Five ranks have 2 or 3 samples. Batch norm talks in each micro-batch, so it needs equally many on all."""
+    needs_equal_passes = has_batch_norm(unbroken(1))
+    if needs_equal_passes and not script.is_copy:
+        smoke.start("--micro-batch", 1, "--dry-run", ranks=5).fails(2, "equally many micro-batches")
+    assert_accumulates(following, ranks=5, micro_batch=2 if needs_equal_passes or script.is_copy else 1)
 
 
 def assert_accumulates(following, ranks, micro_batch):

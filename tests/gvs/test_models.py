@@ -12,7 +12,6 @@ from sklearn.metrics import accuracy_score, jaccard_score
 
 from benchmarks.plain_gvs import plain_gradients
 from common.errors import InputError
-from common.guard import StepGuard
 from common.world import World
 from data.gvs.scenes import Sample
 from models.gvs.architecture import Architecture
@@ -23,7 +22,8 @@ from models.gvs.model import GVS
 from models.gvs.renderer import MPI
 from models.gvs.scores import confusion, label_scores
 from pipelines.gvs.features import load_perceptual
-from train_gvs import PRESETS, Config, gan_losses, lr_factor, train_gan, uplifting_losses
+from tests.gvs.one_step import gan_stepper
+from train_gvs import PRESETS, Config, gan_losses, lr_factor, uplifting_losses
 
 
 @pytest.fixture(autouse=True)
@@ -47,14 +47,13 @@ def setup(preset="spade-smoke", **changes):
 def gradients_of_a_step(cfg, model, disc, pair, noise):
     """Through the script's own loop, as its optimisers see them."""
     gen = copy.deepcopy(model.generator)
-    nets = {"sun": model.sun, "gen": gen, "disc": (disc := copy.deepcopy(disc))}
-    guards, found = {name: StepGuard(torch.optim.SGD(net.parameters()), cfg, World()) for name, net in nets.items()}, {}
-    for name, guard in guards.items():
-        guard.optimizer.register_step_pre_hook(
+    nets = {"gen": gen, "disc": (disc := copy.deepcopy(disc))}
+    optimizers, found = {name: torch.optim.SGD(net.parameters()) for name, net in nets.items()}, {}
+    for name, optimizer in optimizers.items():
+        optimizer.register_step_pre_hook(
             lambda *_, name=name: found.update({name: [p.grad for p in nets[name].parameters()]})
         )
-    example = Sample(*(part[:2] for part in pair))
-    next(train_gan(copy.deepcopy(model), gen, disc, None, guards, iter([(1, (*pair, noise))]), example, cfg, World()))
+    gan_stepper(cfg, World(), copy.deepcopy(model), gen, disc, None, tuple(optimizers.values()), (*pair, noise))()
     return found
 
 

@@ -213,7 +213,7 @@ def flexmu(tmp_path, monkeypatch):
     def settle(*flags):
         argv = ["train_holo.py", "--config", "g.yaml", "--data", "set.yaml", "--batch-size", "2", *flags]
         monkeypatch.setattr("sys.argv", argv)
-        monkeypatch.setattr(train_holo, "launch", lambda _command, cfg: parsed.append(cfg))
+        monkeypatch.setattr("common.launch.launch", lambda _command, cfg: parsed.append(cfg))
         train_holo.main()
         cfg, _, net, optics = train_holo.prepare_training(parsed.pop(), World())
         return cfg, net.arch, optics

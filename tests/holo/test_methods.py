@@ -21,7 +21,7 @@ from models.holo.propagator import Propagator, unit_field
 from models.holo.reflection import Reflect
 from models.holo.scores import jump_shares, score, to_amplitude, to_srgb
 from tests.holo.helpers import DEMO, SMALL, mean_psnr, targets
-from train_holo import hologram_loss
+from train_holo import hologram_loss, shown_amplitude
 
 
 def count(net):
@@ -141,7 +141,7 @@ def test_a_step_at_1080p_runs_on_the_meta_device(model):
     with torch.device("meta"):
         net = Generator(Architecture.default(model, optics.slm))
     pixels = torch.empty(2, 1, *optics.roi, dtype=torch.uint8, device="meta")
-    hologram_loss(net, pixels, propagator, 0.95, World()).sum().backward()
+    loss_of(net, pixels, propagator, World()).sum().backward()
     assert all(parameter.grad is not None for parameter in net.parameters())  # no layer is built and never run
 
 
@@ -151,7 +151,7 @@ def test_any_size_and_a_black_photo_give_finite_gradients(model, precision):
     for optics in (SMALL, replace(SMALL, slm=(8, 9), roi=(7, 7), distance=0.12)):
         net, world, propagator = build(model, optics), World(precision=precision), Propagator(optics)
         black = torch.zeros(1, 1, *optics.roi, dtype=torch.uint8)
-        hologram_loss(net, black, propagator, 0.95, world).sum().backward()
+        loss_of(net, black, propagator, world).sum().backward()
         assert all(parameter.grad.isfinite().all() for parameter in net.parameters())
         with world.autocast():
             phase = net(targets(optics), propagator)
@@ -215,3 +215,10 @@ def test_the_gpus_reflection_is_torchs(border, size):
     assert torch.equal(ours, theirs) and ours.is_contiguous(memory_format=torch.channels_last)
     upstream = torch.arange(float(ours.numel())).view(ours.shape)
     torch.testing.assert_close(*(torch.autograd.grad(y, x, upstream) for y in (ours, theirs)))
+
+
+def loss_of(net, pixels, propagator, world):
+    target = amplitude_of(pixels)
+    with world.autocast():
+        phase = net(target, propagator)
+    return hologram_loss(shown_amplitude(phase, propagator), target, 0.95)

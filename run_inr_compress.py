@@ -3,7 +3,6 @@
     python run_inr_compress.py encode photo.jpg --bpp 0.3        # with the shipped prior: no training
     python run_inr_compress.py decode encoded/photo.inr
     python run_inr_compress.py --config demo                     # learn a prior; the same command resumes
-    python run_inr_compress.py --config context-photo --data-dir photos   # one like the shipped prior
     python run_inr_compress.py --config kodak --data-dir CLIC    # a rank per GPU; also under torchrun and srun
     python run_inr_compress.py encode photos --checkpoint runs/demo/inr --bpp 0.5 --output coded
     python run_inr_compress.py decode coded --checkpoint runs/demo/inr --output decoded
@@ -16,30 +15,28 @@ costs about as many bits as the posterior's KL divergence from the prior. Traini
 file size, on tiles: crops of a fixed size. `--linear-map` and `--encodings` add RECOMBINER's ideas. The manual is
 docs/inr_compress.md.
 
-`--model latent` compresses far better. It sends a sample of latents instead, under networks that all images share, and
-those networks are its prior (docs/inr_latent.md). The shipped prior is its larger form, `--context`
-(docs/inr_photos.md). The two models have a training function each.
+The shipped prior is another model, which compresses far better; examples/train_photo_codec.py trains such priors.
+`encode`, `decode` and `evaluate` take a prior of either kind.
 """
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common.config import Options, RunConfig, flag, option
+from common.config import RunConfig, option
 from common.errors import InputError
 from common.launch import run_command
 from common.run import Run
 from common.seeding import generator
 from common.world import World
 from data.inr.bitstream import overhead
-from data.inr.pictures import Choice, load_tiles
-from models.context.network import ContextNet, noise_size
+from data.inr.pictures import Choice, checked_tile, load_tiles
 from models.inr.decoder import draw
 from models.inr.encoder import Effort
 from models.inr.linear import LinearModel
@@ -47,19 +44,14 @@ from models.inr.network import Architecture, PriorNet, geometric, on_grid, rende
 from models.inr.posteriors import Posteriors
 from models.inr.prior import MOST_WIDTH
 from models.inr.recombiner import CELL, Additions, Extended, RecombinerNet
-from models.latent.decoder import decode_region
-from models.latent.layout import REGION
-from models.latent.network import LatentNet
-from models.latent.transform import PATCH
 from models.muon import AdamAndMuon
 from pipelines.inr.checkpoint import Parts, prior_of, write_prior
-from pipelines.inr.crops import Crops
 from pipelines.inr.decode import write_decoded
 from pipelines.inr.encode import write_encoded
 from pipelines.inr.evaluate import write_scores
 from pipelines.inr.options import Blocks, DecodeConfig, EncodeConfig, EvaluateConfig
 from pipelines.inr.original import old_flags
-from pipelines.inr.validation import validate_combiner, validate_latent
+from pipelines.inr.validation import validate_combiner
 
 # ----------------------------------------------------------------------------------------------------------------------
 # Settings
@@ -69,17 +61,27 @@ from pipelines.inr.validation import validate_combiner, validate_latent
 
 
 @dataclass(frozen=True, kw_only=True)
-class CombinerSettings(Blocks):
-    """Those that only COMBINER has. `Blocks` adds how its weights are coded."""
+class Config(Blocks, RunConfig):
+    """The flags of `train`. `Blocks` adds how the weights are coded."""
+
+    # Data
+    data_dir: Path | None = option(None, "a folder of images, CIFAR-10, or a .npz file", free=True)
+    builtin_data: bool = option(False, "use scikit-image's photos if there is no --data-dir", free=True)
+    tile: tuple[int, ...] = option((32, 32), "rows and columns of a training tile", least=2, most=4096)
+    val_images: int = option(8, "tiles to validate on", least=1, most=4096)
+
+    # Rate
+    bytes: int | None = option(None, "the rate, as the bytes of one tile's whole file", least=10, unsets="bpp")
+    bpp: float | None = option(None, "the rate in bits per pixel; with no rate, --beta decides it", unsets="bytes")
 
     # Network
-    whole: bool = option(False, "COMBINER codes an image of any size with one network, instead of tile by tile")
-    features: int = option(48, "Fourier features of COMBINER's network, a multiple of 4", least=4, most=MOST_WIDTH)
+    whole: bool = option(False, "code an image of any size with one network, instead of tile by tile")
+    features: int = option(48, "Fourier features of the network, a multiple of 4", least=4, most=MOST_WIDTH)
     frequencies: tuple[float, ...] = option(
         (0.5, 12.0), "lowest and highest Fourier frequency, in cycles a tile", least=1e-3, most=2**16
     )
-    hidden: int = option(32, "units of each hidden layer of COMBINER's network", least=1, most=MOST_WIDTH)
-    layers: int = option(2, "affine layers of COMBINER's network", least=2, most=32)
+    hidden: int = option(32, "units of each hidden layer of the network", least=1, most=MOST_WIDTH)
+    layers: int = option(2, "affine layers of the network", least=2, most=32)
     w0: float = option(7.0, "SIREN's frequency factor, which sets the first layer's range", least=1e-3, most=1000)
     c: float = option(0.5, "SIREN's constant, which sets the range of the later layers' weights", least=1e-6, most=100)
     spread: float = option(0.3, "the prior's initial std, as a share of each layer's range", least=1e-6, most=10)
@@ -92,60 +94,21 @@ class CombinerSettings(Blocks):
     map_lr: float = option(3e-4, "peak learning rate of RECOMBINER's linear map", least=0)
 
     # Training
-    beta: float = option(2e-6, "weight of the KL in COMBINER's loss; with a rate, its initial value", least=1e-12)
-    centre_lr: float = option(0.02, "peak learning rate of the mean of COMBINER's prior", least=0)
-    scale_lr: float = option(0.06, "peak learning rate of the log deviation of COMBINER's prior", least=0)
-    update_every: int = option(5, "steps between closed-form updates of COMBINER's prior", least=1)
-    pixel_share: float = option(1.0, "share of a tile's pixels that a step of COMBINER sees", least=1e-4, most=1)
-    val_steps: int = option(300, "steps of fitting the held-out tiles in COMBINER's validation", least=1, free=True)
-
-
-@dataclass(frozen=True, kw_only=True)
-class LatentSettings(Options):
-    """Those that only the latent model has."""
-
-    context: bool = option(False, "the latent model predicts each coefficient from those before: better for photos")
-    width: int = option(48, "channels of the latent model's networks", least=2, most=256)
-    depth: int = option(3, "residual layers of the latent model's last filter", least=0, most=16)
-    tiles: int = option(4096, "most tiles that the latent model trains on; they stay in memory", least=1, most=2**22)
-    gain_spread: float = option(
-        1.2, "the latent model varies each image's gain by up to this factor, to serve many rates", least=1, most=20
-    )
-    muon_lr: float = option(0.015, "peak learning rate of Muon, which trains the latent model's kernels", least=0)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Config(CombinerSettings, LatentSettings, RunConfig):
-    """Those of both models."""
-
-    model: Literal["combiner", "latent"] = option("combiner", "the codec; latent brings the defaults of latent-photo")
-
-    # Data
-    data_dir: Path | None = option(None, "a folder of images, CIFAR-10, or a .npz file", free=True)
-    builtin_data: bool = option(False, "use scikit-image's photos if there is no --data-dir", free=True)
-    tile: tuple[int, ...] = option((32, 32), "rows and columns of a training tile", least=2, most=4096)
-    val_images: int = option(8, "tiles to validate on", least=1, most=4096)
-
-    # Rate
-    bytes: int | None = option(None, "the rate, as the bytes of one tile's whole file", least=10, unsets="bpp")
-    bpp: float | None = option(None, "the rate in bits per pixel; with no rate, --beta decides it", unsets="bytes")
-
-    # Optimiser
-    global_batch: int = option(
-        1024,
-        "tiles per step over all ranks; COMBINER's whole training set",
-        least=1,
-        most=2**17,
-        unsets="batch_per_rank",
-    )
+    beta: float = option(2e-6, "weight of the KL in the loss; with a rate, its initial value", least=1e-12)
+    centre_lr: float = option(0.02, "peak learning rate of the mean of the prior", least=0)
+    scale_lr: float = option(0.06, "peak learning rate of the log deviation of the prior", least=0)
+    update_every: int = option(5, "steps between closed-form updates of the prior", least=1)
+    pixel_share: float = option(1.0, "share of a tile's pixels that a step sees", least=1e-4, most=1)
+    val_steps: int = option(300, "steps of fitting the held-out tiles in a validation", least=1, free=True)
+    global_batch: int = option(1024, "tiles; each step sees them all", least=1, most=2**17, unsets="batch_per_rank")
     micro_batch: int | None = option(128, "most tiles in a forward pass; gradients accumulate", least=1, free=True)
-    lr: float = option(0.25, "peak learning rate of COMBINER's posteriors, or of the latent model's Adam", least=0)
+    lr: float = option(0.25, "peak learning rate of the posteriors", least=0)
 
 
-# For a COMBINER network of many layers.
+# For a network of many layers.
 DEEP = {"w0": 30, "c": 6, "spread": 0.5, "lr": 0.05, "centre_lr": 1e-3, "scale_lr": 3e-3, "precision": "fp32"}
 
-# COMBINER in minutes on a CPU.
+# Minutes on a CPU.
 CPU = {"steps": 1200, "update_every": 2, "log_every": 20, "eval_every": 400, "save_every": 400}
 
 # COMBINER with RECOMBINER's additions. The encodings carry the detail, so the network can be small.
@@ -157,25 +120,6 @@ RECOMBINER = {
     "hidden": 16,
     "w0": 2,
     "spread": 0.1,
-}
-
-# The latent model; and the same for photos at any rate.
-LATENT = {"model": "latent", "lr": 3e-3, "val_images": 32, "eval_every": 2000, "save_every": 1000}
-PHOTOS = {**LATENT, "builtin_data": True, "tile": (64, 64), "bpp": 0.5, "gain_spread": 3.5, "global_batch": 4}
-
-# The latent model with a context, in hours on a CPU.
-CONTEXT = {
-    **PHOTOS,
-    "context": True,
-    "width": 96,
-    "depth": 2,
-    "tile": (128, 128),
-    "tiles": 24_000,
-    "val_images": 2,
-    "bpp": 0.7,
-    "global_batch": 3,
-    "steps": 30_000,
-    "muon_lr": 0.008,
 }
 
 # Seconds, for tests.
@@ -241,91 +185,18 @@ PRESETS: dict[str, Mapping[str, Any]] = {
         "val_steps": 10,
     },
     "recombiner-cifar10-cpu": {**CPU, **RECOMBINER, "bytes": 128, "micro_batch": 32},
-    "latent-smoke": {
-        **PHOTOS,
-        **SMOKE,
-        "tile": (32, 32),
-        "tiles": 12,
-        "gain_spread": 1.1,
-        "width": 8,
-        "depth": 1,
-        "val_images": 4,
-        "lr": 0.01,
-    },
-    "latent-demo": {**PHOTOS, "steps": 800},
-    "latent-photo": {**PHOTOS, "steps": 7000},
-    "latent-cifar10-cpu": {**LATENT, "bytes": 128, "tiles": 50_000, "global_batch": 16, "steps": 7000},
-    "context-smoke": {
-        **CONTEXT,
-        **SMOKE,
-        "tile": (32, 32),
-        "tiles": 12,
-        "gain_spread": 1.1,
-        "width": 6,
-        "depth": 1,
-        "val_images": 4,
-    },
-    "context-photo": CONTEXT,  # the shipped prior's
 }
 
 # ----------------------------------------------------------------------------------------------------------------------
-# What both models share
+# The method
 #
 # A rank is one process, usually with one GPU. `world` has this rank's device, and `world.size` counts the ranks.
 # DDP (DistributedDataParallel) averages their gradients.
 
-# What every command takes from this script. Each decoder exists in floats, for training, and in integers, so that a
-# file decodes alike on every machine: `render` and `draw` for COMBINER, `LatentNet` and `decode_region` for the latent
-# model. If you change one of a pair, change the other. `ContextNet` is its own exact form:
-# models/context/layers.py says what its layers may do.
-PARTS = Parts(
-    render=render,
-    draw=draw,
-    build_latent_network=LatentNet,
-    decode_region=decode_region,
-    build_context_network=ContextNet,
-)
+# What every command takes from this script. The network exists in floats, `render`, and in integers, `draw`, so that a
+# file decodes alike on every machine. If you change one, change the other.
+PARTS = Parts(render=render, draw=draw)
 
-
-def lr_factor(cfg: Config, step: int) -> float:
-    """The share of its peak that each learning rate has. A function of the step has no state to save."""
-    remaining = 1 - step / cfg.steps
-    if cfg.model == "combiner":
-        decay = 0.05 + 1.9 * remaining  # from 1 at half of the run to 0.05 at its end
-        return min(1, decay)
-    warmup = step / 20
-    decay = 0.01 + remaining / 0.62  # from 1 at 39% of the run to 0.01 at its end
-    return min(warmup, 1, decay)
-
-
-def train(cfg: Config, world: World) -> None:
-    """Learn a prior, or go on learning it."""
-    if cfg.data_dir is None and not cfg.builtin_data:
-        raise InputError("there is no data: give --data-dir (or try --config demo)")
-    if len(cfg.tile) not in (1, 2):
-        raise InputError("--tile takes one number or two")
-    cfg = replace(cfg, tile=(cfg.tile[0], cfg.tile[-1]))
-
-    if cfg.model == "combiner":
-        refuse_settings(cfg, LatentSettings, other_model="latent")
-        train_combiner(cfg, world)
-    else:
-        refuse_settings(cfg, CombinerSettings, other_model="combiner")
-        train_latent(cfg, world)
-
-
-def refuse_settings(cfg: Config, settings: type[Options], other_model: str) -> None:
-    """The other model's `settings` would do nothing, so giving one is an error."""
-    for field in fields(settings):
-        is_shared = hasattr(Options, field.name)  # --seed, --device and the like
-        if not is_shared and getattr(cfg, field.name) != field.default:
-            problem = f"{flag(field.name)} is only for --model {other_model}"
-            raise InputError(f"{problem}. The latent-… presets are for latent.")
-
-
-# ----------------------------------------------------------------------------------------------------------------------
-# Training COMBINER
-#
 # Every training tile has a posterior of its own, and every step improves them all. They are over whitened weights u:
 # the network's weights are centre + scale * u, where N(centre, scale^2) is the prior. So the prior of u is N(0, I).
 #
@@ -397,7 +268,7 @@ def steer_beta(shard: Shard, payload: int, cfg: Config, step: int, world: World)
     shard.beta *= overshoot.sqrt().clamp(1 / 1.1, 1.1)
 
 
-def combiner_sizes(cfg: Config) -> tuple[Architecture, int | None]:
+def sizes_of(cfg: Config) -> tuple[Architecture, int | None]:
     """The network that the flags ask for, and the bytes that a tile may cost. With no rate, those are None."""
     if cfg.features % 4 or len(cfg.frequencies) != 2:
         raise InputError("--features must be a multiple of 4, and --frequencies two numbers")
@@ -420,7 +291,7 @@ def combiner_sizes(cfg: Config) -> tuple[Architecture, int | None]:
     return arch, payload
 
 
-def combiner_optimizer(net: PriorNet, cfg: Config) -> tuple[torch.optim.Optimizer, list[float]]:
+def make_optimizer(net: PriorNet, cfg: Config) -> tuple[torch.optim.Optimizer, list[float]]:
     """The prior's optimiser, and the peak learning rate of each of its groups."""
     if not isinstance(net.render, Additions):
         groups = [{"params": [parameter]} for parameter in net.parameters()]  # the centre, and the log scale
@@ -435,9 +306,21 @@ def combiner_optimizer(net: PriorNet, cfg: Config) -> tuple[torch.optim.Optimize
     return optimizer, [cfg.centre_lr, cfg.scale_lr, cfg.shared_lr, cfg.map_lr, 2 * cfg.shared_lr]
 
 
-def train_combiner(cfg: Config, world: World) -> None:
+def lr_factor(cfg: Config, step: int) -> float:
+    """The share of its peak that each learning rate has. A function of the step has no state to save."""
+    remaining = 1 - step / cfg.steps
+    decay = 0.05 + 1.9 * remaining  # from 1 at half of the run to 0.05 at its end
+    return min(1, decay)
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# Training
+
+
+def train(cfg: Config, world: World) -> None:
     """Learn a prior over the network's weights, for one rate. A tile's loss is its mean squared error + beta KL."""
-    arch, payload = combiner_sizes(cfg)
+    cfg = replace(cfg, tile=checked_tile(cfg.tile, cfg.data_dir, cfg.builtin_data))
+    arch, payload = sizes_of(cfg)
 
     # Training is full-batch: an epoch is one step, and the size of the data set is the global batch.
     cfg = replace(cfg, steps=math.ceil(cfg.epochs or cfg.steps), epochs=None)
@@ -450,7 +333,7 @@ def train_combiner(cfg: Config, world: World) -> None:
     net = build_network(arch, cfg.w0, cfg.c, cfg.spread, PARTS.render).to(world.device)  # its parameters are the prior
     shard = Shard(cfg, arch.weights, world)
     linear = LinearModel(min(32, *cfg.tile)).fit(tiles.train)  # a baseline, which `evaluate` scores beside us
-    optimizer, peak_lrs = combiner_optimizer(net, cfg)
+    optimizer, peak_lrs = make_optimizer(net, cfg)
 
     # Each keyword's state_dict() is saved, and restored on resume. If you add a network or an optimiser, add it here.
     metadata = tiles.metadata | {"architecture": asdict(arch), "payload": payload}
@@ -521,100 +404,6 @@ def train_combiner(cfg: Config, world: World) -> None:
 
 
 # ----------------------------------------------------------------------------------------------------------------------
-# Training the latent model. models/latent/network.py has its equations.
-#
-# A learned orthogonal transform turns each PATCH x PATCH square into coefficients, as JPEG's DCT does. Side latents
-# say how large those will be, and a small network turns their noisy samples back into the picture. With --context,
-# the coefficients go in turns, and each turn is predicted from those before: see models/context/network.py.
-
-
-def latent_rate(cfg: Config) -> float:
-    """The bits per pixel that the flags ask for, without a file's header."""
-    if cfg.tile[0] % PATCH or cfg.tile[1] % PATCH or max(cfg.tile) > REGION:
-        raise InputError(f"the latent model needs a --tile that is a multiple of {PATCH}, up to {REGION}")
-    bpp = 8 * (cfg.bytes - overhead(cfg.tile)) / math.prod(cfg.tile) if cfg.bytes else cfg.bpp
-    if bpp is None or not 0.03 <= bpp <= 8:
-        raise InputError("the latent model needs a rate from 0.03 to 8 bits per pixel: see --bpp and --bytes")
-    return bpp
-
-
-def latent_optimizer(net: LatentNet | ContextNet) -> AdamAndMuon:
-    """Three groups: Adam for most parameters, Adam for the learned transform, and Muon for the convolutions' kernels.
-
-    Muon (Jordan et al. 2024) is momentum, orthogonalised. Its group reads `muon_lr`, and the other two read `lr`.
-    """
-    rotations = list(net.transform.parameters())
-    kernels = net.kernels()
-    special = {*rotations, *kernels}
-    others = [parameter for parameter in net.parameters() if parameter not in special]
-    return AdamAndMuon([others, rotations], kernels)
-
-
-def train_latent(cfg: Config, world: World) -> None:
-    """Learn the networks end to end. An image's loss is half its squared error, plus its KL in nats.
-
-    There is no beta. Each image is divided by a gain, which acts like a quantiser's step: a larger one costs less.
-    """
-    bpp = latent_rate(cfg)
-    whole_images = cfg.bytes is not None  # a size in bytes is for small images, such as CIFAR-10's, not crops of photos
-    choice = Choice.of(cfg.to_dict())
-    tiles = load_tiles(cfg.data_dir, cfg.tile, cfg.tiles, cfg.val_images, whole_images, choice, varied=cfg.context)
-    crops = Crops.of(tiles.train, bpp, cfg.gain_spread, from_photos=not whole_images)
-    held_out = Crops.of(tiles.val, bpp, cfg.gain_spread, from_photos=not whole_images)
-    if cfg.context:  # it learns how colour follows brightness, so it must mostly see true colours
-        crops = replace(crops, recolour=0.4, noise_size=noise_size)
-        held_out = replace(held_out, noise_size=noise_size)
-    cfg = cfg.resolved(len(tiles.train), world.size)  # turns --epochs into steps
-
-    build_network = PARTS.build_context_network if cfg.context else PARTS.build_latent_network
-    net: Any = build_network(cfg.width, cfg.depth)
-    world.print(f"{tiles}\nrates around {bpp:.3g} bpp")
-
-    net.to(world.device, memory_format=torch.channels_last)
-    linear = LinearModel(PATCH).fit(tiles.train)  # a baseline, which `evaluate` scores beside us
-    optimizer = latent_optimizer(net)
-
-    # Each keyword's state_dict() is saved, and restored on resume. If you add a network or an optimiser, add it here.
-    metadata = tiles.metadata | {"bpp": bpp}
-    run = Run(cfg, world, metadata, net=net, linear=linear, optimizer=optimizer)
-    model = run.data_parallel(net)
-
-    def current_prior() -> Any:
-        return prior_of(cfg.to_dict(), metadata, {"net": net.state_dict(), "linear": linear.state_dict()}, PARTS)
-
-    for step, micro_batches in run.batches_from(crops, len(tiles.train)):
-        factor = lr_factor(cfg, step)
-        others, rotations, kernels = optimizer.param_groups
-        others["lr"] = cfg.lr * factor
-        rotations["lr"] = 2 * cfg.lr * factor
-        kernels["muon_lr"] = cfg.muon_lr * factor
-
-        for x, gain, noise in micro_batches:  # just one, unless --micro-batch splits the batch
-            with world.autocast():
-                decoded, nats = model(x, noise)  # (B, 3, H, W) and (B,); plain `net` would skip DDP
-            # An image's loss is about inverse to its gain. This weight makes low rates count as much as high ones.
-            weight = gain / 0.05 if cfg.context else 1
-            per_pixel = weight / math.prod(cfg.tile)
-            distortion = (per_pixel * (decoded - x).square().sum(dim=(1, 2, 3)) / 2).mean()
-            rate = (per_pixel * nats).mean()
-            loss = distortion + rate
-            run.backward(loss)
-            run.log(loss=loss, kl_bpp=rate / math.log(2))
-
-        grad_norm = run.step(optimizer, max_norm=1)
-        run.log(grad_norm=grad_norm)
-
-        if cfg.due(step, cfg.eval_every):
-            run.log(**validate_latent(current_prior().prior, held_out, cfg.preview_path(step), world))
-            run.log_image("samples", cfg.preview_path(step))
-
-        run.save_if_due()  # in every step: after Ctrl-C or a signal, it saves and exits
-
-    if not cfg.dry_run:  # also for a finished run, which may have been killed just before this
-        write_prior(current_prior(), cfg, world)
-
-
-# ----------------------------------------------------------------------------------------------------------------------
 # The other commands. Their flags and files are in pipelines/inr/.
 
 
@@ -633,23 +422,8 @@ def evaluate(cfg: EvaluateConfig, world: World) -> None:
     write_scores(cfg, world, PARTS)
 
 
-def latent_defaults(settings: Mapping[str, Any], earlier: Mapping[str, Any]) -> Mapping[str, Any]:
-    """`Config`'s defaults suit COMBINER, so --model latent brings a preset's values for all that is not given.
-
-    `settings` come from one source, such as the command line, and `earlier` from the sources that it overrules.
-    """
-    if str(settings.get("model")).lower() != "latent":
-        return settings
-    given = {name for name, value in {**earlier, **settings}.items() if str(value).lower() != "none"}
-    preset = PRESETS["latent-cifar10-cpu" if "bytes" in given else "latent-photo"]
-    # Some flags clear another: --bytes clears the preset's bpp.
-    cleared = {field.metadata.get("unsets") for field in fields(Config) if field.name in given}
-    defaults = {name: value for name, value in preset.items() if name not in earlier and name not in cleared}
-    return {**defaults, **settings}
-
-
-# The flag names and config files of the original code, and then `latent_defaults`, which your own copy needs too.
-OLD_FLAGS = old_flags(PRESETS["kodak"], then=latent_defaults)
+# The flag names and config files of the original code. Your own copy can leave them out.
+OLD_FLAGS = old_flags(PRESETS["kodak"])
 
 
 def main() -> None:

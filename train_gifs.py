@@ -39,10 +39,8 @@ from data.gifs.dataset import describe
 from models.gifs.extraction import CLAMP
 from models.gifs.grid_net import GridArchitecture, GridNet
 from models.gifs.nearest_net import NearestArchitecture, NearestNet
-from models.gifs.neighbourhoods import Neighbourhood
 from models.gifs.network import Prediction
 from models.gifs.scan_net import ScanArchitecture, ScanNet
-from models.gifs.surroundings import Surrounding
 from pipelines.gifs.apply import mesh_preview
 from pipelines.gifs.checkpoint import (
     Architecture,
@@ -227,34 +225,33 @@ def training_batch(draw: Draw, samples: Samples, cfg: Config) -> Batch:
     return context, points, distances, labels
 
 
-def shape_losses(prediction: Prediction, batch: Batch, cfg: Config) -> Tensor:
-    """The crossing flags' loss plus the weighted distance loss of each shape: (B,)."""
-    context, _, true_distances, labels = batch
-    flags, distances = prediction  # (B, G, pairs) and (B, G, n); flags are logits, except with --heads relu
+def paper_losses(prediction: Prediction, batch: Batch, heads: str) -> tuple[Tensor, Tensor]:
+    """The loss of each crossing flag (B, G, pairs), and of each distance (B, G, n).
 
-    if cfg.encoder == "nearest":
-        flag_loss = F.binary_cross_entropy_with_logits(flags, labels, reduction="none")
-        # In units of the rms distance to the nearest cloud points, so that sparse and dense clouds count alike.
-        radius = Neighbourhood.of(context).size.squeeze(-1)  # (B, G, n)
-        distance_loss = (distances - true_distances).abs() / radius
-    elif cfg.encoder == "scan":
-        flag_loss = F.binary_cross_entropy_with_logits(flags, labels, reduction="none")
-        # Its distances have a sign. That is a toss-up halfway between two layers, so half the loss ignores it.
-        signed_error = (distances - true_distances).abs()
-        unsigned_error = (distances.abs() - true_distances.abs()).abs()
-        radius = Surrounding.of(context).size.squeeze(-1)
-        distance_loss = (signed_error + unsigned_error) / (2 * radius)
-    elif cfg.heads == "relu":
-        # The paper's: L1 on both, and distances beyond CLAMP (a tenth of the shape's size) do not matter.
+    Distances beyond CLAMP, a tenth of the shape's size, do not matter.
+    """
+    _, _, true_distances, labels = batch
+    flags, distances = prediction
+
+    if heads == "relu":  # exactly the paper's: L1 on both
         flag_loss = (flags - labels).abs()
         distance_loss = (distances.clamp(max=CLAMP) - true_distances.clamp(max=CLAMP)).abs()
-    else:
-        # Like the paper's, but a distance that is wrongly beyond CLAMP still has a gradient.
-        flag_loss = F.binary_cross_entropy_with_logits(flags, labels, reduction="none")
-        near_loss = (distances - true_distances).abs()
-        far_loss = (CLAMP - distances).relu()  # a far point need only be predicted beyond CLAMP
-        distance_loss = torch.where(true_distances < CLAMP, near_loss, far_loss)
+        return flag_loss, distance_loss
 
+    # With our heads the flags are logits, and a distance that is wrongly beyond CLAMP still has a gradient.
+    flag_loss = F.binary_cross_entropy_with_logits(flags, labels, reduction="none")
+    near_loss = (distances - true_distances).abs()
+    far_loss = (CLAMP - distances).relu()  # a far point need only be predicted beyond CLAMP
+    return flag_loss, torch.where(true_distances < CLAMP, near_loss, far_loss)
+
+
+def shape_losses(net: Net, prediction: Prediction, batch: Batch, cfg: Config) -> Tensor:
+    """The crossing flags' loss plus the weighted distance loss of each shape: (B,)."""
+    if isinstance(net, NearestNet | ScanNet):  # our own networks bring their own
+        context, _, true_distances, labels = batch
+        flag_loss, distance_loss = net.losses(prediction, context, true_distances, labels)
+    else:
+        flag_loss, distance_loss = paper_losses(prediction, batch, cfg.heads)
     return flag_loss.mean(dim=(1, 2)) + cfg.distance_weight * distance_loss.mean(dim=(1, 2))
 
 
@@ -304,7 +301,7 @@ def train(cfg: Config, world: World) -> None:
             context, points, _, _ = batch
             with world.autocast():
                 prediction = model(context, points)  # plain `net` would skip DDP
-            loss = shape_losses(prediction, batch, cfg).mean()
+            loss = shape_losses(net, prediction, batch, cfg).mean()
             run.backward(loss)
             run.log(loss=loss)
 
@@ -371,7 +368,7 @@ def validate(net: Net, samples: Samples, cfg: Config, world: World) -> dict[str,
         with world.autocast():
             prediction = net(context, points)
         values = {
-            "loss": shape_losses(prediction, batch, cfg),
+            "loss": shape_losses(net, prediction, batch, cfg),
             "accuracy": (net.chance(prediction.flags) > 0.5) == (labels > 0.5),  # `chance` gives probabilities
             "flag_nonzero": prediction.flags != 0,  # a head that ends in a ReLU can die, and then gives only zeros
             "distance_nonzero": prediction.distances != 0,

@@ -50,7 +50,8 @@ def all_identical(old: Path, new: Path, scripts: list[Script], folder: Path) -> 
             if not ((old / script.file).exists() and (new / script.file).exists()):
                 print(f"left out   {script}: only one side has {script.file}", flush=True)
                 continue
-            if not all(f'"{script.preset}"' in (side / script.file).read_text() for side in (old, new)):
+            files = [side / script.file for side in (old, new)]
+            if not all(file.exists() and f'"{script.preset}"' in file.read_text() for file in files):
                 print(f"left out   {script}: only one side has that preset", flush=True)
                 continue
             try:

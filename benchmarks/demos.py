@@ -31,7 +31,7 @@ DEMOS = {
     "DDPM": Demo("train_ddpm.py --config demo --cache-dir .", 64, 10),
     "Holograms": Demo("train_holo.py --config demo --cache-dir .", 1, 50),
     "COMBINER": Demo("run_inr_compress.py --config demo", 1024, 10),
-    "Latent codec": Demo("run_inr_compress.py --config latent-demo", 4, 20),
+    "Latent codec": Demo("examples/train_photo_codec.py --config demo", 4, 20),
     "GIFS": Demo("train_gifs.py --config demo --builtin-shapes 64 --cubes 6400 --n-val 1 --cache-dir .", 32, 50),
     "GVS, stage 1": Demo(STREETS, 4, 10),
     "GVS, stage 2": Demo(f"{STREETS} --sun-steps 0", 4, 10),

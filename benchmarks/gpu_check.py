@@ -1,7 +1,7 @@
 """`./run gpu-check`: what only a GPU can show, for each script at its paper's size. It needs no network.
 
 The checks run side by side; then each speed is measured with the card to itself. With `--device cpu` all of it runs at
-the size of the smoke presets. `latent`, `context` and `recombiner` are run_inr_compress.py's other models;
+the size of the smoke presets. `latent` and `context` are the photo codec's, `recombiner` is COMBINER's, and
 `scans`, `towns` and `any-display` are shipped ones.
 
 Checks that have never passed on a GPU come first. The same command goes on where it stopped.
@@ -29,7 +29,7 @@ from torch.nn.parallel import DistributedDataParallel
 from benchmarks.gpu_results import Results
 from benchmarks.measure import machine, probe
 from common.checkpoint_file import write_checkpoint
-from tests.conformance.scripts import OTHER_NETWORKS, SCRIPTS, TEMPLATE, Script
+from tests.conformance.scripts import LATENT, OTHER_NETWORKS, SCRIPTS, TEMPLATE, Script
 from tests.jobs import ROOT, Jobs, assert_identical, load_last, metrics, saved_steps, starts
 
 
@@ -102,6 +102,8 @@ class Runs:
         """What the conformance suite knows of this script."""
         if self.script == "template":
             return TEMPLATE
+        if self.script == "latent":
+            return LATENT
         described = SCRIPTS + OTHER_NETWORKS
         return next(one for one in described if self.script == one.file or one.preset == f"{self.script}-smoke")
 

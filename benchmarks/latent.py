@@ -29,7 +29,7 @@ LARGE = (3000, 4000)
 
 def trained_prior() -> Path:
     """The run folder of the demo's latent model, trained if need be."""
-    return demo_run("run_inr_compress.py", "latent-demo", "inr/latent")
+    return demo_run("examples/train_photo_codec.py", "demo", "inr/latent")
 
 
 def times(file: Path, device: torch.device) -> Iterator[Row]:

@@ -176,9 +176,12 @@ TINTED_LATENT = """
 @pytest.mark.ci
 @pytest.mark.parametrize("script", [COMBINER, LATENT], ids=str)
 def test_a_copy_of_the_codec_codes_with_its_own_networks_and_decoders(script, jobs):
-    old = "render=render,\n    draw=draw,\n    build_latent_network=LatentNet,\n    decode_region=decode_region"
-    new = "render=negative_render, draw=negative_draw, build_latent_network=GainedNet, decode_region=even_region"
-    copy, run, parts = trained_copy(script, jobs, NEGATIVE_COMBINER + TINTED_LATENT, (old, new))
+    if script is COMBINER:
+        classes, edit = NEGATIVE_COMBINER, ("render=render, draw=draw", "render=negative_render, draw=negative_draw")
+    else:
+        old = "build_latent_network=LatentNet, decode_region=decode_region"
+        classes, edit = TINTED_LATENT, (old, "build_latent_network=GainedNet, decode_region=even_region")
+    copy, run, parts = trained_copy(script, jobs, classes, edit)
     Image.new("RGB", (32, 32), (71, 61, 81)).save(jobs.folder / "dark.png")
     jobs.start(copy, "encode", "dark.png", "--checkpoint", run, "--effort", "fast", "--output", "coded").succeeds()
     jobs.start(script.path, "decode", "coded").fails(2, "made by train_mine.py")

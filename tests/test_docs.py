@@ -11,7 +11,7 @@ import pytest
 from tests.jobs import ROOT
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("pipelines/*/weights/*.md")]
-SCRIPTS = [*sorted(ROOT.glob("*.py")), *ROOT.glob("examples/*.py")]
+SCRIPTS = [*sorted(ROOT.glob("*.py")), *ROOT.glob("examples/train_*.py")]
 
 
 def commands_of(script):

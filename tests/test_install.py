@@ -13,7 +13,7 @@ from tests.venvs import call, copy_project, make_venv
 
 pytestmark = [pytest.mark.ci, pytest.mark.xdist_group("install")]
 COMMANDS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scripts"]
-SOURCES = [*ROOT.glob("*.py"), *(file for name in PACKAGES for file in (ROOT / name).rglob("*.py"))]
+SOURCES = [*ROOT.glob("*.py"), *(file for name in (*PACKAGES, "examples") for file in (ROOT / name).rglob("*.py"))]
 WEIGHTS = list(ROOT.glob("pipelines/*/weights/*"))
 
 

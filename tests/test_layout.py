@@ -10,7 +10,7 @@ import torch
 import common
 from tests.jobs import PACKAGES, ROOT
 
-SCRIPTS = [*ROOT.glob("*.py"), *ROOT.glob("examples/*.py")]
+SCRIPTS = [*ROOT.glob("*.py"), *ROOT.glob("examples/train_*.py")]
 MAY_IMPORT = {
     "common": {"common"},
     "models": {"common", "models"},
@@ -78,6 +78,6 @@ def test_each_script_says_its_version(jobs, script):
 
 def test_the_package_lists_every_module():
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]
-    folders = [path.parent for name in PACKAGES for path in (ROOT / name).rglob("__init__.py")]
+    folders = [path.parent for name in (*PACKAGES, "examples") for path in (ROOT / name).rglob("__init__.py")]
     assert set(listed["packages"]) == {".".join(folder.relative_to(ROOT).parts) for folder in folders}
     assert set(listed["py-modules"]) == {path.stem for path in ROOT.glob("*.py")}

@@ -66,6 +66,15 @@ class Choice:
         return cls(dataset, config.get("skip_unreadable", False))
 
 
+def checked_tile(tile: Sequence[int], data_dir: Path | None, builtin_data: bool) -> tuple[int, int]:
+    """--tile as (rows, columns), if there is data to cut such tiles from."""
+    if data_dir is None and not builtin_data:
+        raise InputError("there is no data: give --data-dir (or try --config demo)")
+    if len(tile) not in (1, 2):
+        raise InputError("--tile takes one number or two")
+    return tile[0], tile[-1]
+
+
 def natural_order(files: Sequence[Path]) -> list[Path]:
     """img2 before img10."""
     return sorted(files, key=lambda path: re.sub(r"[0-9]+", lambda number: number[0].zfill(30), str(path)))

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from common.errors import InputError
 from models.gifs.neighbourhoods import Neighbourhood, Neighbourhoods, wide_weights
-from models.gifs.network import PairNet
+from models.gifs.network import PairNet, Prediction
 from models.gifs.pair_head import End, pair_logit
 
 VECTORS = 9  # that a point hands to the flag head
@@ -97,3 +97,13 @@ class NearestNet(PairNet):
         p = End.of(one, self.arch.hidden, VECTORS)
         q = End.of(other, self.arch.hidden, VECTORS)
         return pair_logit(p, q, offset, self.geometry, self.flag_head)
+
+    def losses(
+        self, prediction: Prediction, context: Tensor, true_distances: Tensor, labels: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The training loss of each crossing flag (B, G, pairs), and of each distance (B, G, n)."""
+        flags, distances = prediction
+        flag_loss = F.binary_cross_entropy_with_logits(flags, labels, reduction="none")
+        # In units of the rms distance to the nearest cloud points, so that sparse and dense clouds count alike.
+        radius = Neighbourhood.of(context).size.squeeze(-1)  # (B, G, n)
+        return flag_loss, (distances - true_distances).abs() / radius

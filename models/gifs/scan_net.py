@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common.errors import InputError
-from models.gifs.network import PairNet
+from models.gifs.network import PairNet, Prediction
 from models.gifs.pair_head import End, pair_logit
 from models.gifs.surroundings import Surrounding, Surroundings, quadric_terms, window_weights
 
@@ -124,6 +124,18 @@ class ScanNet(PairNet):
         p = self._unsigned(one, length)
         q = self._unsigned(other, length)
         return pair_logit(p, q, offset, self.geometry, self.flag_head)
+
+    def losses(
+        self, prediction: Prediction, context: Tensor, true_distances: Tensor, labels: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The training loss of each crossing flag (B, G, pairs), and of each distance (B, G, n)."""
+        flags, distances = prediction
+        flag_loss = F.binary_cross_entropy_with_logits(flags, labels, reduction="none")
+        # Distances have a sign. That is a toss-up halfway between two layers, so half the loss ignores it.
+        signed_error = (distances - true_distances).abs()
+        unsigned_error = (distances.abs() - true_distances.abs()).abs()
+        radius = Surrounding.of(context).size.squeeze(-1)  # so that sparse and dense clouds count alike
+        return flag_loss, (signed_error + unsigned_error) / (2 * radius)
 
     def _unsigned(self, features: Tensor, length: Tensor) -> End:
         """The height's sign moves into the normal, which then points towards the surface."""

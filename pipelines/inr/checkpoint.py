@@ -52,10 +52,10 @@ class Parts:
     to the same pixels on every machine. The two must compute the same.
     """
 
-    render: Render  # COMBINER's network
-    draw: Callable[[Architecture, np.ndarray, tuple[int, ...]], np.ndarray]  # the same, in whole numbers
-    build_latent_network: BuildNetwork
-    decode_region: Callable[[LatentPrior, Sequence[int], bytes], np.ndarray]  # its decoding half, in whole numbers
+    render: Render = render  # COMBINER's network
+    draw: Callable[[Architecture, np.ndarray, tuple[int, ...]], np.ndarray] = draw  # the same, in whole numbers
+    build_latent_network: BuildNetwork = LatentNet
+    decode_region: Callable[[LatentPrior, Sequence[int], bytes], np.ndarray] = decode_region  # in whole numbers
     build_context_network: Callable[[int, int], ContextNet] = ContextNet  # this one needs no second form
 
     def given_to(self, prior: AnyPrior) -> AnyPrior:
@@ -67,7 +67,7 @@ class Parts:
         return replace(prior, render=self.render, draw=self.draw)
 
 
-CODECS = Parts(render, draw, LatentNet, decode_region)
+CODECS = Parts()
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,7 @@ def prior_of(
             config["width"], config["depth"], state["net"], metadata["bpp"], parts.build_context_network
         )
         return PriorFile(context, linear)
-    if config["model"] == "latent":
+    if "posteriors" not in state:
         latent = LatentPrior.of(
             config["width"], config["depth"], state["net"], metadata["bpp"], parts.build_latent_network
         )
@@ -254,7 +254,7 @@ def load_prior(path: Path, parts: Parts = CODECS, check_script: ScriptCheck | No
 
 
 def _from_checkpoint(path: Path, parts: Parts, check_script: ScriptCheck | None) -> PriorFile:
-    problem = f"{path} is not a checkpoint of run_inr_compress.py; other code's priors cannot be used"
+    problem = f"{path} is not a checkpoint of run_inr_compress.py or the photo codec; other code's cannot be used"
     try:
         saved = open_checkpoint(path)
     except ForeignWeights:

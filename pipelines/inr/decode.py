@@ -13,7 +13,7 @@ from data.inr.pictures import natural_order
 from pipelines.inr.checkpoint import Parts, PriorFile, load_prior, priors_in, read_prior
 from pipelines.inr.folders import decode_file, match_prior
 from pipelines.inr.options import DecodeConfig, chosen
-from pipelines.loading import made_by_this_script
+from pipelines.inr.two_scripts import prior_check
 from pipelines.shipped import shipped_weights
 
 
@@ -23,7 +23,7 @@ def write_decoded(cfg: DecodeConfig, world: World, parts: Parts) -> None:
     files = list(chosen(cfg, found))
     scripts = {file.prior: file.script for file in _priors_to_try(cfg, files, parts)}
     priors = list(scripts)
-    check_script = made_by_this_script(cfg, world)
+    check_script = prior_check(cfg, world)
     stem_of = dict(zip(files, unique_stems(path.stem for path in files), strict=True))
     matched = readable(files, lambda path: priors.index(match_prior(path, priors)[0]), world, cfg.skip_unreadable)
     for path, index in matched:

@@ -16,12 +16,13 @@ from pipelines.inr.apply import encode_tasks
 from pipelines.inr.checkpoint import Parts, PriorFile, is_shipped, load_prior, with_block_flags
 from pipelines.inr.folders import Task, payload_of, planned_files
 from pipelines.inr.options import FOREIGN_FLAGS, EncodeConfig, EncoderOptions, chosen
-from pipelines.loading import ScriptCheck, made_by_this_script
+from pipelines.inr.two_scripts import prior_check
+from pipelines.loading import ScriptCheck
 
 
 def write_encoded(cfg: EncodeConfig, world: World, parts: Parts) -> None:
     """Compress images to .inr files of an exact size, leaving alone those that are done already."""
-    file = open_model(cfg, parts, made_by_this_script(cfg, world))
+    file = open_model(cfg, parts, prior_check(cfg, world))
     if not (cfg.checkpoint or cfg.run_dir):
         world.print(f"using the shipped prior, {cfg.source.stem}; --checkpoint names another")
     output = cfg.folder("encoded")

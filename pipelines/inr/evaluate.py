@@ -21,7 +21,8 @@ from pipelines.inr.folders import planned_files, tasks_of
 from pipelines.inr.options import EvaluateConfig, chosen
 from pipelines.inr.published import read_published
 from pipelines.inr.report import SHOWN, compare, score_table, summary, write_report
-from pipelines.loading import is_training_data, made_by_this_script
+from pipelines.inr.two_scripts import prior_check
+from pipelines.loading import is_training_data
 from pipelines.outputs import claim_report
 
 FROM_RECORD = ("source", "size", "bytes", "bpp", "encode_seconds")  # what eval.json takes from a file's record
@@ -29,7 +30,7 @@ FROM_RECORD = ("source", "size", "bytes", "bpp", "encode_seconds")  # what eval.
 
 def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
     """Encode images, decode the files, and score them beside the usual codecs and a linear model at equal size."""
-    check_script = made_by_this_script(cfg, world)
+    check_script = prior_check(cfg, world)
     file = open_model(cfg, parts, check_script)
     files = {file.model: file}
     if cfg.beside and cfg.quality:

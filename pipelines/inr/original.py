@@ -6,7 +6,8 @@ from typing import Any
 
 from common.config import convert
 from common.errors import InputError, warn
-from common.old_flags import OldFlags, Settings, Translate
+from common.old_flags import OldFlags, Settings
+from pipelines.inr.two_scripts import settings_for
 
 # The flags of all its scripts. None: ignored, with a warning.
 SHARED_FLAGS = {"-c": "config", "config_path": "config", "dataset": "dataset", "-p": None, "port_offset": None}
@@ -41,20 +42,17 @@ ENCODING = {
 }
 
 
-def old_flags(kodak: Settings, then: Translate) -> dict[str, OldFlags]:
-    """Each command's old flags. `then` is the script's own rewriting of the settings, which follows ours.
+def old_flags(kodak: Settings) -> dict[str, OldFlags]:
+    """Each command's old flags. `kodak` is the script's preset with all that the original's config files cannot set."""
 
-    `kodak` is the script's preset with all that the original does not let a config file change.
-    """
-
-    def both(command: str, settings: Settings, earlier: Settings) -> Settings:
-        return then(translate(command, kodak, settings, earlier), earlier)
+    def for_training(settings: Settings, earlier: Settings) -> Settings:
+        return settings_for("combiner", translate("train", kodak, settings, earlier), earlier)
 
     return {
-        "train": OldFlags({**SHARED_FLAGS, "model_resume": None, "epoch_start": None}, partial(both, "train")),
-        "encode": OldFlags(SHARED_FLAGS, partial(both, "encode")),
-        "decode": OldFlags(SHARED_FLAGS, partial(both, "decode")),
-        "evaluate": OldFlags(SHARED_FLAGS, partial(both, "evaluate")),
+        "train": OldFlags({**SHARED_FLAGS, "model": "model", "model_resume": None, "epoch_start": None}, for_training),
+        "encode": OldFlags(SHARED_FLAGS, partial(translate, "encode", kodak)),
+        "decode": OldFlags(SHARED_FLAGS, partial(translate, "decode", kodak)),
+        "evaluate": OldFlags(SHARED_FLAGS, partial(translate, "evaluate", kodak)),
     }
 
 

@@ -1,6 +1,7 @@
 """What training shows of held-out tiles. The figures are the posteriors' estimates; the preview is really coded."""
 
 import math
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,7 @@ from pipelines.inr.crops import Crops
 from pipelines.inr.folders import decode_stream
 
 SHOWN = 8  # tiles in a preview
+LossTerms = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]  # (x, decoded, nats) to (distortion, rate)
 
 
 def validate_combiner(
@@ -44,19 +46,20 @@ def validate_combiner(
     return {"val_psnr_estimate": psnr, "val_kl_bytes": kl_bytes}
 
 
-def validate_latent(prior: LatentPrior | ContextPrior, crops: Crops, preview: Path, world: World) -> dict[str, float]:
+def validate_latent(
+    prior: LatentPrior | ContextPrior, crops: Crops, loss_terms: LossTerms, preview: Path, world: World
+) -> dict[str, float]:
     """The loss on the held-out tiles. The first are also coded, and drawn beside their decoded selves."""
     net = prior.network(world.device)
-    size = crops.tiles.shape[2:]
 
     def measure(indices: range) -> Tensor:
         x, gains, noise = (part.to(world.device) for part in crops.unvaried(indices))
         with world.autocast():
             decoded, nats = net(x, noise)
         error = (decoded - x).square().mean((1, 2, 3))
-        nats = nats / math.prod(size)
+        distortion, rate = loss_terms(x, decoded, nats)
         psnr = -10 * (error * gains**2).clamp(min=1e-10).log10()
-        return torch.stack([1.5 * error + nats, psnr, nats / math.log(2)], dim=1).cpu()
+        return torch.stack([distortion + rate, psnr, rate / math.log(2)], dim=1).cpu()
 
     estimates = torch.cat(world.map(measure, len(crops.tiles), 16))
     if world.is_main:

@@ -55,7 +55,7 @@ COMBINER = Script(
     has_loader=False,
     commands=(("encode --fit-steps 5 --refine-steps 0", "photo.png"), ("decode", "encode")),
 )
-LATENT = Script("run_inr_compress.py", "latent-smoke", scoring="--effort fast --count 4 --avif-speed 10", kinked=True)
+LATENT = Script("examples/train_photo_codec.py", scoring="--effort fast --count 4 --avif-speed 10", kinked=True)
 GIFS = Script(
     "train_gifs.py",
     scoring="--resolution 24 --score-samples 2000",

@@ -108,7 +108,7 @@ def test_only_the_originals_heads_can_die(heads, alive, bias):
             head.out.weight.mul_(0.01), head.out.bias.fill_(bias)
     pairs = labelled_pairs(lopsided(), 100, np.random.default_rng(0))
     batch = [torch.tensor(values[None], dtype=torch.float32) for values in (CLOUD, *pairs)]
-    shape_losses(net(*batch[:2]), batch, Config(heads=heads)).sum().backward()
+    shape_losses(net, net(*batch[:2]), batch, Config(heads=heads)).sum().backward()
     assert [bool(head.out.bias.grad != 0) for head in (net.distance_head, net.flag_head)] == [alive, alive]
 
 

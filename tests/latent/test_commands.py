@@ -1,4 +1,4 @@
-"""run_inr_compress.py with the latent model, as a user runs it. What the models share is tested in tests/inr."""
+"""The latent model, as a user trains and runs it. What the models share is tested in tests/inr."""
 
 import gzip
 import json
@@ -16,6 +16,7 @@ from models.latent.encoder import Search
 from pipelines.inr.apply import latent_coder
 from pipelines.inr.checkpoint import load_prior
 from pipelines.inr.folders import Task
+from tests.conformance.scripts import LATENT
 from tests.inr.test_commands import FIXTURES, MACHINES, SCRIPT, photo, pixels, record
 from tests.jobs import load_last
 
@@ -54,10 +55,16 @@ def test_evaluate_scores_both_models_at_one_size(inr, tmp_path):
     assert scores["latent"] > scores["WebP"]
 
 
-def test_choosing_the_model_brings_its_defaults_but_overrules_nothing(inr, tmp_path):
-    inr("--model", "latent", "--steps", 2, "--tiles", 8, "--val-images", 1, "--width", 4, "--run-dir", "run").succeeds()
+def test_the_photo_codec_trains_with_no_preset_and_both_scripts_take_its_prior(jobs, inr, tmp_path):
+    flags = ("--steps", 2, "--tiles", 8, "--val-images", 1, "--width", 4, "--run-dir", "run")
+    jobs.start(LATENT.path, *flags).succeeds()
     config = load_last(tmp_path / "run")["config"]
     assert [config[name] for name in ("steps", "width", "tile", "bpp", "lr")] == [2, 4, [64, 64], 0.5, 3e-3]
+    inr(
+        "encode", photo(tmp_path / "a.png", 32, 32), "--checkpoint", "run", "--effort", "fast", "--output", "a"
+    ).succeeds()
+    jobs.start(LATENT.path, "decode", "a", "--output", "b").succeeds()
+    assert pixels(tmp_path / "b/a.png").shape == (32, 32, 3)
     from_checkpoint = load_prior(tmp_path / "run/checkpoints/step_00000002.pt")
     assert from_checkpoint.prior.fingerprint == load_prior(tmp_path / "run").prior.fingerprint
 
@@ -72,11 +79,7 @@ def test_a_file_that_stays_bad_gets_a_warning(monkeypatch, capsys, tmp_path):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["--config", "latent-smoke", "--tile", 48], ["multiple of 32"]),
-        (["--config", "latent-smoke", "--bpp", 50], ["0.03 to 8"]),
-        (["--config", "latent-smoke", "--hidden", 8], ["--hidden", "combiner"]),
-        (["--config", "smoke", "--width", 8], ["--width", "latent"]),
-        (["--config", "latent-cifar10-cpu"], ["--data-dir"]),
+        (["--model", "latent"], ["examples/train_photo_codec.py"]),
         (["encode", "a.png", "--checkpoint", PRIOR, "--bytes", 12], ["21 to 1030 bytes"]),
         (["encode", "a.png", "--checkpoint", PRIOR, "--a-star"], ["--a-star", "latent"]),
         (["encode", "a.png", "--checkpoint", COMBINER, "--beam", 8], ["--beam", "COMBINER"]),
@@ -99,8 +102,23 @@ def test_the_golden_files_decode_to_the_golden_pixels_in_a_fresh_process(jobs, t
         np.testing.assert_array_equal(pixels(tmp_path / f"{name}.png"), pixels(FIXTURES / f"{name}.png"))
 
 
-def test_a_version_1_checkpoint_resumes(inr, tmp_path):
+def test_a_version_1_checkpoint_resumes(jobs, tmp_path):
     (path := tmp_path / "run/checkpoints/step_00000020.pt").parent.mkdir(parents=True)
     path.write_bytes(gzip.decompress((FIXTURES / "latent_v1.pt.gz").read_bytes()))
     (tmp_path / "old.yaml").write_text(json.dumps(torch.load(path)["config"]))
-    assert "resumes (step 20" in inr("--config", "old.yaml", "--run-dir", "run", "--steps", 22).succeeds().output
+    job = jobs.start(LATENT.path, "--config", "old.yaml", "--run-dir", "run", "--steps", 22)
+    assert "resumes (step 20" in job.succeeds().output
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--config smoke --tile 48", "multiple of 32"),
+        ("--config smoke --bpp 50", "0.03 to 8"),
+        ("--config smoke --hidden 8", "--hidden"),
+        ("--config latent-cifar10-cpu", "--data-dir"),
+        ("--model combiner", "run_inr_compress.py"),
+    ],
+)
+def test_bad_training_flags_get_one_message(jobs, flags, message):
+    jobs.start(LATENT.path, *flags.split()).fails(2, message)

@@ -9,7 +9,7 @@ from data.inr.pictures import read_pixels
 from pipelines.inr.other_codecs import at_size, sweep
 from tests.jobs import ROOT
 
-SCRIPT = [sys.executable, ROOT / "run_inr_compress.py"]
+SCRIPT = [sys.executable, ROOT / "examples/train_photo_codec.py"]
 pytestmark = pytest.mark.quality("latent")
 
 
@@ -28,7 +28,7 @@ def test_cifar10_at_128_bytes_after_a_fifth_of_the_presets_training(jobs, outsid
 
 
 def test_the_demos_prior_beats_webp_and_avifs_defaults_on_a_textured_photo(jobs, outside_data):
-    jobs.start(*SCRIPT, "--config", "latent-demo", "--run-dir", "run").succeeds(1800)
+    jobs.start(*SCRIPT, "--config", "demo", "--run-dir", "run").succeeds(1800)
     photo = outside_data("kodak") / "kodim05.png"
     scores = scored(jobs, "--data-dir", photo, "--bpp", 0.3)["scores"]["0.3 bpp"]["psnr"]
     avif = sweep("AVIF", read_pixels(photo), speed=6, subsampling="4:2:0", advanced=None)

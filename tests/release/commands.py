@@ -26,7 +26,7 @@ TRAINING = {  # each into runs/NAME
     "split": "train_ddpm.py --config smoke --data-dir split --widths 4 --attention-at 8",
     "holo": "train_holo.py --config smoke --data-dir split",
     "inr": "run_inr_compress.py --config smoke --data-dir photos",
-    "latent": "run_inr_compress.py --config latent-smoke --data-dir photos --width 2 --depth 0 --val-images 1",
+    "latent": "examples/train_photo_codec.py --config smoke --data-dir photos --width 2 --depth 0 --val-images 1",
     "gifs": f"train_gifs.py --config grid-smoke {MESHES} --widths 2 --hidden 4",
     "gvs": f"train_gvs.py --config smoke {STREETS} --sun-steps 1 --sun-widths 2,2 --ndf 2 --num-d 1",
     "video": "train_gvs.py --config smoke --data-dir video --sun-widths 2,2 --ndf 2 --num-d 1",

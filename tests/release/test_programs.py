@@ -14,6 +14,11 @@ from tests.release import documented
 from tests.release.conftest import RELEASES, each_release
 from tests.smoke import Smoke
 
+# The changelog's upgrade steps.
+SPLIT = {"run_inr_compress": ["run_inr_compress", "examples.train_photo_codec"]}
+RENAMED_PRESETS = {"latent-demo": "demo"}
+RENAMED_RUNS = {"run_inr_compress-latent": "train_photo_codec", "run_inr_compress-context": "train_photo_codec-context"}
+
 
 def released(release, part):
     return json.loads((release / "documented.json").read_text())[part]
@@ -73,15 +78,17 @@ def test_every_documented_name_imports_and_takes_the_same_arguments(release):
 @each_release
 def test_every_documented_command_flag_and_preset_is_still_there(release):
     for name, then in released(release, "flags").items():
-        script = importlib.import_module(name)
-        now = documented.flags(script)
+        scripts = [importlib.import_module(one) for one in SPLIT.get(name, [name])]
+        now = [documented.flags(script) for script in scripts]
         for command, flags in then.items():
-            assert set(flags.split()) <= set(now[command].split()), f"{name} {command}"
-        assert set(released(release, "presets")[name].split()) <= script.PRESETS.keys()
+            assert set(flags.split()) <= {flag for one in now for flag in one[command].split()}, f"{name} {command}"
+        presets = {RENAMED_PRESETS.get(preset, preset) for preset in released(release, "presets")[name].split()}
+        assert presets <= {preset for script in scripts for preset in script.PRESETS}
 
 
 def released_losses(release):
-    return json.loads((release / "losses.json").read_text())
+    losses = json.loads((release / "losses.json").read_text())
+    return {RENAMED_RUNS.get(name, name): values for name, values in losses.items()}
 
 
 @pytest.mark.parametrize("script", SCRIPTS + OTHER_NETWORKS, ids=str)

@@ -10,6 +10,7 @@ from scipy.spatial import KDTree
 from torch.utils._pytree import keystr, tree_flatten_with_path
 
 from data.meshes import read_mesh
+from tests.conformance.scripts import LATENT
 from tests.jobs import ROOT, assert_same_state, metrics, snapshot, starts
 from tests.release import commands
 from tests.release.conftest import RELEASES, commands_of, each
@@ -41,6 +42,9 @@ def test_a_run_folder_resumes_from_its_own_config(stored, jobs, name, command):
     run = stored / "runs" / name
     then, first_start = metrics(run), starts(run)[0]
     script, *words = command.split()
+    if "latent-smoke" in words:  # the changelog's upgrade step
+        jobs.start(ROOT / script, "--config", run / "config.yaml").fails(2, LATENT.file)
+        script = LATENT.file
     data = words[words.index("--data-dir") + 1]  # the folder has moved since
     jobs.start(ROOT / script, "--config", run / "config.yaml", "--run-dir", run, "--data-dir", data).succeeds()
     assert starts(run)[0] == first_start and [start["step"] for start in starts(run)] == [0, 2]

@@ -1,0 +1,1 @@
+"""Experiments that are not the five papers."""

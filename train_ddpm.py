@@ -30,7 +30,7 @@ from common.loader import Batch, Draw
 from common.run import Run
 from common.seeding import generators, rand, randn
 from common.world import World
-from data.image_sets import DataSpec, ImageData, ImageSet
+from data.image_sets.dataset import DataSpec, ImageData, ImageSet
 from models.ddpm.diffusion import Diffusion, Process, to_unit
 from models.ddpm.sampler import Network, Sampler
 from models.ddpm.unet import Architecture, UNet, best_layout, levels_at

@@ -8,8 +8,8 @@ import torch
 
 from benchmarks.measure import machine
 from common.config import Options
-from common.devices import configure_torch
 from common.errors import Failure
+from common.runtime.devices import configure_torch
 
 NAMES = (
     *("ddpm", "ddpm_size", "gifs", "gifs_scans", "gifs_size", "gvs", "holo", "holo_network", "inr", "latent"),

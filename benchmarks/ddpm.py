@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.measure import Row, interleaved, speed_up
-from common.devices import resolve_precision
 from common.errors import require
 from common.guard import StepGuard
+from common.runtime.devices import resolve_precision
 from common.world import World
 from models.ddpm.convert import to_diffusers
 from models.ddpm.diffusion import Diffusion, Process

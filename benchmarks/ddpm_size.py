@@ -20,7 +20,7 @@ from PIL import Image
 
 from benchmarks.measure import Row, interleaved, speed_up
 from common.world import World
-from data.image_sets import DataSpec
+from data.image_sets.dataset import DataSpec
 from pipelines.ddpm.features import FeatureNet
 from pipelines.ddpm.scoring import Scorer
 from tests.jobs import ROOT

@@ -10,7 +10,7 @@ from benchmarks.gifs_scans import our_mesh, sampled, scored_shapes
 from benchmarks.measure import Row, demo_run, duration, interleaved, ratio, speed_up
 from benchmarks.meshing_peers import poisson, with_normals
 from benchmarks.plain_gifs import plain_extract
-from data.clouds import cloud_of
+from data.meshes.clouds import cloud_of
 from models.gifs.extraction import Extraction, extract
 from pipelines import gifs
 from pipelines.gifs.checkpoint import Net

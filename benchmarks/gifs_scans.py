@@ -10,10 +10,10 @@ import torch
 
 from benchmarks.measure import Row
 from benchmarks.meshing_peers import HeldOut, Tuned, best_ball_pivoting, best_poisson
-from data.clouds import Cloud, cloud_of, read_cloud
-from data.gifs.procedural import procedural_shape
 from data.gifs.scans import scan_of
+from data.made_up.shapes import procedural_shape
 from data.meshes import read_mesh
+from data.meshes.clouds import Cloud, cloud_of, read_cloud
 from models.gifs.clouds import spacing
 from models.gifs.scores import score_mesh
 from models.surface import Mesh, normalised

@@ -11,8 +11,8 @@ import torch
 from benchmarks.gifs_scans import our_mesh
 from benchmarks.measure import Row, duration, interleaved, probe, ratio
 from benchmarks.meshing_peers import poisson, trimmed, with_normals
-from data.clouds import cloud_of
 from data.meshes import write_mesh
+from data.meshes.clouds import cloud_of
 from models.gifs.clouds import suited_cube
 from models.surface import EMPTY, Frame, Mesh, unit
 from pipelines import gifs

@@ -6,7 +6,7 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from common.files import write_json
+from common.runtime.files import write_json
 from tests.jobs import PACKAGES, ROOT
 
 # The checks that docs/testing.md's table shows as passed on a GPU. They come last, since GPU time is often short.

@@ -12,8 +12,8 @@ from PIL import Image
 from benchmarks.inr import SHALLOW, untrained
 from benchmarks.latent import trained_prior
 from benchmarks.measure import Row, probe
-from data.builtin import scikit_image_files
 from data.images import open_rgb
+from data.made_up.builtin import scikit_image_files
 from models.inr.linear import LinearModel
 from pipelines.inr.checkpoint import PriorFile
 from tests.jobs import Jobs

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from benchmarks.measure import Row, interleaved, probe, speed_up
 from benchmarks.plain_gvs import plain_gradients, plain_render
-from common.devices import resolve_precision
 from common.errors import require
 from common.guard import StepGuard
+from common.runtime.devices import resolve_precision
 from common.world import World
 from data.gvs.classes import KNOWN
 from data.gvs.resized_cache import ResizedCache

@@ -10,9 +10,9 @@ from torch.distributions import Normal
 
 from benchmarks.measure import Row, interleaved, speed_up
 from benchmarks.plain_combiner import PlainFit, a_star
-from data.builtin import scikit_image_files
 from data.images import open_rgb
 from data.inr.bitstream import Stream
+from data.made_up.builtin import scikit_image_files
 from models.inr.blocks import Scheme
 from models.inr.candidates import candidate_table, choose, log_arrival_times
 from models.inr.encoder import Effort, Fitting, jobs_of

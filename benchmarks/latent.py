@@ -13,8 +13,8 @@ from PIL import Image
 from threadpoolctl import threadpool_limits
 
 from benchmarks.measure import Row, demo_run, duration, interleaved, probe, ratio
-from data.builtin import scikit_image_files
 from data.images import open_rgb
+from data.made_up.builtin import scikit_image_files
 from pipelines import inr
 from pipelines.inr.folders import score
 from pipelines.inr.options import EffortName

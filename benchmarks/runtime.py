@@ -20,11 +20,11 @@ import torch
 
 import train_ddpm
 from benchmarks.measure import Row, duration, probe, ratio, speed_up
-from common import background
 from common.checkpoint_file import read_checkpoint, step_files, write_checkpoint
 from common.checkpoints import Checkpoints
 from common.config import RunConfig
 from common.loader import batches
+from common.runtime import background
 from common.world import World
 from models.ddpm.diffusion import Diffusion
 from models.ddpm.unet import Architecture, UNet

@@ -15,8 +15,8 @@ from matplotlib.figure import Figure
 from matplotlib.font_manager import findfont
 from PIL import Image, ImageDraw, ImageFont
 
-from data.builtin import scikit_image_files
 from data.images import open_rgb
+from data.made_up.builtin import scikit_image_files
 
 SIZE = (768, 512)
 PROSE = " ".join(heapq.__about__.split())

@@ -19,9 +19,9 @@ from signal import SIGKILL
 import torch
 
 from benchmarks.measure import Row
-from common import signals
 from common.checkpoint_file import read_checkpoint
 from common.logger import read_metrics
+from common.runtime import signals
 from tests.jobs import ROOT, Job, Jobs, assert_identical, saved_steps, starts
 
 STEPS = 100

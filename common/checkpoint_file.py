@@ -25,8 +25,8 @@ import numpy as np
 import torch
 
 from common.errors import InputError, first_line, warn
-from common.files import atomic_write, must_exist, name_of
-from common.run_folder import moved_to
+from common.runtime.files import atomic_write, must_exist, name_of
+from common.runtime.run_folder import moved_to
 
 FORMAT = "quintet"
 VERSION = 1

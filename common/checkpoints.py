@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from common import background, requeue, resuming, signals, status
 from common.checkpoint_file import (
     Checkpoint,
     check_script,
@@ -26,11 +25,12 @@ from common.checkpoint_file import (
 )
 from common.config import RunConfig
 from common.errors import Failure, InputError, warn
-from common.files import atomic_write, remove_leftovers
 from common.guard import StepGuard
-from common.locks import Busy, hold
 from common.logger import check_run_folder, has_saved, mark_run_folder, note_saved
-from common.signals import Stopped
+from common.runtime import background, requeue, resuming, signals, status
+from common.runtime.files import atomic_write, remove_leftovers
+from common.runtime.locks import Busy, hold
+from common.runtime.signals import Stopped
 from common.world import World
 
 

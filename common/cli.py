@@ -10,15 +10,15 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from common import run_folder
-from common.argument_parser import Command, build_parser, config_class, input_field
 from common.checkpoint_file import run_checkpoints, run_of, step_files
 from common.config import BOOLEANS, Options, RunConfig, convert, field_types, flag, without_none
-from common.config_file import read_config_file
 from common.errors import InputError, did_you_mean, warn
-from common.files import must_exist
 from common.old_flags import OldFlags, Settings, unchanged
-from common.reading import stored_reading
+from common.runtime import run_folder
+from common.runtime.argument_parser import Command, build_parser, config_class, input_field
+from common.runtime.config_file import read_config_file
+from common.runtime.files import must_exist
+from common.runtime.reading import stored_reading
 
 OldNames = Mapping[str, str | None]
 NUMBERS = r"[-+.,0-9eE\[\]() ]+"  # a word that belongs to a list of numbers

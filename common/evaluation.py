@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from common import reading
 from common.checkpoint_file import check_script, checkpoint_name, open_checkpoint, run_of
 from common.config import Options, RunConfig, field_types, option
 from common.errors import InputError
-from common.files import write_json
 from common.outputs import claim
+from common.runtime import reading
+from common.runtime.files import write_json
 from common.world import World
 
 Config = TypeVar("Config", bound=RunConfig)

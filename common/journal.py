@@ -20,12 +20,12 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from common import reading, requeue
 from common.checkpoint_file import read_weights
 from common.config import Options
 from common.errors import InputError
-from common.files import atomic_write, recording_writes, stamp_of
 from common.outputs import discard
+from common.runtime import reading, requeue
+from common.runtime.files import atomic_write, recording_writes, stamp_of
 from common.world import World
 
 Work = TypeVar("Work", bound=Callable[[Any], Any])

@@ -19,10 +19,12 @@ import torch
 import torch.distributed as dist
 import torch.distributed.nn  # before any group exists, or its default arguments keep that group alive for ever
 
-from common import background, debugger, locks, mpi, outputs, reading, requeue, signals, slurm
+from common import outputs
 from common.cli import Command, OldNames, Settings, parse
 from common.config import Options, RunConfig
-from common.devices import (
+from common.errors import Failure, InputError, first_line, warn
+from common.runtime import background, debugger, locks, mpi, reading, requeue, signals, slurm
+from common.runtime.devices import (
     allowed_cores,
     configure_torch,
     gpu_of_rank,
@@ -30,13 +32,12 @@ from common.devices import (
     requested_gpus,
     resolve_precision,
 )
-from common.errors import Failure, InputError, first_line, warn
-from common.gpu_probe import why_unusable
-from common.rendezvous import Seat, choose_network, meet
+from common.runtime.gpu_probe import why_unusable
+from common.runtime.rendezvous import Seat, choose_network, meet
+from common.runtime.signals import Stopped
+from common.runtime.spawn import spawn
+from common.runtime.spinning import spin_only_when_idle
 from common.seeding import seed_all
-from common.signals import Stopped
-from common.spawn import spawn
-from common.spinning import spin_only_when_idle
 from common.world import World, end_patient_group, start_patient_group
 
 

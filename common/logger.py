@@ -19,14 +19,14 @@ import torch
 import yaml
 from torch import Tensor
 
-from common import slurm
 from common.checkpoint_file import step_files
 from common.config import RunConfig
-from common.files import write_errors, write_json, write_text
 from common.outputs import refusal
-from common.profiling import profiling
-from common.status import Meter, Status
-from common.trackers import Trackers
+from common.runtime import slurm
+from common.runtime.files import write_errors, write_json, write_text
+from common.runtime.profiling import profiling
+from common.runtime.status import Meter, Status
+from common.runtime.trackers import Trackers
 from common.world import World
 
 

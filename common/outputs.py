@@ -15,12 +15,12 @@ from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 
-from common import files
 from common.config import Options
 from common.errors import InputError
-from common.files import digest_of, stamp_of, write_errors
-from common.locks import LEAVING_SECONDS, Busy, exclusively
-from common.output_records import RECORDS, Record, Sources, add_record, has_sources, read_records
+from common.runtime import files
+from common.runtime.files import digest_of, stamp_of, write_errors
+from common.runtime.locks import LEAVING_SECONDS, Busy, exclusively
+from common.runtime.output_records import RECORDS, Record, Sources, add_record, has_sources, read_records
 from common.world import World
 
 

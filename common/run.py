@@ -14,15 +14,15 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim import Optimizer
 
-from common import background
 from common.checkpoints import Checkpoints
 from common.compiling import compiled
 from common.config import RunConfig
-from common.datasets import Collate, load_batch
 from common.errors import InputError
 from common.guard import StepGuard, make_scaler
 from common.loader import Batch, Draw, batches, seeded_steps
 from common.logger import Logger
+from common.runtime import background
+from common.runtime.datasets import Collate, load_batch
 from common.world import World, data_parallel
 
 

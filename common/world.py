@@ -15,10 +15,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from common.datasets import Collate, load_evaluation_batch
-from common.progress import Progress
+from common.runtime.datasets import Collate, load_evaluation_batch
+from common.runtime.progress import Progress
+from common.runtime.workers import prefetch
 from common.seeding import seed_all
-from common.workers import prefetch
 
 T = TypeVar("T")
 Item = TypeVar("Item")

@@ -20,7 +20,7 @@ from typing import IO, Any, cast
 import numpy as np
 
 from common.errors import InputError, first_line
-from common.reading import settings
+from common.runtime.reading import settings
 from data.images import MAX_PIXELS
 
 Labelled = Iterator[tuple[np.ndarray, int | None]]  # (image, label) pairs

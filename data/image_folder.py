@@ -10,14 +10,14 @@ from typing import Any
 import torch
 
 from common.errors import InputError
-from common.files import write_text
-from common.locks import exclusively
+from common.runtime.files import write_text
+from common.runtime.locks import exclusively
 from common.seeding import shuffled
-from data.builtin import SHAPES, drawn_shapes
-from data.image_cache import Preparation, cache_folder, load_cached
+from data.image_sets.cache import Preparation, cache_folder, load_cached
+from data.image_sets.layouts import detect_layout
+from data.image_sets.sources import Source
 from data.images import write_image
-from data.layouts import detect_layout
-from data.sources import Source
+from data.made_up.builtin import SHAPES, drawn_shapes
 
 Samples = list[tuple[Path, int]]  # (file, label)
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from common.errors import InputError, warn
-from common.files import must_exist
-from common.output_records import RECORDS
 from common.outputs import own_outputs
+from common.runtime.files import must_exist
+from common.runtime.output_records import RECORDS
 from common.world import World
 
 MAX_STEM_BYTES = 200  # leaves room for what outputs add, within a file name's 255

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import torch
 
 from common.errors import Failure, first_line
-from common.progress import Progress
-from common.workers import in_workers
+from common.runtime.progress import Progress
+from common.runtime.workers import in_workers
 
 T = TypeVar("T")
 

@@ -10,8 +10,8 @@ sample is of latents, under networks that all images share, and those networks a
 
 A learned orthogonal transform turns each PATCH x PATCH square into coefficients, as JPEG's DCT does. Side latents say
 how large those will be, and a small network turns their noisy samples back into the picture. With --context, the
-coefficients go in turns, and each turn is predicted from those before. The equations are in models/latent/network.py
-and models/context/network.py. The manuals are docs/inr_latent.md and docs/inr_photos.md.
+coefficients go in turns, and each turn is predicted from those before. The equations are in the two network.py
+files of models/codec/. The manuals are docs/inr_latent.md and docs/inr_photos.md.
 """
 
 import math
@@ -33,12 +33,12 @@ from common.run import Run
 from common.world import World
 from data.inr.bitstream import overhead
 from data.inr.pictures import Choice, checked_tile, load_tiles
-from models.context.network import ContextNet, noise_size
+from models.codec.context.network import ContextNet, noise_size
+from models.codec.latent.decoder import decode_region
+from models.codec.latent.layout import REGION
+from models.codec.latent.network import LatentNet
+from models.codec.latent.transform import PATCH
 from models.inr.linear import LinearModel
-from models.latent.decoder import decode_region
-from models.latent.layout import REGION
-from models.latent.network import LatentNet
-from models.latent.transform import PATCH
 from models.muon import AdamAndMuon
 from pipelines.inr.checkpoint import Parts, prior_of, write_prior
 from pipelines.inr.crops import Crops
@@ -136,7 +136,7 @@ PRESETS: dict[str, Mapping[str, Any]] = {
 
 # What every command takes from this script. The latent model's decoder exists in floats, `LatentNet`, and in integers,
 # `decode_region`, so that a file decodes alike on every machine. If you change one, change the other. `ContextNet` is
-# its own exact form: models/context/layers.py says what its layers may do.
+# its own exact form: models/codec/context/layers.py says what its layers may do.
 PARTS = Parts(build_latent_network=LatentNet, decode_region=decode_region, build_context_network=ContextNet)
 
 

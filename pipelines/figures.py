@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from common.errors import require
-from common.files import atomic_write
+from common.runtime.files import atomic_write
 
 
 def new_figure(width: float, height: float) -> Any:

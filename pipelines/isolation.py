@@ -7,7 +7,7 @@ from typing import ParamSpec, TypeVar
 
 import torch
 
-from common.devices import full_fp32
+from common.runtime.devices import full_fp32
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")

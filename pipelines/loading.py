@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from common.checkpoint_file import SavedCheckpoint, check_script, run_checkpoints
 from common.config import Options, RunConfig, field_types
-from common.devices import requested_gpus
 from common.errors import InputError, first_line
+from common.runtime.devices import requested_gpus
 from common.world import World
 
 Config = TypeVar("Config", bound=RunConfig)

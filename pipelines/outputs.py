@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from common.config import Options
-from common.output_records import Sources
 from common.outputs import claim
+from common.runtime.output_records import Sources
 from common.world import World
 
 

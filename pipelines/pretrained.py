@@ -7,7 +7,7 @@ import torch
 
 from common.checkpoint_file import read_weights
 from common.errors import InputError, first_line, require
-from common.files import must_exist
+from common.runtime.files import must_exist
 
 
 def load_timm(name: str, weights: Path | None, remedy: str, **options: Any) -> Any:

@@ -18,8 +18,8 @@ from torch import Tensor
 from common.checkpoint_file import SavedCheckpoint, open_checkpoint, run_of
 from common.config import RunConfig, field_types
 from common.errors import InputError, first_line, require
-from common.files import atomic_write, must_exist
 from common.outputs import claim
+from common.runtime.files import atomic_write, must_exist
 from common.world import World
 
 VERSION = 1

@@ -6,7 +6,7 @@ import time
 from itertools import count
 from pathlib import Path
 
-from common.files import write_text
+from common.runtime.files import write_text
 from quickstart.page import Section, write_page, write_sheet
 from quickstart.steps import STEPS
 

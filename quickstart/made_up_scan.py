@@ -4,10 +4,10 @@ from pathlib import Path
 
 import numpy as np
 
-from common.files import atomic_write
-from data.gvs import town_things as things
-from data.gvs.solids import Solids
-from data.gvs.towns import CARS, COATS, LEAVES, ROOFS, WALLS
+from common.runtime.files import atomic_write
+from data.made_up import town_things as things
+from data.made_up.solids import Solids
+from data.made_up.towns import CARS, COATS, LEAVES, ROOFS, WALLS
 from models.surface import Mesh
 
 POINTS = 40_000

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from common.files import write_text
+from common.runtime.files import write_text
 from data.images import read_image
 from pipelines.figures import new_figure, show_image, write_figure
 

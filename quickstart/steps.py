@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from common.logger import read_metrics
-from data.builtin import scikit_image_files
 from data.images import open_rgb, read_image, write_image
-from data.pictures import write_gif
+from data.images.grids import write_gif
+from data.made_up.builtin import scikit_image_files
 from pipelines.figures import new_figure, write_figure
 from pipelines.inr.folders import score
 from pipelines.inr.other_codecs import at_size, available, sweep

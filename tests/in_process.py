@@ -10,9 +10,9 @@ from unittest.mock import patch
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from common import signals
 from common.guard import StepGuard
 from common.logger import Logger
+from common.runtime import signals
 from common.world import World
 
 

@@ -35,9 +35,10 @@ import numpy as np
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from common import background, outputs, requeue
+from common import outputs
 from common.checkpoints import Checkpoints
 from common.logger import Logger
+from common.runtime import background, requeue
 from common.world import World
 
 fault, _, argument = sys.argv[1].partition(":")

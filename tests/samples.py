@@ -6,8 +6,8 @@ import numpy as np
 from PIL import ExifTags, Image, ImageDraw
 
 from common.world import World
-from data.gifs.procedural import procedural_shape
 from data.gvs.street_files import Streets, write_streets
+from data.made_up.shapes import procedural_shape
 from data.meshes import write_mesh
 
 

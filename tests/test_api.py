@@ -13,8 +13,8 @@ import torch.distributed as dist
 from PIL import Image
 
 from common.errors import InputError
-from data.gifs.procedural import procedural_shape
 from data.images import as_rgb, read_image
+from data.made_up.shapes import procedural_shape
 from data.meshes import read_mesh
 from pipelines import gifs, gvs, holo, inr
 from tests.conformance.scripts import COMBINER, GIFS, GVS, HOLO, LATENT

@@ -17,9 +17,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from common.errors import InputError
-from data.image_cache import Preparation
+from data.image_sets.cache import Preparation
+from data.image_sets.layouts import detect_layout
 from data.inr.pictures import Choice, load_tiles
-from data.layouts import detect_layout
 from tests.samples import noise_images
 from tests.test_image_sets import labels, load, pixels
 

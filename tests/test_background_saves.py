@@ -8,12 +8,12 @@ import pytest
 import torch
 from torch import nn
 
-from common import background, signals
 from common.checkpoint_file import read_checkpoint, write_checkpoint
 from common.checkpoints import Checkpoints
 from common.config import RunConfig
 from common.errors import Failure
-from common.signals import Stopped
+from common.runtime import background, signals
+from common.runtime.signals import Stopped
 from common.world import World
 from tests.jobs import saved_steps
 

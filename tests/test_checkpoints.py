@@ -10,14 +10,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from common import signals
 from common.checkpoint_file import DamagedCheckpoint, read_checkpoint, write_checkpoint
 from common.checkpoints import Checkpoints
 from common.config import RunConfig
 from common.errors import Failure, InputError
-from common.files import atomic_write
 from common.guard import StepGuard
 from common.logger import Logger, read_metrics, trim_metrics
+from common.runtime import signals
+from common.runtime.files import atomic_write
 from common.world import World
 
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from common.errors import InputError
-from data.clouds import read_cloud
+from data.meshes.clouds import read_cloud
 
 POINTS = np.array([[412345.678, 5412345.125, -3.5], [412346.5, 5412344.875, 2], [412347.001, 5412340, 0.25]])
 

@@ -12,8 +12,8 @@ import tifffile
 from PIL import Image, ImageCms
 from PIL.PngImagePlugin import PngInfo
 
-from common import reading
 from common.errors import InputError
+from common.runtime import reading
 from data.images import Packed, as_rgb, open_rgb, read_image
 from tests.samples import adobe_rgb_exif, noise_images
 from tests.test_images import display_p3

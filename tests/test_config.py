@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from common.cli import parse
 from common.config import Options, RunConfig, option
-from common.config_file import read_config_file
 from common.errors import InputError
+from common.runtime.config_file import read_config_file
 
 
 @dataclass(frozen=True, kw_only=True)

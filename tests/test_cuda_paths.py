@@ -11,8 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from common import launch
 from common.config import Options, RunConfig
-from common.devices import requested_gpus
 from common.errors import InputError
+from common.runtime.devices import requested_gpus
 from common.world import World
 from models.ddpm.unet import Architecture, UNet, best_layout
 from models.gvs.discriminator import Discriminator

@@ -17,12 +17,12 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import train_ddpm
-from common import reading
 from common.errors import InputError
-from data import image_cache
+from common.runtime import reading
 from data.array_files import read_idx, read_numpy
 from data.holo.photos import find_photos
-from data.image_sets import DataSpec
+from data.image_sets import cache as image_cache
+from data.image_sets.dataset import DataSpec
 from data.images import write_image
 from tests.samples import noise_images, write_photos
 

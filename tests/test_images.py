@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 from PIL import Image, ImageCms
 from torchvision.utils import make_grid
 
-from common import reading
 from common.errors import InputError
+from common.runtime import reading
 from data import images
 from data.images import list_images, open_rgb, read_image, write_image
-from data.masks import read_mask
-from data.pictures import grid
+from data.images.grids import grid
+from data.images.masks import read_mask
 from tests.samples import noise_images
 
 

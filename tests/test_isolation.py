@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from common.errors import InputError
-from data.gifs.procedural import procedural_shape
+from data.made_up.shapes import procedural_shape
 from pipelines import ddpm, gifs, gvs, holo, inr
 from tests.conformance.scripts import COMBINER, LATENT
 from tests.samples import noise_images

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from common.config import Options
-from common.files import write_text
 from common.journal import journal
+from common.runtime.files import write_text
 from common.world import World
 from tests.conformance.scripts import DDPM, GIFS, GVS, HOLO, LATENT
 from tests.samples import write_photos, write_street_scenes

@@ -170,7 +170,7 @@ def test_a_host_name_on_loopback_gets_the_right_interface_or_a_message(jobs, mas
 
 SPINNING = """
 import os, time, torch
-from common import spinning
+from common.runtime import spinning
 
 busy = [True]
 spinning._is_busy = lambda: time.sleep(0.01) or busy[0]

@@ -36,16 +36,26 @@ def test_imports_go_one_way():
         assert imported & watched <= allowed, path
 
 
+def file_of(module):
+    path = ROOT / module.replace(".", "/")
+    return path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
+
+
 def our_imports(module):
     """The modules of ours that this one imports, directly or through others."""
     found = set()
     waiting = [module]
     while waiting:
-        for name in imports(ROOT / f"{waiting.pop().replace('.', '/')}.py"):
-            if name not in found and (ROOT / f"{name.replace('.', '/')}.py").exists():
+        for name in imports(file_of(waiting.pop())):
+            if name not in found and file_of(name).exists():
                 found.add(name)
                 waiting.append(name)
     return found
+
+
+def test_no_script_imports_the_runtime():
+    for script in SCRIPTS:
+        assert not [name for name in imports(script) if name.startswith("common.runtime")], script
 
 
 def networks_in(module):
@@ -55,7 +65,9 @@ def networks_in(module):
 
 
 def test_data_has_no_network_and_no_flag():
-    assert "models.latent.network" in our_imports("pipelines.inr.crops") and networks_in("models.latent.network")
+    assert "models.codec.latent.network" in our_imports("pipelines.inr.crops") and networks_in(
+        "models.codec.latent.network"
+    )
     for path in (ROOT / "data").rglob("*.py"):
         module = ".".join(path.relative_to(ROOT).with_suffix("").parts)
         assert not [name for name in our_imports(module) if networks_in(name)], module

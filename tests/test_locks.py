@@ -7,16 +7,16 @@ import threading
 
 import pytest
 
-from common import locks
-from common.locks import exclusively
+from common.runtime import locks
+from common.runtime.locks import exclusively
 from tests.jobs import assert_identical, wait_until
 from tests.samples import write_photos
 
 BUILD = """
 import errno, fcntl, os, socket, sys, time
 from pathlib import Path
-from data import image_cache
-from data.sources import Source
+from data.image_sets import cache as image_cache
+from data.image_sets.sources import Source
 
 def no_locks(*_):
     raise OSError(errno.ENOSYS, "Function not implemented")
@@ -70,7 +70,7 @@ def test_a_holder_shows_that_it_is_alive(tmp_path, monkeypatch):
 
 NO_LOCKS = """
 import errno, fcntl, runpy, sys
-from common import locks
+from common.runtime import locks
 
 def no_locks(*_):
     raise OSError(errno.ENOSYS, "Function not implemented")

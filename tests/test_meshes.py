@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from plyfile import PlyData, PlyElement
 
 from common.errors import InputError
-from data.gifs.procedural import procedural_shape
+from data.made_up.shapes import procedural_shape
 from data.meshes import read_mesh, write_mesh
 from models.surface import Mesh
 

@@ -13,8 +13,8 @@ from PIL import Image
 from common import outputs
 from common.config import Options
 from common.errors import InputError
-from common.files import digest_of, write_text
 from common.outputs import claim, discard
+from common.runtime.files import digest_of, write_text
 from common.world import World
 from tests.conformance.scripts import DDPM, GIFS, GVS, HOLO
 from tests.jobs import ROOT, snapshot

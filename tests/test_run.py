@@ -13,12 +13,12 @@ from torch.nn.utils.rnn import pack_sequence
 from torch.optim import lr_scheduler
 from torchvision import transforms
 
-from common import signals
 from common.checkpoint_file import read_checkpoint
 from common.config import RunConfig, option
 from common.errors import Failure, InputError
 from common.run import Run
-from common.workers import to_device
+from common.runtime import signals
+from common.runtime.workers import to_device
 from common.world import World
 from tests.jobs import metrics, saved_steps, starts
 

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from skimage.metrics import peak_signal_noise_ratio
 
-from common.devices import gpu_of_rank, patient_threads, requested_gpus
 from common.errors import InputError, require
 from common.pixels import grid_coordinates, psnr
+from common.runtime.devices import gpu_of_rank, patient_threads, requested_gpus
 from common.world import World
 from tests.samples import noise_images
 

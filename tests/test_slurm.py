@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from common.slurm import first_host
+from common.runtime.slurm import first_host
 from tests.cluster import read_log, signal_when_paused, warn_and_compare
 from tests.jobs import ROOT, assert_identical, saved_steps, starts, wait_until
 
@@ -246,7 +246,7 @@ def test_a_job_that_is_preempted_with_a_grace_time_is_requeued(cluster, submit, 
 WAITS = """
 import os, time
 from pathlib import Path
-from common import requeue
+from common.runtime import requeue
 from common.config import Options
 from common.launch import launch
 from helper import VERSION

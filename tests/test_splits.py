@@ -6,15 +6,15 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from common import reading
 from common.errors import InputError
+from common.runtime import reading
 from common.world import World
 from data.gvs.dataset import load_scenes
 from data.gvs.scenes import Scene
 from data.gvs.splits import hold_out_videos
 from data.holo.photos import split_photos
-from data.image_sets import DataSpec
-from data.layouts import detect_layout
+from data.image_sets.dataset import DataSpec
+from data.image_sets.layouts import detect_layout
 from pipelines.gvs.options import Data
 from tests.conformance.scripts import COMBINER, DDPM, HOLO
 from tests.jobs import metrics

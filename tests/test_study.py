@@ -14,7 +14,7 @@ from common.checkpoint_file import open_checkpoint
 from common.cli import parse
 from common.config import RunConfig
 from common.errors import InputError
-from common.run_folder import with_fields
+from common.runtime.run_folder import with_fields
 from tests.conformance.scripts import HOLO, SCRIPTS, TEMPLATE
 from tests.edits import edited
 from tests.jobs import assert_same_state, load_last, metrics, saved_steps, snapshot, starts

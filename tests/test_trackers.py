@@ -10,7 +10,7 @@ import sys
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from common.trackers import WANDB_SECONDS
+from common.runtime.trackers import WANDB_SECONDS
 from tests.conformance.scripts import SCRIPTS, TEMPLATE
 from tests.jobs import assert_identical, loopback_only, metrics
 from tests.smoke import free_port

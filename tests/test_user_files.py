@@ -11,16 +11,16 @@ from PIL import Image
 
 from common.errors import InputError
 from common.world import World
-from data.clouds import cloud_of, read_cloud
 from data.gifs.scans import scan_of
 from data.gvs.classes import read_classes
 from data.gvs.dataset import load_scenes
 from data.gvs.poses import read_poses
 from data.holo.depth_maps import nearness_of, read_map
-from data.image_sets import DataSpec
+from data.image_sets.dataset import DataSpec
 from data.images import read_image
-from data.masks import read_mask
+from data.images.masks import read_mask
 from data.meshes import read_mesh
+from data.meshes.clouds import cloud_of, read_cloud
 from models.holo.layers import plane_of_each_pixel
 from pipelines.gvs.options import Data
 from tests.conformance.scripts import DDPM, GVS, HOLO

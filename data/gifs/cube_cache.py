@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from common.files import atomic_write, remove_leftovers, require_space
-from common.locks import exclusively
+from common.runtime.files import atomic_write, remove_leftovers, require_space
+from common.runtime.locks import exclusively
 from common.seeding import key
-from data.gifs.sensors import random_view
 from data.gifs.shapes import Shape
+from data.made_up.scans import random_view
 from data.parallel import in_parallel
 from models.gifs.samples import CUBE_WIDTHS, SCAN_CUBE_WIDTHS, labelled_cubes, labelled_scan_cubes
 

@@ -12,15 +12,15 @@ from typing import Any
 
 import numpy as np
 
-from common import requeue
 from common.errors import InputError, warn
-from common.files import atomic_write, must_exist, require_space
+from common.runtime import requeue
+from common.runtime.files import atomic_write, must_exist, require_space
 from common.seeding import key
 from common.world import World
 from data import meshes
 from data.array_files import npz_keys, read_array
 from data.gifs.shapes import CLOUD, RECORD, SCALED, VERSION, Recipe, Shape
-from data.image_cache import cache_folder
+from data.image_sets.cache import cache_folder
 from data.inputs import list_files
 from data.parallel import in_parallel
 

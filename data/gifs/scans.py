@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from common.errors import InputError
-from data import clouds
 from data.gifs.shapes import SCALED
 from data.inputs import list_files
-from data.scanner_files import IN_DEGREES
+from data.meshes import clouds
+from data.meshes.scanner_files import IN_DEGREES
 from models.gifs.clouds import isolation, spacing, strays
 from models.surface import Frame
 

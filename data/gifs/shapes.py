@@ -20,11 +20,11 @@ from typing import Any
 import numpy as np
 
 from common.errors import InputError
-from common.files import atomic_write, remove_leftovers, write_json
-from common.locks import exclusively
+from common.runtime.files import atomic_write, remove_leftovers, write_json
+from common.runtime.locks import exclusively
 from common.seeding import key
 from data.array_files import read_array, reading
-from data.gifs.procedural import procedural_shape
+from data.made_up.shapes import procedural_shape
 from data.meshes import read_mesh, write_mesh
 from models.gifs.samples import Pairs, labelled_pairs
 from models.surface import Frame, Mesh, normalised

@@ -9,8 +9,8 @@ from itertools import dropwhile, groupby
 from pathlib import Path
 from typing import Any
 
-from common.config_file import read_text
 from common.errors import InputError
+from common.runtime.config_file import read_text
 from data.array_files import reading
 from data.tables import Table, is_number, read_table, without_notes
 

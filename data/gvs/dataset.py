@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from common.errors import InputError, warn
-from common.files import must_exist
-from common.reading import settings
+from common.runtime.files import must_exist
+from common.runtime.reading import settings
 from common.seeding import key
 from common.world import World
 from data.gvs.checking import unusable_scenes
@@ -19,7 +19,7 @@ from data.gvs.resized_cache import ResizedCache
 from data.gvs.scenes import Reader, Scene
 from data.gvs.splits import hold_out_at_random, hold_out_videos, last_tenth, spread
 from data.gvs.street_files import MANIFEST, VERSIONS, Streets, check_finished, write_streets
-from data.image_cache import cache_folder
+from data.image_sets.cache import cache_folder
 from data.images import upright_size
 
 CHECKED = 200  # scenes that are read before the work. A bad file among the rest ends the run when it is met.

@@ -9,9 +9,9 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from common.config_file import read_text
 from common.errors import InputError, first_line
-from common.reading import settings
+from common.runtime.config_file import read_text
+from common.runtime.reading import settings
 from data.array_files import reading
 from data.gvs import maps
 from data.gvs.classes import KNOWN, Classes, read_classes

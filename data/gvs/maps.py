@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from common.errors import InputError
-from common.files import atomic_write
+from common.runtime.files import atomic_write
 from data.gvs.classes import IGNORED, KNOWN, Classes
 from data.images import opened
 

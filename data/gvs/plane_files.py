@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from data.glb import VERTEX_BUFFER, packed_glb
+from data.meshes.glb import VERTEX_BUFFER, packed_glb
 
 FURTHEST = 100.0  # metres. A plane beyond it is pulled in, or a viewer would frame the scene from kilometres away.
 CORNERS = np.array([(0, 0), (0, 1), (1, 1), (0, 0), (1, 1), (1, 0)], "<f4")  # of two triangles, as texture coordinates

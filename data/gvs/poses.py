@@ -16,8 +16,8 @@ import torch
 from scipy.spatial.transform import Rotation
 from torch import Tensor
 
-from common.config_file import read_text
 from common.errors import InputError
+from common.runtime.config_file import read_text
 from data.array_files import reading
 from data.tables import Table, read_table, without_notes
 from models.gvs.paths import DEFAULTS, named_path, poses_at

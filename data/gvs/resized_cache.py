@@ -12,9 +12,9 @@ from pathlib import Path
 
 import numpy as np
 
-from common import reading
 from common.errors import Failure, warn
-from common.files import atomic_write
+from common.runtime import reading
+from common.runtime.files import atomic_write
 
 VERSION = 1  # part of each name: raise it when the same file would give another array
 

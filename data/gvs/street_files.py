@@ -10,16 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from common import requeue
 from common.errors import InputError
-from common.files import write_json, write_text
+from common.runtime import requeue
+from common.runtime.files import write_json, write_text
 from common.world import World
 from data.gvs.layouts import CARLA_BASELINE, RIGS, TEST_LIST
 from data.gvs.maps import CARLA_METRES, write_map
-from data.gvs.ray_caster import cast, photograph
-from data.gvs.streets import make_street
-from data.gvs.town_camera import TownCamera
-from data.gvs.towns import make_town
+from data.made_up.street_camera import cast, photograph
+from data.made_up.streets import make_street
+from data.made_up.town_camera import TownCamera
+from data.made_up.towns import make_town
 from data.parallel import in_parallel
 
 MANIFEST = "streets.json"

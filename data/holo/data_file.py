@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from common.config import convert
-from common.config_file import read_config_file, read_text
 from common.errors import InputError, did_you_mean
+from common.runtime.config_file import read_config_file, read_text
 from data.images import list_images
 
 

@@ -9,7 +9,7 @@ from PIL import ImageOps
 from scipy.ndimage import distance_transform_edt
 
 from common.errors import InputError
-from common.files import must_exist
+from common.runtime.files import must_exist
 from data.array_files import read_array
 from data.images import MAX_PIXELS, opened
 from data.inputs import list_files

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
-from common.config_file import read_text
 from common.errors import InputError
+from common.runtime.config_file import read_text
 from data.array_files import reading
 from data.tables import read_table, without_notes
 

@@ -19,10 +19,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.config_file import read_text
 from common.errors import InputError, first_line
-from common.files import write_json
-from common.locks import exclusively
+from common.runtime.config_file import read_text
+from common.runtime.files import write_json
+from common.runtime.locks import exclusively
 from data.array_files import reading
 from data.images import MAX_PIXELS, list_images, open_rgb, opened, write_image
 from data.inputs import find_inputs, unique_stems

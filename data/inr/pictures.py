@@ -18,12 +18,12 @@ from torch import Tensor
 from common.errors import InputError, warn
 from common.seeding import generator, shuffled
 from common.world import World
-from data.builtin import scikit_image_files
+from data.image_sets.layouts import detect_layout
+from data.image_sets.sources import Source
 from data.images import FORMATS, MAX_PIXELS, SUFFIXES, check_images, open_rgb, opened
 from data.inputs import readable, unique_stems
 from data.inr.varied_crops import shrunken, varied_crop
-from data.layouts import detect_layout
-from data.sources import Source
+from data.made_up.builtin import scikit_image_files
 
 BUILTIN = {  # inside scikit-image's wheel
     "train": ["astronaut.png", "motorcycle_left.png", "ihc.png", "rocket.jpg", "camera.png", "coins.png"],

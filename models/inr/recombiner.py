@@ -16,8 +16,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from models.codec.latent.transform import dct
 from models.inr.network import Architecture, PriorNet, Render, render
-from models.latent.transform import dct
 
 CELL = 8  # pixels along a side that share a latent
 LATENT_SPREAD = 0.3  # the prior's first deviation of a latent

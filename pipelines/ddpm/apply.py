@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from common import reading
 from common.errors import InputError, did_you_mean, warn
+from common.runtime import reading
 from common.seeding import generators, randn
 from common.world import World
-from data.image_sets import DataSpec, ImageData
+from data.image_sets.dataset import DataSpec, ImageData
 from data.images import write_image
-from data.pictures import grid
+from data.images.grids import grid
 from models.ddpm.diffusion import to_pixels
 from models.ddpm.sampler import Noise, Sampler, autoguided
 from models.ddpm.unet import Architecture

@@ -22,7 +22,7 @@ from common.checkpoint_file import (
 )
 from common.config import RunConfig
 from common.errors import InputError, first_line, require
-from common.files import name_of
+from common.runtime.files import name_of
 from common.world import World
 from models.ddpm import convert
 from models.ddpm.diffusion import Process

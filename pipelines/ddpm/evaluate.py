@@ -4,10 +4,10 @@ from contextlib import ExitStack
 from typing import Any
 
 from common.errors import InputError
-from common.files import write_json
 from common.journal import Once, every_time, journal
 from common.logger import read_metrics
 from common.outputs import discard
+from common.runtime.files import write_json
 from common.world import World
 from pipelines.ddpm.checkpoint import Parts
 from pipelines.ddpm.features import FeatureNet, load_feature_net, write_statistics

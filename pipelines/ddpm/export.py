@@ -6,8 +6,8 @@ import torch
 
 from common.checkpoint_file import SavedCheckpoint
 from common.errors import InputError, require
-from common.files import atomic_write, write_json
 from common.outputs import claim
+from common.runtime.files import atomic_write, write_json
 from common.world import World
 from models.ddpm import convert
 from models.ddpm.sampler import Sampler

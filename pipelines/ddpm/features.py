@@ -16,12 +16,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from common.checkpoint_file import read_weights
-from common.devices import full_fp32
 from common.errors import InputError, require
-from common.files import atomic_write
+from common.runtime.devices import full_fp32
+from common.runtime.files import atomic_write
 from common.world import World
 from data.array_files import reading
-from data.image_sets import ImageData, ImageSet
+from data.image_sets.dataset import ImageData, ImageSet
 from models.ddpm.feature_nets import Classifier, RandomConvNet
 from models.similarity import Statistics, statistics
 from pipelines.ddpm import dinov2

@@ -8,11 +8,11 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from common.devices import full_fp32
 from common.journal import Once, every_time
+from common.runtime.devices import full_fp32
 from common.seeding import generators
 from common.world import World
-from data.image_sets import ImageData, ImageSet
+from data.image_sets.dataset import ImageData, ImageSet
 from models.ddpm.bound import Bound, strata
 from pipelines.ddpm.checkpoint import Model
 from pipelines.ddpm.features import fitting_subset

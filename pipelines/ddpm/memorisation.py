@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from common.world import World
-from data.image_sets import ImageSet
+from data.image_sets.dataset import ImageSet
 from models.ddpm.scores import nearest
 
 PAIRS = 40  # on the sheet

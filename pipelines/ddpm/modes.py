@@ -13,10 +13,10 @@ from common.errors import InputError
 from common.journal import Once, journal
 from common.outputs import claim, discard, leftovers, written_from
 from common.world import World
-from data.image_cache import Preparation
+from data.image_sets.cache import Preparation
 from data.images import format_of, write_image
-from data.masks import read_mask
-from data.pictures import grid, write_gif
+from data.images.grids import grid, write_gif
+from data.images.masks import read_mask
 from models.ddpm.diffusion import to_pixels, to_unit
 from models.ddpm.sampler import Sampler
 from models.ddpm.unet import Architecture

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from data.pictures import grid
+from data.images.grids import grid
 from pipelines.ddpm.memorisation import Closest
 from pipelines.ddpm.scoring import Scored
 from pipelines.figures import new_figure, show_image, show_losses, show_text, write_figure

@@ -10,12 +10,12 @@ from PIL import Image
 from torch import Tensor
 
 from common.errors import InputError
-from common.files import atomic_write, must_exist
-from data.image_cache import Prepare, load_cached
-from data.image_sets import ImageSet
+from common.runtime.files import atomic_write, must_exist
+from data.image_sets.cache import Prepare, load_cached
+from data.image_sets.dataset import ImageSet
+from data.image_sets.layouts import detect_layout
+from data.image_sets.sources import Source
 from data.images import ImageFile, open_rgb, upright_size
-from data.layouts import detect_layout
-from data.sources import Source
 from pipelines.ddpm.options import NPZ, PICTURES
 
 NOT_SAMPLES = {*PICTURES.values(), "report.png", "nearest.png"}  # what our own commands write beside samples

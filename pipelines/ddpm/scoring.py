@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from common.devices import full_fp32
 from common.errors import InputError
 from common.journal import Once, every_time
+from common.runtime.devices import full_fp32
 from common.seeding import shuffled
 from common.world import World
-from data.image_sets import ImageData, ImageSet
+from data.image_sets.dataset import ImageData, ImageSet
 from models.ddpm.scores import (
     NEIGHBOURS,
     fit_gaussian,

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from common.checkpoint_file import SavedCheckpoint, read_weights, run_of, step_files, step_of
 from common.errors import InputError, warn
-from common.files import atomic_write, remove_leftovers
+from common.runtime.files import atomic_write, remove_leftovers
 from common.world import World
 from models.ddpm.posthoc import Profile, mixture
 

@@ -12,16 +12,16 @@ import numpy as np
 from torch import Tensor
 
 from common.errors import InputError, warn
-from common.files import must_exist, name_of
-from common.output_records import Sources
 from common.outputs import written_from
+from common.runtime.files import must_exist, name_of
+from common.runtime.output_records import Sources
 from common.seeding import shuffled
 from common.world import World
 from data.array_files import npz_keys
-from data.image_cache import Cached, Preparation, Prepare, cache_folder
-from data.image_sets import DataSpec, ImageData, ImageSet, starts_grey
-from data.layouts import detect_layout
-from data.sources import Source
+from data.image_sets.cache import Cached, Preparation, Prepare, cache_folder
+from data.image_sets.dataset import DataSpec, ImageData, ImageSet, starts_grey
+from data.image_sets.layouts import detect_layout
+from data.image_sets.sources import Source
 from models.ddpm.sampler import Sampler
 from pipelines.ddpm.apply import build_sampler, draw_samples, real_data
 from pipelines.ddpm.checkpoint import Model, Parts, open_model, source_of

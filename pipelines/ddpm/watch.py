@@ -7,8 +7,8 @@ import torch
 
 from common.errors import InputError
 from common.world import World
-from data.image_cache import cache_folder
-from data.image_sets import ImageData
+from data.image_sets.cache import cache_folder
+from data.image_sets.dataset import ImageData
 from models.ddpm.sampler import Sampler
 from models.ddpm.unet import Architecture
 from models.similarity import frechet_distance, statistics

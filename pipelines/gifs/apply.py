@@ -12,13 +12,13 @@ from torch import Tensor
 
 from common.errors import InputError, warn
 from common.world import World
-from data.clouds import cloud_of
 from data.gifs.batches import TrainingData
 from data.gifs.dataset import SPLITS, DataSpec, split_shapes
 from data.gifs.scans import LEAST_POINTS, Scan, scan_of
 from data.gifs.shapes import Shape
 from data.images import write_image
-from data.pictures import grid
+from data.images.grids import grid
+from data.meshes.clouds import cloud_of
 from models.gifs.clouds import merged, spacing, suited_cube, thinned
 from models.gifs.extraction import Extraction, extract
 from models.gifs.lattice import MOST_RESOLUTION, SIDE, Lattice

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from common.files import write_json
 from common.journal import journal
 from common.logger import read_metrics
+from common.runtime.files import write_json
 from common.world import World
 from models.gifs.scores import score_cloud, score_mesh
 from models.gifs.topology import oriented, welded

@@ -3,11 +3,11 @@
 from dataclasses import fields
 from pathlib import Path
 
-from common import reading
 from common.errors import InputError
-from common.files import write_json
 from common.journal import journal
 from common.logger import read_metrics
+from common.runtime import reading
+from common.runtime.files import write_json
 from common.world import World
 from data.gvs.dataset import DataSpec, SceneSet, load_scenes
 from data.gvs.splits import spread

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from common.errors import InputError, warn
-from common.files import atomic_write, digest_of, write_json
 from common.journal import journal
 from common.outputs import claim, discard, leftovers, written_from
+from common.runtime.files import atomic_write, digest_of, write_json
 from common.world import World
 from data.gvs.classes import read_classes
 from data.gvs.layouts import list_maps, own_photo
@@ -20,8 +20,8 @@ from data.gvs.plane_files import planes_glb
 from data.gvs.poses import load_path
 from data.gvs.scenes import Reader
 from data.images import open_rgb, write_image
+from data.images.grids import can_write_mp4, write_gif, write_mp4
 from data.inputs import find_inputs, readable, unique_stems
-from data.pictures import can_write_mp4, write_gif, write_mp4
 from models.gvs.model import Frame
 from pipelines.gvs.apply import Pipeline
 from pipelines.gvs.checkpoint import Model, Parts, open_model

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from data.images import write_image
-from data.pictures import grid
+from data.images.grids import grid
 from pipelines.figures import new_figure, show_image, show_losses, show_text, write_figure
 from pipelines.gvs.scoring import Outcome
 

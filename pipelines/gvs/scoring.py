@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from common.devices import full_fp32
 from common.journal import Once, every_time
 from common.pixels import MOST_DB, psnr
+from common.runtime.devices import full_fp32
 from common.world import World
 from data.gvs.scenes import Reader, Sample, Scene, stacked
 from data.gvs.splits import spread

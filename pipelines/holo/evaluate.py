@@ -8,11 +8,11 @@ from typing import Any, get_args
 import torch
 from torch import Tensor
 
-from common import reading
 from common.errors import InputError
-from common.files import write_json
 from common.journal import journal
 from common.logger import read_metrics
+from common.runtime import reading
+from common.runtime.files import write_json
 from common.world import World
 from data.holo.phase_files import add_records, read_records
 from data.holo.photos import find_photos, split_photos

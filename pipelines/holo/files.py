@@ -8,9 +8,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from common.files import digest_of
-from common.output_records import Sources
 from common.outputs import discard, leftovers, refusal
+from common.runtime.files import digest_of
+from common.runtime.output_records import Sources
 from data.holo.phase_files import OUR_NAME, embedded_record, phase_names
 from data.images import list_images
 from pipelines.holo.apply import Pipeline, Result

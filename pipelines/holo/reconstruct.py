@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from common.errors import InputError
-from common.output_records import Sources
 from common.outputs import claim, discard, written_from
+from common.runtime.output_records import Sources
 from common.world import World
 from data.holo.phase_files import Encoding, Hologram, find_holograms, frames_with, read_hologram
 from data.images import check_images, read_image, write_image
-from data.pictures import write_gif
+from data.images.grids import write_gif
 from models.holo.descent import seen_amplitude
 from models.holo.optics import WAVELENGTHS, Optics
 from models.holo.propagator import Propagator

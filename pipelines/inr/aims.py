@@ -9,7 +9,7 @@ import numpy as np
 
 from common.errors import InputError, warn
 from data.inr.bitstream import MAX_BYTES, Stream, overhead
-from models.context.prior import ContextPrior
+from models.codec.context.prior import ContextPrior
 from pipelines.inr.checkpoint import AnyPrior
 from pipelines.inr.folders import Task, decode_stream, score
 

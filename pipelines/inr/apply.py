@@ -11,19 +11,19 @@ import torch
 from torch import Tensor
 
 from common.errors import InputError, warn
-from common.progress import Progress
+from common.runtime.progress import Progress
 from common.world import World
 from data.images import Photo, as_rgb
 from data.inr.bitstream import Stream, pack, parse
 from data.inr.pictures import Picture
-from models.context import encoder as context
-from models.context.prior import ContextPrior
+from models.codec.context import encoder as context
+from models.codec.context.prior import ContextPrior
+from models.codec.latent.encoder import SHORTFALL_DB, Encoder, Search
+from models.codec.latent.prior import LatentPrior
 from models.inr import encoder
 from models.inr.blocks import GROUP
 from models.inr.encoder import Effort
 from models.inr.prior import Prior
-from models.latent.encoder import SHORTFALL_DB, Encoder, Search
-from models.latent.prior import LatentPrior
 from pipelines.inr.aims import Coder, Tick, check_aim, reaching_psnr
 from pipelines.inr.checkpoint import AnyPrior
 from pipelines.inr.folders import Task, decode_stream, encode_batch, payload_of, prior_of_stream

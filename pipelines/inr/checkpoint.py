@@ -21,10 +21,13 @@ from torch import Tensor
 from common.checkpoint_file import ForeignWeights, open_checkpoint, run_checkpoints
 from common.config import RunConfig
 from common.errors import InputError, first_line, require, warn
-from common.files import atomic_write, must_exist
+from common.runtime.files import atomic_write, must_exist
 from common.world import World
-from models.context.network import ContextNet
-from models.context.prior import ContextPrior
+from models.codec.context.network import ContextNet
+from models.codec.context.prior import ContextPrior
+from models.codec.latent.decoder import decode_region
+from models.codec.latent.network import LatentNet
+from models.codec.latent.prior import BuildNetwork, LatentPrior
 from models.inr.blocks import LOAD_UNIT, Scheme
 from models.inr.candidates import kl_bits
 from models.inr.decoder import draw
@@ -32,9 +35,6 @@ from models.inr.linear import LinearModel
 from models.inr.network import Architecture, Render, render
 from models.inr.prior import Prior
 from models.inr.recombiner import architecture_of
-from models.latent.decoder import decode_region
-from models.latent.network import LatentNet
-from models.latent.prior import BuildNetwork, LatentPrior
 from pipelines.loading import ScriptCheck
 from pipelines.shipped import shipped_weights
 

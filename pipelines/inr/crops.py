@@ -12,8 +12,8 @@ from torch import Generator, Tensor
 from common.loader import Batch, Draw
 from common.pixels import ceil_div
 from common.seeding import generator, randn
-from models.latent.network import noise_size
-from models.latent.transform import Transform, analyse
+from models.codec.latent.network import noise_size
+from models.codec.latent.transform import Transform, analyse
 
 SHIFT = 2  # most pixels by which a tile is moved
 

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from common import reading
 from common.checkpoint_file import checkpoint_name, run_checkpoints, run_of
 from common.errors import InputError
-from common.files import write_json
 from common.journal import journal
 from common.logger import read_metrics
+from common.runtime import reading
+from common.runtime.files import write_json
 from common.world import World
 from data.inr.pictures import Choice, Picture, pictures_to_score
 from pipelines.inr.apply import encode_tasks

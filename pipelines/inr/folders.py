@@ -16,18 +16,18 @@ from typing import Any
 
 import numpy as np
 
-from common import requeue
 from common.errors import InputError
-from common.files import atomic_write, digest_of, write_json
-from common.output_records import Sources
 from common.pixels import MOST_DB
+from common.runtime import requeue
+from common.runtime.files import atomic_write, digest_of, write_json
+from common.runtime.output_records import Sources
 from data.inr.bitstream import MAX_BYTES, Stream, overhead, read_stream, unpack
 from data.inr.pictures import Picture
-from models.context.prior import ContextPrior
+from models.codec.context.prior import ContextPrior
+from models.codec.latent import decoder as latent_decoder
+from models.codec.latent.prior import LatentPrior
 from models.inr.decoder import decode
 from models.inr.prior import Prior
-from models.latent import decoder as latent_decoder
-from models.latent.prior import LatentPrior
 from pipelines.inr import screens
 from pipelines.inr.checkpoint import AnyPrior, PriorFile
 

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from common.errors import InputError, first_line, warn
-from common.files import must_exist
+from common.runtime.files import must_exist
 from common.world import World
 
 

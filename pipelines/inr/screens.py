@@ -10,8 +10,8 @@ import numpy as np
 
 from common.errors import InputError
 from data.inr.drawing import MOST_COLOURS, Drawing, read_drawing
-from models.context import decoder
-from models.context.prior import ContextPrior
+from models.codec.context import decoder
+from models.codec.context.prior import ContextPrior
 
 DRAWN = b"\xff"
 COLOURS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256, MOST_COLOURS)  # of the ink, to choose from

@@ -10,15 +10,15 @@ from torch import Tensor
 
 from common.world import World
 from data.images import write_image
+from data.images.grids import grid
 from data.inr.bitstream import Stream
-from data.pictures import grid
-from models.context import encoder as context
-from models.context.prior import ContextPrior
+from models.codec.context import encoder as context
+from models.codec.context.prior import ContextPrior
+from models.codec.latent.encoder import Encoder, Search
+from models.codec.latent.prior import LatentPrior
 from models.inr import decoder
 from models.inr.encoder import Effort, Fitting, jobs_of
 from models.inr.prior import Prior
-from models.latent.encoder import Encoder, Search
-from models.latent.prior import LatentPrior
 from pipelines.inr.crops import Crops
 from pipelines.inr.folders import decode_stream
 

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from models.context import packets, tree
-from models.context.packets import read_number, read_packet, write_number, write_packet
-from models.context.tree import Tree
+from models.codec.context import packets, tree
+from models.codec.context.packets import read_number, read_packet, write_number, write_packet
+from models.codec.context.tree import Tree
 
 
 def test_a_beam_that_drops_nothing_finds_what_brute_force_does():

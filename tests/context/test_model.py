@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 from skimage import data
 from torch.distributions import Normal, kl_divergence
 
-from models.context import exact
-from models.context.decoder import GREY, Decoder, decode
-from models.context.encoder import Encoder, Search
-from models.context.network import ContextNet, NoisyChannel, noise_size, to_blocks, to_picture
-from models.context.regions import regions
-from models.latent import layout
+from models.codec.context import exact
+from models.codec.context.decoder import GREY, Decoder, decode
+from models.codec.context.encoder import Encoder, Search
+from models.codec.context.network import ContextNet, NoisyChannel, noise_size, to_blocks, to_picture
+from models.codec.context.regions import regions
+from models.codec.latent import layout
 from pipelines.inr.checkpoint import SHIPPED, load_prior
 from pipelines.inr.folders import score
 

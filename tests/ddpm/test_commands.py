@@ -12,7 +12,7 @@ import torch
 import yaml
 from PIL import Image
 
-from data.image_sets import DataSpec
+from data.image_sets.dataset import DataSpec
 from pipelines.ddpm.checkpoint import load_model
 from tests.ddpm.helpers import inputs
 from tests.ddpm.original_unet import OriginalUNet

@@ -177,7 +177,7 @@ def test_the_published_model_is_the_papers_network_and_the_same_function(publish
 @pytest.mark.xdist_group("hub")
 def test_the_published_model_draws_what_looks_like_cifar(published, outside_data):
     """To an ImageNet network, its samples are far nearer to real images than a fitted Gaussian's are."""
-    from data.image_sets import DataSpec
+    from data.image_sets.dataset import DataSpec
     from models.ddpm.scores import fit_gaussian, kernel_distance
     from pipelines.ddpm.features import load_feature_net
 

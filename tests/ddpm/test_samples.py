@@ -8,8 +8,8 @@ import torch
 from PIL import Image
 
 from common.world import World
-from data.image_sets import DataSpec
-from data.pen_digits import pen_digits
+from data.image_sets.dataset import DataSpec
+from data.made_up.pen_digits import pen_digits
 from models.similarity import frechet_distance, statistics
 from pipelines import ddpm as api
 from pipelines.ddpm.checkpoint import load_model

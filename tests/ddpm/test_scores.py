@@ -10,7 +10,7 @@ from torch_fidelity.metric_prc import prc_features_to_metric
 
 from common.errors import InputError
 from common.world import World
-from data.image_sets import DataSpec
+from data.image_sets.dataset import DataSpec
 from models.ddpm.scores import (
     fit_gaussian,
     inception_score,

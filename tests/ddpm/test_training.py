@@ -11,7 +11,7 @@ from common.cli import parse
 from common.errors import InputError
 from common.loader import Steps
 from common.world import World
-from data.image_sets import DataSpec
+from data.image_sets.dataset import DataSpec
 from models.ddpm.diffusion import Diffusion, Process
 from models.ema import update_ema
 from tests.ddpm.helpers import random_model

@@ -8,7 +8,7 @@ from scipy.spatial.transform import Rotation
 
 from common.errors import InputError
 from data.gifs.batches import turned
-from data.gifs.procedural import procedural_shape
+from data.made_up.shapes import procedural_shape
 from models.gifs.clouds import isolation, spacing, thinned
 from models.gifs.exact import Exact
 from models.gifs.grid_net import GridArchitecture, GridNet, sampled, voxelised

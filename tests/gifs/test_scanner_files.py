@@ -14,10 +14,10 @@ from plyfile import PlyData, PlyElement
 from scipy.spatial.transform import Rotation
 
 from common.errors import InputError
-from data.clouds import cloud_of, read_cloud
 from data.gifs.scans import scan_of
 from data.meshes import read_mesh, write_mesh
-from data.scanner_files import read_scanner_file
+from data.meshes.clouds import cloud_of, read_cloud
+from data.meshes.scanner_files import read_scanner_file
 from models.surface import EMPTY, Mesh
 from tests.conformance.scripts import GIFS
 from tests.gifs.helpers import sphere

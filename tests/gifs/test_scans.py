@@ -15,9 +15,9 @@ from scipy.spatial import KDTree
 from benchmarks.gifs_scans import SCANS, our_mesh, sampled
 from benchmarks.meshing_peers import HeldOut
 from common.errors import InputError
-from data.clouds import cloud_of, read_cloud
-from data.gifs.sensors import scanned_view
+from data.made_up.scans import scanned_view
 from data.meshes import read_mesh, write_mesh
+from data.meshes.clouds import cloud_of, read_cloud
 from models.gifs.clouds import merged, strays, suited_cube
 from models.gifs.exact import Exact
 from models.gifs.extraction import Extraction, extract

@@ -13,9 +13,9 @@ from benchmarks.plain_gvs import homographies, plain_render
 from common.pixels import psnr
 from common.world import World
 from data.gvs.dataset import load_scenes
-from data.gvs.ray_caster import cast
-from data.gvs.streets import LINE, ROAD, make_street
 from data.images import read_image
+from data.made_up.street_camera import cast
+from data.made_up.streets import LINE, ROAD, make_street
 from models.gvs.layers import one_hot
 from models.gvs.renderer import MPI, View, blend_weights, source_inverse_depth
 from models.gvs.warps import Shift, Turn

@@ -14,12 +14,12 @@ from PIL import Image
 from common.world import World
 from data.gvs.classes import KNOWN
 from data.gvs.dataset import load_scenes
-from data.gvs.ray_caster import SKY_METRES
 from data.gvs.scenes import warped_labels
-from data.gvs.streets import LINE, PEDESTRIAN, ROAD, VEHICLE
-from data.gvs.town_camera import TownCamera
-from data.gvs.towns import make_town
-from data.pictures import write_mp4
+from data.images.grids import write_mp4
+from data.made_up.street_camera import SKY_METRES
+from data.made_up.streets import LINE, PEDESTRIAN, ROAD, VEHICLE
+from data.made_up.town_camera import TownCamera
+from data.made_up.towns import make_town
 from models.gvs.architecture import Architecture
 from models.gvs.enlarging import Enlarger
 from models.gvs.model import GVS

@@ -7,9 +7,9 @@ from PIL import Image
 from scipy import ndimage
 
 from common.pixels import psnr
-from data.gvs.streets import LINE, PEDESTRIAN, ROAD, SIDEWALK, VEHICLE
-from data.gvs.town_camera import TownCamera
-from data.gvs.towns import make_town
+from data.made_up.streets import LINE, PEDESTRIAN, ROAD, SIDEWALK, VEHICLE
+from data.made_up.town_camera import TownCamera
+from data.made_up.towns import make_town
 from models.gvs.paths import poses_at
 from pipelines import gvs
 

@@ -135,7 +135,7 @@ def test_the_ways_to_fit_a_photo():
 
 
 def test_every_kind_of_image_file_fits(outside_data, monkeypatch):
-    monkeypatch.setattr("common.reading.settings.image_bits", 16)  # some use only a sliver of theirs
+    monkeypatch.setattr("common.runtime.reading.settings.image_bits", 16)  # some use only a sliver of theirs
     files = [file for file in list_images(outside_data("image_formats")) if file.name != "rgb32f_bw.tiff"]
     assert {tuple(Fit((9, 11)).pixels(file).shape) for file in files} == {(3, 9, 11)}
 

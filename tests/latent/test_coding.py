@@ -10,12 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from skimage import data
 
+from models.codec.latent import beam, layout
+from models.codec.latent.beam import MOST_VALUES, Blocks, deal
+from models.codec.latent.decoder import decode
+from models.codec.latent.encoder import RETRIES, SHORTFALL_DB, Encoder, Search
+from models.codec.latent.layout import Head
 from models.inr.candidates import split_mix
-from models.latent import beam, layout
-from models.latent.beam import MOST_VALUES, Blocks, deal
-from models.latent.decoder import decode
-from models.latent.encoder import RETRIES, SHORTFALL_DB, Encoder, Search
-from models.latent.layout import Head
 from pipelines.inr.checkpoint import read_prior
 from pipelines.inr.folders import score
 from tests.jobs import ROOT

@@ -11,8 +11,8 @@ import torch
 from skimage.metrics import peak_signal_noise_ratio
 
 from common.world import World
-from models.latent.beam import Blocks
-from models.latent.encoder import Search
+from models.codec.latent.beam import Blocks
+from models.codec.latent.encoder import Search
 from pipelines.inr.apply import latent_coder
 from pipelines.inr.checkpoint import load_prior
 from pipelines.inr.folders import Task

@@ -10,10 +10,10 @@ from scipy import fft
 from torch.distributions import Normal, kl_divergence
 
 from common.errors import Failure
-from models.latent import decoder, layout, transform
-from models.latent.network import LatentNet, coefficient_nats, noise_size, side_size
-from models.latent.prior import MOST_GAIN, LatentPrior
-from models.latent.transform import MEANS, Transform, across_patches, analyse, is_detail, synthesise
+from models.codec.latent import decoder, layout, transform
+from models.codec.latent.network import LatentNet, coefficient_nats, noise_size, side_size
+from models.codec.latent.prior import MOST_GAIN, LatentPrior
+from models.codec.latent.transform import MEANS, Transform, across_patches, analyse, is_detail, synthesise
 from models.muon import WEIGHT_DECAY, AdamAndMuon, orthogonalised
 
 

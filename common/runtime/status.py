@@ -1,0 +1,122 @@
+"""What a run shows while it trains: a bar on a terminal, and time-stamped lines in a batch job's log."""
+
+import resource
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import datetime
+
+import torch
+from tqdm import tqdm
+
+from common.config import RunConfig
+from common.runtime.progress import Progress
+from common.world import World
+
+LEAST_SECONDS = 20  # between two lines that show no validation
+MOST_SECONDS = 60  # without a line, however far the next line of metrics.jsonl is
+
+_data_seconds = 0.0  # that this process has waited for training batches
+
+
+@contextmanager
+def waiting_for_data() -> Iterator[None]:
+    """Count the time in here as spent waiting for a batch."""
+    global _data_seconds
+    start = time.perf_counter()
+    with torch.profiler.record_function("wait for data"):
+        yield
+    _data_seconds += time.perf_counter() - start
+
+
+def note(message: str) -> None:
+    """Add a time-stamped line to a batch job's log. A terminal has the bar instead."""
+    if not sys.stderr.isatty():
+        sys.stderr.write(f"{datetime.now():%Y-%m-%d %H:%M:%S}  {message}\n")  # one write, as a thread may call this
+        sys.stderr.flush()
+
+
+def peak_memory_mib(device: torch.device) -> float:
+    """The most that torch has held on this GPU; or without one, the most that this process has had in RAM."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 2**20
+    bytes_per_unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_per_unit / 2**20
+
+
+class Meter:
+    """Measures training by the wall clock, from one `read` to the next."""
+
+    def __init__(self, cfg: RunConfig, world: World, done: int) -> None:
+        self.batch = cfg.global_batch
+        self.device = world.device
+        self._restart(done)
+
+    def _restart(self, step: int) -> None:
+        self.step = step
+        self.time = time.perf_counter()
+        self.data_seconds = _data_seconds
+
+    @property
+    def seconds(self) -> float:
+        """Since the last `read`."""
+        return time.perf_counter() - self.time
+
+    def read(self, step: int) -> dict[str, float]:
+        """The speed up to this step, the share of that time spent waiting for data, and the peak memory."""
+        seconds = self.seconds
+        steps_per_second = (step - self.step) / seconds
+        data_wait = (_data_seconds - self.data_seconds) / seconds
+        self._restart(step)
+        return {
+            "steps_per_second": steps_per_second,
+            "samples_per_second": steps_per_second * self.batch,
+            "data_wait": data_wait,
+            "peak_memory_mib": peak_memory_mib(self.device),
+        }
+
+
+class Status:
+    """Rank 0's display of the steps after `done`."""
+
+    def __init__(self, cfg: RunConfig, world: World, done: int) -> None:
+        self.cfg = cfg
+        self._meter = Meter(cfg, world, done)
+        self._bar = Progress(desc="train", unit="step", initial=done, total=cfg.steps, disable=not sys.stderr.isatty())
+        self._has_shown_values = False
+
+    def update(self, step: int, values: Mapping[str, float]) -> None:
+        """Call once a step. `values` is the step's line of metrics.jsonl, and empty if it has none."""
+        validated = self.cfg.due(step, self.cfg.eval_every)
+        if not self._bar.disable:
+            if values:
+                brief = {name: values[name] for name in ("loss", "non_finite_steps") if name in values}
+                self._bar.set_postfix(brief, refresh=False)
+            self._bar.update()
+            if validated:
+                self._bar.write(self._describe(step, values), sys.stderr)
+            return
+
+        shows_values = bool(values) and (not self._has_shown_values or self._meter.seconds >= LEAST_SECONDS)
+        if validated or shows_values or self._meter.seconds >= MOST_SECONDS:
+            note(self._describe(step, values))
+            self._has_shown_values |= bool(values)
+
+    def close(self) -> None:
+        """Leave the bar as it stands."""
+        self._bar.close()
+
+    def _describe(self, step: int, values: Mapping[str, float]) -> str:
+        speed = self._meter.read(step)
+        seconds_left = (self.cfg.steps - step) / speed["steps_per_second"]
+        parts = [f"step {step}/{self.cfg.steps}"]
+        parts += [f"{name} {value:.4g}" for name, value in values.items() if name != "step"]
+        parts += [
+            f"{speed['steps_per_second']:.3g} step/s",
+            f"{speed['samples_per_second']:,.1f} samples/s",
+            f"data wait {speed['data_wait']:.0%}",
+            f"peak memory {speed['peak_memory_mib']:,.0f} MiB",
+            f"{tqdm.format_interval(seconds_left)} left",
+        ]
+        return "  ".join(parts)

@@ -1,0 +1,1 @@
+"""Data sets of small images: recognising their layouts, reading them, and caching them decoded."""

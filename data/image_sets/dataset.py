@@ -1,0 +1,193 @@
+"""A data set of small images of one size, ready to train on: detected, cached, and split."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, fields, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from common.errors import InputError
+from common.runtime.files import name_of
+from common.runtime.reading import settings
+from common.seeding import shuffled
+from data.image_sets.cache import Cached, Preparation, cache_folder, load_cached
+from data.image_sets.layouts import detect_layout
+from data.image_sets.sources import Layout, Source
+from data.images import open_rgb
+from data.made_up.builtin import builtin_layout
+
+Indices = Tensor | range | list[int]
+
+
+@dataclass(frozen=True)
+class ImageSet:
+    """Some rows of a cached split."""
+
+    cached: Cached
+    rows: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, indices: Indices) -> Tensor:
+        """(B, C, H, W) uint8."""
+        return torch.from_numpy(np.asarray(self.cached.pixels[self._rows(indices)])).permute(0, 3, 1, 2)
+
+    @property
+    def image_shape(self) -> tuple[int, int, int]:
+        """(C, H, W)."""
+        _, height, width, channels = self.cached.pixels.shape
+        return channels, height, width
+
+    @property
+    def has_labels(self) -> bool:
+        """Whether every image has a class."""
+        return self.cached.labels is not None
+
+    def labels(self, indices: Indices) -> Tensor:
+        """(B,), or -1s if there are none."""
+        if self.cached.labels is None:
+            return torch.full((len(indices),), -1)
+        return torch.from_numpy(self.cached.labels[self._rows(indices)])
+
+    def subset(self, count: int) -> "ImageSet":
+        """At most `count` images, the same every time. Not the first ones: files often come sorted by class."""
+        return replace(self, rows=np.sort(self.rows[shuffled(len(self), "subset").numpy()[:count]]))
+
+    def chunks(self, size: int) -> Iterator[Tensor]:
+        """All images in order, `size` at a time."""
+        return (self[range(start, min(start + size, len(self)))] for start in range(0, len(self), size))
+
+    def _rows(self, indices: Indices) -> np.ndarray:
+        return self.rows[indices.numpy() if isinstance(indices, Tensor) else list(indices)]
+
+
+@dataclass(frozen=True)
+class ImageData:
+    """A data set's splits, and the names of its classes."""
+
+    name: str
+    train: ImageSet
+    held_out: ImageSet  # to validate on: the validation split, else a seeded part of the training split
+    test: ImageSet  # the test split, else `held_out`
+    classes: tuple[str, ...]
+    channels: int
+    has_test_split: bool = False
+
+    @property
+    def test_name(self) -> str:
+        """What the images in `test` are, for a report."""
+        return "test" if self.has_test_split else "held-out"
+
+    @property
+    def validates_on_test(self) -> bool:
+        """True only under data version 1."""
+        return self.has_test_split and self.held_out is self.test
+
+    def __str__(self) -> str:
+        _, height, width = self.train.image_shape
+        counts = f"{len(self.train):,} to train on and {len(self.held_out):,} held out"
+        if self.has_test_split and not self.validates_on_test:
+            counts += f", with {len(self.test):,} to test on"
+        return f"{self.name}: {counts}, {height} x {width} x {self.channels}, {len(self.classes) or 'no'} classes"
+
+    @property
+    def metadata(self) -> dict[str, int | str]:
+        """What tells this data from any other, wherever it lies. A resume must find it unchanged."""
+        return {
+            "the number of training images": len(self.train),
+            "the checksum of the training images": self.train.cached.checksum,
+            "the checksum of the held-out images": self.held_out.cached.checksum,
+        }
+
+
+@dataclass(frozen=True)
+class DataSpec:
+    """All that decides which pixels a run sees. The names are those of the script's flags."""
+
+    data_dir: Path | None = None
+    builtin_data: str | None = None
+    crop: str = "center"
+    val_images: int = 1000
+    skip_unreadable: bool = False
+    cache_dir: Path | None = None
+    dataset: str | None = None
+    hold_out: bool = True
+    only_to_score: bool = False  # no model was trained on it, so with a test split nothing need be held out
+
+    @classmethod
+    def of(cls, config: Mapping[str, Any]) -> Self:
+        """From the plain values of a config, as a checkpoint holds them."""
+        given = {spec.name: config[spec.name] for spec in fields(cls) if config.get(spec.name) is not None}
+        for name in ("data_dir", "cache_dir"):
+            if config.get(name):
+                given[name] = Path(given[name])
+        return cls(**given)
+
+    def load(self, size: int, channels: int | None = None, width: int | None = None) -> ImageData:
+        """`channels` defaults to those of an array, and to 3 for image files. With a `width`, `size` is the height."""
+        if self.data_dir is None and self.builtin_data is None:
+            raise InputError("there is no data: give --data-dir (or try --config demo)")
+        layout = detect_layout(self.data_dir, self.dataset) if self.data_dir else builtin_layout(str(self.builtin_data))
+        channels = channels or _own_channels(layout)
+        digits = layout.kind in ("idx", "digits")
+        prepare = Preparation(size, channels, self.crop, area_filter=layout.kind == "celeba", pad=digits, width=width)
+        sets = {}
+        for split, source in layout.splits.items():
+            name = f"{layout.kind} {split}"
+            cached = load_cached(name, source, prepare, cache_folder(self.cache_dir), self.skip_unreadable)
+            sets[split] = ImageSet(cached, np.arange(len(cached.pixels)))
+
+        train = sets["train"]
+        held_out = sets.get("val")
+        if held_out is None and settings.data_version == 1:
+            held_out = sets.get("test")
+        if held_out is None:
+            train, held_out = _hold_out(train, min(self.val_images, len(train) // 5) if self._holds_out(sets) else 0)
+        test = sets.get("test", held_out)
+
+        classes = layout.classes
+        if train.has_labels and not classes:  # bare numbers are their own names
+            largest = max(int(split.cached.labels.max()) for split in sets.values() if split.cached.labels is not None)
+            classes = tuple(str(label) for label in range(largest + 1))
+        name = name_of(self.data_dir) if self.data_dir else layout.kind
+        return ImageData(name, train, held_out, test, classes, channels, "test" in sets)
+
+    def _holds_out(self, splits: Mapping[str, ImageSet]) -> bool:
+        if self.only_to_score:
+            return "test" not in splits
+        return self.hold_out or settings.data_version == 1
+
+
+def _hold_out(images: ImageSet, count: int) -> tuple[ImageSet, ImageSet]:
+    """(the rest, `count` images). They are the same for every --seed, so that runs can be compared."""
+    order = shuffled(len(images), "hold-out").numpy()
+    rest = replace(images, rows=np.sort(order[count:]))
+    held_out = replace(images, rows=np.sort(order[:count]))
+    return rest, held_out
+
+
+def starts_grey(source: Source) -> bool:
+    """Whether its first 64 images have no colour. One that cannot be read is reported later, with the others."""
+    decoded = (np.asarray(open_rgb(file, least_side=1)) for file in source.files)
+    images = (pixels for pixels, _ in source.read()) if source.read else decoded
+    with suppress(InputError):
+        return all((pixels == pixels[..., :1]).all() for pixels in islice(images, 64))
+    return False
+
+
+def _own_channels(layout: Layout) -> int:
+    read = layout.splits["train"].read
+    if read is None or layout.kind in ("cifar10", "cifar100", "lsun", "zip", "tar", "shards"):
+        return 3
+    if layout.kind == "parquet":  # as the hub holds MNIST
+        return 1 if starts_grey(layout.splits["train"]) else 3
+    if layout.kind in ("idx", "digits"):
+        return 1
+    first_image, _ = next(read())
+    return first_image.shape[2]

@@ -1,0 +1,167 @@
+"""A payload to pixels, identically on every machine.
+
+payload:  the gain (1 byte) | the regions, row by row | at high rates, remainder.py's code | zeros, to fill the file
+region:   the spectra of the patches' means (3 bytes) | a packet for those means | a packet for each turn of each level
+
+The networks are the encoder's, with the convolutions of exact.py. The transforms run on whole numbers in float64, where
+every sum stays below 2^53. No rounding tie can then move a scale, and with it the meaning of the bytes that follow.
+"""
+
+import io
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from models.codec.context import packets
+from models.codec.context.exact import exact_type, make_exact
+from models.codec.context.level import Received
+from models.codec.context.network import ContextNet, Latents
+from models.codec.context.prior import ContextPrior
+from models.codec.context.regions import Region, one_at_a_time
+from models.codec.context.remainder import add_remainder
+from models.codec.latent import layout
+from models.codec.latent.decoder import dct_matrix
+from models.codec.latent.transform import BANDS, BLOCK
+
+GREY = 128  # the level that is taken from every pixel
+ONE = 2**8  # a coefficient of 1, in the transforms
+MOST_COEFFICIENT = 2**18
+WEIGHT_ONE = 2**16
+MEAN_SURPRISE = 0.8  # of a standard normal's size, which stands in for that of a value too faint to code
+
+# From the values that are wanted (None in the decoder) and their levels, each (n,), to the values received.
+Carry = Callable[[np.ndarray | None, np.ndarray], np.ndarray]
+
+
+class CodedChannel:
+    """A `Channel` whose values go through packets."""
+
+    def __init__(self, carry: Carry) -> None:
+        self.carry = carry
+
+    def __call__(self, wanted: Tensor | None, log_scale: Tensor, shift: Tensor, mask: Tensor) -> Received:
+        """As `Channel`, for one image."""
+        tables = packets.tables()
+        levels, relative, left = split_turn(wanted, log_scale, shift, mask)
+        a_u = self.carry(left, levels)
+
+        deviation = packets.at_levels(tables.deviation, levels)
+        values = relative * deviation + a_u
+        relative = values / deviation
+        surprise = packets.at_levels(MEAN_SURPRISE * tables.scale / tables.deviation, levels)
+        sent = np.flatnonzero(a_u != 0)
+        surprise[sent] = np.abs(a_u[sent]) / deviation[sent]
+
+        shape = log_scale.permute(0, 2, 3, 1).shape
+        return Received(*(torch.from_numpy(x).view(shape).permute(0, 3, 1, 2) for x in (values, relative, surprise)))
+
+
+def split_turn(
+    wanted: Tensor | None, log_scale: Tensor, shift: Tensor, mask: Tensor
+) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    """A turn's levels, its shifts, and `wanted` less its means: flat, channels last, and blank outside the mask."""
+
+    def flat(x: Tensor) -> np.ndarray:
+        return x.permute(0, 2, 3, 1).flatten().cpu().numpy()
+
+    lowest = packets.LEVELS.start
+    levels = flat((8 * log_scale).round_().sub_(lowest).mul_(mask).add_(lowest)).astype(np.int64)
+    shifts = flat(shift * mask)
+    if wanted is None:
+        return levels, shifts, None
+    return levels, shifts, flat(wanted * mask) - shifts * packets.at_levels(packets.tables().deviation, levels)
+
+
+@lru_cache(maxsize=2)
+def exact_network(prior: ContextPrior, dtype: torch.dtype) -> ContextNet:
+    """The prior's networks with exact convolutions, on the CPU."""
+    net = prior.network(torch.device("cpu"))
+    make_exact(net, dtype)
+    return net
+
+
+def _whole(x: Tensor) -> Tensor:
+    """Coefficients as whole numbers in float64."""
+    return (x.clamp(-MOST_COEFFICIENT, MOST_COEFFICIENT) * ONE).round_().double()
+
+
+def _on_grid(matrix: np.ndarray) -> Tensor:
+    return torch.from_numpy(np.rint(matrix.astype(np.float64) * WEIGHT_ONE) / WEIGHT_ONE)
+
+
+def _unlapped(x: Tensor, stages: np.ndarray) -> Tensor:
+    """As `lapped` with `inverse`, of whole numbers (3, H, W). Rounding after every stage keeps the sums exact."""
+    size = stages.shape[-1]
+    for _ in range(2):
+        for number, matrix in enumerate(_on_grid(stages).flip(0)):
+            for plane in x[:, size // 2 : -(size // 2)] if number % 2 else x:
+                blocks = plane.view(-1, size, x.shape[2])
+                torch.round(matrix @ blocks, out=blocks)
+        x = x.mT.contiguous()
+    return x
+
+
+class Decoder:
+    """A prior's exact networks. The encoder runs them too, to know what the decoder will."""
+
+    def __init__(self, prior: ContextPrior) -> None:
+        self.prior = prior
+        with torch.autocast("cpu", enabled=False):
+            self.net = exact_network(prior, exact_type())
+
+    @torch.inference_mode()
+    @torch.autocast("cpu", enabled=False)
+    def send(
+        self, region: Region, spectra: bytes, carry: Carry, means: np.ndarray | None, wanted: Latents
+    ) -> tuple[Tensor, Tensor]:
+        """A region's coefficients as received, and its features. `means` is the wanted DCT of the patches' means."""
+        levels = layout.mean_levels(spectra, *region.patches)
+        levels[:, 0, 0] = packets.LEVELS.start  # the mean of all is left to a correction
+        spectrum = _whole(torch.from_numpy(carry(means, levels.ravel()))).view(levels.shape)
+        down, across = (torch.from_numpy(dct_matrix(side)) for side in region.patches)
+        received = ((down @ spectrum).round() @ across.T).round()[None].float() / ONE
+
+        def to_block_means(planes: Tensor) -> Tensor:
+            return _unlapped(_whole(planes[0]).contiguous(), self.prior.arrays["coarse"])[None].float() / ONE
+
+        t, features, _ = self.net.send(received, wanted, CodedChannel(carry), to_block_means)
+        return t, features
+
+    @torch.inference_mode()
+    @torch.autocast("cpu", enabled=False)
+    def draw(self, t: Tensor, features: Tensor, gain: float) -> Tensor:
+        """The pixels of received coefficients: uint8 (3, H, W)."""
+        planes = _unlapped(_whole(F.pixel_shuffle(t.contiguous(), BLOCK)[0]), self.prior.arrays["fine"])
+        y = (_on_grid(self.prior.arrays["colour"]) @ planes.flatten(1)).float().view(1, *planes.shape) / ONE
+        x = self.net.after(y, features)[0]
+        return x.mul_(255 * gain).round_().add_(GREY).clamp_(0, 255).byte()
+
+
+def decode(prior: ContextPrior, size: Sequence[int], payload: bytes) -> np.ndarray:
+    """A payload to its image: uint8 (3, *size)."""
+    decoder = Decoder(prior)
+    source = io.BytesIO(payload)
+    gain = layout.gain_of(int.from_bytes(source.read(1)))
+
+    def read(_wanted: np.ndarray | None, levels: np.ndarray) -> np.ndarray:
+        return packets.read_packet(source, levels)
+
+    rows, columns = layout.padded(size)
+    t = torch.empty(1, BANDS, rows // BLOCK, columns // BLOCK)
+    features = torch.empty(1, prior.width, *t.shape[2:], memory_format=torch.channels_last)
+    for region in one_at_a_time(size):
+        spectra = source.read(3).ljust(3, b"\0")
+        region.blocks(t)[:], region.blocks(features)[:] = decoder.send(region, spectra, read, None, Latents())
+
+    image = torch.empty(3, rows, columns, dtype=torch.uint8)
+    for region in one_at_a_time(size):
+        outer = region.with_margin(size)
+        drawn = decoder.draw(outer.blocks(t), outer.blocks(features), gain)
+        region.pixels(image)[:] = region.within(outer).pixels(drawn)
+    pixels = image[:, : size[0], : size[1]].contiguous().numpy()
+    add_remainder(pixels, source)
+    return pixels

@@ -1,0 +1,92 @@
+"""All that the context codec's encoder and decoder share."""
+
+import hashlib
+import json
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from common.errors import Failure
+from models.codec.context.exact import snapped
+from models.codec.context.network import ContextNet
+from models.codec.latent.layout import patch_count
+from models.codec.latent.prior import MATRICES
+from models.codec.latent.transform import PATCH
+
+MOST_WEIGHT = 1024
+
+BuildNetwork = Callable[[int, int], ContextNet]  # from (width, depth)
+
+
+@dataclass(frozen=True, eq=False)
+class ContextPrior:
+    """The trained networks, as plain arrays."""
+
+    width: int
+    depth: int
+    # float32: the network's state, with its convolutions' weights `snapped`; and the transform's MATRICES, which the
+    # decoder must not derive from that state, because that would round.
+    arrays: Mapping[str, np.ndarray]
+    bpp: float  # its own rate, without the header
+    build_network: BuildNetwork = ContextNet  # not in its file: the networks' code, from the script
+
+    def __post_init__(self) -> None:
+        if not all(np.abs(x).max() < MOST_WEIGHT for x in self.arrays.values()):
+            raise Failure("the prior has huge weights: its training diverged. Lower the learning rates.")
+
+    @classmethod
+    @torch.no_grad()
+    def of(
+        cls, width: int, depth: int, state: Mapping[str, Tensor], bpp: float, build_network: BuildNetwork = ContextNet
+    ) -> Self:
+        """The prior that a network's state dict amounts to."""
+        net = _blank(build_network, width, depth)
+        net.load_state_dict(state)
+        for conv in _plain_convolutions(net):
+            assert conv.bias is not None
+            conv.weight.data, conv.bias.data = snapped(conv.weight, conv.bias)
+        tensors = net.state_dict() | dict(zip(MATRICES, net.transform(), strict=True))
+        return cls(width, depth, {name: x.numpy().copy() for name, x in tensors.items()}, bpp, build_network)
+
+    def network(self, device: torch.device) -> ContextNet:
+        """Its networks on `device`, frozen."""
+        net = _blank(self.build_network, self.width, self.depth)
+        _plain_convolutions(net)
+        net.load_state_dict({name: torch.from_numpy(x) for name, x in self.arrays.items() if name not in MATRICES})
+        return net.requires_grad_(False).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    @cached_property
+    def fingerprint(self) -> bytes:
+        """SHA-256 of its settings and all its arrays."""
+        names = sorted(self.arrays)
+        settings = ["context", self.width, self.depth, self.bpp, [(name, self.arrays[name].shape) for name in names]]
+        arrays = (self.arrays[name].astype("<f4").tobytes() for name in names)
+        return hashlib.sha256(json.dumps(settings).encode() + b"".join(arrays)).digest()
+
+    def payloads(self, size: Sequence[int]) -> tuple[int, int, int]:
+        """The least, the usual and the most bytes for an image."""
+        least = 16 + patch_count(size)
+        most = patch_count(size) * PATCH**2
+        at_own_rate = round(self.bpp * math.prod(size) / 8)
+        return least, min(max(at_own_rate, 4 * least), most), most
+
+
+def _blank(build: BuildNetwork, width: int, depth: int) -> ContextNet:
+    with torch.random.fork_rng(devices=[]):  # its first weights are thrown away, and must not disturb a run
+        return build(width, depth)
+
+
+def _plain_convolutions(net: nn.Module) -> list[nn.Conv2d]:
+    """The network's convolutions, after any kernel that is computed from a parameter has become one itself."""
+    convolutions = [module for module in net.modules() if isinstance(module, nn.Conv2d)]
+    for conv in convolutions:
+        if parametrize.is_parametrized(conv):
+            parametrize.remove_parametrizations(conv, "weight")
+    return convolutions

@@ -6,6 +6,7 @@
     python train_gifs.py prepare --config shapenet-cars --data-dir 02958343 --num-chunks 20 --current-chunk 0
     python train_gifs.py --config shapenet-cars --data-dir 02958343   # a rank per GPU; also under torchrun and srun
     python train_gifs.py evaluate --checkpoint runs/shapenet-cars/gifs
+    python train_gifs.py export --checkpoint runs/shapenet-cars/gifs
 
 GIFS is a General Implicit Function for Shapes. Given a cloud, a network answers two questions about query points: does
 the surface lie between these two (the paper's crossing flag), and how far is this one from it? Neither needs an inside

@@ -4,6 +4,8 @@
     python train_gvs.py --config carla --data-dir carla256x256   # a rank per GPU; also under torchrun and srun
     python train_gvs.py render examples/street.png               # with the shipped model, or a --checkpoint
     python train_gvs.py evaluate --checkpoint runs/carla/gvs
+    python train_gvs.py export --checkpoint runs/carla/gvs
+    python train_gvs.py prepare --data-dir streets               # made-up ones, in CARLA's layout
 
 A training sample is one street seen by two cameras, the source and the target. Stage 1 trains the semantic uplifting
 network (the paper's SUN) to lift the source's label map to a multi-plane image (MPI): a stack of half-transparent

@@ -7,6 +7,7 @@
     python train_holo.py generate photo.jpg --checkpoint runs/demo/holo
     python train_holo.py reconstruct holograms --focus 19 20 21
     python train_holo.py evaluate --checkpoint runs/demo/holo
+    python train_holo.py export --checkpoint runs/demo/holo
 
 A spatial light modulator (SLM) delays laser light by a phase at each pixel. Some centimetres on, the light should form
 the photo in a region of interest (ROI). The network proposes the phase, a simulation carries the light to the ROI, and

@@ -47,6 +47,10 @@ def flag(name: str) -> str:
 class Options:
     """What every command takes."""
 
+    # For --help, as names between spaces: the fields that it opens with, and inherited ones that do nothing here.
+    MAIN_FLAGS = ""
+    IDLE_FLAGS = ""
+
     seed: int = option(0, "seed of every random draw")
     device: str = option("auto", "where to run: auto, cpu, cuda, mps, or GPU indices such as 0,1", free=True)
     procs: int | None = option(
@@ -104,6 +108,8 @@ class Options:
 class OnCpu(Options):
     """A base for the config of a command that has no work for a GPU."""
 
+    IDLE_FLAGS = "seed device precision compile deterministic"
+
     def uses_gpu(self) -> bool:
         """So it starts one rank, not one for each GPU."""
         return False
@@ -112,6 +118,8 @@ class OnCpu(Options):
 @dataclass(frozen=True, kw_only=True)
 class RunConfig(Options):
     """What every `train` takes."""
+
+    MAIN_FLAGS = "data_dir run_dir steps global_batch"
 
     run_dir: Path = option(Path("runs/run"), "the run's folder, which may have fields: runs/{lr}-{seed}", free=True)
     branch_from: Path | None = option(None, "another run's checkpoint to go on from, with its optimiser and step")

@@ -40,6 +40,11 @@ def first_line(error: BaseException, most_characters: int = 200) -> str:
     return lines[0][:most_characters] if lines else type(error).__name__
 
 
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    """For a message: 1 image, but 1,000 images."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {plural or noun + 's'}"
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A hint to add to a message, if `word` is close to a known one; else nothing."""
     close = difflib.get_close_matches(word, list(known), n=1)

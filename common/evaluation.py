@@ -30,6 +30,8 @@ class SavedRun(Generic[Config]):
 class EvaluateConfig(Options):
     """What every `evaluate` takes. A script may add fields in a subclass."""
 
+    MAIN_FLAGS = "checkpoint data_dir output"
+
     checkpoint: Path | None = option(None, "a checkpoint, or a run folder: its best checkpoint, else its last")
     run_dir: Path | None = option(None, "a run folder, used if there is no --checkpoint")
     data_dir: Path | None = option(None, "data to score on (default: what was held out in training)")

@@ -58,8 +58,8 @@ class World:
     _replicas: list["_Replica"] = field(default_factory=list, init=False, repr=False, compare=False)
 
     def __str__(self) -> str:
-        ranks = "1 rank" if self.size == 1 else f"{self.size} ranks"
-        return f"{ranks} on {self.device.type} in {self.precision}"
+        where = f"on {self.device.type} in {self.precision}"
+        return where if self.size == 1 else f"{self.size} ranks {where}"
 
     @property
     def is_main(self) -> bool:

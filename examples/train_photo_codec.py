@@ -3,6 +3,7 @@
     python examples/train_photo_codec.py --config demo             # under a minute on a CPU; the same command resumes
     python examples/train_photo_codec.py --config context-photo --data-dir photos   # one like the shipped prior
     python examples/train_photo_codec.py encode photo.jpg --checkpoint runs/demo/photo_codec --bpp 0.3
+    python examples/train_photo_codec.py decode runs/demo/photo_codec/encoded
     python examples/train_photo_codec.py evaluate --checkpoint runs/demo/photo_codec
 
 Like COMBINER (run_inr_compress.py), it sends one sample of a Gaussian posterior by relative entropy coding. But the

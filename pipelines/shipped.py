@@ -21,6 +21,7 @@ from common.errors import InputError, first_line, require
 from common.outputs import claim
 from common.runtime.files import atomic_write, must_exist
 from common.world import World
+from pipelines.outputs import named_file
 
 VERSION = 1
 SUFFIX = ".safetensors"
@@ -56,9 +57,9 @@ def open_weights(path: Path, method: str) -> SavedCheckpoint:
 def export_weights(
     saved: SavedCheckpoint, weights: Mapping[str, Tensor], config: type[RunConfig], cfg: Any, world: World
 ) -> None:
-    """An `export` command, whose flags `cfg` are: write model.safetensors in its --output, else in the run's folder."""
+    """An `export` command, whose flags `cfg` are: write the file to its --output, else into the run's folder."""
     run_dir = run_of(saved.path)
-    path = (cfg.output or run_dir or Path()) / f"model{SUFFIX}"
+    path = named_file(cfg.output, [SUFFIX]) or (cfg.output or run_dir or Path()) / f"model{SUFFIX}"
     claim({path: (run_dir or saved.path,)}, cfg, world)
     world.print(f"{saved.origin}: {path}")
     if world.is_main and not cfg.dry_run:

@@ -40,10 +40,10 @@ def test_training_stops_and_a_command_goes_on_with_the_cpu(jobs, on_old_box, cau
     generate = (HOLO.path, "generate", "a.png", "--slm", 32, 32, "--distance", 0.6)
     on_old_box(cause, *generate, "--device", "cuda").fails(2, words)
     output = on_old_box(cause, *generate).succeeds().output
-    assert "going on with the CPU" in output and words in output and "1 rank on cpu" in output
+    assert "going on with the CPU" in output and words in output and ", on cpu" in output
     assert list(json.loads((jobs.folder / "holograms/optics.json").read_text())["holograms"]) == ["a_phase_g.png"]
 
 
 def test_decoding_never_asks_for_a_gpu(on_old_box):
     output = on_old_box(DRIVER, LATENT.path, "decode", ROOT / "tests/fixtures/context_v1_photo.inr").succeeds().output
-    assert "1 rank on cpu" in output and "warning" not in output
+    assert ", on cpu" in output and "warning" not in output

@@ -36,23 +36,29 @@ def build_parser(
 ) -> argparse.ArgumentParser:
     """A parser for `command`, one of a script's `commands`. Its result holds only the flags that were given."""
     parser = _parser_with_help(command, commands)
-    parser.add_argument("--config", metavar="NAME|FILE", help=f"a YAML file or a preset: {', '.join(presets)}")
-    parser.add_argument("--set", metavar="KEY=VALUE", action="append", help="overrule any setting; may be repeated")
-    parser.add_argument("--version", action="version", version=f"Quintet {__version__}")
-    parser.add_argument("--local-rank", help=argparse.SUPPRESS)  # torch.distributed.launch passes it
-
     config = config_class(command)
     kinds = {name: without_none(kind) for name, kind in field_types(config).items()}
-    own_group = parser.add_argument_group("settings")
+    main_group = parser.add_argument_group("main settings")
+    own_group = parser.add_argument_group("more settings" if config.MAIN_FLAGS else "settings")
     shared_group = parser.add_argument_group("shared settings")
-    for spec in fields(config):
-        if spec is input_field(config):
-            continue
+
+    for spec in _in_help_order(config):
         group = shared_group if spec.name in field_types(RunConfig) else own_group
-        group.add_argument(flag(spec.name), help=_help_of(spec), **_values_taken(kinds[spec.name]))
+        if spec.name in config.MAIN_FLAGS.split():
+            group = main_group
+        names = ["-o", "--output"] if spec.name == "output" and "-o" not in old_names else [flag(spec.name)]
+        text = argparse.SUPPRESS if spec.name in _idle_flags(config) else _help_of(spec)
+        group.add_argument(*names, help=text, **_values_taken(kinds[spec.name]))
         if kinds[spec.name] is bool:
             negated = flag(f"no_{spec.name}")
             parser.add_argument(negated, dest=spec.name, action="store_const", const="false", help=argparse.SUPPRESS)
+
+    group = main_group if issubclass(config, RunConfig) else shared_group
+    group.add_argument("--config", metavar="NAME|FILE", help=f"a YAML file or a preset: {', '.join(presets)}")
+    shared_group.add_argument("--set", metavar="KEY=VALUE", action="append", help="overrule any setting; repeatable")
+    shared_group.add_argument("--version", action="version", version=f"Quintet {__version__}")
+    shared_group.add_argument("-h", "--help", action="help", help="show this text")
+    parser.add_argument("--local-rank", help=argparse.SUPPRESS)  # torch.distributed.launch passes it
 
     for old, name in old_names.items():
         if "." in old:  # a key of a config file, not a flag
@@ -65,6 +71,24 @@ def build_parser(
     return parser
 
 
+def _in_help_order(config: type[Options]) -> list[Field[Any]]:
+    """The fields that are flags: the main ones as they are named, then the class's own before those of its bases."""
+    names = config.MAIN_FLAGS.split() + [name for base in config.__mro__ for name in inspect.get_annotations(base)]
+    by_name = {spec.name: spec for spec in fields(config) if spec is not input_field(config)}
+    return [by_name[name] for name in dict.fromkeys(names) if name in by_name]
+
+
+def _idle_flags(config: type[Options]) -> set[str]:
+    """Those of the class and of all its bases."""
+    return {name for base in config.__mro__ for name in vars(base).get("IDLE_FLAGS", "").split()}
+
+
+def _examples(command: Command) -> str:
+    """The lines of the script's docstring that run this command."""
+    lines = (command.__globals__["__doc__"] or "").splitlines()
+    return "\n".join(line for line in lines if f".py {command.__name__}" in line and line.startswith("    python "))
+
+
 def _parser_with_help(command: Command, commands: Mapping[str, Command]) -> argparse.ArgumentParser:
     """The texts round the flags come from the docstrings of the script and its commands."""
     if command is next(iter(commands.values())):
@@ -72,7 +96,7 @@ def _parser_with_help(command: Command, commands: Mapping[str, Command]) -> argp
         description = command.__globals__["__doc__"]
     else:
         usage = f"%(prog)s {command.__name__}"
-        description = inspect.getdoc(command)
+        description = f"{inspect.getdoc(command)}\n\n{_examples(command)}".rstrip()
 
     inputs = input_field(config_class(command))
     if inputs:
@@ -91,12 +115,14 @@ def _parser_with_help(command: Command, commands: Mapping[str, Command]) -> argp
         formatter_class=argparse.RawDescriptionHelpFormatter,
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
+        add_help=False,  # it is listed last
     )
 
 
 def _help_of(spec: Field[Any]) -> str:
     text = spec.metadata.get("help", "")
-    if spec.default not in (None, ()) and spec.name != "run_dir":  # whose real default is named after --config
+    goes_without_saying = spec.default is None or spec.default is False or spec.default == ()
+    if not goes_without_saying and spec.name != "run_dir":  # whose real default is named after --config
         shown = ",".join(map(str, spec.default)) if isinstance(spec.default, tuple) else spec.default
         text += f" (default: {shown})"
     return text.replace("%", "%%")

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from common.errors import InputError, warn
+from common.errors import InputError, counted, warn
 from common.runtime.files import must_exist
 from common.runtime.reading import settings
 from common.seeding import key
@@ -108,7 +108,7 @@ def load_scenes(
         example = f", but {incomplete[0]} lacks its partner" if incomplete else ""
         raise InputError(f"no label map with a photo is in {root} (read as {layout}){example}: see docs/gvs.md")
     if incomplete and world.is_main:
-        warn(f"{len(incomplete):,} files lack a partner and are left out, such as {incomplete[0]}")
+        warn(f"left out {counted(len(incomplete), 'file')} with no partner, such as {incomplete[0]}")
 
     if data.classes:
         classes = read_classes(data.classes)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from common.errors import warn
+from common.errors import counted, warn
 from data.array_files import MAX_CLASSES, reading
 from data.image_sets.sources import split_named
 
@@ -56,7 +56,7 @@ def sorted_by_folder(names: Sequence[str], root: Path, skip_top: bool = False) -
         class_of.setdefault(split, {})[name] = folders[0] if folders and not is_hash_tree else ""
     outside = len(folders_of) - sum(len(members) for members in class_of.values())
     if outside:
-        warn(f"left out {outside} images in {root} that are outside its train, val and test folders")
+        warn(f"left out {counted(outside, 'image')} in {root}, outside its train, val and test folders")
 
     classes = tuple(dict.fromkeys(class_of.get("train", {}).values()))
     if len(classes) == 1 or "" in classes:

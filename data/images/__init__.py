@@ -15,7 +15,7 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from PIL.PngImagePlugin import PngInfo
 from torch import Tensor
 
-from common.errors import InputError, first_line, require, warn
+from common.errors import InputError, counted, first_line, require, warn
 from common.runtime.files import atomic_write
 from common.runtime.reading import settings
 from common.world import World
@@ -42,7 +42,8 @@ UNSUPPORTED = {".jxl", ".jp2", ".tga", ".exr", ".psd", ".dng", ".cr2", ".cr3", "
 # The presets' built-in photos. Their results and their runs are of the pixels as they are stored.
 READ_AS_STORED: set[Path] = set()
 
-Photo = Tensor | np.ndarray | Image.Image  # (3, H, W) or (H, W, 3) as each library has it; uint8, or floats in [0, 1]
+# A file, or pixels: (3, H, W) or (H, W, 3) as each library has it; uint8, or floats in [0, 1].
+Photo = Tensor | np.ndarray | Image.Image | str | Path
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is the limit here
 
@@ -92,7 +93,9 @@ def open_rgb(path: ImageFile, least_side: int | None = None, as_stored: bool = F
 
 
 def as_rgb(photo: Photo) -> Image.Image:
-    """A picture from a notebook, as `open_rgb` would give it from a file."""
+    """A picture from a notebook, or its path, as `open_rgb` gives it from a file."""
+    if isinstance(photo, str | Path):
+        return open_rgb(Path(photo).expanduser())
     if isinstance(photo, Image.Image):
         return _in_8_bits(_upright_colours(photo, "the picture", settings.image_bits, as_stored=False))
 
@@ -234,7 +237,7 @@ def images_among(files: Sequence[Path], folder: Path) -> list[Path]:
     found = [path for path in files if path.suffix.lower() in SUFFIXES]
     skipped = [path.name for path in files if path.suffix.lower() in UNSUPPORTED]
     if skipped:
-        warn(f"left out {len(skipped)} images in {folder}, such as {skipped[0]}: convert them to PNG or JPEG")
+        warn(f"left out {counted(len(skipped), 'image')} in {folder}, such as {skipped[0]}: convert to PNG or JPEG")
     phones = [] if HAS_HEIC else [path.name for path in files if path.suffix.lower() in HEIC]
     if phones:
         warn(f"left out {len(phones)} HEIC images in {folder}, such as {phones[0]}: pip install pillow-heif")

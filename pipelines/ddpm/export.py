@@ -14,6 +14,7 @@ from models.ddpm.sampler import Sampler
 from models.ddpm.unet import Architecture, UNet
 from pipelines.ddpm.checkpoint import LABELLED_UNET, Model, Parts, model_metadata, open_model, source_of
 from pipelines.ddpm.options import ExportConfig
+from pipelines.outputs import named_file
 from pipelines.shipped import SUFFIX, write_weights
 
 DIFFUSERS_VERSION = "0.35.0"  # whose layout we write
@@ -22,7 +23,7 @@ WEIGHTS_FILE = "diffusion_pytorch_model.safetensors"
 
 def write_export(cfg: ExportConfig, world: World, parts: Parts) -> None:
     """Export the model that the flags name."""
-    if cfg.format == "safetensors":
+    if cfg.format == "safetensors" or named_file(cfg.output, [SUFFIX]):
         _export_one_file(cfg, world, parts)
     else:
         _export_for_diffusers(cfg, world, parts)
@@ -30,7 +31,7 @@ def write_export(cfg: ExportConfig, world: World, parts: Parts) -> None:
 
 def _export_one_file(cfg: ExportConfig, world: World, parts: Parts) -> None:
     model, output = open_model(cfg, ".", parts, world)
-    path = output / f"model{SUFFIX}"
+    path = named_file(cfg.output, [SUFFIX]) or output / f"model{SUFFIX}"
     claim({path: (source_of(model, cfg),)}, cfg, world)
     world.print(f"{model.origin}: {path}")
     if world.is_main and not cfg.dry_run:

@@ -2,6 +2,7 @@
 
 import math
 import re
+from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
 
@@ -24,6 +25,7 @@ from pipelines.ddpm.apply import build_sampler, draw_samples, labels_of, real_da
 from pipelines.ddpm.checkpoint import Model, Parts, open_model, source_of
 from pipelines.ddpm.options import NPZ, PICTURES, SampleConfig
 from pipelines.ddpm.sample_sets import write_npz
+from pipelines.outputs import named_file
 
 GRID_IMAGES = 256  # at most, when each image also gets a file
 GIF_FRAMES = 100  # at most
@@ -31,6 +33,8 @@ GIF_FRAMES = 100  # at most
 
 def write_samples(cfg: SampleConfig, world: World, parts: Parts) -> None:
     """Check the flags, draw what --mode asks for, and write it."""
+    if not cfg.save_path and named_file(cfg.output, (".png", ".jpg", ".jpeg", ".webp", ".gif")):
+        cfg = replace(cfg, save_path=cfg.output, output=None)
     model, output = open_model(cfg, "generated", parts, world)
     sampler = build_sampler(cfg, model, world, default="dpm++" if cfg.mode == "normal" else "ancestral")
     path = cfg.save_path or output / PICTURES[cfg.mode]

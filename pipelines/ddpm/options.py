@@ -28,7 +28,7 @@ class ModelOptions(Options):
     checkpoint: str | None = option(
         None, f"a run folder, checkpoint or export, a diffusers folder or hub name, or a .pth file (default: {SHIPPED})"
     )
-    output: Path | None = option(None, "folder to write to (default: inside the run's folder)")
+    output: Path | None = option(None, "folder to write to (default: the run's folder, else one in runs/)")
     image_size: int | None = option(None, "side of the images, in pixels (default: the model's)", least=1, most=2048)
     image_width: int | None = option(None, "width, if it differs; --image-size is then the height", least=1, most=2048)
     use_ema: bool = option(True, "use the moving average of the weights, not the last ones")
@@ -44,6 +44,10 @@ class ModelOptions(Options):
 class ExportConfig(ModelOptions, OnCpu):
     """The flags of `export`."""
 
+    MAIN_FLAGS = "checkpoint format output"
+    IDLE_FLAGS = "colour_profiles image_bits skip_unreadable"
+
+    output: Path | None = option(None, "a folder, or a .safetensors file (default: in the run's folder)")
     format: Literal["diffusers", "safetensors"] = option(
         "diffusers", "a folder for diffusers' DDPMPipeline, or one small file that --checkpoint takes"
     )
@@ -74,6 +78,11 @@ class SamplerOptions(ModelOptions):
 class SampleConfig(SamplerOptions):
     """The flags of `sample`."""
 
+    MAIN_FLAGS = "count label output checkpoint seed mode"
+
+    output: Path | None = option(
+        None, "a folder, or a file as for --save-path (default: generated/ in the run's folder)"
+    )
     mode: Mode = option(
         "normal",
         "normal draws images and their grid; denoising_process animates the grid; interpolation mixes two images in a"
@@ -97,6 +106,8 @@ class SampleConfig(SamplerOptions):
 @dataclass(frozen=True, kw_only=True)
 class EvaluateConfig(SamplerOptions):
     """The flags of `evaluate`."""
+
+    MAIN_FLAGS = "checkpoint samples data_dir count features output"
 
     samples: Path | None = option(None, "anyone's samples to score instead of a model's: a folder, an .npz or a zip")
     count: int | None = option(

@@ -14,7 +14,7 @@ from common.errors import InputError, warn
 from common.world import World
 from data.gifs.batches import TrainingData
 from data.gifs.dataset import SPLITS, DataSpec, split_shapes
-from data.gifs.scans import LEAST_POINTS, Scan, scan_of
+from data.gifs.scans import LEAST_POINTS, Scan, read_scan, scan_of
 from data.gifs.shapes import Shape
 from data.images import write_image
 from data.images.grids import grid
@@ -48,7 +48,7 @@ class Pipeline:
     @isolated
     def reconstruct(
         self,
-        points: np.ndarray | Tensor,
+        points: np.ndarray | Tensor | str | Path,
         *,
         resolution: int | None = None,
         cube_size: float | None = None,
@@ -59,12 +59,15 @@ class Pipeline:
         clean: bool = True,
         refine: int = 0,
     ) -> Mesh:
-        """(vertices, triangles) in the frame of the `points` (N, 3): what `generate` makes with these flags."""
+        """(vertices, triangles) in the frame of the `points`, (N, 3) or a file: what `generate` makes of them."""
         cfg = replace(self.cfg, resolution=resolution, agreement=agreement, clean=clean, refine=refine)
         GenerateConfig(cube_size=cube_size, max_gap=max_gap, outliers=outliers)  # refuses what the flags would
         if isinstance(points, Tensor):
             points = points.detach().cpu().double().numpy()
-        scan = scan_of(cloud_of(np.asarray(points)), outliers, "the cloud", keep_strays)
+        if isinstance(points, str | Path):
+            scan = read_scan(Path(points).expanduser(), outliers, keep_strays=keep_strays)
+        else:
+            scan = scan_of(cloud_of(np.asarray(points)), outliers, "the cloud", keep_strays)
         for remark in scan.remarks:
             warn(remark)
         pipeline = Pipeline(self.model, cfg, self.world)

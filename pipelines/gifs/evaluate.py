@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from common.errors import counted
 from common.journal import journal
 from common.logger import read_metrics
 from common.runtime.files import write_json
@@ -27,7 +28,7 @@ def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
     output = cfg.output or model.run_dir or Path()
     sources = (model.run_dir or model.path, data.data_dir or "the made-up shapes", cfg.split or "test")
     claim_report(output, sources, cfg, world)
-    world.print(f"{len(shapes):,} shapes by {model.origin}, {world}: {output / 'report.png'}")
+    world.print(f"{counted(len(shapes), 'shape')} by {model.origin}, {world}: {output / 'report.png'}")
     if cfg.dry_run:
         return
 

@@ -8,7 +8,7 @@ from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
-from common.errors import warn
+from common.errors import InputError, counted, warn
 from common.journal import Once, every_time, journal
 from common.outputs import claim
 from common.world import World
@@ -25,6 +25,7 @@ from pipelines.gifs.apply import Pipeline, chosen_shapes, each_shape
 from pipelines.gifs.checkpoint import Parts, open_model
 from pipelines.gifs.options import GenerateConfig, is_local
 from pipelines.gifs.scan_preview import draw_scan
+from pipelines.outputs import named_file
 
 SIGNATURE = "made by train_gifs.py"  # in the first line of our meshes, so that they are never taken for scans
 
@@ -56,9 +57,15 @@ def write_meshes(cfg: GenerateConfig, world: World, parts: Parts) -> None:
 
     output = cfg.output or (model.run_dir / "generated" if model.run_dir else Path("generated"))
     paths = [output / f"{stem}.{cfg.format}" for stem in stems]
+    only_file = named_file(cfg.output, (".obj", ".ply", ".glb"), len(paths))
+    if only_file:
+        if cfg.format != GenerateConfig.format and only_file.suffix != f".{cfg.format}":
+            raise InputError(f"--format {cfg.format} does not fit --output {only_file}")
+        output = only_file.parent
+        paths = [only_file]
     plan = {file: (source,) for path, source in zip(paths, inputs, strict=True) for file in (path, preview_of(path))}
     claim(plan, cfg, world)
-    world.print(f"{len(paths):,} clouds by {model.origin}, {world}: {output}")
+    world.print(f"{counted(len(paths), 'cloud')} by {model.origin}, {world}: {only_file or output}")
     if cfg.dry_run:
         return
 
@@ -126,7 +133,9 @@ def preview_of(mesh: Path) -> Path:
 
 def write_result(path: Path, scan: Scan, mesh: Mesh) -> str:
     """Write the mesh in the scan's own frame, and its preview. Returns a description of it."""
-    description = ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in counts(mesh).items())
+    description = ", ".join(
+        counted(count, name.replace("_", " ").removesuffix("s")) for name, count in counts(mesh).items()
+    )
     colours = None if scan.colours is None else colours_at(mesh.vertices, scan.points, scan.colours)
     in_own_frame = Mesh(scan.frame.to_file(mesh.vertices), mesh.triangles)
     write_mesh(path, in_own_frame, f"{SIGNATURE}: {description}", mesh.vertex_normals(), colours, scan.up)

@@ -27,6 +27,8 @@ def is_local(net: Any) -> bool:
 class Data(Options, DataSpec):
     """Which shapes there are, and how they are split and prepared."""
 
+    IDLE_FLAGS = "colour_profiles image_bits"
+
     data_dir: Path | None = option(None, "a folder of meshes, or of shapes that the original prepared", free=True)
     builtin_shapes: int = option(0, "made-up shapes to train on if there is no --data-dir", least=0, most=10**5)
     input_data_glob: str | None = option(None, "pattern of the meshes in --data-dir, such as /*/model.obj", free=True)
@@ -52,6 +54,9 @@ class Data(Options, DataSpec):
 class PrepareConfig(Data, OnCpu):
     """The flags of `prepare`."""
 
+    MAIN_FLAGS = "data_dir prepared_dir num_chunks current_chunk"
+    IDLE_FLAGS = "run_dir made_by"
+
     run_dir: Path | None = option(None, "accepted and not used, since a training config may name it")
     num_chunks: int = option(1, "number of jobs that share the shapes", least=1)
     current_chunk: int = option(0, "which of the --num-chunks jobs this is, counted from 0", least=0)
@@ -61,11 +66,13 @@ class PrepareConfig(Data, OnCpu):
 class ModelOptions(Data):
     """Which model to use, and how to extract its meshes."""
 
+    IDLE_FLAGS = "compile"
+
     checkpoint: Path | None = option(
         None, f"a run folder, a checkpoint, an export or the original's .tar (default: {SHIPPED})"
     )
     run_dir: Path | None = option(None, "a run folder, used if there is no --checkpoint")
-    output: Path | None = option(None, "folder to write to (default: in the run's folder)")
+    output: Path | None = option(None, "folder to write to (default: the run's folder, else the current one)")
     resolution: int | None = option(
         None, "cubes along 1.2 times the cloud's longest side (default: by its spacing)", least=12, most=MOST_RESOLUTION
     )
@@ -93,6 +100,11 @@ class ModelOptions(Data):
 class GenerateConfig(ModelOptions):
     """The flags of `generate`."""
 
+    MAIN_FLAGS = "output format cube_size max_gap columns checkpoint"
+
+    output: Path | None = option(
+        None, "a folder, or one cloud's mesh file (default: generated/, here or in the run's folder)"
+    )
     clouds: tuple[Path, ...] = inputs(
         ".pcd, .las, .laz, .e57, .ply, .xyz, .csv, .npy or .npz files, or folders (default: the test split)"
     )
@@ -107,7 +119,7 @@ class GenerateConfig(ModelOptions):
     up: Literal["y", "z"] | None = option(
         None, "the scan's axis that points up, for the preview and a GLB (default: a guess)"
     )
-    keep_strays: bool = option(False, "keep points that are much lonelier than their neighbours")
+    keep_strays: bool = option(False, "keep points that lie far from all their neighbours")
     outliers: float | None = option(
         None, "a stricter rule for strays, for even clouds: neighbours this many times as far as usual; try 2", least=1
     )
@@ -116,6 +128,8 @@ class GenerateConfig(ModelOptions):
 @dataclass(frozen=True, kw_only=True)
 class EvaluateConfig(ModelOptions):
     """The flags of `evaluate`."""
+
+    MAIN_FLAGS = "checkpoint data_dir count output"
 
     score_samples: int = option(
         100_000, "points sampled from each surface to score it; more lower the floor", least=100, most=10**7
@@ -126,5 +140,8 @@ class EvaluateConfig(ModelOptions):
 class ExportConfig(OnCpu):
     """The flags of `export`."""
 
+    MAIN_FLAGS = "checkpoint output"
+    IDLE_FLAGS = "colour_profiles image_bits skip_unreadable"
+
     checkpoint: Path | None = option(None, "a run folder or a checkpoint")
-    output: Path | None = option(None, "folder for model.safetensors (default: the run's folder)")
+    output: Path | None = option(None, "a .safetensors file, or a folder for model.safetensors (default: the run's)")

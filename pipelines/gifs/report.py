@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from common.errors import counted
 from models.gifs.scores import CONVENTIONS
 from pipelines.figures import new_figure, show_image, show_losses, show_text, write_figure
 
@@ -43,7 +44,7 @@ def score_table(result: dict[str, Any]) -> str:
     medians = [f"{source} {scores['chamfer']:.3f}" for source, scores in result["medians"].items()]
     lines.append(f"median Chamfer: {', '.join(medians)}")
     if result["empty"]:
-        lines.append(f"{len(result['empty'])} meshes are empty")
+        lines.append(f"empty: {counted(len(result['empty']), 'mesh', 'meshes')}")
     return "\n".join(lines)
 
 

@@ -14,7 +14,7 @@ from common.errors import InputError, warn
 from common.seeding import generator
 from common.world import World
 from data.gvs.classes import IGNORED
-from data.gvs.maps import nearest
+from data.gvs.maps import nearest, read_labels, refuse_train_ids
 from data.gvs.poses import checked_poses, load_path
 from data.gvs.scenes import photo_at
 from data.images import Photo, as_rgb
@@ -47,7 +47,7 @@ class Pipeline:
     @isolated
     def render(
         self,
-        labels: np.ndarray | Tensor,
+        labels: np.ndarray | Tensor | str | Path,
         style: Photo | None = None,
         *,
         seed: int = 0,
@@ -56,11 +56,15 @@ class Pipeline:
         frames: int | None = None,
         size: tuple[int, int] | None = None,
     ) -> Views:
-        """See a map of class numbers (H, W) from each camera of a path, in the style of a photo or else of `seed`.
+        """See a map, a file or class numbers (H, W), from each camera of a path, in the style of a photo or of `seed`.
 
         `path` is lateral, circle, forward, a pose file, or the poses [R | t] themselves: (N, 3, 4). The views have the
         size that the model was trained at, or a larger `size` such as the map's, up to a megapixel.
         """
+        if isinstance(labels, str | Path):
+            file = Path(labels).expanduser()
+            labels = read_labels(file, self.model.classes)
+            refuse_train_ids([file], self.model.classes)
         labels = labels.cpu().numpy() if isinstance(labels, Tensor) else np.asarray(labels)
         if labels.ndim != 2 or labels.size == 0 or labels.dtype.kind not in "iu":
             raise InputError(f"labels must be whole numbers of shape (H, W), not {labels.dtype} of {labels.shape}")

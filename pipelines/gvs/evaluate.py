@@ -3,7 +3,7 @@
 from dataclasses import fields
 from pathlib import Path
 
-from common.errors import InputError
+from common.errors import InputError, counted
 from common.journal import journal
 from common.logger import read_metrics
 from common.runtime import reading
@@ -42,9 +42,8 @@ def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
     data_source = cfg.data_dir or (Path(trained_on) if trained_on else "the made-up streets")
     sources = (model.run_dir or model.path, data_source, cfg.split)
     claim_report(output, sources, cfg, world)
-    world.print(
-        f"{len(scenes):,} {cfg.split} scenes of {data_source}, by {model.origin}, {world}: {output / 'report.png'}"
-    )
+    scored = counted(len(scenes), f"{cfg.split} scene")
+    world.print(f"{scored} of {data_source}, by {model.origin}, {world}: {output / 'report.png'}")
     if cfg.dry_run:
         return
 

@@ -44,6 +44,9 @@ class Data(Options, DataSpec):
 class PrepareConfig(Data, OnCpu):
     """The flags of `prepare`."""
 
+    MAIN_FLAGS = "data_dir builtin_scenes scenery"
+    IDLE_FLAGS = "colour_profiles image_bits made_by"
+
     builtin_scenes: int = option(600, "made-up streets to train on", least=1, most=10**6)
 
 
@@ -51,17 +54,22 @@ class PrepareConfig(Data, OnCpu):
 class ModelOptions(Options):
     """Which model to use, and where to write."""
 
+    IDLE_FLAGS = "compile"
+
     checkpoint: Path | None = option(
         None, f"a run folder, a checkpoint, an export, or the authors' gvsnet_model.pt (default: {SHIPPED})"
     )
     run_dir: Path | None = option(None, "a run folder, used if there is no --checkpoint")
-    output: Path | None = option(None, "folder to write to (default: in the run's folder, else in the current one)")
+    output: Path | None = option(None, "folder to write to (default: the run's folder, else the current one)")
 
 
 @dataclass(frozen=True, kw_only=True)
 class RenderConfig(ModelOptions):
     """The flags of `render`."""
 
+    MAIN_FLAGS = "output style style_seed path frames glb checkpoint"
+
+    output: Path | None = option(None, "folder to write to (default: rendered/, here or in the run's folder)")
     maps: tuple[Path, ...] = inputs("label maps of any size, or folders of them")
     data_dir: Path | None = option(None, "a folder of label maps, used if there is no INPUT")
     classes: str | None = option(None, OTHER_CLASSES)
@@ -90,6 +98,8 @@ class RenderConfig(ModelOptions):
 class EvaluateConfig(ModelOptions):
     """The flags of `evaluate`."""
 
+    MAIN_FLAGS = "checkpoint data_dir count output"
+
     data_dir: Path | None = option(None, "scenes to score (default: the data that the model was trained on)")
     classes: str | None = option(None, OTHER_CLASSES)
     train_ids: bool = option(False, "label files number the classes by their place, as Cityscapes' train ids do")
@@ -103,5 +113,8 @@ class EvaluateConfig(ModelOptions):
 class ExportConfig(OnCpu):
     """The flags of `export`."""
 
+    MAIN_FLAGS = "checkpoint output"
+    IDLE_FLAGS = "colour_profiles image_bits skip_unreadable"
+
     checkpoint: Path | None = option(None, "a run folder or a checkpoint")
-    output: Path | None = option(None, "folder for model.safetensors (default: the run's folder)")
+    output: Path | None = option(None, "a .safetensors file, or a folder for model.safetensors (default: the run's)")

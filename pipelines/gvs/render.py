@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common.errors import InputError, warn
+from common.errors import InputError, counted, warn
 from common.journal import journal
 from common.outputs import claim, discard, leftovers, written_from
 from common.runtime.files import atomic_write, digest_of, write_json
@@ -27,6 +27,7 @@ from pipelines.gvs.apply import Pipeline
 from pipelines.gvs.checkpoint import Model, Parts, open_model
 from pipelines.gvs.options import RenderConfig
 from pipelines.gvs.scoring import coloured, shaded
+from pipelines.outputs import named_file
 
 GIF_HEIGHT = 256
 FRAME_RATE = 12
@@ -37,6 +38,7 @@ GLB = "scene.glb"
 
 def write_views(cfg: RenderConfig, world: World, parts: Parts) -> None:
     """Fly through label maps: photos, labels and disparity for each camera of a path, and a GIF."""
+    named_file(cfg.output)
     inputs = [cfg.data_dir] if cfg.data_dir and not cfg.maps else list(cfg.maps)
     files = find_inputs(inputs, list_maps, "label maps")
     poses = load_path(cfg.path, cfg.amplitude, cfg.frames, cfg.columns)
@@ -70,7 +72,7 @@ def write_views(cfg: RenderConfig, world: World, parts: Parts) -> None:
     names = _names_to_write(cfg, model, len(poses))
     claimed = world.map_items(lambda file: _files_to_replace(output / stem_of[file], names, file), files)
     claim({path: (file,) for file, paths in zip(files, claimed, strict=True) for path in paths}, cfg, world, output)
-    world.print(f"{len(files):,} maps, {len(poses):,} frames each, by {model.origin}, {world}: {output}")
+    world.print(f"{counted(len(files), 'map')} in {counted(len(poses), 'frame')} by {model.origin}, {world}: {output}")
     if cfg.dry_run:
         return
 

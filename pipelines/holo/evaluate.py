@@ -8,7 +8,7 @@ from typing import Any, get_args
 import torch
 from torch import Tensor
 
-from common.errors import InputError
+from common.errors import InputError, counted
 from common.journal import journal
 from common.logger import read_metrics
 from common.runtime import reading
@@ -58,7 +58,7 @@ def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
     holograms = {path: sources for own in planned.values() for one in own for path, sources in one.plan.items()}
     weights = model.saved.path if model else "no model"
     claim_report(output, (run_dir or weights, cfg.data_dir or "the held-out photos"), cfg, world, holograms)
-    world.print(f"{len(files)} photos by {', '.join(methods)}, {world}: {output / 'report.png'}")
+    world.print(f"{counted(len(files), 'photo')} by {', '.join(methods)}, {world}: {output / 'report.png'}")
     if cfg.dry_run:
         return
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from common.config import convert
-from common.errors import InputError, warn
+from common.errors import InputError, counted, warn
 from common.journal import journal
 from common.outputs import claim
 from common.world import World
@@ -20,10 +20,12 @@ from pipelines.holo.files import list_photos, plan_files
 from pipelines.holo.options import GenerateConfig
 from pipelines.holo.report import score_table, summary
 from pipelines.holo.scene import check_proportions
+from pipelines.outputs import named_file
 
 
 def write_holograms(cfg: GenerateConfig, world: World, parts: Parts) -> None:
     """Turn photos into 8-bit phase maps, each with its simulated reconstruction."""
+    named_file(cfg.output)
     files = find_inputs(cfg.photos, list_photos, "photos")
     encoding = replace(cfg.encoding(), panel=cfg.pair("panel"))
     offset = None if cfg.offset == "auto" else convert(cfg.offset, float, "--offset, unless it is auto,")
@@ -51,7 +53,7 @@ def write_holograms(cfg: GenerateConfig, world: World, parts: Parts) -> None:
     planned = world.from_main(lambda: plan_files(output, files, stems, pipeline, **notes))
     claim({path: sources for one in planned for path, sources in one.plan.items()}, cfg, world)
     read_records(output)  # so that a foreign optics.json is refused before the work
-    world.print(f"{len(files)} photos by {cfg.method}, {world}: {output}")
+    world.print(f"{counted(len(files), 'photo')} by {cfg.method}, {world}: {output}")
     if cfg.dry_run:
         return
 

@@ -20,7 +20,7 @@ FITTING = "how a photo fills the ROI: cover resizes and crops it; contain adds b
 class FileOptions(Display):
     """Where phase maps go, and how they are encoded."""
 
-    output: Path | None = option(None, "folder to write to (default: in the run's folder, else holograms/)")
+    output: Path | None = option(None, "folder to write to (default: the run's folder, else holograms/)")
     invert: bool | None = option(None, "let the grey fall as the phase rises (default: yes)")
     lut: Path | None = option(None, "a text file with the panel's grey for each of the 256 phase levels")
 
@@ -54,6 +54,9 @@ class MethodOptions(FileOptions):
 class GenerateConfig(MethodOptions):
     """The flags of `generate`."""
 
+    MAIN_FLAGS = "output slm pitch distance channel method checkpoint"
+
+    output: Path | None = option(None, "folder to write to (default: holograms/, or generated/ in the run's folder)")
     photos: tuple[Path, ...] = inputs("photos, or folders of them")
     method: MethodName = option(
         "net", "how to find the phase: net+sgd refines the network's; double-phase, gs and sgd use no network"
@@ -73,6 +76,10 @@ class GenerateConfig(MethodOptions):
 class ReconstructConfig(FileOptions):
     """The flags of `reconstruct`."""
 
+    MAIN_FLAGS = "output focus"
+    IDLE_FLAGS = "seed compile made_by colour_profiles"
+
+    output: Path | None = option(None, "folder to write to (default: holograms/reconstructed/)")
     files: tuple[Path, ...] = inputs("phase maps, or folders of them. Ours know their optics; others need the flags")
     focus: tuple[float, ...] = option((), "distances in cm for a focal stack (default: a hologram's own planes)")
 
@@ -80,6 +87,8 @@ class ReconstructConfig(FileOptions):
 @dataclass(frozen=True, kw_only=True)
 class EvaluateConfig(MethodOptions):
     """The flags of `evaluate`."""
+
+    MAIN_FLAGS = "checkpoint data_dir methods count output"
 
     data_dir: Path | None = option(None, "photos to score: test split, else val, else all (default: those held out)")
     count: int | None = option(None, "photos to score, from the first on (default: all)", least=1)
@@ -92,5 +101,8 @@ class EvaluateConfig(MethodOptions):
 class ExportConfig(OnCpu):
     """The flags of `export`."""
 
+    MAIN_FLAGS = "checkpoint output"
+    IDLE_FLAGS = "colour_profiles image_bits skip_unreadable"
+
     checkpoint: Path | None = option(None, "a run folder or a checkpoint")
-    output: Path | None = option(None, "folder for model.safetensors (default: the run's folder)")
+    output: Path | None = option(None, "a .safetensors file, or a folder for model.safetensors (default: the run's)")

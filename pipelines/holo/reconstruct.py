@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from common.errors import InputError
+from common.errors import InputError, counted
 from common.outputs import claim, discard, written_from
 from common.runtime.output_records import Sources
 from common.world import World
@@ -23,6 +23,7 @@ from models.holo.propagator import Propagator
 from pipelines.holo.apply import as_photo
 from pipelines.holo.display import default_roi
 from pipelines.holo.options import ReconstructConfig
+from pipelines.outputs import named_file
 
 KEPT_PROPAGATORS = 12  # three colours at four distances
 
@@ -33,6 +34,7 @@ def write_reconstructions(cfg: ReconstructConfig, world: World) -> None:
     sources = {stem: [frame for file in files.values() for frame in frames_with(file)] for stem, files in found}
     usable = set(check_images([file for files in sources.values() for file in files], world, cfg.skip_unreadable))
     pictures = {stem: files for stem, files in found if set(sources[stem]) <= usable}
+    named_file(cfg.output)
     output = cfg.output or Path("holograms/reconstructed")
     propagator_of = lru_cache(KEPT_PROPAGATORS)(partial(Propagator, device=world.device))
 
@@ -67,7 +69,7 @@ def write_reconstructions(cfg: ReconstructConfig, world: World) -> None:
     plan |= {path: plan[stack[0]] for path, stack in sweeps.items()}
     outdated = world.from_main(lambda: _earlier_pictures(output, {stem: tuple(sources[stem]) for stem in stems}))
     claim(plan | outdated, cfg, world)
-    world.print(f"{len(pictures)} pictures, {world}: {output}")
+    world.print(f"{counted(len(pictures), 'picture')}, {world}: {output}")
     if not cfg.dry_run:
         world.from_main(lambda: discard(outdated))
         world.map_items(lambda path: write_image(path, simulate(path)), list(jobs), "pictures")

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from common.errors import counted
 from pipelines.figures import new_figure, show_image, show_losses, show_text, write_figure
 
 SHOWN = 4  # photos in the report
@@ -78,5 +79,5 @@ def write_report(
             axes.set_title(f"{name}, {item[name]['psnr_amp']:.1f} dB" if name in item else name, size=10)
     curves, table = below.subplots(1, 2, width_ratios=[1, 2])
     show_losses(curves, metrics)
-    show_text(table, f"{len(result['items'])} photos, {result['settings']['on']}\n{score_table(result)}")
+    show_text(table, f"{counted(len(result['items']), 'photo')}, {result['settings']['on']}\n{score_table(result)}")
     write_figure(path, figure)

@@ -26,7 +26,7 @@ from models.inr.encoder import Effort
 from models.inr.prior import Prior
 from pipelines.inr.aims import Coder, Tick, check_aim, reaching_psnr
 from pipelines.inr.checkpoint import AnyPrior
-from pipelines.inr.folders import Task, decode_stream, encode_batch, payload_of, prior_of_stream
+from pipelines.inr.folders import Task, decode_file, decode_stream, encode_batch, payload_of, prior_of_stream
 from pipelines.inr.options import EffortName, EncodeConfig, EncoderOptions
 from pipelines.inr.screens import drawn_if_better
 from pipelines.isolation import isolated
@@ -87,10 +87,12 @@ class Pipeline:
         return Stream(picture.size, payload).to_bytes(self.prior.fingerprint)
 
     @isolated
-    def decode(self, contents: bytes) -> Tensor:
-        """The image in an .inr file's contents: uint8 (3, H, W), the same on every machine."""
+    def decode(self, contents: bytes | str | Path) -> Tensor:
+        """The image in an .inr file, given its path or its contents: uint8 (3, H, W), the same on every machine."""
+        if isinstance(contents, str | Path):
+            return torch.from_numpy(decode_file(Path(contents).expanduser(), [self.prior]))
         if not isinstance(contents, bytes | bytearray | memoryview):
-            raise InputError(f"decode takes the bytes of an .inr file, not a {type(contents).__name__}")
+            raise InputError(f"decode takes the path or the bytes of an .inr file, not a {type(contents).__name__}")
         contents = bytes(contents)
         try:
             stream = parse(contents)

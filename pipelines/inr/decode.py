@@ -4,6 +4,7 @@ from pathlib import Path
 
 import torch
 
+from common.errors import counted
 from common.journal import journal
 from common.outputs import claim
 from common.world import World
@@ -14,6 +15,7 @@ from pipelines.inr.checkpoint import Parts, PriorFile, load_prior, priors_in, re
 from pipelines.inr.folders import decode_file, match_prior
 from pipelines.inr.options import DecodeConfig, chosen
 from pipelines.inr.two_scripts import prior_check
+from pipelines.outputs import named_file
 from pipelines.shipped import shipped_weights
 
 
@@ -31,9 +33,12 @@ def write_decoded(cfg: DecodeConfig, world: World, parts: Parts) -> None:
     files = [path for path, _ in matched]
 
     output = cfg.folder("decoded") if cfg.checkpoint or cfg.run_dir else cfg.output or Path("decoded")
-    targets = {path: output / f"{stem_of[path]}.png" for path in files}
+    only_file = named_file(cfg.output, [".png"], len(stem_of))
+    if only_file:
+        output = only_file.parent
+    targets = {path: only_file or output / f"{stem_of[path]}.png" for path in files}
     claim({target: (path,) for path, target in targets.items()}, cfg, world)
-    world.print(f"{len(files)} files, {world}: {output}")
+    world.print(f"{counted(len(files), 'file')}, {world}: {only_file or output}")
     if cfg.dry_run:
         return
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 from statistics import fmean
 
 from common.config import flag
-from common.errors import InputError
+from common.errors import InputError, counted
 from common.outputs import claim
 from common.world import World
 from data.images import list_images
@@ -18,6 +18,7 @@ from pipelines.inr.folders import Task, payload_of, planned_files
 from pipelines.inr.options import FOREIGN_FLAGS, EncodeConfig, EncoderOptions, chosen
 from pipelines.inr.two_scripts import prior_check
 from pipelines.loading import ScriptCheck
+from pipelines.outputs import named_file
 
 
 def write_encoded(cfg: EncodeConfig, world: World, parts: Parts) -> None:
@@ -25,19 +26,20 @@ def write_encoded(cfg: EncodeConfig, world: World, parts: Parts) -> None:
     file = open_model(cfg, parts, prior_check(cfg, world))
     if not (cfg.checkpoint or cfg.run_dir):
         world.print(f"using the shipped prior, {cfg.source.stem}; --checkpoint names another")
-    output = cfg.folder("encoded")
     first, _, shards = cfg.shard.partition("/")
     if not (first.isdecimal() and shards.isdecimal() and int(first) < int(shards)):
         raise InputError(f"--shard must be like 0/4 to 3/4, not {cfg.shard!r}")
 
     images = find_inputs(cfg.inputs, lambda folder: natural_order(list_images(folder)), "images")[: cfg.count]
     named = chosen(cfg, list(zip(images, unique_stems(path.stem for path in images), strict=True)))
+    only_file = named_file(cfg.output, [".inr"], len(named))
+    output = only_file.parent if only_file else cfg.folder("encoded")
     tasks = []
     for picture in pictures_of(named[int(first) :: int(shards)], world, cfg.skip_unreadable):
         payload = payload_of(file.prior, picture, cfg.bytes, cfg.bpp)
-        tasks.append(Task(picture, payload, output / f"{picture.stem}.inr", cfg.psnr, cfg.quality))
+        tasks.append(Task(picture, payload, only_file or output / f"{picture.stem}.inr", cfg.psnr, cfg.quality))
     claim(planned_files(tasks), cfg, world)
-    world.print(f"{len(tasks)} images, {world}: {output}")
+    world.print(f"{counted(len(tasks), 'image')}, {world}: {only_file or output}")
     if cfg.dry_run or not tasks:
         return
 
@@ -46,7 +48,7 @@ def write_encoded(cfg: EncodeConfig, world: World, parts: Parts) -> None:
     records = encode_tasks(tasks, file.prior, cfg, world)
     size, bpp, psnr = (fmean(record[name] for record in records) for name in ("bytes", "bpp", "psnr"))
     needs = "" if is_shipped(cfg.source) else f" Decoding needs {output / file.name}."
-    world.print(f"Means: {size:.0f} bytes, {bpp:.3f} bpp, {psnr:.2f} dB.{needs}")
+    world.print(f"{'Means: ' if len(records) > 1 else ''}{size:.0f} bytes, {bpp:.3f} bpp, {psnr:.2f} dB.{needs}")
 
 
 def open_model(cfg: EncoderOptions, parts: Parts, check_script: ScriptCheck) -> PriorFile:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from common.checkpoint_file import checkpoint_name, run_checkpoints, run_of
-from common.errors import InputError
+from common.errors import InputError, counted
 from common.journal import journal
 from common.logger import read_metrics
 from common.runtime import reading
@@ -50,7 +50,7 @@ def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
     plan = planned_files(all_tasks, with_png=True)
     sources = (run_of(cfg.source) or cfg.source, cfg.data_dir or "the held-out images")
     claim_report(output, sources, cfg, world, plan)
-    world.print(f"{len(pictures)} images at {', '.join(rates)}, {world}: {output / 'report.png'}")
+    world.print(f"{counted(len(pictures), 'image')} at {', '.join(rates)}, {world}: {output / 'report.png'}")
     if cfg.dry_run:
         return
 

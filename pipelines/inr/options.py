@@ -51,7 +51,7 @@ class ModelOptions(Options):
         None, f"a prior, a run folder or a checkpoint (default: the shipped prior, {SHIPPED})"
     )
     run_dir: Path | None = option(None, "a run folder, used if there is no --checkpoint")
-    output: Path | None = option(None, "folder to write to (default: inside the run's folder)")
+    output: Path | None = option(None, "folder to write to (default: the run's folder, else the current one)")
     image_id: int | None = option(None, "take only this one of the images, counted from 1", least=1)
 
     @property
@@ -70,7 +70,7 @@ def chosen(cfg: ModelOptions, items: Sequence[Any]) -> Sequence[Any]:
     if cfg.image_id is None:
         return items
     if cfg.image_id > len(items):
-        raise InputError(f"--image-id {cfg.image_id}: there are only {len(items)} images")
+        raise InputError(f"--image-id {cfg.image_id}: there are only {len(items)}")
     return items[cfg.image_id - 1 : cfg.image_id]
 
 
@@ -105,6 +105,11 @@ class EncoderOptions(Blocks, ModelOptions):
 class EncodeConfig(EncoderOptions):
     """The flags of `encode`."""
 
+    MAIN_FLAGS = "bpp bytes psnr quality output effort checkpoint"
+
+    output: Path | None = option(
+        None, "a folder, or one image's .inr file (default: encoded/, here or in the run's folder)"
+    )
     inputs: tuple[Path, ...] = inputs("images, or folders of them")
     bytes: int | None = option(None, "exact size of each file, in bytes (default: by the prior's rate)", unsets="bpp")
     bpp: float | None = option(None, "bits per pixel of each file with its header, instead of --bytes", unsets="bytes")
@@ -117,6 +122,12 @@ class EncodeConfig(EncoderOptions):
 class DecodeConfig(ModelOptions, OnCpu):
     """The flags of `decode`."""
 
+    MAIN_FLAGS = "output checkpoint"
+    IDLE_FLAGS = "colour_profiles image_bits"
+
+    output: Path | None = option(
+        None, "a folder, or one image's .png file (default: decoded/, here or in the run's folder)"
+    )
     inputs: tuple[Path, ...] = inputs(
         ".inr files, or folders of them. With no --checkpoint, the shipped prior and those beside them are tried"
     )
@@ -125,6 +136,8 @@ class DecodeConfig(ModelOptions, OnCpu):
 @dataclass(frozen=True, kw_only=True)
 class EvaluateConfig(EncoderOptions):
     """The flags of `evaluate`."""
+
+    MAIN_FLAGS = "checkpoint data_dir bpp count output"
 
     data_dir: Path | None = option(None, "images to score: their test split, else all (default: the run's data)")
     bytes: tuple[int, ...] | None = option(None, "file sizes to score at (default: by the prior's rate)", unsets="bpp")

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from common.errors import counted
 from data.images import write_image
 from data.inr.bitstream import overhead
 from data.inr.pictures import read_pixels
@@ -178,7 +179,9 @@ def score_table(result: Mapping[str, Any]) -> str:
     if result.get("bd_rate"):
         savings = ", ".join(f"{codec} {figures['mean']:+.1f}%" for codec, figures in result["bd_rate"].items())
         notes.append(f"BD-rate of {names[0]} against {savings}")
-    heading = f"Mean PSNR in dB of {total} images at equal file size; the prior has {result['prior']['bytes']:,} bytes"
+    heading = (
+        f"Mean PSNR in dB of {counted(total, 'image')} at equal size; the prior has {result['prior']['bytes']:,} bytes"
+    )
     return "\n".join([heading, *lines, *notes])
 
 

@@ -214,7 +214,7 @@ def test_carla_is_scanned_not_assumed(tmp_path, capsys):
     pair = [f"Town02/weather_01/ForwardCameras_0{camera}/rgb/000000.png" for camera in (3, 1)]
     (root / "carla_test_frames.txt").write_text(f"source;target\r\n{';'.join(pair)}\r\n\r\n")
     data = scenes(root)
-    assert "1 files lack a partner" in capsys.readouterr().err and data.reach() == pytest.approx(2.16)
+    assert "left out 1 file with no partner" in capsys.readouterr().err and data.reach() == pytest.approx(2.16)
     assert data.train[0].camera == (0.5, 0.5 * 16 / 12, 0.5, 0.5)  # fy does not follow fx through a resize
     steps = {one.name.split("/")[3]: data.reader.sample(one, (0, 1)).t.tolist() for one in data.train}
     expected = {"HorizontalCameras": [-0.54, 0, 0], "ForwardCameras": [0, 0, -0.54], "SideCameras": [0.54, 0, 0]}

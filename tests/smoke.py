@@ -13,7 +13,7 @@ from tests.conformance.rules import SmokeRunFailed
 from tests.conformance.scripts import TEMPLATE
 from tests.jobs import TORCHRUN, Jobs, loopback_only, wait_until
 
-INJECT = Path(__file__).with_name("inject.py")
+INJECT = Path(__file__).parent / "conformance/inject.py"
 # Flags that every script has. With them the tests know when a run logs, validates and saves, whatever its preset says.
 SCHEDULE = "--seed 0 --steps 20 --global-batch 12 --log-every 1 --eval-every 10 --save-every 5 --keep 3"
 

@@ -8,6 +8,7 @@ import pytest
 
 from tests.gifs.helpers import SCRIPT
 
+# Regression floors, set a little above what was measured. The manual compares the scores with Poisson's.
 MOST_CHAMFER = {
     "spot.obj": 0.067, "camelhead.off": 0.053, "beetle.obj": 0.033, "lilium.obj": 0.042, "truck.obj": 0.14,
     "chair_model.obj": 0.10,
@@ -24,7 +25,7 @@ def scores_of(preset, names, jobs, meshes):
 
 
 @pytest.mark.quality("gifs")
-def test_the_demo_is_level_with_poisson_or_ahead(jobs, outside_data):
+def test_the_demo_stays_above_its_regression_floors(jobs, outside_data):
     scores = scores_of("demo", MOST_CHAMFER, jobs, outside_data("meshes"))
     assert {name: item["mesh"] for name, item in scores.items() if item["mesh"]["chamfer"] > MOST_CHAMFER[name]} == {}
     assert len(scores) == 6 and scores["spot.obj"]["mesh"]["boundary_edges"] <= 50

@@ -82,26 +82,27 @@ def test_the_window_search_finds_a_field_that_exact_optics_form_better(distance)
 
 
 @pytest.mark.parametrize(
-    "optics",
+    ("optics", "least_lead"),
     [
-        Optics(638, (8, 8), 3.7, (135, 240), (110, 200)),
-        Optics(450, (3.74, 3.74), -1.1, (161, 161), (131, 131)),
-        Optics(520, distance=0.8, slm=(240, 135), roi=(200, 110), aperture=(0.7, 0.7, 0, 0)),
+        (Optics(638, (8, 8), 3.7, (135, 240), (110, 200)), 0),
+        (Optics(450, (3.74, 3.74), -1.1, (161, 161), (131, 131)), 0),
+        (Optics(520, distance=0.8, slm=(240, 135), roi=(200, 110), aperture=(0.7, 0.7, 0, 0)), -1),
     ],
     ids=["red", "square and odd, behind", "upright, filtered"],
 )
-def test_one_set_of_weights_beats_six_steps_on_any_display(optics):
+def test_one_set_of_weights_against_six_steps_on_any_display(optics, least_lead):
+    """In dB. With a filter it beats only Adam, so that case is a regression floor."""
     net = holo.load(**DISPLAY).model.net
     propagator = Propagator(optics)
     target = targets(optics)
     start = double_phase(target, propagator)
     with torch.no_grad():
         ours = mean_psnr(net(target, propagator), target, propagator)
-        rivals = [adam(target, propagator, start, 6)]
-        if not optics.aperture:  # with a filter it has no lead over these two, as the manual says
-            rivals += [Unrolled(net.arch)(target, propagator), sgd(target, propagator, start, 6)]
+        rivals = adam(target, propagator, start, 6), sgd(target, propagator, start, 6)
+        rivals += (Unrolled(net.arch)(target, propagator),)  # untrained
+    leads = [ours - mean_psnr(phase, target, propagator) for phase in rivals]
     assert not unlike_training(optics)
-    assert ours > max(mean_psnr(phase, target, propagator) for phase in rivals)
+    assert leads[0] > 0 and min(leads) > least_lead
 
 
 def test_optics_outside_training_are_named():

@@ -15,8 +15,8 @@ from PIL.PngImagePlugin import PngInfo
 from common.errors import InputError
 from common.runtime import reading
 from data.images import Packed, as_rgb, open_rgb, read_image
+from tests.data.test_images import display_p3
 from tests.samples import adobe_rgb_exif, noise_images
-from tests.test_images import display_p3
 
 COLOUR = np.array([160, 110, 80])
 PHOTO = noise_images(1, 6, 4, 3)[0]

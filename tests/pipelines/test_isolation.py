@@ -88,7 +88,7 @@ if sys.argv[1] == "odd":
     torch.set_default_dtype(torch.float64)
     torch.set_default_device("meta")
     torch.backends.fp32_precision = "tf32"
-from tests.test_isolation import USES
+from tests.pipelines.test_isolation import USES
 np.savez(sys.argv[1], **{name: use() for name, use in USES.items()})
 """
     started = [jobs.start(sys.executable, "-c", program, name) for name in ("odd", "plain")]

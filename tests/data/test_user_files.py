@@ -24,9 +24,9 @@ from data.meshes.clouds import cloud_of, read_cloud
 from models.holo.layers import plane_of_each_pixel
 from pipelines.gvs.options import Data
 from tests.conformance.scripts import DDPM, GVS, HOLO
+from tests.data.test_images import display_p3
 from tests.jobs import load_last, saved_steps
 from tests.samples import noise_images
-from tests.test_images import display_p3
 
 CLOUDS = (
     *("points3D.txt", "paraview.csv", "survey.csv", "stamped.csv", "labelled.csv", "two_scans.pts"),

@@ -5,8 +5,6 @@ import sys
 
 import pytest
 
-from data.inr.pictures import read_pixels
-from pipelines.inr.other_codecs import at_size, sweep
 from tests.jobs import ROOT
 
 SCRIPT = [sys.executable, ROOT / "examples/train_photo_codec.py"]
@@ -27,9 +25,18 @@ def test_cifar10_at_128_bytes_after_a_fifth_of_the_presets_training(jobs, outsid
     assert scores["latent"] > max(scores["linear"] + 2, without["latent"])
 
 
-def test_the_demos_prior_beats_webp_and_avifs_defaults_on_a_textured_photo(jobs, outside_data):
+def test_the_demos_prior_beats_webp_and_stays_near_avif_on_a_textured_photo(jobs, outside_data):
+    """Against AVIF at its best this is a regression floor."""
     jobs.start(*SCRIPT, "--config", "demo", "--run-dir", "run").succeeds(1800)
     photo = outside_data("kodak") / "kodim05.png"
     scores = scored(jobs, "--data-dir", photo, "--bpp", 0.3)["scores"]["0.3 bpp"]["psnr"]
-    avif = sweep("AVIF", read_pixels(photo), speed=6, subsampling="4:2:0", advanced=None)
-    assert scores["latent"] > max(scores["WebP"] + 1, at_size(avif, 14_745)[0])
+    assert scores["latent"] > max(scores["WebP"] + 1, scores["AVIF"] - 0.3)
+
+
+def test_the_shipped_prior_beats_avif_at_its_best_on_kodaks_photos(jobs, outside_data):
+    """On average, at equal file size."""
+    flags = ("--data-dir", outside_data("kodak"), "--bpp", 0.3, "--output", "scores", "--procs", 2)
+    jobs.start(*SCRIPT, "evaluate", *flags).succeeds(3000)
+    result = json.loads((jobs.folder / "scores/eval.json").read_text())
+    scores = result["scores"]["0.3 bpp"]["psnr"]
+    assert len(result["items"]) >= 8 and scores["context"] > scores["AVIF"]

@@ -52,7 +52,9 @@ STEP = {
     ids=["typed into srun --pty", "a task of a job submitted from there", "that job's batch shell"],
 )
 def test_only_real_tasks_have_peers(changes, terminal, tasks):
-    program = f"import os; os.environ.update({STEP | changes}); from common import slurm; print(slurm.step_tasks())"
+    program = (
+        f"import os; os.environ.update({STEP | changes}); from common.runtime import slurm; print(slurm.step_tasks())"
+    )
     command = [sys.executable, "-c", program]
     if terminal:
         command = [sys.executable, "-c", f"import pty; pty.spawn({command})"]

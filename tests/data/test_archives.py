@@ -20,8 +20,8 @@ from common.errors import InputError
 from data.image_sets.cache import Preparation
 from data.image_sets.layouts import detect_layout
 from data.inr.pictures import Choice, load_tiles
+from tests.data.test_image_sets import labels, load, pixels
 from tests.samples import noise_images
-from tests.test_image_sets import labels, load, pixels
 
 IMAGES = noise_images(6, 8, 8, 3)
 EDM2_NAMES = [f"{index // 3:05d}/img{index:08d}.png" for index in range(6)]

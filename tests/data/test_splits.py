@@ -17,9 +17,9 @@ from data.image_sets.dataset import DataSpec
 from data.image_sets.layouts import detect_layout
 from pipelines.gvs.options import Data
 from tests.conformance.scripts import COMBINER, DDPM, HOLO
+from tests.data.test_archives import shard, write
 from tests.jobs import metrics
 from tests.samples import write_photos
-from tests.test_archives import shard, write
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ sample is of latents, under networks that all images share, and those networks a
 A learned orthogonal transform turns each PATCH x PATCH square into coefficients, as JPEG's DCT does. Side latents say
 how large those will be, and a small network turns their noisy samples back into the picture. With --context, the
 coefficients go in turns, and each turn is predicted from those before. The equations are in the two network.py
-files of models/codec/. The manuals are docs/inr_latent.md and docs/inr_photos.md.
+files of models/codec/. The manual is docs/inr_photos.md.
 """
 
 import math

@@ -64,7 +64,7 @@ def test_the_shipped_codec(jobs, photo):
 @pytest.mark.ci
 @pytest.mark.parametrize(
     ("script", "page", "folder"),
-    [(COMBINER, "inr_compress.md", "runs/demo/inr"), (LATENT, "inr_latent.md", "runs/demo/inr/latent")],
+    [(COMBINER, "inr_compress.md", "runs/demo/inr"), (LATENT, "inr_compress.md", "runs/demo/inr")],
     ids=["combiner", "latent"],
 )
 def test_compression(script, page, folder, jobs, unbroken, photo):

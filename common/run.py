@@ -106,6 +106,10 @@ class Run:
 
     def micro_batches(self, *tensors: Tensor) -> "MicroBatches":
         """Split tensors with a row for each of this rank's samples, as --micro-batch asks."""
+        samples = self._parts[-1].stop
+        if any(len(tensor) != samples for tensor in tensors):
+            shapes = [tuple(tensor.shape) for tensor in tensors]
+            raise ValueError(f"each tensor of a batch needs a row for each of this rank's {samples} samples: {shapes}")
         return MicroBatches(self, [tuple(tensor[part] for tensor in tensors) for part in self._parts])
 
     # ------------------------------------------------------------------------------------------------------------------

@@ -286,6 +286,8 @@ def test_mistakes_in_a_script_are_named(tmp_path):
     for _ in run.batches([0]):
         with pytest.raises(ValueError, match="not in the checkpoint"):
             run.step(torch.optim.SGD([torch.zeros(1)]))
+        with pytest.raises(ValueError, match="a row for each of this rank's 128 samples"):
+            run.micro_batches(torch.zeros(128), torch.zeros(256))
         run.log(accuracy=1)
         with pytest.raises(ValueError, match=r"'acc'.*accuracy"):
             run.save_if_due(highest="acc")

@@ -156,7 +156,7 @@ def test_evaluate_scores_every_photo_of_a_folder_and_agrees_with_validation(holo
         ([*SMOKE, "--distance", 2000], ["--distance 0.378"]),
         ([*SMOKE, "--channel", "rgb"], ["one wavelength"]),
         ([*SMOKE, "--depth", 9], ["at most 5"]),
-        ([*SMOKE, "--model", "holonet", "--global-batch", 5, "--micro-batch", 2, "--procs", 2], ["batch norm"]),
+        ([*SMOKE, "--model", "holonet", "--global-batch", 5, "--micro-batch", 1, "--procs", 2], ["batch norm"]),
         ([], ["--data-dir"]),
     ],
     ids=lambda value: " ".join(str(word)[-14:] for word in value),

@@ -275,7 +275,7 @@ def test_the_originals_configs_and_flags(inr, tmp_path):
 
 def test_the_kodak_preset_passes_a_dry_run(inr):
     output = inr("--config", "kodak", "--builtin-data", "--global-batch", 2, "--dry-run").succeeds().output
-    assert "512 x 768" in output and "12,675 weights at beta 5e-07, 19,400 steps" in output
+    assert "512 x 768" in output and "12,675 weights at beta 5e-07" in output and "19,400 steps" in output
 
 
 @pytest.mark.parametrize(

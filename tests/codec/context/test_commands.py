@@ -16,6 +16,7 @@ from common.world import World
 from pipelines import inr as api
 from pipelines.inr.aims import WINDOW_DB
 from pipelines.inr.published import read_published
+from tests.conformance.scripts import LATENT
 from tests.inr.test_commands import FIXTURES, SCRIPT, photo, pixels, record
 
 PHOTO = data.coffee()[64:192, 192:320]
@@ -128,11 +129,12 @@ def test_bad_input_gets_one_message(inr, tmp_path, words, message):
 
 
 @pytest.mark.ci
-def test_a_version_1_checkpoint_resumes(inr, tmp_path):
+def test_a_version_1_checkpoint_resumes(jobs, tmp_path):
     (path := tmp_path / "run/checkpoints/step_00000020.pt").parent.mkdir(parents=True)
     path.write_bytes(gzip.decompress((FIXTURES / "context_v1.pt.gz").read_bytes()))
     (tmp_path / "old.yaml").write_text(json.dumps(torch.load(path)["config"]))
-    assert "resumes (step 20" in inr("--config", "old.yaml", "--run-dir", "run", "--steps", 21).succeeds().output
+    job = jobs.start(LATENT.path, "--config", "old.yaml", "--run-dir", "run", "--steps", 21)
+    assert "resumes (step 20" in job.succeeds().output
 
 
 @pytest.mark.ci

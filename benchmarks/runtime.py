@@ -72,7 +72,7 @@ def step_overhead(folder: Path) -> Row:
             start = time.perf_counter()
             theirs.append(start - middle)
 
-    with patch("train_ddpm.batches", taking_turns), redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+    with patch("common.run.batches", taking_turns), redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
         train_ddpm.train(cfg, World())
     # Blocks that each hold one log line. The first warms up, and the last validates and saves.
     ours, theirs = (np.reshape(times, (-1, cfg.log_every)).mean(1)[1:-1].tolist() for times in (ours, theirs))

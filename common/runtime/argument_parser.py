@@ -42,12 +42,13 @@ def build_parser(
     own_group = parser.add_argument_group("more settings" if config.MAIN_FLAGS else "settings")
     shared_group = parser.add_argument_group("shared settings")
 
+    idle_flags = _idle_flags(config)
     for spec in _in_help_order(config):
         group = shared_group if spec.name in field_types(RunConfig) else own_group
         if spec.name in config.MAIN_FLAGS.split():
             group = main_group
         names = ["-o", "--output"] if spec.name == "output" and "-o" not in old_names else [flag(spec.name)]
-        text = argparse.SUPPRESS if spec.name in _idle_flags(config) else _help_of(spec)
+        text = argparse.SUPPRESS if spec.name in idle_flags else _help_of(spec)
         group.add_argument(*names, help=text, **_values_taken(kinds[spec.name]))
         if kinds[spec.name] is bool:
             negated = flag(f"no_{spec.name}")

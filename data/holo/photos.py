@@ -99,7 +99,11 @@ def find_photos(path: Path | None) -> dict[str, list[Path]]:
     files = list_images(path)
     depth = depth_of_splits([file.relative_to(path).parts[:-1] for file in files]) or 0
     root = path.joinpath(*files[0].relative_to(path).parts[:depth]) if files else path
-    folders = {split: entry for entry in root.glob("*/") if (split := split_named(entry.name))}
+    folders = {}
+    for entry in root.glob("*/"):
+        split_name = split_named(entry.name)
+        if split_name:
+            folders[split_name] = entry
     if "train" not in folders:
         folders = {"train": path}
     elif "test" in folders and settings.data_version == 1:  # it validated on the test photos, or else ignored them

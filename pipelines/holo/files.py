@@ -47,8 +47,10 @@ def plan_files(
     """The files that the pipeline's holograms of these photos take."""
     earlier = defaultdict(list)
     for file in folder.glob("*_phase_*.png"):
-        if named := OUR_NAME.fullmatch(file.stem):
-            earlier[named[1]].append((file, named[2]))
+        named = OUR_NAME.fullmatch(file.stem)
+        if named:
+            stem, channel = named.group(1, 2)
+            earlier[stem].append((file, channel))
 
     planned = []
     outdated: list[Path] = []

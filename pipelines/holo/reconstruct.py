@@ -80,7 +80,9 @@ def _earlier_pictures(output: Path, sources: dict[str, Sources]) -> dict[Path, S
     """What this command made of the same holograms before, perhaps at other distances."""
     by_stem = defaultdict(list)
     for file in output.glob("*"):
-        if named := re.fullmatch(r"(.*)_(?:recon(?:_[-+.0-9e]+cm)?\.png|sweep\.gif)", file.name, re.DOTALL):
+        # STEM_recon.png, STEM_recon_20cm.png or STEM_sweep.gif
+        named = re.fullmatch(r"(.*)_(?:recon(?:_[-+.0-9e]+cm)?\.png|sweep\.gif)", file.name, re.DOTALL)
+        if named:
             by_stem[named[1]].append(file)
     return {
         file: sources[stem] for stem in by_stem.keys() & sources for file in written_from(sources[stem], by_stem[stem])

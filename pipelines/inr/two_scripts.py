@@ -40,8 +40,9 @@ def settings_for(model: str, settings: Settings, _earlier: Settings) -> dict[str
         raise InputError(f"--model must be {model}, not {settings['model']!r}")
     if named != model:
         raise InputError(f"--model {named} is trained by {FILES[named]}: give that script the same flags")
-    unused = {name for other, names in ONLY_FOR.items() if other != model for name in names}
-    return {name: value for name, value in settings.items() if name != "model" and name not in unused}
+    other_model = "latent" if model == "combiner" else "combiner"
+    unused = {"model", *ONLY_FOR[other_model]}
+    return {name: value for name, value in settings.items() if name not in unused}
 
 
 PHOTO_CODEC_FLAGS = {"train": OldFlags({"model": "model"}, partial(settings_for, "latent"))}

@@ -3,10 +3,7 @@
 import copy
 import io
 import json
-import os
 import shutil
-import signal
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -19,7 +16,7 @@ import numpy as np
 import torch
 
 import train_ddpm
-from benchmarks.measure import Row, duration, probe, ratio, speed_up
+from benchmarks.measure import Row, duration, probe, ratio
 from common.checkpoint_file import read_checkpoint, step_files, write_checkpoint
 from common.checkpoints import Checkpoints
 from common.config import RunConfig
@@ -29,7 +26,7 @@ from common.world import World
 from models.ddpm.diffusion import Diffusion
 from models.ddpm.unet import Architecture, UNet
 from models.ema import update_ema
-from tests.jobs import ROOT, Jobs
+from tests.jobs import Jobs
 
 SMOKE = ("train_ddpm.py", "--config", "smoke", "--device", "cpu")
 
@@ -106,24 +103,6 @@ def save_stall(folder: Path) -> Row:
     )
 
 
-def busy_machine(jobs: Jobs) -> Iterator[Row]:
-    """The hologram demo on every core, with OpenMP's own two ways to wait beside ours."""
-    policies = {"ours": {}, "spinning": {"GOMP_SPINCOUNT": "300000"}, "passive": {"OMP_WAIT_POLICY": "passive"}}
-    demo = ("train_holo.py", "--config", "demo", "--device", "cpu", "--run-dir", "holo")
-    for name, programs in (("an idle machine", 0), ("a machine with another busy program", 1)):
-        others = [jobs.start(sys.executable, "-c", "while True: pass") for _ in range(programs)]
-        seconds: dict[str, list[float]] = {policy: [] for policy in policies}
-        for policy in [*policies] * 3:
-            # A process of its own, since OpenMP reads these when torch is imported.
-            env = policies[policy] | {"PROBE": json.dumps({"last_step": 80, "timed": 50})}
-            jobs.start(sys.executable, ROOT / "benchmarks/probe.py", ROOT / demo[0], *demo[1:], env=env).succeeds(900)
-            seconds[policy].append(1 / json.loads((jobs.folder / "probe.json").read_text())["steps_per_second"])
-        for other in others:
-            os.kill(other.pid, signal.SIGKILL)
-        for baseline in ("spinning", "passive"):
-            yield speed_up(f"Hologram demo step on {name}", seconds, "ours", baseline)
-
-
 def late_resume(jobs: Jobs) -> Row:
     """The late run is the early one's checkpoint, renumbered, with a log of a million lines."""
     probe(jobs, *SMOKE, "--run-dir", "early", "--steps", 10)
@@ -155,6 +134,5 @@ def run(_device: torch.device) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder, Jobs(Path(folder)) as jobs:
         yield step_overhead(jobs.folder)
         yield save_stall(jobs.folder)
-        yield from busy_machine(jobs)
         yield late_resume(jobs)
         yield more_steps(jobs)

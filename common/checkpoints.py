@@ -27,7 +27,7 @@ from common.config import RunConfig
 from common.errors import Failure, InputError, warn
 from common.guard import StepGuard
 from common.logger import check_run_folder, has_saved, mark_run_folder, note_saved
-from common.runtime import background, requeue, resuming, signals, status
+from common.runtime import background, monitor, resuming, signals, slurm
 from common.runtime.files import atomic_write, remove_leftovers
 from common.runtime.locks import Busy, hold
 from common.runtime.signals import Stopped
@@ -50,6 +50,7 @@ class Checkpoints:
         self.milestones: list[int] = []  # steps whose checkpoints are never deleted
         self._next_save = time.monotonic() + 60 * cfg.save_minutes
         self._last_steps_vote: Callable[[], list[int]] | None = None
+        resuming.note_initial_rates(objects)
 
     # ------------------------------------------------------------------------------------------------------------------
     # Resuming
@@ -214,7 +215,7 @@ class Checkpoints:
             background.start(partial(write, background.snapshot(contents)))
         if regular:
             self._next_save = time.monotonic() + 60 * self.cfg.save_minutes
-            requeue.note_progress()
+            slurm.note_progress()
 
     def _write(self, contents: Checkpoint, regular: bool, best: bool, prune: bool) -> None:
         """Rank 0's part, which may run in a thread."""
@@ -227,11 +228,11 @@ class Checkpoints:
 
         if best:
             write_checkpoint(self.folder / "best.pt", contents)
-            status.note(f"saved step {step} as {self.folder / 'best.pt'}")
+            monitor.note(f"saved step {step} as {self.folder / 'best.pt'}")
         if regular:
             path = self.folder / f"step_{step:08d}.pt"
             write_checkpoint(path, contents)
-            status.note(f"saved {path}")
+            monitor.note(f"saved {path}")
             _warn_if_unreadable(path)
         note_saved(self.cfg.run_dir)
         if prune:

@@ -24,7 +24,7 @@ from common.checkpoint_file import read_weights
 from common.config import Options
 from common.errors import InputError
 from common.outputs import discard
-from common.runtime import reading, requeue
+from common.runtime import reading, slurm
 from common.runtime.files import atomic_write, recording_writes, stamp_of
 from common.world import World
 
@@ -76,7 +76,7 @@ def _do_once(work: Callable[[Any], Any], folder: Path, part: int | range) -> Any
     files = {os.path.relpath(file, folder): stamp_of(file) for file in written}
     with atomic_write(path, durable=False) as file:
         torch.save({"result": result, "files": files}, file)
-    requeue.note_progress()
+    slurm.note_progress()
     return result
 
 

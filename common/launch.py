@@ -9,7 +9,7 @@ import sys
 import traceback
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -23,7 +23,7 @@ from common import outputs
 from common.cli import Command, OldNames, Settings, parse
 from common.config import Options, RunConfig
 from common.errors import Failure, InputError, first_line, warn
-from common.runtime import background, debugger, locks, mpi, reading, requeue, signals, slurm
+from common.runtime import background, debugger, locks, reading, signals, slurm
 from common.runtime.devices import (
     allowed_cores,
     configure_torch,
@@ -31,25 +31,13 @@ from common.runtime.devices import (
     patient_threads,
     requested_gpus,
     resolve_precision,
+    why_unusable,
 )
-from common.runtime.gpu_probe import why_unusable
-from common.runtime.rendezvous import Seat, choose_network, meet
+from common.runtime.rendezvous import Placement, Seat, choose_network, external_placement, meet, mpi_ranks
 from common.runtime.signals import Stopped
 from common.runtime.spawn import spawn
-from common.runtime.spinning import spin_only_when_idle
 from common.seeding import seed_all
 from common.world import World, end_patient_group, start_patient_group
-
-
-@dataclass(frozen=True)
-class Placement:
-    """A process's rank among all `size` ranks, and among the `local_size` ranks on its machine."""
-
-    rank: int = 0
-    size: int = 1
-    local_rank: int = 0
-    local_size: int = 1
-    url: str = ""  # where the ranks meet
 
 
 def run_command(
@@ -113,33 +101,6 @@ def _usable_gpus(cfg: Options, placement: Placement | None) -> list[int]:
     return []
 
 
-def external_placement() -> Placement | None:
-    """The rank that torchrun, srun or mpirun gave this process, if either did."""
-    env = os.environ
-    tasks = slurm.step_tasks()
-    try:
-        if "RANK" in env and "WORLD_SIZE" in env:
-            rank = int(env["RANK"])
-            size = int(env["WORLD_SIZE"])
-            stale = tasks > 1 and (rank, size) != (int(env["SLURM_PROCID"]), tasks)
-            if not 0 <= rank < size or (stale and "TORCHELASTIC_RUN_ID" not in env):
-                raise InputError(f"RANK={rank} and WORLD_SIZE={size} do not fit the tasks that are running: unset both")
-            local_rank = int(env.get("LOCAL_RANK", env.get("SLURM_LOCALID", 0)))
-            return Placement(rank, size, local_rank, int(env.get("LOCAL_WORLD_SIZE", size)), "env://")
-        mpi_ranks = mpi.ranks()
-        if mpi_ranks is not None:  # before srun's, since mpirun starts its own helpers through srun
-            rank, size, local_rank, local_size = mpi_ranks
-            host, port = mpi.meeting_point(on_one_machine=local_size == size)
-            return Placement(rank, size, local_rank, local_size, f"tcp://{host}:{port}")
-        if tasks > 1:
-            host, port = slurm.meeting_point()
-            url = f"tcp://{host}:{port}"
-            return Placement(int(env["SLURM_PROCID"]), tasks, int(env["SLURM_LOCALID"]), slurm.tasks_on_node(), url)
-    except (KeyError, ValueError) as error:
-        raise InputError(f"the launcher's environment variables are incomplete or not numbers ({error})") from None
-    return None
-
-
 def _run_local_rank(command: Command, cfg: Options, gpus: list[int], procs: int, rank: int, url: str) -> None:
     _run_rank(command, cfg, gpus, Placement(rank, procs, rank, procs, url))
 
@@ -155,7 +116,7 @@ def _run_rank(command: Command, cfg: Options, gpus: list[int], placement: Placem
             _exit_with_torchrun()
         if placement.size > 1:
             store, seats = meet(placement.url, placement.rank, placement.size, cfg.timeout)
-            requeue.install(store)
+            slurm.share_progress(store)
             debugger.install(store, placement.rank)
         world = _join(cfg, gpus, placement, store, seats)
         function = command.args[0] if isinstance(command, partial) and command.func is _run_seeded else command
@@ -205,7 +166,7 @@ def _exit_with_torchrun() -> None:
 def _join(cfg: Options, gpus: list[int], placement: Placement, store: dist.Store | None, seats: list[Seat]) -> World:
     """Take this rank's device, and start the process group."""
     # srun --gpus-per-task=1 shows each task only its own GPU, as number 0.
-    is_srun_task = slurm.step_tasks() > 1 and "TORCHELASTIC_RUN_ID" not in os.environ and not mpi.ranks()
+    is_srun_task = slurm.step_tasks() > 1 and "TORCHELASTIC_RUN_ID" not in os.environ and not mpi_ranks()
     bound = is_srun_task and len(gpus) == 1
     if is_srun_task and not bound:
         gpu_of_rank(gpus, slurm.tasks_on_node() - 1)  # too many tasks: all say so, and none waits for the others
@@ -215,8 +176,6 @@ def _join(cfg: Options, gpus: list[int], placement: Placement, store: dist.Store
             raise InputError("--device mps takes one rank: leave out --procs")
         device = torch.device("mps")
     configure_torch(cfg, device, sum(seats[placement.rank].shares_cores_with(seat) for seat in seats))
-    if device.type == "cpu":
-        spin_only_when_idle()
     world = World(placement.rank, placement.size, device, resolve_precision(cfg.precision, device))
     if store is None:
         return world
@@ -254,7 +213,7 @@ def _report(error: BaseException, is_training: bool = False) -> int:
     """Tell the user, requeue the job if that is what the signal meant, and return the exit status."""
     if isinstance(error, Stopped):
         print(error, file=sys.stderr, flush=True)  # first, because a requeue ends the job
-        outcome = requeue.after_stop(error.number, is_training)
+        outcome = slurm.requeue_after_stop(error.number, is_training)
         if outcome:
             print(outcome, file=sys.stderr)
     elif isinstance(error, Failure):

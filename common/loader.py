@@ -10,7 +10,7 @@ from torch.utils.data import Dataset
 
 from common.compiling import begin_step
 from common.config import RunConfig
-from common.runtime.status import waiting_for_data
+from common.runtime.monitor import waiting_for_data
 from common.runtime.workers import prefetch
 from common.seeding import generators, key, seed_all, seed_host, shuffled
 from common.world import World

@@ -24,8 +24,7 @@ from common.config import RunConfig
 from common.outputs import refusal
 from common.runtime import slurm
 from common.runtime.files import write_errors, write_json, write_text
-from common.runtime.profiling import profiling
-from common.runtime.status import Meter, Status
+from common.runtime.monitor import Meter, Status, profiling
 from common.runtime.trackers import Trackers
 from common.world import World
 

@@ -22,7 +22,7 @@ from common.guard import StepGuard, make_scaler
 from common.loader import Batch, Draw, batches, seeded_steps
 from common.logger import Logger
 from common.runtime import background
-from common.runtime.datasets import Collate, load_batch
+from common.runtime.workers import Collate, load_batch
 from common.world import World, data_parallel
 
 

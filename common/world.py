@@ -15,9 +15,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from common.runtime.datasets import Collate, load_evaluation_batch
 from common.runtime.progress import Progress
-from common.runtime.workers import prefetch
+from common.runtime.workers import Collate, load_evaluation_batch, prefetch
 from common.seeding import seed_all
 
 T = TypeVar("T")

@@ -1,4 +1,8 @@
-"""The flags that decide how any command reads its files. `launch` sets them for the process, and data/ looks here."""
+"""The flags that decide how any command reads its files. `launch` sets them for the process, and data/ looks here.
+
+They are not arguments, because a user's `Dataset` calls `open_rgb(file)` with no config at hand, and its run must
+still get the pixels that it began with. Outside a command they keep their defaults.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""How the ranks find each other before there is a process group, and what they learn of each other's machines."""
+"""Which rank a launcher made this process, and how the ranks find each other before there is a process group."""
 
 import fcntl
 import ipaddress
@@ -8,6 +8,7 @@ import socket
 import struct
 import time
 import uuid
+import zlib
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from datetime import timedelta
@@ -15,7 +16,82 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from common.errors import Failure, InputError, first_line
+from common.runtime import slurm
 from common.runtime.devices import allowed_cores
+
+# The rank and the number of ranks, in all and on this machine. The ranks then talk through torch, not through MPI.
+MPI_VARIABLES = (
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),  # MPICH and Intel MPI
+)
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A process's rank among all `size` ranks, and among the `local_size` ranks on its machine."""
+
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    url: str = ""  # where the ranks meet
+
+
+def external_placement() -> Placement | None:
+    """The rank that torchrun, srun or mpirun gave this process, if either did."""
+    env = os.environ
+    tasks = slurm.step_tasks()
+    try:
+        if "RANK" in env and "WORLD_SIZE" in env:
+            rank = int(env["RANK"])
+            size = int(env["WORLD_SIZE"])
+            stale = tasks > 1 and (rank, size) != (int(env["SLURM_PROCID"]), tasks)
+            if not 0 <= rank < size or (stale and "TORCHELASTIC_RUN_ID" not in env):
+                raise InputError(f"RANK={rank} and WORLD_SIZE={size} do not fit the tasks that are running: unset both")
+            local_rank = int(env.get("LOCAL_RANK", env.get("SLURM_LOCALID", 0)))
+            return Placement(rank, size, local_rank, int(env.get("LOCAL_WORLD_SIZE", size)), "env://")
+        from_mpi = mpi_ranks()
+        if from_mpi is not None:  # before srun's, since mpirun starts its own helpers through srun
+            rank, size, local_rank, local_size = from_mpi
+            host, port = _mpi_meeting_point(on_one_machine=local_size == size)
+            return Placement(rank, size, local_rank, local_size, f"tcp://{host}:{port}")
+        if tasks > 1:
+            host, port = slurm.meeting_point()
+            url = f"tcp://{host}:{port}"
+            return Placement(int(env["SLURM_PROCID"]), tasks, int(env["SLURM_LOCALID"]), slurm.tasks_on_node(), url)
+    except (KeyError, ValueError) as error:
+        raise InputError(f"the launcher's environment variables are incomplete or not numbers ({error})") from None
+    return None
+
+
+def mpi_ranks() -> tuple[int, ...] | None:
+    """(rank, size, local rank, local size), if mpirun started this process as one of several."""
+    for rank_name, size_name, local_rank_name, local_size_name in MPI_VARIABLES:
+        size = int(os.environ.get(size_name, 1))
+        is_from_srun = "SLURM_STEP_ID" in os.environ and local_rank_name not in os.environ  # it sets PMI_SIZE too
+        if size > 1 and not is_from_srun:
+            rank = int(os.environ[rank_name])
+            return rank, size, int(os.environ.get(local_rank_name, rank)), int(os.environ.get(local_size_name, size))
+    return None
+
+
+def _mpi_meeting_point(on_one_machine: bool) -> tuple[str, int]:
+    """Rank 0's host, and a port that differs between jobs which may share it."""
+    env = os.environ
+    host = env.get("MASTER_ADDR")
+    if not host and on_one_machine:
+        host = "127.0.0.1"
+    if not host and "SLURM_JOB_NODELIST" in env:
+        host = slurm.first_host(env["SLURM_JOB_NODELIST"])
+    if not host:
+        raise InputError("under mpirun on several machines, set MASTER_ADDR to the first one's name, for all ranks")
+
+    job = env.get("PMIX_NAMESPACE") or env.get("SLURM_JOB_ID") or (os.getppid() if on_one_machine else "")
+    return host, int(env.get("MASTER_PORT") or 10_000 + zlib.crc32(str(job).encode()) % 10_000)
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# Meeting the other ranks, and what they learn of each other's machines
 
 JOIN_SECONDS = 300  # ranks that have not met by then never will
 SIOCGIFADDR = 0x8915  # Linux's request for an interface's address

@@ -60,6 +60,14 @@ def check_same_run(saved: Checkpoint, cfg: RunConfig, metadata: Mapping[str, Any
         raise InputError(f"{problem}. {advice}, or choose another --run-dir.")
 
 
+def note_initial_rates(objects: Mapping[str, Any]) -> None:
+    """Keep the rate that each optimiser was built with in its state, as torch's schedulers do. A branch needs it."""
+    for item in objects.values():
+        if isinstance(item, Optimizer):
+            for group in item.param_groups:
+                group.setdefault("initial_lr", group.get("lr"))
+
+
 def restore(objects: Mapping[str, Any], saved: Checkpoint, path: Path, remedy: str) -> None:
     """Load each object's state. If one does not fit, the message ends with `remedy`."""
     states = saved["state"]
@@ -94,9 +102,10 @@ def restore_branch(objects: Mapping[str, Any], saved: Checkpoint, path: Path, cf
         has_schedule = any(schedule.optimizer is optimizer for schedule in schedules.values())
         for group, own in zip(optimizer.param_groups, own_groups[optimizer], strict=True):
             reached_lr = group["lr"]
+            parents_initial_lr = group.get("initial_lr") or _setting_before(own["lr"], changes)
             group.update(own)
-            if not has_schedule:  # the loop sets the rate, or a plateau has lowered it
-                group["lr"] = reached_lr * _change_of(own["lr"], changes)
+            if not has_schedule and parents_initial_lr:  # a plateau may have lowered the rate: keep that factor
+                group["lr"] = reached_lr * (own["lr"] / parents_initial_lr)
 
     for name, schedule in schedules.items():
         steps_taken = saved["state"].get(name, {}).get("last_epoch", saved["step"])
@@ -111,12 +120,9 @@ def _depends_only_on_the_step(item: Any) -> bool:
     return is_schedule and not isinstance(item, ReduceLROnPlateau)
 
 
-def _change_of(lr: float, changes: Mapping[str, tuple[Any, Any]]) -> float:
-    """The factor by which the setting that gave an optimiser this learning rate has changed."""
-    for name, (was, now) in changes.items():
-        if was and now == lr and ("lr" in name or "learning_rate" in name):
-            return now / was
-    return 1.0
+def _setting_before(lr: float, changes: Mapping[str, tuple[Any, Any]]) -> float:
+    """For a checkpoint with no `initial_lr`: what the setting that now has the value `lr` was in it."""
+    return next((was for was, now in changes.values() if was and now == lr), lr)
 
 
 def _match_layout(optimizer: Optimizer) -> None:

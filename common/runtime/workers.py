@@ -1,4 +1,4 @@
-"""Loading batches ahead in worker processes that survive the job's signals, and moving them to the device."""
+"""Loading batches: repeatably, ahead of time in processes that survive the job's signals, and onto the device."""
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -7,10 +7,35 @@ from typing import Any
 import torch
 from torch import Generator, Tensor
 from torch.utils._pytree import tree_map
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, default_collate
 
 from common.errors import Failure
 from common.runtime import signals
+from common.seeding import key, seed_host
+
+Collate = Callable[[list[Any]], Any]
+
+
+def load_batch(dataset: Any, indices: Sequence[int], seeds: Sequence[int], collate_fn: Collate | None) -> Any:
+    """Collate these items. Each is read after torch, numpy and `random` were seeded with its own seed.
+
+    So an item's random crop is the same whichever rank or worker reads it, and whatever was read before.
+    """
+    items = []
+    for index, seed in zip(indices, seeds, strict=True):
+        seed_host(seed)
+        items.append(dataset[index])
+    return (collate_fn or default_collate)(items)
+
+
+def load_evaluation_batch(dataset: Any, collate_fn: Collate | None, indices: range) -> Any:
+    """Like `load_batch`, but an item has the same seed every time, so that scores can be compared."""
+    seeds = [key("evaluation item", index) for index in indices]
+    return load_batch(dataset, indices, seeds, collate_fn)
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# Loading ahead
 
 WORKERS_PER_GPU = 4
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from common.errors import InputError, warn
-from common.runtime import requeue
+from common.runtime import slurm
 from common.runtime.files import atomic_write, must_exist, require_space
 from common.seeding import key
 from common.world import World
@@ -213,7 +213,7 @@ def prepare_shapes(shapes: Sequence[Shape], recipe: Recipe, world: World, procs:
         for problem in in_parallel(partial(Shape.prepare, recipe=recipe), missing, "preparing", procs):
             errors.append(problem)
             if problem is None:
-                requeue.note_progress()
+                slurm.note_progress()
     except InputError as error:
         raise InputError(f"{error} --prepared-dir keeps the prepared files apart from the meshes.") from None
     mine = [(shape.name, problem) for shape, problem in zip(missing, errors, strict=True) if problem]

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from common.errors import InputError
-from common.runtime import requeue
+from common.runtime import slurm
 from common.runtime.files import write_json, write_text
 from common.world import World
 from data.gvs.layouts import CARLA_BASELINE, RIGS, TEST_LIST
@@ -115,6 +115,6 @@ def write_streets(root: Path, streets: Streets, world: World) -> None:
             mine.append((split, index))
     write = partial(_write_scene, root=root, streets=streets)
     for _ in in_parallel(write, mine, "streets"):
-        requeue.note_progress()
+        slurm.note_progress()
     world.concat([])  # waits for the other ranks
     world.from_main(finish)

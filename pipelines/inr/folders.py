@@ -18,7 +18,7 @@ import numpy as np
 
 from common.errors import InputError
 from common.pixels import MOST_DB
-from common.runtime import requeue
+from common.runtime import slurm
 from common.runtime.files import atomic_write, digest_of, write_json
 from common.runtime.output_records import Sources
 from data.inr.bitstream import MAX_BYTES, Stream, overhead, read_stream, unpack
@@ -125,7 +125,7 @@ def encode_batch(
             "sha256": hashlib.sha256(contents).hexdigest(),
         }
         write_json(_record_path(task.path), records[number])
-        requeue.note_progress()
+        slurm.note_progress()
     return records
 
 

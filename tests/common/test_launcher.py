@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from common.launch import external_placement
+from common.runtime.rendezvous import external_placement
 from tests.jobs import ROOT, TORCHRUN, assert_identical, loopback_only, starts
 from tests.smoke import free_port
 
@@ -168,27 +168,3 @@ def test_a_host_name_on_loopback_gets_the_right_interface_or_a_message(jobs, mas
         job.fails(2, "resolves to loopback", "GLOO_SOCKET_IFNAME", "nodes0")
     else:
         assert "['nodes0', 'nodes0']" in job.succeeds().output
-
-
-SPINNING = """
-import os, time, torch
-from common.runtime import spinning
-
-busy = [True]
-spinning._is_busy = lambda: time.sleep(0.01) or busy[0]
-threads = lambda: len(os.listdir("/proc/self/task"))
-torch.set_num_threads(2)
-torch.ones(2**17)
-before = threads()
-spinning.spin_only_when_idle()
-teams = len(os.sched_getaffinity(0))
-for is_busy, expected in ((True, before + 1 + 2 * teams), (False, before + 1)):
-    busy[0] = is_busy
-    while threads() != expected:
-        time.sleep(0.01)
-"""
-
-
-def test_openmp_has_more_threads_than_cores_only_while_the_machine_is_busy(jobs):
-    (jobs.folder / "spin.py").write_text(SPINNING)
-    jobs.start("spin.py").succeeds(60)

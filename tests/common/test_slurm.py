@@ -246,7 +246,7 @@ def test_a_job_that_is_preempted_with_a_grace_time_is_requeued(cluster, submit, 
 WAITS = """
 import os, time
 from pathlib import Path
-from common.runtime import requeue
+from common.runtime import slurm
 from common.config import Options
 from common.launch import launch
 from helper import VERSION
@@ -256,7 +256,7 @@ def command(cfg, world):
     beside = Path(__file__).with_name("a.txt").read_text()
     world.print(f"start {start} runs the old script and the {VERSION} helper, with {beside}")
     if start == "0" and world.rank == 1:
-        requeue.note_progress()
+        slurm.note_progress()
     world.max(0)
     Path(f"waiting.{start}").touch()
     time.sleep(300)

@@ -107,6 +107,23 @@ def test_a_branch_takes_its_own_learning_rate_and_its_parents_moments(script, jo
     assert_same_state(first["state"]["optimizer"]["state"], theirs["state"]["optimizer"]["state"])
 
 
+@pytest.mark.parametrize(("flags", "expected"), [(["--pace", 0.002], 0.002), (["--blur", 0.003], 0.003)])
+def test_a_branch_finds_its_constant_learning_rate_under_any_name(jobs, flags, expected):
+    fields = '    pace: float = option(3e-3, "rate")\n    blur: float = option(1.0, "idle")\n    lr: float'
+    source = edited(
+        TEMPLATE.path.read_text(),
+        ("    lr: float", fields),
+        ("cfg.lr, fused=True", "cfg.pace, fused=True"),
+        ("    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, cosine_decay)\n", ""),
+        (", scheduler=scheduler", ""),
+        ("        scheduler.step()\n", ""),
+    )
+    (jobs.folder / "mine.py").write_text(source)
+    jobs.start("mine.py", "--config", "smoke", "--steps", 2, "--run-dir", "parent").succeeds()
+    jobs.start("mine.py", "--branch-from", "parent", "--steps", 3, *flags, "--run-dir", "branch").succeeds()
+    assert metrics(jobs.folder / "branch")[-1]["lr"] == pytest.approx(expected)
+
+
 def test_a_branch_takes_its_own_optimiser_settings(jobs, unbroken):
     source = edited(TEMPLATE.path.read_text(), ("cfg.lr, fused=True", "cfg.lr, weight_decay=0.5, fused=True"))
     (jobs.folder / "train_template.py").write_text(source)

@@ -38,7 +38,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from common import outputs
 from common.checkpoints import Checkpoints
 from common.logger import Logger
-from common.runtime import background, requeue
+from common.runtime import background, slurm
 from common.world import World
 
 fault, _, argument = sys.argv[1].partition(":")
@@ -179,7 +179,7 @@ elif fault == "bypass":
 elif fault == "dump":
     Checkpoints.save_if_due = dumping_save_if_due
 elif fault == "parts":
-    requeue.note_progress = counting_note_progress
+    slurm.note_progress = counting_note_progress
 elif fault == "census":
     gc.disable()  # or a timely collection could hide a cycle that holds the group
 

@@ -21,7 +21,7 @@ The shipped prior is another model, which compresses far better; examples/train_
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -29,29 +29,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common.config import RunConfig, option
-from common.errors import InputError
-from common.launch import run_command
-from common.run import Run
-from common.seeding import generator
-from common.world import World
-from data.inr.bitstream import overhead
-from data.inr.pictures import Choice, checked_tile, load_tiles
+from common import Run, RunConfig, World, generator, option, run_command
 from models.inr.decoder import draw
-from models.inr.encoder import Effort
-from models.inr.linear import LinearModel
-from models.inr.network import Architecture, PriorNet, geometric, on_grid, render, sample_grid
+from models.inr.network import Architecture, PriorNet, on_grid, render, sample_grid
 from models.inr.posteriors import Posteriors
 from models.inr.prior import MOST_WIDTH
-from models.inr.recombiner import CELL, Additions, Extended, RecombinerNet
-from models.muon import AdamAndMuon
-from pipelines.inr.checkpoint import Parts, prior_of, write_prior
-from pipelines.inr.decode import write_decoded
-from pipelines.inr.encode import write_encoded
-from pipelines.inr.evaluate import write_scores
-from pipelines.inr.options import Blocks, DecodeConfig, EncodeConfig, EvaluateConfig
-from pipelines.inr.original import old_flags
-from pipelines.inr.validation import validate_combiner
+from models.inr.recombiner import Extended, RecombinerNet
+from pipelines.inr import Parts, commands
+from pipelines.inr.options import Blocks
+from pipelines.inr.training import set_up_combiner, validate_combiner, write_prior
 
 # ----------------------------------------------------------------------------------------------------------------------
 # Settings
@@ -268,42 +254,21 @@ def steer_beta(shard: Shard, payload: int, cfg: Config, step: int, world: World)
     shard.beta *= overshoot.sqrt().clamp(1 / 1.1, 1.1)
 
 
-def sizes_of(cfg: Config) -> tuple[Architecture, int | None]:
-    """The network that the flags ask for, and the bytes that a tile may cost. With no rate, those are None."""
-    if cfg.features % 4 or len(cfg.frequencies) != 2:
-        raise InputError("--features must be a multiple of 4, and --frequencies two numbers")
-    frequencies = geometric(min(cfg.frequencies), max(cfg.frequencies), cfg.features // 4)  # sin and cos of x and y
-    arch = Architecture(frequencies, cfg.hidden, cfg.layers)
-    if cfg.linear_map or cfg.encodings:
-        if cfg.whole or cfg.tile[0] % CELL or cfg.tile[1] % CELL:
-            raise InputError(f"--linear-map and --encodings need a --tile that is a multiple of {CELL}, and no --whole")
-        arch = Extended(frequencies, cfg.hidden, cfg.layers, cfg.linear_map, cfg.encodings, cfg.latents, cfg.tile)
-
-    if cfg.bpp is not None:
-        payload = round(cfg.bpp * math.prod(cfg.tile) / 8)
-    elif cfg.bytes:
-        payload = cfg.bytes - overhead(cfg.tile)
-    else:
-        return arch, None
-    if not 2 <= payload <= arch.weights:
-        problem = f"this network can carry 2 to {arch.weights} bytes a tile, not {payload}"
-        raise InputError(f"{problem}: see --bpp and --hidden")
-    return arch, payload
+def build_network(arch: Architecture, cfg: Config) -> PriorNet:
+    """The map from whitened weights u to the picture that they draw. Its parameters are the prior."""
+    if isinstance(arch, Extended):  # with --linear-map or --encodings
+        return RecombinerNet(arch, cfg.w0, cfg.c, cfg.spread, PARTS.render)
+    return PriorNet(arch, cfg.w0, cfg.c, cfg.spread, PARTS.render)
 
 
 def make_optimizer(net: PriorNet, cfg: Config) -> tuple[torch.optim.Optimizer, list[float]]:
     """The prior's optimiser, and the peak learning rate of each of its groups."""
-    if not isinstance(net.render, Additions):
-        groups = [{"params": [parameter]} for parameter in net.parameters()]  # the centre, and the log scale
-        return torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-15, fused=True), [cfg.centre_lr, cfg.scale_lr]
-
-    maps = list(net.render.maps)
-    kernels = net.render.kernels()  # Muon trains them: momentum, orthogonalised
-    others = [parameter for parameter in net.render.parameters() if parameter not in {*maps, *kernels}]
-    optimizer = AdamAndMuon([[net.centre], [net.log_scale], others, maps], kernels)
-    for group in optimizer.param_groups:
-        group["eps"] = 1e-15
-    return optimizer, [cfg.centre_lr, cfg.scale_lr, cfg.shared_lr, cfg.map_lr, 2 * cfg.shared_lr]
+    peak_lrs = [cfg.centre_lr, cfg.scale_lr]
+    if isinstance(net, RecombinerNet):  # it has more parameters, and brings its own optimiser
+        optimizer, more_lrs = net.make_optimizer(cfg.shared_lr, cfg.map_lr)
+        return optimizer, peak_lrs + more_lrs
+    groups = [{"params": [net.centre]}, {"params": [net.log_scale]}]
+    return torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-15, fused=True), peak_lrs
 
 
 def lr_factor(cfg: Config, step: int) -> float:
@@ -319,30 +284,17 @@ def lr_factor(cfg: Config, step: int) -> float:
 
 def train(cfg: Config, world: World) -> None:
     """Learn a prior over the network's weights, for one rate. A tile's loss is its mean squared error + beta KL."""
-    cfg = replace(cfg, tile=checked_tile(cfg.tile, cfg.data_dir, cfg.builtin_data))
-    arch, payload = sizes_of(cfg)
+    cfg, setup = set_up_combiner(cfg, world, PARTS)  # loads the tiles, and fills in the config's blanks
+    arch = setup.arch
+    tiles = setup.tiles
 
-    # Training is full-batch: an epoch is one step, and the size of the data set is the global batch.
-    cfg = replace(cfg, steps=math.ceil(cfg.epochs or cfg.steps), epochs=None)
-    cfg = cfg.resolved(cfg.global_batch, world.size)
-    tiles = load_tiles(cfg.data_dir, cfg.tile, cfg.global_batch, cfg.val_images, choice=Choice.of(cfg.to_dict()))
-    rate = f"{payload} bytes a tile" if payload else f"beta {cfg.beta:g}"
-    world.print(f"{tiles}\n{arch.weights:,} weights at {rate}")
-
-    build_network: Any = RecombinerNet if isinstance(arch, Extended) else PriorNet
-    net = build_network(arch, cfg.w0, cfg.c, cfg.spread, PARTS.render).to(world.device)  # its parameters are the prior
+    net = build_network(arch, cfg).to(world.device)
     shard = Shard(cfg, arch.weights, world)
-    linear = LinearModel(min(32, *cfg.tile)).fit(tiles.train)  # a baseline, which `evaluate` scores beside us
     optimizer, peak_lrs = make_optimizer(net, cfg)
 
     # Each keyword's state_dict() is saved, and restored on resume. If you add a network or an optimiser, add it here.
-    metadata = tiles.metadata | {"architecture": asdict(arch), "payload": payload}
-    run = Run(cfg, world, metadata, net=net, posteriors=shard, linear=linear, optimizer=optimizer)
+    run = Run(cfg, world, setup.metadata, net=net, posteriors=shard, linear=setup.linear, optimizer=optimizer)
     model = run.data_parallel(net)
-
-    def current_prior() -> Any:
-        state = {"net": net.state_dict(), "posteriors": shard.state_dict(), "linear": linear.state_dict()}
-        return prior_of(cfg.to_dict(), metadata, state, PARTS)
 
     q = shard.q
     mine = slice(shard.tiles.start, shard.tiles.stop)
@@ -386,44 +338,43 @@ def train(cfg: Config, world: World) -> None:
         run.log(loss=run.logged("mse") + shard.beta * nats, kl_bytes=nats / BYTE)
         if step % cfg.update_every == 0:
             update_prior(net, q, cfg.global_batch, world)
-            if payload:
-                steer_beta(shard, payload, cfg, step, world)
+            if setup.payload:
+                steer_beta(shard, setup.payload, cfg, step, world)
         run.log(beta=shard.beta.clone(), grad_norm=grad_norm)
 
         if cfg.due(step, cfg.eval_every):
             preview = cfg.preview_path(step)
-            effort = Effort(fit_steps=cfg.val_steps, refine_steps=0, lr=cfg.lr)
-            prior = current_prior().prior
-            run.log(**validate_combiner(prior, tiles.val.numpy(), effort, cfg.micro_batch, preview, world))
+            prior = setup.prior(net=net, posteriors=shard)
+            run.log(**validate_combiner(prior, tiles.val, cfg, preview, world))
             run.log_image("samples", preview)
 
         run.save_if_due()  # in every step: after Ctrl-C or a signal, it saves and exits
 
     if not cfg.dry_run:  # also for a finished run, which may have been killed just before this
-        write_prior(current_prior(), cfg, world)
+        write_prior(setup.prior(net=net, posteriors=shard), cfg, world)
 
 
 # ----------------------------------------------------------------------------------------------------------------------
 # The other commands. Their flags and files are in pipelines/inr/.
 
 
-def encode(cfg: EncodeConfig, world: World) -> None:
+def encode(cfg: commands.EncodeConfig, world: World) -> None:
     """Compress images to .inr files of an exact size. The same command goes on where it stopped."""
-    write_encoded(cfg, world, PARTS)
+    commands.write_encoded(cfg, world, PARTS)
 
 
-def decode(cfg: DecodeConfig, world: World) -> None:
+def decode(cfg: commands.DecodeConfig, world: World) -> None:
     """Turn .inr files into PNGs. That takes the prior and nothing else, and gives the same pixels everywhere."""
-    write_decoded(cfg, world, PARTS)
+    commands.write_decoded(cfg, world, PARTS)
 
 
-def evaluate(cfg: EvaluateConfig, world: World) -> None:
+def evaluate(cfg: commands.EvaluateConfig, world: World) -> None:
     """Encode images, decode the files, and score them beside the usual codecs and a linear model at equal size."""
-    write_scores(cfg, world, PARTS)
+    commands.write_scores(cfg, world, PARTS)
 
 
 # The flag names and config files of the original code. Your own copy can leave them out.
-OLD_FLAGS = old_flags(PRESETS["kodak"])
+OLD_FLAGS = commands.old_flags(PRESETS["kodak"])
 
 
 def main() -> None:

@@ -12,10 +12,9 @@ An image x0 gets the noise of a random step t, and a U-Net learns to say what no
 noise and removes it step by step. Equation numbers are the paper's. The manual is docs/ddpm.md.
 """
 
-import copy
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -23,28 +22,14 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from common.config import RunConfig, option
-from common.errors import InputError, warn
-from common.launch import run_command
-from common.loader import Batch, Draw
-from common.run import Run
-from common.seeding import generators, rand, randn
-from common.world import World
-from data.image_sets.dataset import DataSpec, ImageData, ImageSet
-from models.ddpm.diffusion import Diffusion, Process, to_unit
-from models.ddpm.sampler import Network, Sampler
-from models.ddpm.unet import Architecture, UNet, best_layout, levels_at
-from models.ema import update_ema
-from pipelines.ddpm.apply import write_grid
-from pipelines.ddpm.checkpoint import Parts, load_model, model_metadata
-from pipelines.ddpm.evaluate import write_scores
-from pipelines.ddpm.export import write_export
-from pipelines.ddpm.modes import write_samples
-from pipelines.ddpm.options import EvaluateConfig, ExportConfig, SampleConfig
-from pipelines.ddpm.original import OLD_FLAGS
-from pipelines.ddpm.snapshots import Snapshots
-from pipelines.ddpm.watch import FrechetWatch
-from pipelines.loading import load_weights, starting_point
+from common import Batch, Draw, Run, RunConfig, World, generators, option, rand, randn, run_command
+from data.image_sets.dataset import ImageSet
+from models.ddpm.diffusion import Diffusion, to_unit
+from models.ddpm.sampler import Sampler
+from models.ddpm.unet import Architecture, UNet
+from pipelines.ddpm import Parts, commands
+from pipelines.ddpm.averages import WeightAverage
+from pipelines.ddpm.training import set_up
 
 # ----------------------------------------------------------------------------------------------------------------------
 # Settings
@@ -230,7 +215,7 @@ def training_batch(draw: Draw, images: ImageSet, cfg: Config, no_label: int) -> 
     return pixels, t, noise, labels
 
 
-def denoising_loss(net: Network, diffusion: Diffusion, batch: Batch, world: World) -> Tensor:
+def denoising_loss(net: nn.Module, diffusion: Diffusion, batch: Batch, world: World) -> Tensor:
     """The simplified objective (eq. 14) of each image: (B,)."""
     pixels, t, noise, labels = batch
     x0 = to_unit(pixels)  # (B, C, H, W) in [-1, 1]
@@ -259,26 +244,22 @@ def learning_rate(cfg: Config, step: int) -> float:
 
 def train(cfg: Config, world: World) -> None:
     """Train a model, or go on training it."""
-    cfg, data, net, process = prepare_training(cfg, world)
-    world.print(str(data))
+    cfg, setup = set_up(cfg, world, PARTS)  # loads the data, calls build_network, and fills in the config's blanks
+    net = setup.net
+    train_set = setup.data.train
+    val_set = setup.data.held_out.subset(cfg.val_images)
+    no_label = len(setup.arch.classes)  # the null class comes after the real ones
 
-    net.to(world.device, memory_format=best_layout(world.device, cfg.compile))
-    ema = copy.deepcopy(net).eval().requires_grad_(False)  # the moving average of the weights
-    snapshots = Snapshots(net, cfg.snapshot_every, cfg.run_dir, world)  # post-hoc EMA; off by default
-    diffusion = Diffusion(process).to(world.device)  # the tables of `process`, which is T, schedule and prediction
+    diffusion = Diffusion(setup.process).to(world.device)  # the noise schedule's tables
     optimizer = torch.optim.AdamW(net.parameters(), betas=(0.9, cfg.beta2), weight_decay=cfg.weight_decay, fused=True)
-    frechet = FrechetWatch(cfg, data, world)  # off by default
-    val_set = data.held_out.subset(cfg.val_images)
-    has_score = len(val_set) > 0 or cfg.best_by == "frechet"
-    best_by = f"val_{cfg.best_by}" if has_score else None  # the score that chooses best.pt
+    average = WeightAverage(net, cfg.ema, cfg.snapshot_every, cfg.run_dir, world)  # `average.ema` draws the samples
 
     # Each keyword's state_dict() is saved, and restored on resume. If you add a network or an optimiser, add it here.
-    metadata = data.metadata | model_metadata(net.arch, process) | frechet.metadata
-    run = Run(cfg, world, metadata, net=net, ema=ema, snapshots=snapshots, optimizer=optimizer)
+    run = Run(cfg, world, setup.metadata, net=net, ema=average.ema, snapshots=average.snapshots, optimizer=optimizer)
     model = run.data_parallel(net)
 
-    load = partial(training_batch, images=data.train, cfg=cfg, no_label=len(net.arch.classes))
-    for step, micro_batches in run.batches_from(load, len(data.train)):
+    load = partial(training_batch, images=train_set, cfg=cfg, no_label=no_label)
+    for step, micro_batches in run.batches_from(load, len(train_set)):
         lr = learning_rate(cfg, step)
         optimizer.param_groups[0]["lr"] = lr  # a function of the step, so there is no scheduler
 
@@ -289,91 +270,21 @@ def train(cfg: Config, world: World) -> None:
 
         grad_norm = run.step(optimizer, max_norm=cfg.clip)
         run.log(grad_norm=grad_norm, lr=lr)
-        update_ema(ema, net, step, cfg.ema)
-        snapshots.update(step)
+        average.update(step)
 
         if cfg.due(step, cfg.eval_every):
-            run.log(**validate(ema, diffusion, val_set, cfg, world))
-            run.log(**frechet.scores(PARTS.sampler(ema, process), net.arch))
-            write_preview(ema, process, cfg, cfg.preview_path(step), world)
+            run.log(**validate(average.ema, diffusion, val_set, no_label, cfg, world))
+            sampler = PARTS.sampler(average.ema, setup.process)
+            run.log(**setup.previews.draw(sampler, step))
             run.log_image("samples", cfg.preview_path(step))
 
-        run.save_if_due(lowest=best_by)  # in every step: after Ctrl-C or a signal, it saves and exits
-
-
-def prepare_training(cfg: Config, world: World) -> tuple[Config, ImageData, Any, Process]:
-    """Load the data and build the network, new or pretrained. The config comes back with its blanks filled in."""
-    if cfg.channels == 2:
-        raise InputError("--channels must be 1 or 3")
-    if cfg.best_by == "frechet" and not cfg.frechet_samples:
-        raise InputError("--best-by frechet needs --frechet-samples, such as 1000")
-
-    pretrained = None
-    channels = cfg.channels  # None leaves it to the data
-    if cfg.checkpoint:
-        pretrained = load_model(starting_point(cfg, cfg.checkpoint), cfg.image_size, image_width=cfg.image_width)
-        arch = pretrained.arch
-        process = pretrained.process
-        channels = arch.channels
-    else:
-        size = cfg.image_size or 32
-        attention_levels = levels_at(cfg.attention_at, size, len(cfg.widths))
-        # 3 channels stand in until the data is loaded.
-        arch = Architecture(size, channels or 3, cfg.widths, cfg.blocks, attention_levels, cfg.groups)
-        if cfg.image_width != size:
-            arch = replace(arch, image_width=cfg.image_width)
-        process = Process(cfg.timesteps, cfg.schedule, cfg.prediction)
-        missing = set(cfg.attention_at) - set(arch.attention_at)
-        if missing and world.is_main:
-            warn(f"--attention-at {min(missing)}: no level has that side at {size} px")
-
-    data_flags = DataSpec.of(cfg.to_dict())  # those under "Data" in Config
-    data = data_flags.load(arch.image_size, channels, arch.image_width)
-    classes = classes_to_learn(cfg.conditional, data, arch.classes, world)
-    arch = replace(arch, channels=data.channels, dropout=cfg.dropout, classes=classes)
-
-    # What was really used goes into config.yaml, and a resume is checked against it.
-    cfg = replace(
-        cfg,
-        image_size=arch.image_size,
-        image_width=arch.image_width,
-        channels=arch.channels,
-        conditional=bool(classes),
-        flip=(data.channels == 3) if cfg.flip is None else cfg.flip,
-        widths=arch.widths,
-        blocks=arch.blocks,
-        attention_at=arch.attention_at,
-        groups=arch.groups,
-        timesteps=process.timesteps,
-        schedule=process.schedule,  # type: ignore[arg-type]
-        prediction=process.prediction,  # type: ignore[arg-type]
-    )
-    cfg = cfg.resolved(len(data.train), world.size)  # turns --epochs into steps
-
-    net: Any = build_network(arch, cfg)
-    net.arch = arch  # the rest of this file asks the network for its image shape and classes
-    if pretrained:  # a layer that the checkpoint lacks, such as a new label embedding, keeps its fresh weights
-        weights = net.state_dict() | pretrained.weights_for(arch.classes)
-        load_weights(net, weights, pretrained.origin)
-    return cfg, data, net, process
-
-
-def classes_to_learn(
-    conditional: bool | None, data: ImageData, known: tuple[str, ...], world: World
-) -> tuple[str, ...]:
-    """The data's classes, or none. `known` are those of the model that is fine-tuned."""
-    if conditional and not data.classes:
-        raise InputError(f"--conditional needs labels, and {data.name} has none: put each class in a folder of its own")
-    if conditional is False or not (conditional or known):
-        return ()
-    lost = [name for name in known if name not in data.classes]
-    if lost and world.is_main:
-        warn(f"{data.name} lacks {len(lost)} of --checkpoint's classes, such as {lost[0]!r}: the new model drops them")
-    return data.classes
+        run.save_if_due(lowest=setup.best_by)  # in every step: after Ctrl-C or a signal, it saves and exits
 
 
 @torch.no_grad()
-def validate(net: Any, diffusion: Diffusion, images: ImageSet, cfg: Config, world: World) -> dict[str, float]:
+def validate(
+    net: nn.Module, diffusion: Diffusion, images: ImageSet, no_label: int, cfg: Config, world: World
+) -> dict[str, float]:
     """The loss on held-out images. Each has the same t and noise every time, so the curve shows only the model."""
     if len(images) == 0:
         return {}
@@ -382,10 +293,11 @@ def validate(net: Any, diffusion: Diffusion, images: ImageSet, cfg: Config, worl
         # The fractional parts of index * golden ratio cover [0, 1) evenly, however many images there are.
         u_time = (torch.tensor(indices) * (math.sqrt(5) - 1) / 2).frac()
         t = (u_time * cfg.timesteps).long()
-        noise = randn(generators(indices, "validation"), *net.arch.image_shape)
+        pixels = images[indices]
+        noise = randn(generators(indices, "validation"), *pixels.shape[1:])
         labels = images.labels(indices)  # -1 where the data has none; an unconditional network ignores them
-        labels = labels.masked_fill(labels < 0, len(net.arch.classes))  # the null class
-        batch = tuple(tensor.to(world.device) for tensor in (images[indices], t, noise, labels))
+        labels = labels.masked_fill(labels < 0, no_label)
+        batch = tuple(tensor.to(world.device) for tensor in (pixels, t, noise, labels))
         return denoising_loss(net, diffusion, batch, world).cpu()
 
     training_batch_size = cfg.micro_batch or math.ceil(cfg.global_batch / world.size)
@@ -394,35 +306,29 @@ def validate(net: Any, diffusion: Diffusion, images: ImageSet, cfg: Config, worl
     return {"val_loss": losses.double().mean().item()}
 
 
-def write_preview(net: Any, process: Process, cfg: Config, path: Path, world: World) -> None:
-    """A grid of samples, from the same noise every time."""
-    sampler = PARTS.sampler(net, process)
-    write_grid(sampler, net.arch, cfg.seed, cfg.micro_batch, path, world)
-
-
 # ----------------------------------------------------------------------------------------------------------------------
 # The other commands. Their flags and files are in pipelines/ddpm/.
 
 
-def sample(cfg: SampleConfig, world: World) -> None:
+def sample(cfg: commands.SampleConfig, world: World) -> None:
     """Draw images, animate their denoising, interpolate between two, or fill a hole."""
-    write_samples(cfg, world, PARTS)
+    commands.write_samples(cfg, world, PARTS)
 
 
-def evaluate(cfg: EvaluateConfig, world: World) -> None:
+def evaluate(cfg: commands.EvaluateConfig, world: World) -> None:
     """FID, precision, recall, Inception score and bits per dimension, of a model or of anyone's samples."""
-    write_scores(cfg, world, PARTS)
+    commands.write_scores(cfg, world, PARTS)
 
 
-def export(cfg: ExportConfig, world: World) -> None:
+def export(cfg: commands.ExportConfig, world: World) -> None:
     """Write the model as a folder for diffusers' DDPMPipeline, or as one small file."""
-    write_export(cfg, world, PARTS)
+    commands.write_export(cfg, world, PARTS)
 
 
 def main() -> None:
     """Read the command line, and run the command that it names (else `train`) on every rank."""
     # OLD_FLAGS accepts the flag names of the original code. Your own copy can leave it out.
-    run_command([train, sample, evaluate, export], PRESETS, OLD_FLAGS)
+    run_command([train, sample, evaluate, export], PRESETS, commands.OLD_FLAGS)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ of cars. The manual is docs/gifs.md.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from statistics import mean
@@ -27,38 +27,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common.checkpoint_file import run_checkpoints
-from common.config import RunConfig, option
-from common.errors import warn
-from common.launch import run_command
-from common.loader import Batch, Draw
-from common.run import Run
-from common.seeding import generator
-from common.world import World
-from data.gifs.batches import Samples, TrainingData, load_training_data, turned
-from data.gifs.dataset import describe
+from common import Batch, Draw, Run, RunConfig, World, generator, option, run_command, warn
+from data.gifs.batches import Samples
+from models.gifs.encoders import Architecture, make_network
 from models.gifs.extraction import CLAMP
-from models.gifs.grid_net import GridArchitecture, GridNet
-from models.gifs.nearest_net import NearestArchitecture, NearestNet
-from models.gifs.network import Prediction
-from models.gifs.scan_net import ScanArchitecture, ScanNet
-from pipelines.gifs.apply import mesh_preview
-from pipelines.gifs.checkpoint import (
-    Architecture,
-    Net,
-    Parts,
-    load_model,
-    model_metadata,
-    network_settings,
-    original_checkpoints,
-)
-from pipelines.gifs.evaluate import write_scores
-from pipelines.gifs.export import write_export
-from pipelines.gifs.generate import write_meshes
-from pipelines.gifs.options import Data, EvaluateConfig, ExportConfig, GenerateConfig, PrepareConfig
-from pipelines.gifs.original import OLD_FLAGS
-from pipelines.gifs.prepare import write_prepared
-from pipelines.loading import starting_point
+from models.gifs.network import PairNet, Prediction
+from pipelines.gifs import Parts, commands
+from pipelines.gifs.options import Data
+from pipelines.gifs.training import mesh_preview, set_up
 
 # ----------------------------------------------------------------------------------------------------------------------
 # Settings
@@ -194,13 +170,9 @@ PRESETS: dict[str, Mapping[str, Any]] = {
 # DDP (DistributedDataParallel) averages their gradients.
 
 
-def build_network(arch: Architecture, cfg: Config) -> Net:
+def build_network(arch: Architecture, cfg: Config) -> PairNet:
     """Any `PairNet` (models/gifs/network.py) that keeps `self.arch`. `cfg` is there for settings that you add."""
-    if isinstance(arch, GridArchitecture):
-        return GridNet(arch)
-    if isinstance(arch, ScanArchitecture):
-        return ScanNet(arch)
-    return NearestNet(arch)
+    return make_network(arch)  # the one that --encoder names; the paper's is in models/gifs/grid_net.py
 
 
 # `generate` and `evaluate` build this network too.
@@ -221,8 +193,8 @@ def training_batch(draw: Draw, samples: Samples, cfg: Config) -> Batch:
     any split over the ranks sees the same batch.
     """
     context, points, distances, labels = samples.batch(draw.items.tolist(), draw.rngs, cfg.samples)
-    if cfg.augment and cfg.encoder == "grid":
-        context, points = turned(context, points, draw.rngs)
+    if cfg.augment:
+        context, points = samples.turned(context, points, draw.rngs)
     return context, points, distances, labels
 
 
@@ -246,9 +218,9 @@ def paper_losses(prediction: Prediction, batch: Batch, heads: str) -> tuple[Tens
     return flag_loss, torch.where(true_distances < CLAMP, near_loss, far_loss)
 
 
-def shape_losses(net: Net, prediction: Prediction, batch: Batch, cfg: Config) -> Tensor:
+def shape_losses(net: Any, prediction: Prediction, batch: Batch, cfg: Config) -> Tensor:
     """The crossing flags' loss plus the weighted distance loss of each shape: (B,)."""
-    if isinstance(net, NearestNet | ScanNet):  # our own networks bring their own
+    if hasattr(net, "losses"):  # a network may bring its own, as `nearest` and `scan` do
         context, _, true_distances, labels = batch
         flag_loss, distance_loss = net.losses(prediction, context, true_distances, labels)
     else:
@@ -256,7 +228,7 @@ def shape_losses(net: Net, prediction: Prediction, batch: Batch, cfg: Config) ->
     return flag_loss.mean(dim=(1, 2)) + cfg.distance_weight * distance_loss.mean(dim=(1, 2))
 
 
-def make_optimizer(net: Net, cfg: Config) -> torch.optim.Optimizer:
+def make_optimizer(net: PairNet, cfg: Config) -> torch.optim.Optimizer:
     """One of the original's three. The loop sets its learning rate in every step."""
     if cfg.optimizer == "adam":
         return torch.optim.Adam(net.parameters(), betas=(0.9, cfg.beta2), fused=True)
@@ -281,16 +253,13 @@ def learning_rate(cfg: Config, step: int) -> float:
 
 def train(cfg: Config, world: World) -> None:
     """Train a network, or go on training it. Meshes that `prepare` has not labelled yet are labelled first."""
-    cfg, data, net = prepare_training(cfg, world)
-    world.print(f"{describe(data.splits)}\nencoder: {cfg.encoder}")
-
-    net.to(world.device)
+    cfg, setup = set_up(cfg, world, PARTS)  # calls build_network, loads the data, and fills in the config's blanks
+    net = setup.net
+    data = setup.data
     optimizer = make_optimizer(net, cfg)
-    best_by = "val_loss" if data.val.shapes else None  # the score that chooses best.pt
 
     # Each keyword's state_dict() is saved, and restored on resume. If you add a network or an optimiser, add it here.
-    metadata = {"checksum": data.checksum} | model_metadata(net)
-    run = Run(cfg, world, metadata, net=net, optimizer=optimizer)
+    run = Run(cfg, world, setup.metadata, net=net, optimizer=optimizer)
     model = run.data_parallel(net)
 
     load = partial(training_batch, samples=data.train, cfg=cfg)
@@ -316,48 +285,11 @@ def train(cfg: Config, world: World) -> None:
             net.train()
             run.log_image("samples", cfg.preview_path(step))
 
-        run.save_if_due(lowest=best_by)  # in every step: after Ctrl-C or a signal, it saves and exits
-
-
-def prepare_training(cfg: Config, world: World) -> tuple[Config, TrainingData, Net]:
-    """Build the network, new or pretrained, and prepare the data. The config comes back with its blanks filled in."""
-    # Start from --checkpoint, or from checkpoints that the authors' code left in the run folder, if there are any.
-    if cfg.checkpoint or original_checkpoints(cfg.run_dir):
-        pretrained = load_model(starting_point(cfg, cfg.checkpoint or cfg.run_dir), cfg, parts=PARTS)
-        net = pretrained.net.train().requires_grad_()
-        if not run_checkpoints(cfg.run_dir):
-            world.print(f"starting from {pretrained.origin}")
-    else:
-        net = build_network(architecture(cfg), cfg)
-
-    # What was really used goes into config.yaml, and a resume is checked against it.
-    cfg = replace(cfg, **network_settings(net))
-
-    # Preparing the data can take hours, so a batch that does not suit the ranks is refused first.
-    cfg.resolved(1, world.size)  # 1 stands in for the number of shapes, which is not known yet
-
-    cubes = None if cfg.encoder == "grid" else cfg.cubes
-    data = load_training_data(cfg, cubes, world, cfg.dry_run, scans=cfg.encoder == "scan")
-    cfg = cfg.resolved(len(data.train.shapes), world.size)  # turns --epochs into steps
-    return cfg, data, net
-
-
-def architecture(cfg: Config) -> Architecture:
-    """The sizes that the command line asks for. A network keeps them as `net.arch`, and its checkpoints hold them."""
-    sizes: dict[str, Any] = {}
-    if cfg.widths:
-        sizes["widths"] = cfg.widths
-    if cfg.hidden:
-        sizes["hidden"] = cfg.hidden
-    if cfg.encoder == "nearest":
-        return NearestArchitecture(**sizes)
-    if cfg.encoder == "scan":
-        return ScanArchitecture(**sizes)
-    return GridArchitecture(cfg.input_res, heads=cfg.heads, voxels=cfg.voxels, box=(cfg.bb_min, cfg.bb_max), **sizes)
+        run.save_if_due(lowest=setup.best_by)  # in every step: after Ctrl-C or a signal, it saves and exits
 
 
 @torch.no_grad()
-def validate(net: Net, samples: Samples, cfg: Config, world: World) -> dict[str, float]:
+def validate(net: PairNet, samples: Samples, cfg: Config, world: World) -> dict[str, float]:
     """The loss and the crossing flags' accuracy on held-out shapes. Each has the same samples every time."""
     if not samples.shapes:
         return {}
@@ -389,30 +321,30 @@ def validate(net: Net, samples: Samples, cfg: Config, world: World) -> dict[str,
 # The other commands. Their flags and files are in pipelines/gifs/.
 
 
-def prepare(cfg: PrepareConfig, world: World) -> None:
+def prepare(cfg: commands.PrepareConfig, world: World) -> None:
     """Split a folder of meshes; normalise, sample and label each. The same command goes on where it stopped."""
-    write_prepared(cfg, world)
+    commands.write_prepared(cfg, world)
 
 
-def generate(cfg: GenerateConfig, world: World) -> None:
+def generate(cfg: commands.GenerateConfig, world: World) -> None:
     """Turn point clouds into oriented meshes, each in its cloud's own frame and with a preview."""
-    write_meshes(cfg, world, PARTS)
+    commands.write_meshes(cfg, world, PARTS)
 
 
-def evaluate(cfg: EvaluateConfig, world: World) -> None:
+def evaluate(cfg: commands.EvaluateConfig, world: World) -> None:
     """Score meshes against the truth, beside the input cloud, and the true mesh against itself as the best score."""
-    write_scores(cfg, world, PARTS)
+    commands.write_scores(cfg, world, PARTS)
 
 
-def export(cfg: ExportConfig, world: World) -> None:
+def export(cfg: commands.ExportConfig, world: World) -> None:
     """Write a run's network alone, as a small file to share. --checkpoint takes it."""
-    write_export(cfg, world, PARTS)
+    commands.write_export(cfg, world, PARTS)
 
 
 def main() -> None:
     """Read the command line, and run the command that it names (else `train`) on every rank."""
     # OLD_FLAGS accepts the flag names of the original code. Your own copy can leave it out.
-    run_command([train, prepare, generate, evaluate, export], PRESETS, OLD_FLAGS)
+    run_command([train, prepare, generate, evaluate, export], PRESETS, commands.OLD_FLAGS)
 
 
 if __name__ == "__main__":

@@ -16,9 +16,8 @@ The manual is docs/gvs.md.
 """
 
 import copy
-import math
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -27,36 +26,21 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from common.config import RunConfig, option
-from common.errors import InputError, warn
-from common.launch import run_command
-from common.loader import Batch, Draw
-from common.run import Run
-from common.seeding import rand, randn
-from common.world import World
-from data.gvs.dataset import SceneSet, load_scenes
+from common import Batch, Draw, Run, RunConfig, World, option, rand, randn, run_command
+from data.gvs.dataset import SceneSet
 from data.gvs.scenes import Sample, stacked
 from models.ema import update_ema
-from models.gvs.architecture import SUN_FIELDS, Architecture
+from models.gvs.architecture import Architecture
 from models.gvs.discriminator import Discriminator, adversarial_loss
-from models.gvs.generator import Generated, Generator
-from models.gvs.layers import one_hot, power_step
+from models.gvs.generator import Generated
+from models.gvs.layers import power_step
 from models.gvs.model import GVS
-from models.gvs.palette_generator import Painted, PaletteGenerator
-from models.gvs.perceptual import Perceptual
 from models.gvs.renderer import MPI, View, source_inverse_depth
-from models.gvs.scores import disparity_error
+from models.gvs.scores import disparity_error, pixel_error, pixel_weights
 from models.gvs.warps import Shift
-from pipelines.gvs.checkpoint import Parts, load_model, model_metadata
-from pipelines.gvs.evaluate import write_scores
-from pipelines.gvs.export import write_export
-from pipelines.gvs.features import load_perceptual
-from pipelines.gvs.options import Data, EvaluateConfig, ExportConfig, PrepareConfig, RenderConfig
-from pipelines.gvs.original import OLD_FLAGS
-from pipelines.gvs.prepare import write_prepared
-from pipelines.gvs.render import write_views
-from pipelines.gvs.validation import validate
-from pipelines.loading import starting_point
+from pipelines.gvs import Parts, commands
+from pipelines.gvs.options import Data
+from pipelines.gvs.training import Setup, set_up, validate
 
 # ----------------------------------------------------------------------------------------------------------------------
 # Settings
@@ -333,26 +317,11 @@ def uplifting_losses(mpi: MPI, pair: Sample, arch: Architecture, cfg: Config) ->
     return {"loss": semantics + cfg.disparity_weight * disparity, "semantics": semantics, "disparity": disparity}
 
 
-def pixel_weights(labels: Tensor, num_classes: int, balance: float) -> Tensor:
-    """(B, H, W): with a `balance` above 0, a pixel of a small class weighs more. One without a label weighs 0."""
-    classes = one_hot(labels, num_classes)  # (B, C, H, W)
-    areas = classes.sum(dim=(2, 3), keepdim=True).clamp(min=1)
-    return (classes * areas**-balance).sum(dim=1)
-
-
-def gan_losses(
-    fake: Generated | Painted,
-    real: Tensor,
-    judged: list[list[Tensor]],
-    perceived: Tensor | None,
-    cfg: Config,
-    weights: Tensor | float = 1,
-) -> dict[str, Tensor]:
+def gan_losses(fake: Generated, judged: list[list[Tensor]], perceived: Tensor | None, cfg: Config) -> dict[str, Tensor]:
     """Stage 2, each (B,): "loss" is the generator's, and "d_loss" the discriminator's.
 
     `judged` is the discriminator's output for the fake photos followed by the real ones: at each scale, its hidden
-    layers and last its scores. `perceived` is the perceptual loss, if there is one. `weights` (B, 1, H, W) are
-    those of the pixels' error, with a mean of 1.
+    layers and last its scores. `perceived` is the perceptual loss, if there is one.
     """
     by_scale = []
     for layers in judged:
@@ -381,17 +350,22 @@ def gan_losses(
     mean, log_variance = fake.styles.unbind(dim=1)
     kl = (mean.square() + log_variance.exp() - log_variance - 1).sum(dim=1) / 2  # from N(0, I), as in a VAE
     kl_weight = cfg.lambda_kld if cfg.vae else 0.0
-    pixels = (weights * (fake.photos - real).abs()).mean(dim=(1, 2, 3))
 
-    loss = adversarial + cfg.lambda_feat * matching + cfg.lambda_l1 * pixels + kl_weight * kl
-    losses = {"loss": loss, "d_loss": d_loss, "matching": matching, "pixels": pixels, "kl": kl}
+    loss = adversarial + cfg.lambda_feat * matching + kl_weight * kl
+    losses = {"loss": loss, "d_loss": d_loss, "matching": matching, "kl": kl}
     if perceived is not None:
         losses["loss"] = loss + cfg.lambda_vgg * perceived
         losses["perceptual"] = perceived
-    if isinstance(fake, Painted):  # its style encoder learns from the source's labels
-        losses["loss"] = losses["loss"] + fake.style_loss
-        losses["style"] = fake.style_loss
     return losses
+
+
+def with_added_losses(
+    losses: dict[str, Tensor], fake: Generated, real: Tensor, labels: Tensor, num_classes: int, cfg: Config
+) -> dict[str, Tensor]:
+    """What our small presets add to the paper's loss: the pixels' error, and any losses that the generator brings."""
+    pixels = pixel_error(fake.photos, real, labels, num_classes, cfg.pixel_balance)
+    loss = losses["loss"] + cfg.lambda_l1 * pixels + sum(fake.own_losses.values())
+    return losses | {"loss": loss, "pixels": pixels} | fake.own_losses
 
 
 def lr_factor(cfg: Config, step: int) -> float:
@@ -412,27 +386,24 @@ def lr_factor(cfg: Config, step: int) -> float:
 
 def train(cfg: Config, world: World) -> None:
     """Train both stages, or go on with either."""
-    cfg, data, model, perceptual = prepare_training(cfg, world)
-    world.print(f"{data}\nstage 1 ends at step {cfg.sun_steps:,}" if cfg.sun_steps else str(data))
+    cfg, setup = set_up(cfg, world, PARTS)  # loads the data, calls build_network, and fills in the config's blanks
+    model = setup.model
 
     # The optimiser trains `gen`. `model.generator` is its moving average, which validation and `render` use.
     gen = copy.deepcopy(model.generator)
-    disc = Discriminator(model.arch.num_classes, cfg.ndf, cfg.num_d, cfg.n_layers_d, cfg.norm_d)
-    net: Any
-    for net in (model, gen, disc):
-        net.to(world.device, memory_format=torch.channels_last)
     model.generator.eval().requires_grad_(False)
+    disc: Any = Discriminator(model.arch.num_classes, cfg.ndf, cfg.num_d, cfg.n_layers_d, cfg.norm_d)
+    disc.to(world.device, memory_format=torch.channels_last)
 
     sun_optimizer = adam(model.sun, beta1=0.9, eps=cfg.eps)
     gen_optimizer = adam(gen, beta1=cfg.beta1, eps=cfg.eps)
     disc_optimizer = adam(disc, beta1=0.0, eps=cfg.eps)
 
     # Each keyword's state_dict() is saved, and restored on resume. If you add a network or an optimiser, add it here.
-    metadata = {"checksum": data.checksum()} | model_metadata(model.arch, data)
     run = Run(
         cfg,
         world,
-        metadata,
+        setup.metadata,
         model=model,
         gen=gen,
         disc=disc,
@@ -441,18 +412,14 @@ def train(cfg: Config, world: World) -> None:
         disc_optimizer=disc_optimizer,
     )
     if cfg.sun_steps:
-        train_sun(run, model, sun_optimizer, data, cfg)
-    train_gan(run, model, gen, disc, perceptual, (gen_optimizer, disc_optimizer), data, cfg)
+        train_sun(run, setup, sun_optimizer, cfg)
+    train_gan(run, setup, gen, disc, (gen_optimizer, disc_optimizer), cfg)
 
 
-def adam(net: nn.Module, beta1: float, eps: float) -> Optimizer:
-    """The loops set its learning rate in every step."""
-    groups = [{"params": list(net.parameters())}]  # a group may be empty, as that of a flat model's sun is
-    return torch.optim.Adam(groups, betas=(beta1, 0.999), eps=eps, fused=True)
-
-
-def train_sun(run: Run, model: GVS, optimizer: Optimizer, data: SceneSet, cfg: Config) -> None:
+def train_sun(run: Run, setup: Setup, optimizer: Optimizer, cfg: Config) -> None:
     """Stage 1: the uplifting network learns the street's geometry from the target view's labels, and from depth."""
+    model = setup.model
+    data = setup.data
     ddp_sun = run.data_parallel(model.sun)
 
     load = partial(training_batch, data=data, cfg=cfg, stage=1)
@@ -479,18 +446,13 @@ def train_sun(run: Run, model: GVS, optimizer: Optimizer, data: SceneSet, cfg: C
 
 
 def train_gan(
-    run: Run,
-    model: GVS,
-    gen: Generator | PaletteGenerator,
-    disc: Discriminator,
-    perceptual: Perceptual | None,
-    optimizers: tuple[Optimizer, Optimizer],
-    data: SceneSet,
-    cfg: Config,
+    run: Run, setup: Setup, gen: nn.Module, disc: nn.Module, optimizers: tuple[Optimizer, Optimizer], cfg: Config
 ) -> None:
     """Stage 2: the generator learns to paint the target view, from the source's labels and the source photo's style."""
+    model = setup.model
+    data = setup.data
     gen_optimizer, disc_optimizer = optimizers
-    sun = run.data_parallel(model.sun.eval().requires_grad_(False))
+    frozen_sun = run.data_parallel(model.sun.eval().requires_grad_(False))
     ddp_gen = run.data_parallel(gen)
     ddp_disc = run.data_parallel(disc)
 
@@ -505,14 +467,12 @@ def train_gan(
             style_photo = pair.photo / 127.5 - 1  # (B, 3, H, W) in [-1, 1]
             real = pair.target_photo / 127.5 - 1
             with run.world.autocast():
-                fake = ddp_gen(sun(pair.labels), style_photo, noise, pair.camera, pair.t)
-                disc_outputs = ddp_disc(pair.target_labels.repeat(2, 1, 1), torch.cat([fake.photos, real]))
-                perceptual_loss = perceptual(fake.photos, real) if perceptual else None
-            weights: Tensor | float = 1
-            if cfg.pixel_balance:
-                by_class = pixel_weights(pair.target_labels, model.arch.num_classes, cfg.pixel_balance)[:, None]
-                weights = by_class / by_class.mean(dim=(2, 3), keepdim=True).clamp(min=1e-12)
-            losses = means(gan_losses(fake, real, disc_outputs, perceptual_loss, cfg, weights))
+                fake = ddp_gen(frozen_sun(pair.labels), style_photo, noise, pair.camera, pair.t)
+                judged = ddp_disc(pair.target_labels.repeat(2, 1, 1), torch.cat([fake.photos, real]))
+                perceived = setup.perceptual(fake.photos, real) if setup.perceptual else None
+            losses = gan_losses(fake, judged, perceived, cfg)
+            losses = with_added_losses(losses, fake, real, pair.target_labels, model.arch.num_classes, cfg)
+            losses = means(losses)
 
             # One forward serves both networks: each loss goes only to its own network's weights.
             run.backward(losses["d_loss"], only=disc, retain_graph=True)
@@ -532,95 +492,45 @@ def train_gan(
         run.save_if_due()  # no score ranks a GAN's checkpoints, so there is no best.pt
 
 
+def adam(net: nn.Module, beta1: float, eps: float) -> Optimizer:
+    """The loops set its learning rate in every step."""
+    groups = [{"params": list(net.parameters())}]  # a group may be empty, as that of a flat model's sun is
+    return torch.optim.Adam(groups, betas=(beta1, 0.999), eps=eps, fused=True)
+
+
 def means(losses: dict[str, Tensor]) -> dict[str, Tensor]:
     """Each loss (B,) as its mean over the pairs."""
     return {name: values.mean() for name, values in losses.items()}
-
-
-def prepare_training(cfg: Config, world: World) -> tuple[Config, SceneSet, GVS, Perceptual | None]:
-    """Load the data, and build the model and the perceptual loss. The config comes back with its blanks filled in."""
-    # Making the data can take long, so a batch that does not suit the ranks is refused first.
-    cfg.resolved(1, world.size)  # 1 stands in for the number of scenes
-
-    pretrained = None
-    if cfg.pre_trained_sun:
-        pretrained = load_model(starting_point(cfg, cfg.pre_trained_sun), parts=PARTS)
-
-    perceptual = None
-    if cfg.lambda_vgg and not cfg.stop_after_sun:
-        remedy = "give --perceptual-weights FILE or another --perceptual, or turn it off with --lambda-vgg 0"
-        perceptual = load_perceptual(cfg.perceptual, cfg.perceptual_weights, remedy).to(world.device)
-
-    data = load_scenes(cfg, world, pretrained.classes if pretrained else None)
-    if not data.train:
-        raise InputError(f"{cfg.data_dir} has only test scenes")
-
-    # What was really used goes into config.yaml, and a resume is checked against it.
-    cfg = replace(cfg, num_classes=len(data.reader.classes))
-    if cfg.modulation == "places":  # a style is a colour for each class
-        cfg = replace(cfg, z_dim=3 * len(data.reader.classes))
-    if pretrained:
-        pretrained.check_classes(data.reader.classes)
-        sun_settings = {name: getattr(pretrained.net.arch, name) for name in SUN_FIELDS}
-        cfg = replace(cfg, sun_epochs=None, sun_steps=0, **sun_settings)
-    elif not data.stereo or cfg.num_planes == 1:  # nothing shows depth, so the model is flat and only paints
-        cfg = replace(cfg, sun_epochs=None, sun_steps=0, num_layers=1, num_planes=1)
-    elif not (cfg.sun_steps or cfg.sun_epochs) and world.is_main:
-        warn("stage 1 has no steps, so stage 2 learns on random geometry: see --pre-trained-sun")
-    cfg = in_steps(cfg, len(data.train), world)
-
-    arch = Architecture(**{field.name: getattr(cfg, field.name) for field in fields(Architecture)})
-    model = build_network(arch, cfg)
-    if pretrained:
-        model.sun.load_state_dict(pretrained.net.sun.state_dict())
-    return cfg, data, model, perceptual
-
-
-def in_steps(cfg: Config, scenes: int, world: World) -> Config:
-    """Turn both stages' epochs into steps. Afterwards `sun_steps` counts stage 1, and `steps` the whole run."""
-    resolved = cfg.resolved(scenes, world.size)
-    sun_steps = cfg.sun_steps or 0
-    if cfg.sun_epochs:
-        sun_steps = math.ceil(cfg.sun_epochs * scenes / resolved.global_batch)
-
-    steps = resolved.steps
-    if cfg.epochs:  # they count only stage 2
-        steps += sun_steps
-    if cfg.stop_after_sun:
-        if sun_steps == 0:
-            raise InputError("there is no stage 1 to stop after: it needs several views of each scene, and some steps")
-        steps = min(steps, sun_steps)
-    return replace(resolved, sun_epochs=None, sun_steps=sun_steps, steps=steps)
 
 
 # ----------------------------------------------------------------------------------------------------------------------
 # The other commands. Their flags and files are in pipelines/gvs/.
 
 
-def prepare(cfg: PrepareConfig, world: World) -> None:
+def prepare(cfg: commands.PrepareConfig, world: World) -> None:
     """Write made-up streets to --data-dir, in the CARLA layout. The same command goes on where it stopped."""
-    write_prepared(cfg, world)
+    commands.write_prepared(cfg, world)
 
 
-def render(cfg: RenderConfig, world: World) -> None:
+def render(cfg: commands.RenderConfig, world: World) -> None:
     """Fly through label maps: photos, labels and disparity for each camera of a path, and a GIF."""
-    write_views(cfg, world, PARTS)
+    commands.write_views(cfg, world, PARTS)
 
 
-def evaluate(cfg: EvaluateConfig, world: World) -> None:
+def evaluate(cfg: commands.EvaluateConfig, world: World) -> None:
     """Score photos, labels and disparity on unseen scenes, each beside its trivial baseline."""
-    write_scores(cfg, world, PARTS)
+    commands.write_scores(cfg, world, PARTS)
 
 
-def export(cfg: ExportConfig, world: World) -> None:
+def export(cfg: commands.ExportConfig, world: World) -> None:
     """Write a run's model alone, as a small file to share. --checkpoint takes it."""
-    write_export(cfg, world, PARTS)
+    commands.write_export(cfg, world, PARTS)
 
 
 def main() -> None:
     """Read the command line, and run the command that it names (else `train`) on every rank."""
     # OLD_FLAGS accepts the flag names of the original code. Your own copy can leave it out.
-    run_command([train, prepare, render, evaluate, export], PRESETS, OLD_FLAGS)
+    run_command([train, prepare, render, evaluate, export], PRESETS, commands.OLD_FLAGS)
 
 
 if __name__ == "__main__":

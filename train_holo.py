@@ -18,7 +18,7 @@ The manual is docs/holo.md.
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -26,31 +26,15 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from common.config import option
-from common.errors import InputError
-from common.launch import run_command
-from common.loader import Batch, Draw
-from common.run import Run
-from common.seeding import generator, rand
-from common.world import World
-from data.holo.photos import Photos, amplitude_of, load_photos
-from models.holo.displays import random_display
-from models.holo.generators import Activation, Architecture, Generator
-from models.holo.optics import Optics, centred
+from common import Batch, Draw, Run, RunConfig, World, option, rand, run_command
+from data.holo.photos import Photos, amplitude_of
+from models.holo.generators import Architecture, make_network
+from models.holo.optics import centred
 from models.holo.propagator import Propagator, unit_field
 from models.holo.scores import fitted_scale, score
-from models.holo.unrolled import Unrolled
-from pipelines.holo.apply import write_preview
-from pipelines.holo.checkpoint import Parts, load_model, model_metadata
+from pipelines.holo import Parts, commands
 from pipelines.holo.display import Display
-from pipelines.holo.evaluate import write_scores
-from pipelines.holo.export import write_export
-from pipelines.holo.generate import write_holograms
-from pipelines.holo.options import FITTING, EvaluateConfig, ExportConfig, Fitting, GenerateConfig, ReconstructConfig
-from pipelines.holo.original import OLD_FLAGS, FlexMUConfig
-from pipelines.holo.plateau import Plateau
-from pipelines.holo.reconstruct import write_reconstructions
-from pipelines.loading import starting_point
+from pipelines.holo.training import Plateau, set_up, write_preview
 
 # ----------------------------------------------------------------------------------------------------------------------
 # Settings
@@ -62,21 +46,17 @@ from pipelines.loading import starting_point
 # beta x into [-1, 1), and bends it with atanh by alpha.
 Squash = Literal["tanh", "flexmu", "identity"]
 
-LEAST_LOSS = 1e-4  # 40 dB. --log-loss adds it, or a crop of plain sky would outweigh all others.
-
 
 @dataclass(frozen=True, kw_only=True)
-class Config(Display, FlexMUConfig):
-    """The flags of `train`.
-
-    `Display` adds the optics: --slm and --roi in pixels (default: 1080p), --distance in cm, --channel and others.
-    `FlexMUConfig` is `RunConfig` plus --nominal-batch and two flags that count in epochs.
-    """
+class Config(Display, RunConfig):
+    """The flags of `train`. `Display` adds the optics: --slm and --roi in pixels, --distance in cm, and others."""
 
     # Data
     data_dir: Path | None = option(None, "a folder of photos, DIV2K, or FlexMU's data YAML", free=True)
     builtin_data: bool = option(False, "use scikit-image's photos if there is no --data-dir", free=True)
-    fit: Fitting = option("cover", FITTING)
+    fit: Literal["cover", "contain", "crop"] = option(
+        "cover", "how a photo fills the ROI: cover resizes and crops it; contain adds black bars; crop keeps its pixels"
+    )
     picture: tuple[int, ...] | None = option(None, "rows and columns to fit photos to (default: the ROI)", least=1)
     zooms: tuple[float, ...] = option((1.0,), "enlargements of each photo to take random crops from", least=1, most=16)
     any_channel: bool = option(False, "take a random one of R, G and B as the target, at the light of --channel")
@@ -116,6 +96,12 @@ class Config(Display, FlexMUConfig):
     patience: int = option(500, "epochs with no better loss before plateau multiplies the rate by 0.8", least=0)
     beta2: float = option(0.999, "decay rate of Adam's second moment", least=0, most=0.999999)
     clip: float = option(10.0, "largest gradient norm; 0 does not clip", least=0)
+
+    # FlexMU's other ways to say --global-batch, --eval-every and --save-every
+    nominal_batch: int | None = option(None, "accumulate whole batches to about this many photos", least=1, most=2**20)
+    eval_every: int = option(1000, "steps between validations and previews", least=1, free=True, unsets="eval_epochs")
+    eval_epochs: int | None = option(None, "epochs between validations, instead of --eval-every", least=1, free=True)
+    keep_epochs: int = option(0, "if above 0, save every so many epochs and keep all those checkpoints", free=True)
 
 
 # FlexMU's recipe. nominal_batch accumulates about 4 photos, so it acts only with --global-batch 1 or 2. With the
@@ -203,12 +189,10 @@ PRESETS: dict[str, Mapping[str, Any]] = {
 def build_network(arch: Architecture, cfg: Config) -> nn.Module:
     """Any module that maps (target amplitude, propagator) to a phase. `cfg` is there for settings that you add.
 
-    A `Generator` has two networks. The first chooses a phase at the ROI (--act-init), that field is propagated back to
-    the SLM, and the second turns it into a phase alone (--act-last).
+    The paper's has two U-Nets. The first chooses a phase at the ROI (--act-init), that field is propagated back to the
+    SLM, and the second turns it into a phase alone (--act-last).
     """
-    if arch.model == "unrolled":
-        return Unrolled(arch)
-    return Generator(arch)
+    return make_network(arch)  # the one that --model names
 
 
 # `generate` and `evaluate` build this network too.
@@ -246,6 +230,13 @@ def hologram_loss(amplitude: Tensor, target: Tensor, scale: float | None) -> Ten
     return (s * amplitude - target).square().mean(dim=(1, 2, 3))
 
 
+def batch_loss(losses: Tensor, cfg: Config) -> Tensor:
+    """What a step minimises, from its photos' losses (B,): their mean, or with --log-loss that of their logarithms."""
+    if cfg.log_loss:
+        losses = (losses + 1e-4).log()  # 40 dB is enough, or a crop of plain sky would outweigh all others
+    return losses.mean()
+
+
 def learning_rate(cfg: Config, step: int) -> float:
     """For --lr-decay linear: a warm-up over 3% of the run, a constant, then a decay to 0 over the last 60%."""
     progress = (step - 0.5) / cfg.steps
@@ -259,37 +250,31 @@ def learning_rate(cfg: Config, step: int) -> float:
 
 
 def train(cfg: Config, world: World) -> None:
-    """Train a network for one colour of one display, or for many --displays; or go on training it."""
-    cfg, photos, net, optics = prepare_training(cfg, world)
-    world.print(f"{photos}\n{optics}\nnetwork: {cfg.model}")
+    """Train a network for one colour of a display, or go on training it."""
+    cfg, setup = set_up(cfg, world, PARTS)  # loads the photos, calls build_network, and fills in the config's blanks
+    net = setup.net
+    photos = setup.photos
 
-    net.to(world.device, memory_format=torch.channels_last)
-    propagator = Propagator(optics, world.device)  # simulates the light; it has no weights
-    displays = made_up_displays(cfg, optics, world) or [propagator]  # the steps take them in turn
     optimizer = torch.optim.Adam(net.parameters(), cfg.lr, betas=(0.9, cfg.beta2), fused=True)
     steps_per_epoch = math.ceil(len(photos) / cfg.global_batch)  # each photo counts once for each zoom
     plateau = Plateau(optimizer, cfg.patience, steps_per_epoch, world)
-    best_by = "val_loss" if photos.has_validation else None  # the score that chooses best.pt
 
     # Each keyword's state_dict() is saved, and restored on resume. If you add a network or an optimiser, add it here.
-    metadata = photos.metadata | model_metadata(net.arch, optics)
-    run = Run(cfg, world, metadata, net=net, optimizer=optimizer, schedule=plateau)
+    run = Run(cfg, world, setup.metadata, net=net, optimizer=optimizer, schedule=plateau)
     model = run.data_parallel(net)
 
     load = partial(training_batch, photos=photos, cfg=cfg)
     for step, micro_batches in run.batches_from(load, len(photos)):
         if cfg.lr_decay == "linear":
             optimizer.param_groups[0]["lr"] = learning_rate(cfg, step)
-        display = displays[step % len(displays)]
+        propagator = setup.propagator_at(step)  # simulates the light; it has no weights
 
         for (pixels,) in micro_batches:  # just one, unless --micro-batch splits the batch
             target = amplitude_of(pixels)  # (B, 1, *roi), the square root of the linear intensity
             with world.autocast():
-                phase = model(target, display)  # (B, 1, *slm), float32; plain `net` would skip DDP
-            losses = hologram_loss(shown_amplitude(phase, display), target, cfg.scale)
-            if cfg.log_loss:
-                losses = (losses + LEAST_LOSS).log()
-            loss = losses.mean()
+                phase = model(target, propagator)  # (B, 1, *slm), float32; plain `net` would skip DDP
+            amplitude = shown_amplitude(phase, propagator)
+            loss = batch_loss(hologram_loss(amplitude, target, cfg.scale), cfg)
             run.backward(loss)
             run.log(loss=loss)
 
@@ -300,49 +285,11 @@ def train(cfg: Config, world: World) -> None:
 
         if cfg.due(step, cfg.eval_every):
             net.eval()
-            run.log(**validate(net, photos, propagator, cfg, cfg.preview_path(step), world))
+            run.log(**validate(net, photos, setup.propagator, cfg, cfg.preview_path(step), world))
             net.train()
             run.log_image("samples", cfg.preview_path(step))
 
-        run.save_if_due(lowest=best_by)  # in every step: after Ctrl-C or a signal, it saves and exits
-
-
-def prepare_training(cfg: Config, world: World) -> tuple[Config, Photos, Any, Optics]:
-    """Load the photos and build the network, new or pretrained. The config comes back with its blanks filled in."""
-    channel = cfg.channel or "g"
-    if channel == "rgb":
-        raise InputError("a network learns one wavelength: train --channel r, g and b, and give generate all three")
-    if cfg.data_dir is None and not cfg.builtin_data:
-        raise InputError("there is no data: give --data-dir (or try --config demo)")
-    optics = cfg.optics(channel, speak=world.is_main)  # rank 0 warns of a distance that does not suit the SLM
-
-    pretrained = None
-    if cfg.checkpoint:
-        pretrained = load_model(starting_point(cfg, cfg.checkpoint), parts=PARTS).net
-        arch = pretrained.arch
-    else:
-        arch = Architecture.default(cfg.model, optics.slm, cfg.width, cfg.depth)
-    if cfg.act_init:
-        arch = replace(arch, act_init=Activation(cfg.act_init, cfg.act_init_alpha, cfg.act_init_beta))
-    if cfg.act_last:
-        arch = replace(arch, act_last=Activation(cfg.act_last, cfg.act_last_alpha, cfg.act_last_beta))
-
-    # What was really used goes into config.yaml, and a resume is checked against it.
-    photos = load_photos(cfg, channel, optics.roi)
-    cfg = replace(cfg, **arch.settings(), **cfg.optics_settings(channel, optics))
-    cfg = cfg.in_steps(len(photos), world.size)  # turns epochs into steps
-
-    net: Any = build_network(arch, cfg)
-    net.arch = arch  # the checkpoint will hold it, so that the other commands need no flags
-    if pretrained is not None:
-        net.load_state_dict(pretrained.state_dict())
-    return cfg, photos, net, optics
-
-
-def made_up_displays(cfg: Config, optics: Optics, world: World) -> list[Propagator]:
-    """--displays with the ROI of `optics`, each with a random size, wavelength, pitch, distance and filter."""
-    rngs = [generator(cfg.seed, "display", index) for index in range(cfg.displays)]
-    return [Propagator(random_display(optics.roi, rng), world.device) for rng in rngs]
+        run.save_if_due(lowest=setup.best_by)  # in every step: after Ctrl-C or a signal, it saves and exits
 
 
 @torch.no_grad()
@@ -374,30 +321,30 @@ def validate(
 # The other commands. Their flags and files are in pipelines/holo/.
 
 
-def generate(cfg: GenerateConfig, world: World) -> None:
+def generate(cfg: commands.GenerateConfig, world: World) -> None:
     """Turn photos into 8-bit phase maps, each with its simulated reconstruction."""
-    write_holograms(cfg, world, PARTS)
+    commands.write_holograms(cfg, world, PARTS)
 
 
-def reconstruct(cfg: ReconstructConfig, world: World) -> None:
+def reconstruct(cfg: commands.ReconstructConfig, world: World) -> None:
     """Simulate what phase maps show, at their own distance or through a focal stack."""
-    write_reconstructions(cfg, world)
+    commands.write_reconstructions(cfg, world)
 
 
-def evaluate(cfg: EvaluateConfig, world: World) -> None:
+def evaluate(cfg: commands.EvaluateConfig, world: World) -> None:
     """Score the network beside the classical methods, on the 8-bit files that each would write."""
-    write_scores(cfg, world, PARTS)
+    commands.write_scores(cfg, world, PARTS)
 
 
-def export(cfg: ExportConfig, world: World) -> None:
+def export(cfg: commands.ExportConfig, world: World) -> None:
     """Write a run's network alone, as a small file to share. --checkpoint takes it."""
-    write_export(cfg, world, PARTS)
+    commands.write_export(cfg, world, PARTS)
 
 
 def main() -> None:
     """Read the command line, and run the command that it names (else `train`) on every rank."""
     # OLD_FLAGS accepts the flag names of the original code. Your own copy can leave it out.
-    run_command([train, generate, reconstruct, evaluate, export], PRESETS, OLD_FLAGS)
+    run_command([train, generate, reconstruct, evaluate, export], PRESETS, commands.OLD_FLAGS)
 
 
 if __name__ == "__main__":

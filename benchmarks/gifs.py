@@ -12,8 +12,8 @@ from benchmarks.meshing_peers import poisson, with_normals
 from benchmarks.plain_gifs import plain_extract
 from data.meshes.clouds import cloud_of
 from models.gifs.extraction import Extraction, extract
+from models.gifs.network import PairNet
 from pipelines import gifs
-from pipelines.gifs.checkpoint import Net
 
 
 def against_poisson(name: str, points: np.ndarray, model: gifs.Pipeline) -> Row:
@@ -27,7 +27,7 @@ def against_poisson(name: str, points: np.ndarray, model: gifs.Pipeline) -> Row:
     return Row(f"A mesh from 10,000 points of {name}", duration(ours), f"{duration(theirs)}, Poisson", times)
 
 
-def against_plain(name: str, points: np.ndarray, net: Net, device: torch.device) -> Row:
+def against_plain(name: str, points: np.ndarray, net: PairNet, device: torch.device) -> Row:
     """The paper's coarse-to-fine extractor beside one that takes a cube at a time, on the same network."""
     field = net.field(points)
     ours = partial(extract, field, Extraction(60, reach=net.reach, agreement=False, clean=False))

@@ -15,7 +15,7 @@ from benchmarks.measure import Row, probe
 from data.images import open_rgb
 from data.made_up.builtin import scikit_image_files
 from models.inr.linear import LinearModel
-from pipelines.inr.checkpoint import PriorFile
+from pipelines.inr.model import PriorFile
 from tests.jobs import Jobs
 from tests.samples import write_meshes
 

@@ -27,9 +27,9 @@ from models.holo.propagator import Propagator
 from models.holo.scores import score
 from models.holo.unrolled import Unrolled
 from pipelines import holo
-from pipelines.figures import new_figure, write_figure
 from pipelines.holo.apply import SETTLING, display
 from pipelines.holo.scene import PLANES, Scene, planes_on_roi
+from pipelines.report import new_figure, write_figure
 from tests.jobs import ROOT, Jobs, outside_path
 
 DISPLAYS: list[dict[str, Any]] = [

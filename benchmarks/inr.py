@@ -18,7 +18,7 @@ from models.inr.candidates import candidate_table, choose, log_arrival_times
 from models.inr.encoder import Effort, Fitting, jobs_of
 from models.inr.network import Architecture, PriorNet, geometric
 from models.inr.prior import Prior
-from pipelines.inr.folders import decode_file
+from pipelines.inr.files import decode_file
 
 SHALLOW = Architecture(geometric(0.5, 12, 12), 32, 2)
 SMALL = Architecture(geometric(0.5, 12, 8), 16, 4)

@@ -16,9 +16,9 @@ from benchmarks.measure import Row, demo_run, duration, interleaved, probe, rati
 from data.images import open_rgb
 from data.made_up.builtin import scikit_image_files
 from pipelines import inr
-from pipelines.inr.folders import score
+from pipelines.inr.baselines import SETTINGS, sweep
+from pipelines.inr.files import score
 from pipelines.inr.options import EffortName
-from pipelines.inr.other_codecs import SETTINGS, sweep
 from tests.jobs import Jobs, outside_path
 
 SIZE = (512, 768)

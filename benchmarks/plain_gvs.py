@@ -11,7 +11,7 @@ from models.gvs.discriminator import Discriminator
 from models.gvs.generator import Generated, Generator
 from models.gvs.renderer import MPI
 from models.gvs.uplifting import Uplifter
-from train_gvs import Config, gan_losses
+from train_gvs import Config, gan_losses, with_added_losses
 
 
 def homographies(camera: Tensor, rotation: Tensor, t: Tensor, rho: Tensor, size: tuple[int, ...]) -> Tensor:
@@ -65,12 +65,12 @@ def plain_gradients(
             seen = plain_render(
                 mpi, features.float(), pair.camera, straight, pair.t, gen.arch.inverse_depths(noise.device)
             )
-        return Generated(gen.decoder(seen.contiguous(memory_format=torch.channels_last)).float().tanh(), styles)
+        return Generated(gen.decoder(seen.contiguous(memory_format=torch.channels_last)).float().tanh(), styles, {})
 
     def losses(fake: Generated, perceived: Tensor | None) -> dict[str, Tensor]:
-        return gan_losses(
-            fake, real, disc(pair.target_labels.repeat(2, 1, 1), torch.cat([fake.photos, real])), perceived, cfg
-        )
+        judged = disc(pair.target_labels.repeat(2, 1, 1), torch.cat([fake.photos, real]))
+        papers = gan_losses(fake, judged, perceived, cfg)
+        return with_added_losses(papers, fake, real, pair.target_labels, gen.arch.num_classes, cfg)
 
     fake = generated()
     perceived = perceptual(fake.photos, real) if perceptual else None

@@ -26,6 +26,7 @@ from common.world import World
 from models.ddpm.diffusion import Diffusion
 from models.ddpm.unet import Architecture, UNet
 from models.ema import update_ema
+from pipelines.ddpm.training import set_up
 from tests.jobs import Jobs
 
 SMOKE = ("train_ddpm.py", "--config", "smoke", "--device", "cpu")
@@ -33,11 +34,11 @@ SMOKE = ("train_ddpm.py", "--config", "smoke", "--device", "cpu")
 
 def bare_step(cfg: train_ddpm.Config) -> Callable[[], None]:
     """The script's network, loss and optimiser, with no seeding, sampler, guard, log or stop flag."""
-    cfg, data, net, process = train_ddpm.prepare_training(cfg, World())
-    net.to(memory_format=torch.channels_last)
+    cfg, setup = set_up(cfg, World(), train_ddpm.PARTS)
+    net = setup.net
     ema = copy.deepcopy(net)
-    diffusion = Diffusion(process)
-    images = data.train[range(len(data.train))]
+    diffusion = Diffusion(setup.process)
+    images = setup.data.train[range(len(setup.data.train))]
     optimizer = torch.optim.AdamW(net.parameters(), 1e-3, fused=True)
 
     def step() -> None:

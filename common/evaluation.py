@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 from common.checkpoint_file import check_script, checkpoint_name, open_checkpoint, run_of
 from common.config import Options, RunConfig, field_types, option
 from common.errors import InputError
-from common.outputs import claim
+from common.outputs import Outputs, claim
 from common.runtime import reading
 from common.runtime.files import write_json
 from common.world import World
@@ -24,6 +24,7 @@ class SavedRun(Generic[Config]):
     config: Config  # that it was trained with
     metadata: dict[str, Any]
     state: dict[str, Any]  # a state dict for each object, under the name that `Run` was given
+    outputs: Outputs  # its eval.json
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,22 +55,21 @@ class EvaluateConfig(Options):
             problem = f"{checkpoint.path} has the setting {unknown[0]}, which this script lacks"
             raise InputError(f"{problem}: use the one that made it")
         config = config_class(**checkpoint.config)
-        saved = SavedRun(checkpoint.path, checkpoint.step, config, checkpoint.metadata, checkpoint.state)
         if self.data_dir is None:
             reading.settings.as_in_training(self, checkpoint.config)
         data = self.data_dir or getattr(config, "data_dir", None) or "the built-in data"
-        sources = (run_of(saved.path) or saved.path, data)
-        claim({self._folder(saved) / "eval.json": sources}, self, world)
-        return saved
+        sources = (run_of(checkpoint.path) or checkpoint.path, data)
+        outputs = claim({self._eval_json(checkpoint.path): sources}, self, world)
+        return SavedRun(checkpoint.path, checkpoint.step, config, checkpoint.metadata, checkpoint.state, outputs)
 
     def write_scores(self, saved: SavedRun[Any], scores: dict[str, Any], **details: Any) -> None:
         """Write eval.json and print the scores. Call it on rank 0. `details` become further keys of the file."""
-        path = self._folder(saved) / "eval.json"
+        path = self._eval_json(saved.path)
         weights = f"{checkpoint_name(saved.path)}, step {saved.step}"
-        write_json(path, {"version": 1, "weights": weights, "scores": scores, **details})
+        write_json(path, {"version": 1, "weights": weights, "scores": scores, **details}, saved.outputs.open)
         print(f"{weights}: {path}")
         for name, score in scores.items():
             print(f"  {name}: {score}")
 
-    def _folder(self, saved: SavedRun[Any]) -> Path:
-        return self.output or run_of(saved.path) or Path()
+    def _eval_json(self, checkpoint: Path) -> Path:
+        return (self.output or run_of(checkpoint) or Path()) / "eval.json"

@@ -8,7 +8,7 @@ import hashlib
 import os
 import shutil
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import fields
 from functools import partial
@@ -23,7 +23,6 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from common.checkpoint_file import read_weights
 from common.config import Options
 from common.errors import InputError
-from common.outputs import discard
 from common.runtime import reading, slurm
 from common.runtime.files import atomic_write, recording_writes, stamp_of
 from common.world import World
@@ -41,13 +40,13 @@ def every_time(work: Work) -> Work:
 
 @contextmanager
 def journal(
-    output: Path, cfg: Options, world: World, *depends_on: Any, replaces: Iterable[Path] = ()
+    output: Path, cfg: Options, world: World, *depends_on: Any, before_starting: Callable[[], None] = lambda: None
 ) -> Iterator[Once]:
     """Yield `once`, which wraps the work of one `world.map` or `world.map_items` so that no part is done twice.
 
     The work takes an index or a range, and returns tensors and plain values. Files that it writes are checked before
     its part is skipped. `depends_on` is nests of state dicts, input paths and plain values. All ranks must enter.
-    The claimed files that it `replaces` are deleted first, unless the command goes on after a stop.
+    Rank 0 calls `before_starting`, unless the command goes on after a stop.
     """
 
     def begin() -> str:
@@ -55,7 +54,7 @@ def journal(
         if (output / name).is_dir():
             world.print("going on where the same command stopped")
         else:
-            discard(replaces)
+            before_starting()
         return name
 
     folder = output / world.from_main(begin)

@@ -1,7 +1,7 @@
 """The rule for a command's output files: it replaces only what its records prove that it wrote from the same input.
 
-A command calls `claim` before its work. That checks the files which are there, and keeps other commands off them. From
-then on, `atomic_write` makes sure that a claimed file is still as it was, and records the new one.
+A command calls `claim` before its work. That checks the files which are there, and keeps other commands off them. It
+then writes through the `Outputs` that it got, which makes sure that a file is still as it was, and records the new one.
 """
 
 import atexit
@@ -10,29 +10,53 @@ import os
 import uuid
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import cache, partial
 from pathlib import Path
+from typing import IO
 
 from common.config import Options
 from common.errors import InputError
-from common.runtime import files
-from common.runtime.files import digest_of, stamp_of, write_errors
+from common.runtime.files import atomic_write, digest_of, stamp_of, write_errors, write_json
 from common.runtime.locks import LEAVING_SECONDS, Busy, exclusively
 from common.runtime.output_records import RECORDS, Record, Sources, add_record, has_sources, read_records
 from common.world import World
 
-
-@dataclass
-class _Claim:
-    sources: Sources
-    stamp: str  # of the file that may be replaced; empty if there is none
-
-
 _command = ""
-_claims: dict[Path, _Claim] = {}
 _reservations = ExitStack()
+
+
+class Outputs:
+    """The files that a command has claimed."""
+
+    def __init__(self, plan: Mapping[Path, Sources], stamps: Mapping[Path, str]) -> None:
+        self._sources = {path.absolute(): sources for path, sources in plan.items()}
+        self._stamps = {path.absolute(): stamp for path, stamp in stamps.items()}  # of those that may be replaced
+
+    def open(self, path: Path, durable: bool = True) -> AbstractContextManager[IO[bytes]]:
+        """Open one to write bytes. It takes the place of any earlier file only once it is complete."""
+        if path.absolute() not in self._sources:
+            raise ValueError(f"{path} is not in the plan that `claim` was given")
+        return atomic_write(path, durable, partial(self._record, path))
+
+    def discard(self, paths: Iterable[Path]) -> None:
+        """Delete those of these files that were there, so that an earlier result does not mix with the new one."""
+        for path in paths:
+            if self._stamps.get(path.absolute()):
+                self._check_unchanged(path)
+                with write_errors(path):
+                    path.unlink(missing_ok=True)
+
+    def _record(self, path: Path, finished: Path) -> None:
+        """Before `finished` takes the place of `path`: after a kill between the two, it must not look foreign."""
+        add_record(path, finished, _command, self._sources[path.absolute()])
+        self._check_unchanged(path)
+        self._stamps[path.absolute()] = stamp_of(finished)
+
+    def _check_unchanged(self, path: Path) -> None:
+        if stamp_of(path) not in ("", self._stamps.get(path.absolute())):
+            problem = f"{path} was saved while this command ran, so it stays"
+            raise InputError(f"{problem}. Move it, or choose another --output.")
 
 
 def begin(command: str) -> None:
@@ -44,11 +68,10 @@ def begin(command: str) -> None:
 @atexit.register
 def end() -> None:
     """Give up all claims. `launch` does."""
-    _claims.clear()
     _reservations.close()
 
 
-def claim(plan: Mapping[Path, Sources], cfg: Options, world: World, folder: Path | None = None) -> None:
+def claim(plan: Mapping[Path, Sources], cfg: Options, world: World, folder: Path | None = None) -> Outputs:
     """Stop unless every file of the `plan` may be written from its sources. Call it on all ranks, before the work.
 
     `folder` is the command's output folder, if the files lie further down in it.
@@ -62,19 +85,7 @@ def claim(plan: Mapping[Path, Sources], cfg: Options, world: World, folder: Path
                 _reserve(paths, top)
         return stamps
 
-    stamps = world.from_main(check_and_reserve)
-    _claims.update({path.absolute(): _Claim(sources, stamps.get(path, "")) for path, sources in plan.items()})
-    files.before_replacing = _before_replacing
-
-
-def discard(paths: Iterable[Path]) -> None:
-    """Delete those of these claimed files that were there, so that an earlier result does not mix with the new one."""
-    for path in paths:
-        claimed = _claims[path.absolute()]
-        if claimed.stamp:
-            _check_unchanged(path, claimed)
-            with write_errors(path):
-                path.unlink(missing_ok=True)
+    return Outputs(plan, world.from_main(check_and_reserve))
 
 
 def written_from(sources: Sources, paths: Iterable[Path]) -> list[Path]:
@@ -189,7 +200,7 @@ def _reserve(paths: list[Path], folder: Path) -> None:
         own = folder / RECORDS / f"{uuid.uuid4().hex[:12]}.running"
         _reservations.callback(_remove_listing, own)
         _reservations.enter_context(exclusively(own.with_suffix(".lock")))
-        files.write_json(own, names)
+        write_json(own, names)
 
 
 def _is_running(listing: Path) -> bool:
@@ -206,21 +217,3 @@ def _remove_listing(listing: Path) -> None:
     with suppress(OSError):
         listing.unlink(missing_ok=True)
         listing.with_suffix(".lock").unlink()
-
-
-# ----------------------------------------------------------------------------------------------------------------------
-# During the work
-
-
-def _before_replacing(path: Path, finished: Path) -> None:
-    """Before `finished` takes the place of `path`: after a kill between the two, the file must not look foreign."""
-    claimed = _claims.get(path.absolute())
-    if claimed is not None:
-        add_record(path, finished, _command, claimed.sources)
-        _check_unchanged(path, claimed)
-        claimed.stamp = stamp_of(finished)
-
-
-def _check_unchanged(path: Path, claimed: _Claim) -> None:
-    if stamp_of(path) not in ("", claimed.stamp):
-        raise InputError(f"{path} was saved while this command ran, so it stays. Move it, or choose another --output.")

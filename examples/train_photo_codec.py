@@ -18,37 +18,25 @@ files of models/codec/. The manual is docs/inr_photos.md.
 import math
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Generator, Tensor
 
 sys.path.append(str(Path(__file__).resolve().parent.parent))  # finds Quintet from examples/; not needed once installed
 
-from common.config import RunConfig, option
-from common.errors import InputError
-from common.launch import run_command
-from common.run import Run
-from common.world import World
-from data.inr.bitstream import overhead
-from data.inr.pictures import Choice, checked_tile, load_tiles
-from models.codec.context.network import ContextNet, noise_size
+from common import Batch, Draw, Run, RunConfig, World, generators, option, rand, randn, run_command
+from models.codec.context.network import ContextNet
 from models.codec.latent.decoder import decode_region
-from models.codec.latent.layout import REGION
 from models.codec.latent.network import LatentNet
-from models.codec.latent.transform import PATCH
-from models.inr.linear import LinearModel
+from models.codec.latent.transform import centred, gains_at
 from models.muon import AdamAndMuon
-from pipelines.inr.checkpoint import Parts, prior_of, write_prior
-from pipelines.inr.crops import Crops
-from pipelines.inr.decode import write_decoded
-from pipelines.inr.encode import write_encoded
-from pipelines.inr.evaluate import write_scores
-from pipelines.inr.options import DecodeConfig, EncodeConfig, EvaluateConfig
-from pipelines.inr.two_scripts import PHOTO_CODEC_FLAGS, with_stored_runs
-from pipelines.inr.validation import validate_latent
+from pipelines.inr import Parts, commands
+from pipelines.inr.training import set_up_photo_codec, write_coded_preview, write_prior
 
 # ----------------------------------------------------------------------------------------------------------------------
 # Settings
@@ -133,12 +121,61 @@ PRESETS: dict[str, Mapping[str, Any]] = {
 }
 
 # ----------------------------------------------------------------------------------------------------------------------
-# The method: its networks, loss and optimiser
+# The method: its networks, batch, loss and optimiser
 
 # What every command takes from this script. The latent model's decoder exists in floats, `LatentNet`, and in integers,
 # `decode_region`, so that a file decodes alike on every machine. If you change one, change the other. `ContextNet` is
 # its own exact form: models/codec/context/layers.py says what its layers may do.
 PARTS = Parts(build_latent_network=LatentNet, decode_region=decode_region, build_context_network=ContextNet)
+
+
+SHIFT = 2  # most pixels by which a tile is moved
+
+
+def training_batch(draw: Draw, tiles: Tensor, gains: Tensor, noise_size: int, cfg: Config) -> Batch:
+    """This rank's batch for one step, from uint8 `tiles` (N, 3, H, W) and the gain (N,) that suits each.
+
+    `draw.items` are this rank's indices into them. Each has a random generator of its own in `draw.rngs`, so any split
+    over the ranks sees the same batch.
+    """
+    padded = F.pad(tiles[draw.items] / 255, (SHIFT,) * 4, mode="reflect")
+    images = torch.stack([varied(tile, rng, cfg) for tile, rng in zip(padded, draw.rngs, strict=True)])
+    return network_inputs(images, gains[draw.items], draw.rngs, noise_size, cfg)
+
+
+def varied(padded: Tensor, rng: Generator, cfg: Config) -> Tensor:
+    """A tile that is moved, turned and recoloured at random."""
+    u_top, u_left, u_mirror, u_upend, u_transpose, u_colours, u_saturation = torch.rand(7, generator=rng).tolist()
+    rows, columns = cfg.tile
+    top = int(u_top * (2 * SHIFT + 1))
+    left = int(u_left * (2 * SHIFT + 1))
+    x = padded[:, top : top + rows, left : left + columns].contiguous()
+    if u_mirror < 0.5:
+        x = x.flip(2)
+
+    # A part of a photo is as good any way up and in other colours. A whole small image, as with --bytes, is not.
+    if cfg.bytes:
+        return x.flip(1) if u_upend < 0.25 else x
+    if u_upend < 0.5:
+        x = x.flip(1)
+    if u_transpose < 0.5 and rows == columns:
+        x = x.mT
+
+    # The context network predicts a tile's colours from its brightness, so it must mostly see true colours.
+    strength = 0.4 if cfg.context else 1
+    if u_colours < 0.3 * strength:
+        x = x[torch.randperm(3, generator=rng)]
+    elif u_colours > 1 - 0.5 * strength:
+        x = x.flip(0)  # swaps red and blue
+    saturation = 2.4 ** (strength * (2 * u_saturation - 1))
+    return torch.lerp(x.mean(0), x, saturation)
+
+
+def network_inputs(images: Tensor, gains: Tensor, rngs: list[Generator], noise_size: int, cfg: Config) -> Batch:
+    """The images (B, 3, H, W), less their means and over their gains; those gains (B,); and the samples' noise."""
+    gains = gains * cfg.gain_spread ** (2 * rand(rngs) - 1)
+    x = centred(images) / gains.view(-1, 1, 1, 1)
+    return x, gains, randn(rngs, noise_size)
 
 
 def distortion_and_rate(x: Tensor, decoded: Tensor, nats: Tensor) -> tuple[Tensor, Tensor]:
@@ -178,35 +215,22 @@ def lr_factor(cfg: Config, step: int) -> float:
 
 def train(cfg: Config, world: World) -> None:
     """Learn the networks end to end, or go on learning them."""
-    cfg = with_stored_runs(cfg, world)
-    cfg = replace(cfg, tile=checked_tile(cfg.tile, cfg.data_dir, cfg.builtin_data))
-    bpp = rate_of(cfg)
-    whole_images = cfg.bytes is not None  # a size in bytes is for small images, such as CIFAR-10's, not crops of photos
-    choice = Choice.of(cfg.to_dict())
-    tiles = load_tiles(cfg.data_dir, cfg.tile, cfg.tiles, cfg.val_images, whole_images, choice, varied=cfg.context)
-    crops = Crops.of(tiles.train, bpp, cfg.gain_spread, from_photos=not whole_images)
-    held_out = Crops.of(tiles.val, bpp, cfg.gain_spread, from_photos=not whole_images)
-    if cfg.context:  # it predicts a tile's colours from its brightness, so it must mostly see true colours
-        crops = replace(crops, recolour=0.4, noise_size=noise_size)
-        held_out = replace(held_out, noise_size=noise_size)
-    cfg = cfg.resolved(len(tiles.train), world.size)  # turns --epochs into steps
-    world.print(f"{tiles}\nrates around {bpp:.3g} bpp")
+    cfg, setup = set_up_photo_codec(cfg, world, PARTS)  # loads the tiles, and fills in the config's blanks
+    tiles = setup.tiles
+    gains = gains_at(tiles.train, setup.bpp, each=bool(cfg.bytes))  # (N,): at which they cost about that rate
+    val_gains = gains_at(tiles.val, setup.bpp, each=bool(cfg.bytes))
 
     build_network = PARTS.build_context_network if cfg.context else PARTS.build_latent_network
     net: Any = build_network(cfg.width, cfg.depth)
     net.to(world.device, memory_format=torch.channels_last)
-    linear = LinearModel(PATCH).fit(tiles.train)  # a baseline, which `evaluate` scores beside us
     optimizer = make_optimizer(net)
 
     # Each keyword's state_dict() is saved, and restored on resume. If you add a network or an optimiser, add it here.
-    metadata = tiles.metadata | {"bpp": bpp}
-    run = Run(cfg, world, metadata, net=net, linear=linear, optimizer=optimizer)
+    run = Run(cfg, world, setup.metadata, net=net, linear=setup.linear, optimizer=optimizer)
     model = run.data_parallel(net)
 
-    def current_prior() -> Any:
-        return prior_of(cfg.to_dict(), metadata, {"net": net.state_dict(), "linear": linear.state_dict()}, PARTS)
-
-    for step, micro_batches in run.batches_from(crops, len(tiles.train)):
+    load = partial(training_batch, tiles=tiles.train, gains=gains, noise_size=net.noise_size(*cfg.tile), cfg=cfg)
+    for step, micro_batches in run.batches_from(load, len(tiles.train)):
         factor = lr_factor(cfg, step)
         others, rotations, kernels = optimizer.param_groups
         others["lr"] = cfg.lr * factor
@@ -227,48 +251,60 @@ def train(cfg: Config, world: World) -> None:
         run.log(grad_norm=grad_norm)
 
         if cfg.due(step, cfg.eval_every):
-            preview = cfg.preview_path(step)
-            run.log(**validate_latent(current_prior().prior, held_out, distortion_and_rate, preview, world))
-            run.log_image("samples", preview)
+            prior: Any = setup.prior(net=net).prior  # with its weights rounded, as files will be coded with it
+            run.log(**validate(prior.network(world.device), tiles.val, val_gains, cfg, world))
+            write_coded_preview(prior, tiles.val, cfg.preview_path(step), world)
+            run.log_image("samples", cfg.preview_path(step))
 
         run.save_if_due()  # in every step: after Ctrl-C or a signal, it saves and exits
 
     if not cfg.dry_run:  # also for a finished run, which may have been killed just before this
-        write_prior(current_prior(), cfg, world)
+        write_prior(setup.prior(net=net), cfg, world)
 
 
-def rate_of(cfg: Config) -> float:
-    """The bits per pixel that the flags ask for, without a file's header."""
-    if cfg.tile[0] % PATCH or cfg.tile[1] % PATCH or max(cfg.tile) > REGION:
-        raise InputError(f"this codec needs a --tile that is a multiple of {PATCH}, up to {REGION}")
-    bpp = 8 * (cfg.bytes - overhead(cfg.tile)) / math.prod(cfg.tile) if cfg.bytes else cfg.bpp
-    if bpp is None or not 0.03 <= bpp <= 8:
-        raise InputError("this codec needs a rate from 0.03 to 8 bits per pixel: see --bpp and --bytes")
-    return bpp
+@torch.no_grad()
+def validate(net: Any, tiles: Tensor, gains: Tensor, cfg: Config, world: World) -> dict[str, float]:
+    """The loss on the held-out tiles, and the PSNR and rate that it predicts. Each has the same noise every time."""
+
+    def scores_of(indices: range) -> Tensor:
+        mine = list(indices)
+        rngs = generators(indices, "validation")
+        inputs = network_inputs(tiles[mine] / 255, gains[mine], rngs, net.noise_size(*cfg.tile), cfg)
+        x, gain, noise = (tensor.to(world.device) for tensor in inputs)
+        with world.autocast():
+            decoded, nats = net(x, noise)
+        distortion, rate = distortion_and_rate(x, decoded, nats)
+        mse = (decoded - x).square().mean(dim=(1, 2, 3)) * gain**2  # of the tile itself
+        psnr = -10 * mse.clamp(min=1e-10).log10()
+        return torch.stack([distortion + rate, psnr, rate / math.log(2)], dim=1).cpu()
+
+    scores = torch.cat(world.map(scores_of, len(tiles), 16))  # the ranks share the work
+    loss, psnr, kl_bpp = scores.double().mean(dim=0).tolist()
+    return {"val_loss": loss, "val_psnr_estimate": psnr, "val_kl_bpp": kl_bpp}
 
 
 # ----------------------------------------------------------------------------------------------------------------------
 # The other commands. They are those of run_inr_compress.py, with this script's networks.
 
 
-def encode(cfg: EncodeConfig, world: World) -> None:
+def encode(cfg: commands.EncodeConfig, world: World) -> None:
     """Compress images to .inr files of an exact size. The same command goes on where it stopped."""
-    write_encoded(cfg, world, PARTS)
+    commands.write_encoded(cfg, world, PARTS)
 
 
-def decode(cfg: DecodeConfig, world: World) -> None:
+def decode(cfg: commands.DecodeConfig, world: World) -> None:
     """Turn .inr files into PNGs. That takes the prior and nothing else, and gives the same pixels everywhere."""
-    write_decoded(cfg, world, PARTS)
+    commands.write_decoded(cfg, world, PARTS)
 
 
-def evaluate(cfg: EvaluateConfig, world: World) -> None:
+def evaluate(cfg: commands.EvaluateConfig, world: World) -> None:
     """Encode images, decode the files, and score them beside the usual codecs and a linear model at equal size."""
-    write_scores(cfg, world, PARTS)
+    commands.write_scores(cfg, world, PARTS)
 
 
 def main() -> None:
     """Read the command line, and run the command that it names (else `train`) on every rank."""
-    run_command([train, encode, decode, evaluate], PRESETS, PHOTO_CODEC_FLAGS)
+    run_command([train, encode, decode, evaluate], PRESETS, commands.PHOTO_CODEC_FLAGS)
 
 
 if __name__ == "__main__":

@@ -22,11 +22,7 @@ from torchvision import transforms
 
 sys.path.append(str(Path(__file__).resolve().parent.parent))  # finds Quintet from examples/; not needed once installed
 
-from common.config import RunConfig, option
-from common.evaluation import EvaluateConfig
-from common.launch import run_command
-from common.run import Run
-from common.world import World
+from common import EvaluateConfig, Run, RunConfig, World, option, run_command
 from data.image_folder import read_image_folder
 from data.images import open_rgb
 from models.batch_norm import sync_batch_norm

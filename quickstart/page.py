@@ -9,7 +9,7 @@ from pathlib import Path
 
 from common.runtime.files import write_text
 from data.images import read_image
-from pipelines.figures import new_figure, show_image, write_figure
+from pipelines.report import new_figure, show_image, write_figure
 
 STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; max-width: 1100px; margin: 2em auto; padding: 0 1em; }

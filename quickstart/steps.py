@@ -11,9 +11,9 @@ from common.logger import read_metrics
 from data.images import open_rgb, read_image, write_image
 from data.images.grids import write_gif
 from data.made_up.builtin import scikit_image_files
-from pipelines.figures import new_figure, write_figure
-from pipelines.inr.folders import score
-from pipelines.inr.other_codecs import at_size, available, sweep
+from pipelines.inr.baselines import at_size, available, sweep
+from pipelines.inr.files import score
+from pipelines.report import new_figure, write_figure
 from quickstart.commands import ROOT, run
 from quickstart.made_up_scan import write_scan
 from quickstart.page import Section

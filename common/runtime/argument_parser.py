@@ -7,7 +7,7 @@ from dataclasses import Field, fields
 from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin, get_type_hints
 
-from common import __version__
+import common
 from common.config import Options, RunConfig, field_types, flag, without_none
 from common.errors import InputError
 
@@ -57,7 +57,7 @@ def build_parser(
     group = main_group if issubclass(config, RunConfig) else shared_group
     group.add_argument("--config", metavar="NAME|FILE", help=f"a YAML file or a preset: {', '.join(presets)}")
     shared_group.add_argument("--set", metavar="KEY=VALUE", action="append", help="overrule any setting; repeatable")
-    shared_group.add_argument("--version", action="version", version=f"Quintet {__version__}")
+    shared_group.add_argument("--version", action="version", version=f"Quintet {common.__version__}")
     shared_group.add_argument("-h", "--help", action="help", help="show this text")
     parser.add_argument("--local-rank", help=argparse.SUPPRESS)  # torch.distributed.launch passes it
 

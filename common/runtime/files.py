@@ -8,7 +8,7 @@ import re
 import shutil
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import IO, Any
@@ -17,8 +17,8 @@ from common.errors import Failure, InputError
 
 PARTIAL = ".partial"  # the suffix of a file that is still being written
 
-# Called with (path, its finished new contents) by `atomic_write`, once common/outputs.py has set it.
-before_replacing: Callable[[Path, Path], None] | None = None
+# `atomic_write`, or the `open` of a command's claimed outputs.
+Opener = Callable[..., AbstractContextManager[IO[bytes]]]
 
 _written: ContextVar[list[Path] | None] = ContextVar("written", default=None)
 
@@ -52,8 +52,13 @@ def write_errors(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def atomic_write(path: Path, durable: bool = True) -> Iterator[IO[bytes]]:
-    """Open a file that takes the place of `path` only once it is complete. If `durable`, it survives a power cut."""
+def atomic_write(
+    path: Path, durable: bool = True, before_replacing: Callable[[Path], None] | None = None
+) -> Iterator[IO[bytes]]:
+    """Open a file that takes the place of `path` only once it is complete. If `durable`, it survives a power cut.
+
+    `before_replacing` is called with the complete file.
+    """
     make_folder(path.parent)
     partial = path.with_name(f".{path.name[:60]}.{uuid.uuid4().hex[:8]}{PARTIAL}")
     try:
@@ -64,7 +69,7 @@ def atomic_write(path: Path, durable: bool = True) -> Iterator[IO[bytes]]:
                 if durable:
                     os.fsync(file.fileno())
             if before_replacing is not None:
-                before_replacing(path, partial)
+                before_replacing(partial)
             partial.replace(path)
         if durable:
             _sync_folder(path.parent)
@@ -120,9 +125,10 @@ def write_text(path: Path, text: str) -> None:
         file.write(text.encode())
 
 
-def write_json(path: Path, value: Any) -> None:
+def write_json(path: Path, value: Any, open_file: Opener = atomic_write) -> None:
     """Write indented JSON, atomically."""
-    write_text(path, json.dumps(value, indent=2) + "\n")
+    with open_file(path) as file:
+        file.write(json.dumps(value, indent=2).encode() + b"\n")
 
 
 def name_of(path: Path) -> str:

@@ -41,6 +41,17 @@ class PairSamples:
         """One shape's batch for validation."""
         return self.batch([item], [rng], count)
 
+    def turned(self, clouds: Tensor, points: Tensor, rngs: Sequence[Generator]) -> tuple[Tensor, Tensor]:
+        """Each shape under one of the cube's 48 symmetries, which change no distance and no label."""
+        turned_clouds = []
+        turned_points = []
+        for cloud, own_points, rng in zip(clouds, points, rngs, strict=True):
+            axes = torch.randperm(3, generator=rng)
+            signs = 2 * torch.randint(2, (3,), generator=rng) - 1
+            turned_clouds.append(cloud[..., axes] * signs)
+            turned_points.append(own_points[..., axes] * signs)
+        return torch.stack(turned_clouds), torch.stack(turned_points)
+
 
 @dataclass(frozen=True)
 class CubeSamples:
@@ -57,6 +68,10 @@ class CubeSamples:
     def fixed(self, item: int, rng: Generator, count: int) -> Batch:
         """One shape's batch for validation: all its cubes."""
         return unpack_cubes(torch.tensor(self.cubes[item : item + 1]))
+
+    def turned(self, context: Tensor, points: Tensor, rngs: Sequence[Generator]) -> tuple[Tensor, Tensor]:
+        """As they are: the local networks see a neighbourhood in its own axes, however it is turned."""
+        return context, points
 
 
 Samples = PairSamples | CubeSamples
@@ -105,15 +120,3 @@ def load_training_data(
     for_training, digest = samples(train, cubes)
     for_validation, _ = samples(val, None if cubes is None else min(cubes, VALIDATION_CUBES))
     return TrainingData(splits, for_training, for_validation, digest)
-
-
-def turned(clouds: Tensor, points: Tensor, rngs: Sequence[Generator]) -> tuple[Tensor, Tensor]:
-    """Each shape under one of the cube's 48 symmetries, which change no distance and no label."""
-    turned_clouds = []
-    turned_points = []
-    for cloud, own_points, rng in zip(clouds, points, rngs, strict=True):
-        axes = torch.randperm(3, generator=rng)
-        signs = 2 * torch.randint(2, (3,), generator=rng) - 1
-        turned_clouds.append(cloud[..., axes] * signs)
-        turned_points.append(own_points[..., axes] * signs)
-    return torch.stack(turned_clouds), torch.stack(turned_points)

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from common.errors import InputError
-from common.runtime.files import atomic_write
+from common.runtime.files import Opener, atomic_write
 from data.gvs.classes import IGNORED, KNOWN, Classes
 from data.images import opened
 
@@ -149,10 +149,10 @@ def nearest(values: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
     return values[rows][:, columns]
 
 
-def write_map(path: Path, values: np.ndarray, classes: Classes | None = None) -> None:
+def write_map(path: Path, values: np.ndarray, classes: Classes | None = None, open_file: Opener = atomic_write) -> None:
     """uint8 or uint16, as they are. With `classes`, labels as a palette picture."""
     picture = Image.fromarray(values)
     if classes:
         picture.putpalette([part for colour in classes.colours for part in colour])
-    with atomic_write(path, durable=False) as file:
+    with open_file(path, durable=False) as file:
         picture.save(file, "PNG", compress_level=3)

@@ -21,7 +21,7 @@ from torch import Tensor
 
 from common.errors import InputError, first_line
 from common.runtime.config_file import read_text
-from common.runtime.files import write_json
+from common.runtime.files import Opener, atomic_write, write_json
 from common.runtime.locks import exclusively
 from data.array_files import reading
 from data.images import MAX_PIXELS, list_images, open_rgb, opened, write_image
@@ -114,12 +114,12 @@ class Hologram:
         """The light that leaves the SLM: complex (*slm), or (frames, *slm)."""
         return self.encoding.decode(self.grey, self.optics.slm)
 
-    def write(self, path: Path, **notes: Any) -> dict[str, Any]:
+    def write(self, path: Path, open_file: Opener = atomic_write, **notes: Any) -> dict[str, Any]:
         """Write one frame's PNG, and return its record for `add_records`. The `notes` become further keys of it."""
         record = {"optics": asdict(self.optics), "encoding": asdict(self.encoding), "scale": self.scale, **notes}
         if self.planes:
             record["planes"] = self.planes
-        write_image(path, self.grey[None], note=json.dumps({"version": _version_of([record]), **record}))
+        write_image(path, self.grey[None], open_file, note=json.dumps({"version": _version_of([record]), **record}))
         return record
 
     def frames(self) -> list[Self]:

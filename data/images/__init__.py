@@ -16,7 +16,7 @@ from PIL.PngImagePlugin import PngInfo
 from torch import Tensor
 
 from common.errors import InputError, counted, first_line, require, warn
-from common.runtime.files import atomic_write
+from common.runtime.files import Opener, atomic_write
 from common.runtime.reading import settings
 from common.world import World
 from data.images.colour_profiles import in_srgb, profile_of
@@ -204,7 +204,7 @@ def _over_white(image: Image.Image) -> np.ndarray:
     return np.minimum(colour * alpha + (1 - alpha), 1)
 
 
-def write_image(path: Path, image: Tensor, note: str | None = None) -> None:
+def write_image(path: Path, image: Tensor, open_file: Opener = atomic_write, note: str | None = None) -> None:
     """Write (1 or 3, H, W), uint8 or float in [0, 1], in the format that the suffix names.
 
     A PNG keeps the `note` in a text chunk, which Pillow gives back as `info["quintet"]`.
@@ -215,7 +215,7 @@ def write_image(path: Path, image: Tensor, note: str | None = None) -> None:
     if image.is_floating_point():
         image = (image.detach().clamp(0, 1) * 255).round().byte()
     picture = Image.fromarray(image.cpu().permute(1, 2, 0).squeeze(2).numpy())
-    with atomic_write(path, durable=False) as file:
+    with open_file(path, durable=False) as file:
         picture.save(file, format=format_of(path), quality=95, pnginfo=text)
 
 

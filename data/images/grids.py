@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from common.errors import require
-from common.runtime.files import atomic_write
+from common.runtime.files import Opener, atomic_write
 
 
 def grid(images: Tensor, columns: int | None = None) -> Tensor:
@@ -25,7 +25,9 @@ def grid(images: Tensor, columns: int | None = None) -> Tensor:
     return F.pad(sheet.reshape(channels, rows * (height + 1), -1), (0, 1, 0, 1), value=255)
 
 
-def write_gif(path: Path, frames: Tensor, seconds: float = 5.0, rest: bool = True) -> None:
+def write_gif(
+    path: Path, frames: Tensor, open_file: Opener = atomic_write, seconds: float = 5.0, rest: bool = True
+) -> None:
     """Play frames (F, C, H, W) over about `seconds`, then `rest` on the last."""
     imageio = require("imageio.v3")
     hundredths = max(round(100 * seconds / len(frames)), 2)  # GIF's unit; viewers slow a shorter frame down
@@ -34,7 +36,7 @@ def write_gif(path: Path, frames: Tensor, seconds: float = 5.0, rest: bool = Tru
         milliseconds[-1] = 2000
     pixels = frames.expand(-1, 3, -1, -1).permute(0, 2, 3, 1).numpy()
     duration = milliseconds if len(frames) > 1 else milliseconds[0]
-    with atomic_write(path) as file:
+    with open_file(path) as file:
         imageio.imwrite(file, pixels, extension=".gif", duration=duration, loop=0, is_batch=True)
 
 
@@ -43,7 +45,7 @@ def can_write_mp4() -> bool:
     return importlib.util.find_spec("imageio_ffmpeg") is not None
 
 
-def write_mp4(path: Path, frames: Sequence[Path], frame_rate: float) -> None:
+def write_mp4(path: Path, frames: Sequence[Path], frame_rate: float, open_file: Opener = atomic_write) -> None:
     """Play image files of one size, as H.264. An odd width or height is made even, which players need."""
     imageio = require("imageio.v2")
     with tempfile.TemporaryDirectory() as folder:  # ffmpeg writes only to a path
@@ -53,5 +55,5 @@ def write_mp4(path: Path, frames: Sequence[Path], frame_rate: float) -> None:
                 pixels = imageio.imread(frame)
                 height, width, _ = pixels.shape
                 writer.append_data(np.pad(pixels, [(0, height % 2), (0, width % 2), (0, 0)], "edge"))
-        with atomic_write(path) as file:
+        with open_file(path) as file:
             file.write(video.read_bytes())

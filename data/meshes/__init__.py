@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from common.errors import InputError, first_line, require
-from common.runtime.files import atomic_write
+from common.runtime.files import Opener, atomic_write
 from data.meshes.glb import glb_bytes
 from data.meshes.ply import TYPES, read_ply
 from data.text_lines import count_in, open_text
@@ -225,6 +225,7 @@ def write_mesh(
     normals: np.ndarray | None = None,
     colours: np.ndarray | None = None,
     up: tuple[float, float, float] = (0, 1, 0),
+    open_file: Opener = atomic_write,
 ) -> None:
     """As OBJ, OFF, binary PLY or GLB, by the suffix, and to a tiny share of the mesh's size however far out it lies.
 
@@ -234,7 +235,7 @@ def write_mesh(
     vertices, triangles = mesh
     digits = _digits_needed(vertices)
     point = f"%.{digits}g %.{digits}g %.{digits}g"
-    with atomic_write(path, durable=False) as file:
+    with open_file(path, durable=False) as file:
         if path.suffix == ".ply":
             file.writelines(_binary_ply(mesh, note, normals, colours))
         elif path.suffix == ".glb":

@@ -25,6 +25,7 @@ class Prediction(NamedTuple):
 class PairNet(nn.Module):
     """A training sample is a group of n points with all their pairs. Points and distances are in the unit frame."""
 
+    arch: Any  # the sizes that it was built with
     pairs: Tensor
     reach: float  # `Extraction.reach` that suits this network's distances
     at_a_time: int  # points that it is best asked about at a time on a CPU

@@ -82,6 +82,7 @@ class Generated(NamedTuple):
 
     photos: Tensor  # (B, 3, H, W)
     styles: Tensor  # (B, 2, z_dim): the mean and the log variance
+    own_losses: dict[str, Tensor]  # each (B,), that a generator brings for its own parts; the paper's has none
 
 
 class Generator(nn.Module):
@@ -113,4 +114,4 @@ class Generator(nn.Module):
         styles = self.encoder(photos)
         z = styles[:, 0] + noise * (styles[:, 1] / 2).exp()  # the reparameterisation trick
         view = View(mpi, Shift(camera, t, self.arch.inverse_depths(t.device), self.arch.size))
-        return Generated(self.paint(self.features(mpi, z, camera), view), styles)
+        return Generated(self.paint(self.features(mpi, z, camera), view), styles, {})

@@ -5,13 +5,13 @@ in those colours, so the network has only shading and detail to learn. It render
 """
 
 from dataclasses import replace
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from models.gvs.architecture import Architecture
+from models.gvs.generator import Generated
 from models.gvs.places import encode_places
 from models.gvs.renderer import MPI, View, source_inverse_depth
 from models.gvs.translation import Translator
@@ -66,14 +66,6 @@ def _weighted_sums(weights: Tensor, pixels: Tensor) -> Tensor:
     return (weights[:, :, None] * pixels[:, None]).sum(3)
 
 
-class Painted(NamedTuple):
-    """As `Generated`, with the encoder's own loss."""
-
-    photos: Tensor  # (B, 3, H, W)
-    styles: Tensor  # (B, 2, z_dim)
-    style_loss: Tensor  # (B,)
-
-
 class PaletteGenerator(nn.Module):
     """It has the methods of a `Generator`. Its features are red, green and blue."""
 
@@ -99,9 +91,9 @@ class PaletteGenerator(nn.Module):
         """In training they are not clipped, so that a colour out of range keeps its gradient."""
         return features if self.training else features.clamp(-1, 1)
 
-    def forward(self, mpi: MPI, photos: Tensor, noise: Tensor, camera: Tensor, t: Tensor) -> Painted:
+    def forward(self, mpi: MPI, photos: Tensor, noise: Tensor, camera: Tensor, t: Tensor) -> Generated:
         """The source's MPI and photo, to the photo of the camera at t."""
         styles, style_loss = self.encoder.styles_and_loss(photos, mpi.layers[:, 0])
         z = styles[:, 0] + noise * (styles[:, 1] / 2).exp()
         view = View(mpi, Shift(camera, t, self.arch.inverse_depths(t.device), self.arch.size))
-        return Painted(self.paint(self.features(mpi, z, camera), view), styles, style_loss)
+        return Generated(self.paint(self.features(mpi, z, camera), view), styles, {"style": style_loss})

@@ -1,7 +1,9 @@
-"""Scores of label maps and disparity."""
+"""Errors and scores of label maps, disparity and photos."""
 
 import torch
 from torch import Tensor
+
+from models.gvs.layers import one_hot
 
 
 def confusion(predicted: Tensor, true: Tensor, classes: int) -> Tensor:
@@ -25,3 +27,19 @@ def disparity_error(predicted: Tensor, true: Tensor, pixels_per_rho: Tensor, wei
     known = true.isfinite()
     errors = weights * torch.where(known, predicted - true.nan_to_num(), 0).abs()
     return pixels_per_rho * errors.sum((1, 2)) / (weights * known).sum((1, 2)).clamp(min=1e-6)
+
+
+def pixel_weights(labels: Tensor, num_classes: int, balance: float) -> Tensor:
+    """(B, H, W): with a `balance` above 0, a pixel of a small class weighs more. One without a label weighs 0."""
+    classes = one_hot(labels, num_classes)  # (B, C, H, W)
+    areas = classes.sum(dim=(2, 3), keepdim=True).clamp(min=1)
+    return (classes * areas**-balance).sum(dim=1)
+
+
+def pixel_error(fake: Tensor, real: Tensor, labels: Tensor, num_classes: int, balance: float) -> Tensor:
+    """(B,): the mean absolute error of photos (B, 3, H, W). With a `balance`, by `pixel_weights` of their labels."""
+    errors = (fake - real).abs()
+    if balance:
+        weights = pixel_weights(labels, num_classes, balance)[:, None]
+        errors = errors * (weights / weights.mean(dim=(2, 3), keepdim=True).clamp(min=1e-12))
+    return errors.mean(dim=(1, 2, 3))

@@ -18,6 +18,7 @@ from models.holo.nhvc import NHVC
 from models.holo.optics import centred, size_text
 from models.holo.propagator import Propagator, unit_field
 from models.holo.unet import UNet
+from models.holo.unrolled import Unrolled
 
 DEFAULTS = {  # width, depth, activation
     "holonet": (16, 4, "tanh"),
@@ -78,6 +79,11 @@ class Architecture:
         for name, activation in (("act_init", self.act_init), ("act_last", self.act_last)):
             settings |= {name: activation.name, f"{name}_alpha": activation.alpha, f"{name}_beta": activation.beta}
         return settings
+
+
+def make_network(arch: Architecture) -> nn.Module:
+    """The network that --model names, untrained."""
+    return Unrolled(arch) if arch.model == "unrolled" else Generator(arch)
 
 
 class Generator(nn.Module):

@@ -3,15 +3,19 @@
 All that depends on the optics is exact physics, so one set of weights serves many displays, at any size.
 """
 
+from typing import TYPE_CHECKING
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from models.holo.classical import split_in_two
 from models.holo.descent import RATE, correction
-from models.holo.generators import Architecture
 from models.holo.propagator import Propagator, unit_field
 from models.holo.window import field_for
+
+if TYPE_CHECKING:
+    from models.holo.generators import Architecture
 
 WINDOW_STEPS = 12
 BRIGHTER = 1.05  # in amplitude, than double phase would be. The stages mend the highlights that this clips.
@@ -50,7 +54,7 @@ class Stage(nn.Module):
 class Unrolled(nn.Module):
     """A target amplitude to an SLM's phase, in `arch.depth` stages."""
 
-    def __init__(self, arch: Architecture) -> None:
+    def __init__(self, arch: "Architecture") -> None:
         super().__init__()
         self.arch = arch
         self.stages = nn.ModuleList(Stage(arch.width) for _ in range(arch.depth))

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from models.codec.latent.transform import dct
 from models.inr.network import Architecture, PriorNet, Render, render
+from models.muon import AdamAndMuon
 
 CELL = 8  # pixels along a side that share a latent
 LATENT_SPREAD = 0.3  # the prior's first deviation of a latent
@@ -161,3 +162,14 @@ class RecombinerNet(PriorNet):
         self.log_scale = nn.Parameter(torch.full((arch.weights,), math.log(spread)))
         if arch.encodings:
             self.log_scale.data[-additions.sizes[-1] :] = math.log(LATENT_SPREAD)
+
+    def make_optimizer(self, shared_lr: float, map_lr: float) -> tuple[AdamAndMuon, list[float]]:
+        """Its first two groups are the centre and the log scale. Also returns the peak rates of the other groups."""
+        assert isinstance(self.render, Additions)
+        maps = list(self.render.maps)
+        kernels = self.render.kernels()  # Muon trains them: momentum, orthogonalised
+        others = [parameter for parameter in self.render.parameters() if parameter not in {*maps, *kernels}]
+        optimizer = AdamAndMuon([[self.centre], [self.log_scale], others, maps], kernels)
+        for group in optimizer.param_groups:
+            group["eps"] = 1e-15
+        return optimizer, [shared_lr, map_lr, 2 * shared_lr]

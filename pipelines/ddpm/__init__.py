@@ -11,10 +11,10 @@ from pathlib import Path
 import torch
 
 from pipelines.ddpm.apply import Pipeline
-from pipelines.ddpm.checkpoint import DDPM, Parts, load_model
+from pipelines.ddpm.model import DDPM, LOADER, Parts, load_model
 from pipelines.ddpm.options import SHIPPED, ModelOptions
 from pipelines.isolation import isolated
-from pipelines.loading import device_named, made_by
+from pipelines.loading import device_named
 
 __all__ = ["Parts", "Pipeline", "load"]
 
@@ -35,7 +35,7 @@ def load(
     """
     cfg = ModelOptions(image_size=image_size, ema_length=ema_length)  # it refuses what the flags would
     model = load_model(checkpoint, cfg.image_size, ema, parts or DDPM, ema_length=cfg.ema_length)
-    if parts is None:
-        check = made_by("train_ddpm")
+    check = LOADER.check_without(parts)
+    if check:
         check(model.script, model.origin)
     return Pipeline(model, device_named(device))

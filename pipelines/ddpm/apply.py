@@ -12,17 +12,13 @@ from common.runtime import reading
 from common.seeding import generators, randn
 from common.world import World
 from data.image_sets.dataset import DataSpec, ImageData
-from data.images import write_image
-from data.images.grids import grid
 from models.ddpm.diffusion import to_pixels
 from models.ddpm.sampler import Noise, Sampler, autoguided
 from models.ddpm.unet import Architecture
-from pipelines.ddpm.checkpoint import Model, guided_by
+from pipelines.ddpm.model import Model, guided_by
 from pipelines.ddpm.options import SampleConfig, SamplerName, SamplerOptions
 from pipelines.isolation import isolated
 from pipelines.loading import is_training_data
-
-PREVIEW_IMAGES = 16
 
 
 class Pipeline:
@@ -127,16 +123,6 @@ def draw_samples(
     noise, labels = seeded_inputs(arch, seed, world, indices, label)
     with world.autocast():
         return to_pixels(sampler.denoise(noise(), noise, labels))
-
-
-def write_grid(
-    sampler: Sampler, arch: Architecture, seed: int, batch_size: int | None, path: Path, world: World
-) -> None:
-    """A preview for training: the same few samples every time, shared among the ranks."""
-    draw = partial(draw_samples, sampler, arch, seed, world)
-    images = torch.cat(world.map(draw, PREVIEW_IMAGES, batch_size or PREVIEW_IMAGES))
-    if world.is_main:
-        write_image(path, grid(images))
 
 
 def real_data(cfg: SamplerOptions, model: Model, data_dir: Path | None) -> ImageData:

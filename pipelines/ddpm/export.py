@@ -7,15 +7,15 @@ import torch
 from common.checkpoint_file import SavedCheckpoint
 from common.errors import InputError, require
 from common.outputs import claim
-from common.runtime.files import atomic_write, write_json
+from common.runtime.files import Opener, atomic_write, write_json
 from common.world import World
 from models.ddpm import convert
 from models.ddpm.sampler import Sampler
 from models.ddpm.unet import Architecture, UNet
-from pipelines.ddpm.checkpoint import LABELLED_UNET, Model, Parts, model_metadata, open_model, source_of
+from pipelines.ddpm.model import LABELLED_UNET, Model, Parts, model_metadata, open_model, source_of
 from pipelines.ddpm.options import ExportConfig
-from pipelines.outputs import named_file
-from pipelines.shipped import SUFFIX, write_weights
+from pipelines.options import named_file
+from pipelines.weights_file import SUFFIX, write_weights_file
 
 DIFFUSERS_VERSION = "0.35.0"  # whose layout we write
 WEIGHTS_FILE = "diffusion_pytorch_model.safetensors"
@@ -23,24 +23,26 @@ WEIGHTS_FILE = "diffusion_pytorch_model.safetensors"
 
 def write_export(cfg: ExportConfig, world: World, parts: Parts) -> None:
     """Export the model that the flags name."""
-    if cfg.format == "safetensors" or named_file(cfg.output, [SUFFIX]):
-        _export_one_file(cfg, world, parts)
+    only_file = named_file(cfg.output, [SUFFIX])
+    if only_file or cfg.format == "safetensors":
+        _export_one_file(only_file, cfg, world, parts)
     else:
         _export_for_diffusers(cfg, world, parts)
 
 
-def _export_one_file(cfg: ExportConfig, world: World, parts: Parts) -> None:
+def _export_one_file(path: Path | None, cfg: ExportConfig, world: World, parts: Parts) -> None:
+    """Unlike the other methods' `export`, it also takes an imported model, and any of a run's averages."""
     model, output = open_model(cfg, ".", parts, world)
-    path = named_file(cfg.output, [SUFFIX]) or output / f"model{SUFFIX}"
-    claim({path: (source_of(model, cfg),)}, cfg, world)
+    path = path or output / f"model{SUFFIX}"
+    outputs = claim({path: (source_of(model, cfg),)}, cfg, world)
     world.print(f"{model.origin}: {path}")
     if world.is_main and not cfg.dry_run:
         config = dict(model.training)
         if config.get("data_dir"):  # the file keeps no paths, and a preset's own data must not pass for that data
             config["builtin_data"] = None
         metadata = model_metadata(model.arch, model.process)
-        saved = SavedCheckpoint(path, model.script, model.step, config, metadata, {})
-        write_weights(path, saved, model.weights, parts.config)
+        saved = SavedCheckpoint(path, model.script, model.step, config, metadata, {"net": model.weights})
+        write_weights_file(path, saved, parts.config, outputs.open)
 
 
 def _export_for_diffusers(cfg: ExportConfig, world: World, parts: Parts) -> None:
@@ -55,9 +57,9 @@ def _export_for_diffusers(cfg: ExportConfig, world: World, parts: Parts) -> None
     if model.arch.classes:
         world.print("DDPMPipeline passes no labels, so unet/ is unconditional; unet_with_labels/ is the whole model.")
     plan = dict.fromkeys(_files(output, model), (source_of(model, cfg),))
-    claim(plan, cfg, world)
+    outputs = claim(plan, cfg, world)
     if world.is_main and not cfg.dry_run:
-        write_pipeline(output, model, cfg.variance or model.process.variance)
+        write_pipeline(output, model, cfg.variance or model.process.variance, outputs.open)
 
 
 def _files(folder: Path, model: Model) -> list[Path]:
@@ -67,29 +69,30 @@ def _files(folder: Path, model: Model) -> list[Path]:
     return [folder / name for name in names]
 
 
-def write_pipeline(folder: Path, model: Model, variance: str) -> None:
+def write_pipeline(folder: Path, model: Model, variance: str, open_file: Opener = atomic_write) -> None:
     """Write the network, the scheduler and their index. `variance` is that of an ancestral step: small or large."""
     if not model.arch.classes and (folder / LABELLED_UNET).exists():  # it would be imported instead of this model
         raise InputError(f"{folder} holds the export of a model with labels: remove it, or choose another --output")
 
-    _write_unet(folder / "unet", *convert.without_labels(model.weights, model.arch))
+    _write_unet(folder / "unet", *convert.without_labels(model.weights, model.arch), open_file)
     if model.arch.classes:
-        write_json(folder / LABELLED_UNET / "classes.json", model.arch.classes)
-        _write_unet(folder / LABELLED_UNET, model.weights, model.arch)
+        write_json(folder / LABELLED_UNET / "classes.json", model.arch.classes, open_file)
+        _write_unet(folder / LABELLED_UNET, model.weights, model.arch, open_file)
 
     scheduler = convert.to_diffusers_scheduler(model.process, variance)
-    write_json(folder / "scheduler" / "scheduler_config.json", scheduler | {"_diffusers_version": DIFFUSERS_VERSION})
+    scheduler["_diffusers_version"] = DIFFUSERS_VERSION
+    write_json(folder / "scheduler" / "scheduler_config.json", scheduler, open_file)
     index = {
         "_class_name": "DDPMPipeline",
         "_diffusers_version": DIFFUSERS_VERSION,
         "unet": ["diffusers", "UNet2DModel"],
         "scheduler": ["diffusers", "DDPMScheduler"],
     }
-    write_json(folder / "model_index.json", index)
+    write_json(folder / "model_index.json", index, open_file)
 
 
-def _write_unet(folder: Path, weights: convert.Weights, arch: Architecture) -> None:
+def _write_unet(folder: Path, weights: convert.Weights, arch: Architecture, open_file: Opener) -> None:
     config, tensors = convert.to_diffusers(weights, arch)
-    with atomic_write(folder / WEIGHTS_FILE) as file:
+    with open_file(folder / WEIGHTS_FILE) as file:
         file.write(require("safetensors.torch").save(tensors, metadata={"format": "pt"}))
-    write_json(folder / "config.json", config | {"_diffusers_version": DIFFUSERS_VERSION})
+    write_json(folder / "config.json", config | {"_diffusers_version": DIFFUSERS_VERSION}, open_file)

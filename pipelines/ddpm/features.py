@@ -18,7 +18,7 @@ from torch import Tensor
 from common.checkpoint_file import read_weights
 from common.errors import InputError, require
 from common.runtime.devices import full_fp32
-from common.runtime.files import atomic_write
+from common.runtime.files import Opener, atomic_write
 from common.world import World
 from data.array_files import reading
 from data.image_sets.dataset import ImageData, ImageSet
@@ -215,8 +215,10 @@ def read_statistics(path: Path, net: FeatureNet, image_size: tuple[int, ...], di
     return mean, covariance
 
 
-def write_statistics(path: Path, statistics: Statistics, net: FeatureNet, image_size: tuple[int, ...]) -> None:
+def write_statistics(
+    path: Path, statistics: Statistics, net: FeatureNet, image_size: tuple[int, ...], open_file: Opener = atomic_write
+) -> None:
     """In the format that `read_statistics` reads."""
     mean, covariance = statistics
-    with atomic_write(path) as file:
+    with open_file(path) as file:
         np.savez(file, mu=mean.numpy(), sigma=covariance.numpy(), network=net.name, image_size=image_size)

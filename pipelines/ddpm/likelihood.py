@@ -14,8 +14,8 @@ from common.seeding import generators
 from common.world import World
 from data.image_sets.dataset import ImageData, ImageSet
 from models.ddpm.bound import Bound, strata
-from pipelines.ddpm.checkpoint import Model
 from pipelines.ddpm.features import fitting_subset
+from pipelines.ddpm.model import Model
 from pipelines.ddpm.options import EvaluateConfig
 
 CONVENTIONS = {

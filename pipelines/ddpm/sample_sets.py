@@ -10,7 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 from common.errors import InputError
-from common.runtime.files import atomic_write, must_exist
+from common.runtime.files import Opener, atomic_write, must_exist
 from data.image_sets.cache import Prepare, load_cached
 from data.image_sets.dataset import ImageSet
 from data.image_sets.layouts import detect_layout
@@ -72,11 +72,11 @@ def load_images(name: str, source: Source, prepare: Prepare, folder: Path, skip_
     return ImageSet(cached, np.arange(len(cached.pixels)))
 
 
-def write_npz(path: Path, batches: Sequence[Tensor], labels: Tensor | None) -> None:
+def write_npz(path: Path, batches: Sequence[Tensor], labels: Tensor | None, open_file: Opener = atomic_write) -> None:
     """ADM's layout: `arr_0` is uint8 (N, H, W, 3), and `arr_1` the labels, if any. `batches` are (B, 1 or 3, H, W)."""
     count = sum(len(batch) for batch in batches)
     header = {"descr": "|u1", "fortran_order": False, "shape": (count, *batches[0].shape[2:], 3)}
-    with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
+    with open_file(path) as file, zipfile.ZipFile(file, "w") as archive:
         # A batch at a time: np.savez would need a second copy of them all, which may be 10 GB.
         with archive.open("arr_0.npy", "w", force_zip64=True) as member:
             np.lib.format.write_array_header_1_0(member, header)

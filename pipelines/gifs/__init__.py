@@ -12,10 +12,10 @@ import torch
 
 from common.world import World
 from pipelines.gifs.apply import Pipeline
-from pipelines.gifs.checkpoint import GIFS, Parts, load_model
+from pipelines.gifs.model import GIFS, LOADER, load_model
 from pipelines.gifs.options import SHIPPED, ModelOptions
 from pipelines.isolation import isolated
-from pipelines.loading import device_named, made_by
+from pipelines.loading import Parts, device_named
 
 __all__ = ["SHIPPED", "Parts", "Pipeline", "load"]
 
@@ -35,6 +35,6 @@ def load(
     """
     cfg = ModelOptions(input_res=input_res)
     world = World(device=device_named(device))
-    check = None if parts else made_by("train_gifs")
-    model = load_model(Path(checkpoint).expanduser(), cfg, world.device, parts or GIFS, check)
+    check = LOADER.check_without(parts)
+    model = load_model(Path(checkpoint).expanduser(), world.device, parts or GIFS, check, data=cfg)
     return Pipeline(model, cfg, world)

@@ -3,35 +3,28 @@
 from collections.abc import Callable
 from dataclasses import fields, replace
 from pathlib import Path
-from statistics import mean
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from common.errors import InputError, warn
 from common.world import World
-from data.gifs.batches import TrainingData
 from data.gifs.dataset import SPLITS, DataSpec, split_shapes
 from data.gifs.scans import LEAST_POINTS, Scan, read_scan, scan_of
 from data.gifs.shapes import Shape
-from data.images import write_image
-from data.images.grids import grid
 from data.meshes.clouds import cloud_of
 from models.gifs.clouds import merged, spacing, suited_cube, thinned
+from models.gifs.encoders import encoder_of
 from models.gifs.extraction import Extraction, extract
 from models.gifs.lattice import MOST_RESOLUTION, SIDE, Lattice
-from models.gifs.network import CloudReader
-from models.gifs.scores import score_mesh
+from models.gifs.network import CloudReader, PairNet
 from models.gifs.tiles import MapTiles, extract_near, one_by_one
 from models.gifs.topology import facing
 from models.surface import Mesh
-from pipelines.gifs.checkpoint import Model, Net, encoder_of
 from pipelines.gifs.options import Data, GenerateConfig, ModelOptions, is_local
-from pipelines.gifs.preview import draw_cloud, draw_mesh
 from pipelines.isolation import isolated
-from pipelines.loading import is_training_data
+from pipelines.loading import Model, is_training_data
 
 LEAST_RESOLUTION = 12
 MOST_GRID_RESOLUTION = 1024
@@ -97,7 +90,7 @@ class Pipeline:
         """The mesh of a scan of any density. It faces the scanner, if that is known, and else upwards or outwards."""
         net = self.model.net
         cloud = scan.points
-        if encoder_of(net) == "grid":  # it knows only the density that it was trained on
+        if encoder_of(net.arch) == "grid":  # it knows only the density that it was trained on
             count = self.model.training.get("num_points", self.cfg.num_points)
             cloud = np.random.default_rng(self.cfg.seed).permutation(cloud)[:count]
         mesh = mesh_of(net, cloud, how or self.extraction(scan), self.world, map_tiles)
@@ -106,39 +99,21 @@ class Pipeline:
         return facing(mesh, np.array([[0, 0, 1000.0]])) if scan.up[2] else mesh
 
 
-def mesh_of(net: Net, cloud: np.ndarray, how: Extraction, world: World, map_tiles: MapTiles = one_by_one) -> Mesh:
+def mesh_of(net: PairNet, cloud: np.ndarray, how: Extraction, world: World, map_tiles: MapTiles = one_by_one) -> Mesh:
     """A cloud to a mesh, both in the unit frame."""
     step = Lattice(how.resolution).step
-    if encoder_of(net) == "scan":
+    if encoder_of(net.arch) == "scan":
         cloud = merged(cloud, step)
         how = replace(how, polish=True)
-    elif encoder_of(net) == "nearest" and spacing(cloud) < 0.55 * step:  # it has not seen cubes that span many points
+    elif (
+        encoder_of(net.arch) == "nearest" and spacing(cloud) < 0.55 * step
+    ):  # it has not seen cubes that span many points
         coarse = thinned(cloud, step)
         cloud = coarse if len(coarse) >= LEAST_POINTS else cloud
 
     if not is_local(net):
         return extract(net.field(cloud, world.autocast), how, cloud[:, :3])
     return extract_near(CloudReader(net, cloud, world.autocast), cloud[:, :3], how, map_tiles)
-
-
-def mesh_preview(net: Net, data: TrainingData, cfg: Any, path: Path, world: World) -> dict[str, float]:
-    """For training, whose config `cfg` is: mesh the first held-out shapes, score them and draw them at `path`."""
-    shapes = (data.val.shapes or data.train.shapes)[: max(cfg.val_meshes, 1)]
-    size = min(2 * cfg.val_resolution, 256)
-
-    def mesh_shape(shape: Shape) -> tuple[Tensor, float | None]:
-        cloud = shape.cloud(cfg.num_points)
-        mesh = mesh_of(net, cloud, Extraction(cfg.val_resolution, net.reach), world)
-        pictures = torch.stack([draw_cloud(cloud, size=size), draw_mesh(mesh, size=size)])
-        if not (cfg.val_meshes and data.val.shapes and shape.has_mesh()):
-            return pictures, None
-        truth, _ = shape.mesh()
-        return pictures, score_mesh(mesh, truth)["chamfer"]
-
-    pictures, chamfers = zip(*world.map_items(mesh_shape, shapes), strict=True)
-    if world.is_main:
-        write_image(path, grid(torch.cat(pictures), columns=2))
-    return {} if None in chamfers else {"val_chamfer": mean(chamfers)}
 
 
 def chosen_shapes(cfg: ModelOptions, model: Model, world: World) -> tuple[list[Shape], Data]:

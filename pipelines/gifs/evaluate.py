@@ -8,17 +8,16 @@ from torch import Tensor
 
 from common.errors import counted
 from common.journal import journal
-from common.logger import read_metrics
-from common.runtime.files import write_json
 from common.world import World
 from models.gifs.scores import score_cloud, score_mesh
 from models.gifs.topology import oriented, welded
 from pipelines.gifs.apply import chosen_shapes, each_shape, mesh_of
-from pipelines.gifs.checkpoint import Parts, open_model
+from pipelines.gifs.model import open_model
 from pipelines.gifs.options import EvaluateConfig
 from pipelines.gifs.preview import draw_cloud, draw_mesh
-from pipelines.gifs.report import SHOWN, score_table, summary, write_report
-from pipelines.outputs import claim_report
+from pipelines.gifs.report import SHOWN, picture_rows, score_table, summary
+from pipelines.loading import Parts
+from pipelines.report import claim_report, loss_plots, write_report
 
 
 def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
@@ -27,7 +26,7 @@ def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
     shapes, data = chosen_shapes(cfg, model, world)
     output = cfg.output or model.run_dir or Path()
     sources = (model.run_dir or model.path, data.data_dir or "the made-up shapes", cfg.split or "test")
-    claim_report(output, sources, cfg, world)
+    outputs = claim_report(output, sources, cfg, world)
     world.print(f"{counted(len(shapes), 'shape')} by {model.origin}, {world}: {output / 'report.png'}")
     if cfg.dry_run:
         return
@@ -62,7 +61,6 @@ def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
         **summary(items),
         "items": items,
     }
-    metrics = read_metrics(model.run_dir) if model.run_dir else []
-    write_json(output / "eval.json", result)
-    write_report(output / "report.png", result, [pictures for pictures in panels if pictures], metrics)
-    print(score_table(result))
+    rows = picture_rows(panels[:SHOWN], items)
+    plots = loss_plots(model.run_dir)
+    write_report(outputs, output, result, score_table(result), rows, plots, model.origin, "antialiased")

@@ -10,7 +10,7 @@ from typing import Any
 
 from common.errors import InputError, counted, warn
 from common.journal import Once, every_time, journal
-from common.outputs import claim
+from common.outputs import Outputs, claim
 from common.world import World
 from data.gifs.scans import Scan, list_clouds, read_scan, stem_of
 from data.images import write_image
@@ -22,10 +22,11 @@ from models.gifs.tiles import JOINING, MapTiles
 from models.gifs.topology import counts
 from models.surface import Mesh
 from pipelines.gifs.apply import Pipeline, chosen_shapes, each_shape
-from pipelines.gifs.checkpoint import Parts, open_model
+from pipelines.gifs.model import open_model
 from pipelines.gifs.options import GenerateConfig, is_local
 from pipelines.gifs.scan_preview import draw_scan
-from pipelines.outputs import named_file
+from pipelines.loading import Parts
+from pipelines.options import named_file
 
 SIGNATURE = "made by train_gifs.py"  # in the first line of our meshes, so that they are never taken for scans
 
@@ -64,7 +65,7 @@ def write_meshes(cfg: GenerateConfig, world: World, parts: Parts) -> None:
         output = only_file.parent
         paths = [only_file]
     plan = {file: (source,) for path, source in zip(paths, inputs, strict=True) for file in (path, preview_of(path))}
-    claim(plan, cfg, world)
+    outputs = claim(plan, cfg, world)
     world.print(f"{counted(len(paths), 'cloud')} by {model.origin}, {world}: {only_file or output}")
     if cfg.dry_run:
         return
@@ -88,7 +89,7 @@ def write_meshes(cfg: GenerateConfig, world: World, parts: Parts) -> None:
         team.print(f"{inputs[index]}: {len(scan.points):,} points, --cube-size {cube_size:.3g}")
         mesh = pipeline.mesh_in_unit_frame(scan, how, map_tiles)
         if team.is_main:
-            print(f"{paths[index]}: {write_result(paths[index], scan, mesh)}", flush=True)
+            print(f"{paths[index]}: {write_result(paths[index], scan, mesh, outputs)}", flush=True)
             if not len(mesh.triangles):
                 warn(f"{paths[index]} is empty: the model found no surface. Is it trained, and on clouds like this?")
 
@@ -131,13 +132,13 @@ def preview_of(mesh: Path) -> Path:
     return mesh.with_name(f"{mesh.stem}_preview.png")
 
 
-def write_result(path: Path, scan: Scan, mesh: Mesh) -> str:
+def write_result(path: Path, scan: Scan, mesh: Mesh, outputs: Outputs) -> str:
     """Write the mesh in the scan's own frame, and its preview. Returns a description of it."""
     description = ", ".join(
         counted(count, name.replace("_", " ").removesuffix("s")) for name, count in counts(mesh).items()
     )
     colours = None if scan.colours is None else colours_at(mesh.vertices, scan.points, scan.colours)
     in_own_frame = Mesh(scan.frame.to_file(mesh.vertices), mesh.triangles)
-    write_mesh(path, in_own_frame, f"{SIGNATURE}: {description}", mesh.vertex_normals(), colours, scan.up)
-    write_image(preview_of(path), draw_scan(scan, mesh, colours))
+    write_mesh(path, in_own_frame, f"{SIGNATURE}: {description}", mesh.vertex_normals(), colours, scan.up, outputs.open)
+    write_image(preview_of(path), draw_scan(scan, mesh, colours), outputs.open)
     return description

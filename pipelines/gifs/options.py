@@ -14,6 +14,7 @@ from models.gifs.grid_net import GridArchitecture
 from models.gifs.lattice import MOST_RESOLUTION, SIDE
 from models.gifs.network import PairNet
 from models.gifs.scan_net import ScanArchitecture
+from pipelines.options import CheckpointOptions
 
 SHIPPED = "scans-v1"
 
@@ -63,7 +64,7 @@ class PrepareConfig(Data, OnCpu):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelOptions(Data):
+class ModelOptions(CheckpointOptions, Data):
     """Which model to use, and how to extract its meshes."""
 
     IDLE_FLAGS = "compile"
@@ -71,8 +72,6 @@ class ModelOptions(Data):
     checkpoint: Path | None = option(
         None, f"a run folder, a checkpoint, an export or the original's .tar (default: {SHIPPED})"
     )
-    run_dir: Path | None = option(None, "a run folder, used if there is no --checkpoint")
-    output: Path | None = option(None, "folder to write to (default: the run's folder, else the current one)")
     resolution: int | None = option(
         None, "cubes along 1.2 times the cloud's longest side (default: by its spacing)", least=12, most=MOST_RESOLUTION
     )
@@ -134,14 +133,3 @@ class EvaluateConfig(ModelOptions):
     score_samples: int = option(
         100_000, "points sampled from each surface to score it; more lower the floor", least=100, most=10**7
     )
-
-
-@dataclass(frozen=True, kw_only=True)
-class ExportConfig(OnCpu):
-    """The flags of `export`."""
-
-    MAIN_FLAGS = "checkpoint output"
-    IDLE_FLAGS = "colour_profiles image_bits skip_unreadable"
-
-    checkpoint: Path | None = option(None, "a run folder or a checkpoint")
-    output: Path | None = option(None, "a .safetensors file, or a folder for model.safetensors (default: the run's)")

@@ -1,7 +1,6 @@
 """eval.json's summary, its table, and report.png."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from statistics import mean, median
 from typing import Any
 
@@ -9,16 +8,16 @@ from torch import Tensor
 
 from common.errors import counted
 from models.gifs.scores import CONVENTIONS
-from pipelines.figures import new_figure, show_image, show_losses, show_text, write_figure
+from pipelines.report import Column, Row, table_of
 
 SHOWN = 6  # shapes in the report
 RESULTS = ("mesh", "input cloud", "floor")
-COLUMNS = {  # title, format
-    "chamfer": ("Chamfer", ".3f"),
-    "f_0.005": ("F@0.005", ".1f"),
-    "f_0.01": ("F@0.01", ".1f"),
-    "normal_consistency": ("normals", ".3f"),
-    "boundary_edges": ("boundary", ",.0f"),
+COLUMNS = {
+    "chamfer": Column("Chamfer", ".3f"),
+    "f_0.005": Column("F@0.005", ".1f"),
+    "f_0.01": Column("F@0.01", ".1f"),
+    "normal_consistency": Column("normals", ".3f"),
+    "boundary_edges": Column("boundary", ",.0f"),
 }
 
 
@@ -36,11 +35,7 @@ def summary(items: Sequence[dict[str, Any]]) -> dict[str, Any]:
 
 def score_table(result: dict[str, Any]) -> str:
     """The contents of eval.json as text."""
-    corner = f"mean of {len(result['items'])}"
-    lines = [f"{corner:14}" + "".join(f"{title:>10}" for title, _ in COLUMNS.values())]
-    for source, scores in result["scores"].items():
-        cells = [format(scores[name], style) if name in scores else "" for name, (_, style) in COLUMNS.items()]
-        lines.append(f"{source:14}" + "".join(f"{cell:>10}" for cell in cells))
+    lines = [table_of(result["scores"], COLUMNS, corner=f"mean of {len(result['items'])}")]
     medians = [f"{source} {scores['chamfer']:.3f}" for source, scores in result["medians"].items()]
     lines.append(f"median Chamfer: {', '.join(medians)}")
     if result["empty"]:
@@ -48,21 +43,11 @@ def score_table(result: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def write_report(
-    path: Path, result: dict[str, Any], panels: Sequence[dict[str, Tensor]], metrics: Sequence[dict[str, Any]]
-) -> None:
-    """The training curves beside the scores, and below them a column of pictures for each of the first shapes."""
-    figure = new_figure(14, 10.5)
-    top, bottom = figure.subfigures(2, height_ratios=(3, 7.5))
-    losses, table = top.subplots(1, 2, width_ratios=(1, 1.3))
-    show_losses(losses, metrics)
-    show_text(table, f"{result['weights']}\n\n{score_table(result)}")
-    cells = bottom.subplots(3, SHOWN)
-    for axes in cells.flat:
-        axes.set_axis_off()
-    for column, pictures, item in zip(cells.T, panels, result["items"], strict=False):
-        for axes, (title, picture) in zip(column, pictures.items(), strict=True):
-            show_image(axes, picture, "antialiased")
-            scores = item["floor" if title == "truth" else title]
-            axes.set_title(f"{title}, Chamfer {scores['chamfer']:.3f}", size=10)
-    write_figure(path, figure)
+def picture_rows(panels: Sequence[dict[str, Tensor]], items: Sequence[dict[str, Any]]) -> list[Row]:
+    """For report.png: a row each of input clouds, meshes and true meshes. `panels` has the first shapes' pictures."""
+    rows: dict[str, list[tuple[str, Tensor]]] = {}
+    for pictures, item in zip(panels, items, strict=False):
+        for name, picture in pictures.items():
+            scores = item["floor" if name == "truth" else name]
+            rows.setdefault(name, []).append((f"{name}, Chamfer {scores['chamfer']:.3f}", picture))
+    return list(rows.values())

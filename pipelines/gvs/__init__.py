@@ -12,10 +12,10 @@ import torch
 
 from common.world import World
 from pipelines.gvs.apply import Pipeline, Views
-from pipelines.gvs.checkpoint import GVS_PARTS, Parts, load_model
+from pipelines.gvs.model import GVS_PARTS, LOADER, load_model
 from pipelines.gvs.options import SHIPPED
 from pipelines.isolation import isolated
-from pipelines.loading import device_named, made_by
+from pipelines.loading import Parts, device_named
 
 __all__ = ["SHIPPED", "Parts", "Pipeline", "Views", "load"]
 
@@ -26,5 +26,5 @@ def load(
 ) -> Pipeline:
     """Load the shipped model, a run folder, a checkpoint or an export. For one of your own script, pass its `PARTS`."""
     world = World(device=device_named(device))
-    check = None if parts else made_by("train_gvs")
+    check = LOADER.check_without(parts)
     return Pipeline(load_model(Path(checkpoint).expanduser(), world.device, parts or GVS_PARTS, check), world)

@@ -20,7 +20,7 @@ from data.gvs.scenes import photo_at
 from data.images import Photo, as_rgb
 from models.gvs.authors import AuthorsGVS
 from models.gvs.model import Frame
-from pipelines.gvs.checkpoint import Model
+from pipelines.gvs.model import Model
 from pipelines.gvs.options import RenderConfig
 from pipelines.isolation import isolated
 

@@ -5,21 +5,27 @@ from pathlib import Path
 
 from common.errors import InputError, counted
 from common.journal import journal
-from common.logger import read_metrics
 from common.runtime import reading
-from common.runtime.files import write_json
 from common.world import World
 from data.gvs.dataset import DataSpec, SceneSet, load_scenes
 from data.gvs.splits import spread
-from pipelines.gvs.checkpoint import Model, Parts, open_model
 from pipelines.gvs.features import is_downloaded, load_perceptual
+from pipelines.gvs.model import Model, open_model
 from pipelines.gvs.options import Data, EvaluateConfig
-from pipelines.gvs.report import score_table, write_report
 from pipelines.gvs.scoring import CONVENTIONS, Baselines, outcomes, summary
-from pipelines.loading import is_training_data
-from pipelines.outputs import claim_report
+from pipelines.loading import Parts, is_training_data
+from pipelines.report import Column, claim_report, loss_plots, table_of, write_report
 
 AUTO_FEATURES = "resnet18.a1_in1k"
+COLUMNS = {
+    "psnr": Column("PSNR", ".2f"),
+    "ssim": Column("SSIM", ".3f"),
+    "miou": Column("mIoU", ".3f"),
+    "accuracy": Column("accuracy", ".3f"),
+    "disparity": Column("disparity", ".3f"),
+    "perceptual": Column("percept.", ".3f"),
+    "frechet": Column("Frechet", ".1f"),
+}
 
 
 def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
@@ -41,7 +47,7 @@ def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
     trained_on = model.training.get("data_dir")  # an export keeps no paths
     data_source = cfg.data_dir or (Path(trained_on) if trained_on else "the made-up streets")
     sources = (model.run_dir or model.path, data_source, cfg.split)
-    claim_report(output, sources, cfg, world)
+    outputs = claim_report(output, sources, cfg, world)
     scored = counted(len(scenes), f"{cfg.split} scene")
     world.print(f"{scored} of {data_source}, by {model.origin}, {world}: {output / 'report.png'}")
     if cfg.dry_run:
@@ -64,12 +70,16 @@ def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
         "scores": scores,
         "items": [{"scene": scene.name, **outcome.scores} for scene, outcome in zip(scenes, results, strict=True)],
     }
-    metrics = read_metrics(model.run_dir) if model.run_dir else []
-    write_json(output / "eval.json", result)
-    write_report(output / "report.png", result, results, metrics)
-    print(score_table(scores))
+    rows = [list(outcome.pictures.items()) for outcome in results if outcome.pictures]
+    write_report(outputs, output, result, _score_table(scores), rows, loss_plots(model.run_dir), model.origin)
     if feature_net is None:
         print(f"No Frechet distance: --features {AUTO_FEATURES} adds one.")
+
+
+def _score_table(scores: dict[str, dict[str, float]]) -> str:
+    """A line for each method. A score's name may end in that of its feature network."""
+    rows = {method: {name.partition("_")[0]: value for name, value in row.items()} for method, row in scores.items()}
+    return table_of(rows, {name: column for name, column in COLUMNS.items() if name in rows["ours"]})
 
 
 def _data_to_score(cfg: EvaluateConfig, model: Model, world: World) -> SceneSet:

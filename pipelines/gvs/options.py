@@ -9,6 +9,7 @@ from common.errors import InputError
 from data.gvs.classes import MOST_CLASSES
 from data.gvs.dataset import DataSpec
 from data.gvs.poses import MOST_FRAMES
+from pipelines.options import CheckpointOptions
 
 SHIPPED = "towns-v1"
 OTHER_CLASSES = "the maps' classes, if their ids or colours differ from the training data's: a known set or a file"
@@ -51,7 +52,7 @@ class PrepareConfig(Data, OnCpu):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelOptions(Options):
+class ModelOptions(CheckpointOptions):
     """Which model to use, and where to write."""
 
     IDLE_FLAGS = "compile"
@@ -59,8 +60,6 @@ class ModelOptions(Options):
     checkpoint: Path | None = option(
         None, f"a run folder, a checkpoint, an export, or the authors' gvsnet_model.pt (default: {SHIPPED})"
     )
-    run_dir: Path | None = option(None, "a run folder, used if there is no --checkpoint")
-    output: Path | None = option(None, "folder to write to (default: the run's folder, else the current one)")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,14 +106,3 @@ class EvaluateConfig(ModelOptions):
     count: int | None = option(None, "scenes to score, taken evenly from the split (default: all)", least=1)
     features: str | None = option("auto", "a timm network for the Frechet distance; auto is ResNet-18 if downloaded")
     feature_weights: Path | None = option(None, "weights file of the --features network, instead of the hub's")
-
-
-@dataclass(frozen=True, kw_only=True)
-class ExportConfig(OnCpu):
-    """The flags of `export`."""
-
-    MAIN_FLAGS = "checkpoint output"
-    IDLE_FLAGS = "colour_profiles image_bits skip_unreadable"
-
-    checkpoint: Path | None = option(None, "a run folder or a checkpoint")
-    output: Path | None = option(None, "a .safetensors file, or a folder for model.safetensors (default: the run's)")

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from common.errors import InputError, counted, warn
 from common.journal import journal
-from common.outputs import claim, discard, leftovers, written_from
-from common.runtime.files import atomic_write, digest_of, write_json
+from common.outputs import Outputs, claim, leftovers, written_from
+from common.runtime.files import digest_of, write_json
 from common.world import World
 from data.gvs.classes import read_classes
 from data.gvs.layouts import list_maps, own_photo
@@ -24,10 +24,11 @@ from data.images.grids import can_write_mp4, write_gif, write_mp4
 from data.inputs import find_inputs, readable, unique_stems
 from models.gvs.model import Frame
 from pipelines.gvs.apply import Pipeline
-from pipelines.gvs.checkpoint import Model, Parts, open_model
+from pipelines.gvs.model import Model, open_model
 from pipelines.gvs.options import RenderConfig
 from pipelines.gvs.scoring import coloured, shaded
-from pipelines.outputs import named_file
+from pipelines.loading import Parts
+from pipelines.options import require_folder
 
 GIF_HEIGHT = 256
 FRAME_RATE = 12
@@ -38,7 +39,7 @@ GLB = "scene.glb"
 
 def write_views(cfg: RenderConfig, world: World, parts: Parts) -> None:
     """Fly through label maps: photos, labels and disparity for each camera of a path, and a GIF."""
-    named_file(cfg.output)
+    require_folder(cfg.output)
     inputs = [cfg.data_dir] if cfg.data_dir and not cfg.maps else list(cfg.maps)
     files = find_inputs(inputs, list_maps, "label maps")
     poses = load_path(cfg.path, cfg.amplitude, cfg.frames, cfg.columns)
@@ -71,7 +72,8 @@ def write_views(cfg: RenderConfig, world: World, parts: Parts) -> None:
     stems = [stem_of[file] for file in files]
     names = _names_to_write(cfg, model, len(poses))
     claimed = world.map_items(lambda file: _files_to_replace(output / stem_of[file], names, file), files)
-    claim({path: (file,) for file, paths in zip(files, claimed, strict=True) for path in paths}, cfg, world, output)
+    plan = {path: (file,) for file, paths in zip(files, claimed, strict=True) for path in paths}
+    outputs = claim(plan, cfg, world, output)
     world.print(f"{counted(len(files), 'map')} in {counted(len(poses), 'frame')} by {model.origin}, {world}: {output}")
     if cfg.dry_run:
         return
@@ -89,11 +91,11 @@ def write_views(cfg: RenderConfig, world: World, parts: Parts) -> None:
         else:
             z = pipeline.random_style(cfg.seed)
         size = cfg.size or labels.shape
-        discard(claimed[index])
-        write_frames(output / stems[index], pipeline.frames(labels, z, poses, size), size, model)
-        write_cameras(output / stems[index] / "cameras.json", poses, size, model, weights_digest)
+        outputs.discard(claimed[index])
+        write_frames(output / stems[index], pipeline.frames(labels, z, poses, size), size, model, outputs)
+        write_cameras(output / stems[index] / "cameras.json", poses, size, model, weights_digest, outputs)
         if cfg.glb:
-            write_planes(output / stems[index] / GLB, pipeline.planes(labels, z, size), model)
+            write_planes(output / stems[index] / GLB, pipeline.planes(labels, z, size), model, outputs)
 
     photos = [own_photo(file) for file in files]
     with journal(output, cfg, world, model.net.state_dict(), files, photos, poses, classes) as once:
@@ -120,31 +122,34 @@ def _has_video(model: Model, frames: int) -> bool:
     return model.paints and frames > 1 and can_write_mp4()
 
 
-def write_frames(folder: Path, frames: Iterable[Frame], size: tuple[int, ...], model: Model) -> None:
+def write_frames(folder: Path, frames: Iterable[Frame], size: tuple[int, ...], model: Model, outputs: Outputs) -> None:
     """Write the frames at `size`, a GIF with photo, labels and disparity side by side, and an MP4."""
     _, columns = size
     panels = []
     clipped = False
     for index, frame in enumerate(frames):
         paths = {kind: folder / f"{kind}_{index:04d}.png" for kind in KINDS}
-        write_map(paths["labels"], _likeliest(frame.chances, size).numpy(), model.classes)
+        write_map(paths["labels"], _likeliest(frame.chances, size).numpy(), model.classes, outputs.open)
         if frame.photo is not None:
-            write_image(paths["color"], _resized(frame.photo, size, "bicubic"))
+            write_image(paths["color"], _resized(frame.photo, size, "bicubic"), outputs.open)
         if not model.net.arch.flat:
             inverse_depth = _resized(frame.inverse_depth[None], size)[0].numpy()
             steps = 256 * columns * model.camera[0] * model.baseline * inverse_depth  # 256ths of a pixel
             clipped |= bool(steps.max() > 65_535)
-            write_map(paths["disparity"], np.rint(steps).clip(0, 65_535).astype(np.uint16))
-            write_image(paths["valid"], _resized(frame.seen[None], size))
+            write_map(paths["disparity"], np.rint(steps).clip(0, 65_535).astype(np.uint16), open_file=outputs.open)
+            write_image(paths["valid"], _resized(frame.seen[None], size), outputs.open)
         panels.append(_gif_frame(frame, size, model))
     if clipped:
         warn(f"{folder}: disparities above 256 pixels do not fit 16 bits and are clipped; a smaller --size keeps them")
-    write_gif(folder / "animation.gif", torch.stack(panels), len(panels) / FRAME_RATE, rest=False)
+    write_gif(folder / "animation.gif", torch.stack(panels), outputs.open, len(panels) / FRAME_RATE, rest=False)
     if _has_video(model, len(panels)):
-        write_mp4(folder / MP4, [folder / f"color_{index:04d}.png" for index in range(len(panels))], FRAME_RATE)
+        photos = [folder / f"color_{index:04d}.png" for index in range(len(panels))]
+        write_mp4(folder / MP4, photos, FRAME_RATE, outputs.open)
 
 
-def write_cameras(path: Path, poses: Tensor, size: tuple[int, ...], model: Model, weights_digest: str | None) -> None:
+def write_cameras(
+    path: Path, poses: Tensor, size: tuple[int, ...], model: Model, weights_digest: str | None, outputs: Outputs
+) -> None:
     """The frames' intrinsics in pixels and their poses, with the model that made them."""
     rows, columns = size
     fx, fy, cx, cy = model.camera
@@ -159,14 +164,14 @@ def write_cameras(path: Path, poses: Tensor, size: tuple[int, ...], model: Model
         "baseline": model.baseline,
         "poses": poses.tolist(),
     }
-    write_json(path, cameras)
+    write_json(path, cameras, outputs.open)
 
 
-def write_planes(path: Path, planes: Tensor, model: Model) -> None:
+def write_planes(path: Path, planes: Tensor, model: Model, outputs: Outputs) -> None:
     """RGBA planes (D, 4, H, W) as a GLB file."""
     pixels = (255 * planes).round().byte().permute(0, 2, 3, 1).numpy()
     depths = 1 / model.net.arch.inverse_depths(torch.device("cpu"))
-    with atomic_write(path) as file:
+    with outputs.open(path) as file:
         file.write(planes_glb(pixels, depths.tolist(), model.camera))
 
 

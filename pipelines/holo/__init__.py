@@ -16,10 +16,10 @@ from common.config import convert, field_types
 from common.errors import InputError, did_you_mean
 from common.world import World
 from pipelines.holo.apply import Pipeline, Result, open_colours
-from pipelines.holo.checkpoint import HOLO, Parts, load_model
+from pipelines.holo.model import HOLO, LOADER, load_model
 from pipelines.holo.options import SHIPPED, MethodOptions
 from pipelines.isolation import isolated
-from pipelines.loading import device_named, made_by
+from pipelines.loading import Parts, device_named
 
 __all__ = ["SHIPPED", "Parts", "Pipeline", "Result", "load"]
 
@@ -40,7 +40,7 @@ def load(
     paths = [checkpoint] if isinstance(checkpoint, str | Path) else checkpoint
     cfg = MethodOptions(checkpoint=tuple(Path(path) for path in paths), **_converted(display))
     world = World(device=device_named(device))
-    check = None if parts else made_by("train_holo")
+    check = LOADER.check_without(parts)
     models = [load_model(path, world.device, parts or HOLO, check) for path in cfg.checkpoint]
     return Pipeline(open_colours(cfg, True, world, models), cfg, world)
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from common.checkpoint_file import run_checkpoints
 from common.config import convert
 from common.errors import InputError, warn
+from common.runtime.files import Opener, atomic_write
 from common.seeding import generator
 from common.world import World
 from data.holo.depth_maps import Kind, nearness_of
@@ -25,14 +26,14 @@ from models.holo.classical import double_phase, gerchberg_saxton, sgd
 from models.holo.descent import as_frames, descend, quantised, seen_amplitude
 from models.holo.displays import unlike_training
 from models.holo.layers import Layers
-from models.holo.optics import Optics, centred
+from models.holo.optics import Optics
 from models.holo.propagator import Propagator
 from models.holo.scores import fitted_scale, jump_shares, score, to_srgb
-from pipelines.holo.checkpoint import Model, Parts, load_model
-from pipelines.holo.options import SHIPPED, Fitting, GenerateConfig, MethodName, MethodOptions
+from pipelines.holo.model import LOADER, Model, load_model
+from pipelines.holo.options import Fitting, GenerateConfig, MethodName, MethodOptions
 from pipelines.holo.scene import PLANES, Scene, planes_on_roi
 from pipelines.isolation import isolated
-from pipelines.loading import made_by_this_script
+from pipelines.loading import Parts, made_by_this_script
 
 ITERATIONS = {"net+sgd": 10, "gs": 100, "sgd": 200}
 UNTUNED_ITERATIONS = 500  # as in Peng et al. 2020
@@ -65,14 +66,14 @@ class Result:
         """The greys for the SLM: uint8 (colours, rows, columns), or (colours, frames, rows, columns)."""
         return torch.stack([hologram.grey for hologram in self.holograms.values()])
 
-    def write(self, folder: Path, stem: str, **notes: Any) -> dict[str, Any]:
+    def write(self, folder: Path, stem: str, open_file: Opener = atomic_write, **notes: Any) -> dict[str, Any]:
         """Write the phase maps and the reconstruction. Returns the maps' records, for optics.json."""
-        write_image(folder / f"{stem}_recon.png", self.photo)
+        write_image(folder / f"{stem}_recon.png", self.photo, open_file)
         records = {}
         for channel, hologram in self.holograms.items():
             frames = hologram.frames()
             for name, frame in zip(phase_names(stem, channel, len(frames)), frames, strict=True):
-                records[name] = frame.write(folder / name, **notes, scores=self.scores)
+                records[name] = frame.write(folder / name, open_file, **notes, scores=self.scores)
         return records
 
 
@@ -137,8 +138,7 @@ def open_pipeline(cfg: MethodOptions, needs_net: bool, world: World, parts: Part
     check = made_by_this_script(cfg, world)
     models = [load_model(path, world.device, parts, check) for path in _checkpoints(cfg)]
     if needs_net and not models:
-        models = [load_model(Path(SHIPPED), world.device)]
-        world.print(f"using the shipped model, {SHIPPED}; --checkpoint names another")
+        models = [load_model(LOADER.chosen(None, world), world.device)]
     colours = open_colours(cfg, needs_net, world, models)
     for colour in colours:
         world.print(f"{colour.channel}: {colour.propagator.optics}")
@@ -298,11 +298,3 @@ def as_photo(planes: Mapping[str, Tensor]) -> Tensor:
     first = next(iter(planes.values()))
     channels = [first] if len(planes) == 1 else [planes.get(channel, torch.zeros_like(first)) for channel in "rgb"]
     return to_srgb(torch.stack(channels)).cpu()
-
-
-def write_preview(path: Path, pixels: Tensor, phase: Tensor, propagator: Propagator) -> None:
-    """For training: a uint8 photo (*roi), the 8-bit file of its phase (*slm), and what that file shows."""
-    hologram, amplitude = display(phase, amplitude_of(pixels), propagator, Encoding())
-    pictures = torch.stack([pixels / 255, to_srgb(hologram.scale * amplitude)])
-    photo, seen = centred(pictures, propagator.slm).cpu()
-    write_image(path, torch.cat([photo, hologram.grey / 255, seen], dim=1)[None])

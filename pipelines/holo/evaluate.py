@@ -10,21 +10,19 @@ from torch import Tensor
 
 from common.errors import InputError, counted
 from common.journal import journal
-from common.logger import read_metrics
 from common.runtime import reading
-from common.runtime.files import write_json
 from common.world import World
 from data.holo.phase_files import add_records, read_records
 from data.holo.photos import find_photos, split_photos
 from data.images import check_images, open_rgb
 from data.inputs import unique_stems
 from pipelines.holo.apply import Pipeline, as_photo, check_encoding, open_pipeline, solve
-from pipelines.holo.checkpoint import Model, Parts
 from pipelines.holo.files import plan_files, without_holograms
+from pipelines.holo.model import Model
 from pipelines.holo.options import EvaluateConfig, MethodName
-from pipelines.holo.report import SHOWN, score_table, summary, write_report
-from pipelines.loading import is_training_data
-from pipelines.outputs import claim_report
+from pipelines.holo.report import SHOWN, picture_row, score_table, summary
+from pipelines.loading import Parts, is_training_data
+from pipelines.report import claim_report, loss_plots, write_report
 
 
 def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
@@ -56,8 +54,8 @@ def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
         planned[method] = world.from_main(plan)
         read_records(output / method)  # so that a foreign optics.json is refused before the work
     holograms = {path: sources for own in planned.values() for one in own for path, sources in one.plan.items()}
-    weights = model.saved.path if model else "no model"
-    claim_report(output, (run_dir or weights, cfg.data_dir or "the held-out photos"), cfg, world, holograms)
+    weights = model.path if model else "no model"
+    outputs = claim_report(output, (run_dir or weights, cfg.data_dir or "the held-out photos"), cfg, world, holograms)
     world.print(f"{counted(len(files), 'photo')} by {', '.join(methods)}, {world}: {output / 'report.png'}")
     if cfg.dry_run:
         return
@@ -77,7 +75,7 @@ def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
             if method == methods[0]:
                 pictures[f"phase, {method}"] = result.phase.flatten(0, -3)[:1] / 255
             if cfg.save_all:
-                records[method] = planned[method][index].write(result)
+                records[method] = planned[method][index].write(result, outputs)
         return scores, pictures if index < SHOWN else {}, records
 
     with journal(output, cfg, world, pipeline.identity, files) as once:
@@ -103,10 +101,9 @@ def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
         **summary({method: [row[method] for row in rows] for method in methods}),
         "items": [{"file": file.name, **row} for file, row in zip(files, rows, strict=True)],
     }
-    write_json(output / "eval.json", result)
-    metrics = read_metrics(run_dir) if run_dir else []
-    write_report(output / "report.png", result, panels[:SHOWN], metrics)
-    print(score_table(result))
+    caption = f"{counted(len(files), 'photo')}, {world}"
+    shown = [picture_row(pictures, scores) for pictures, scores in zip(panels[:SHOWN], rows, strict=False)]
+    write_report(outputs, output, result, score_table(result), shown, loss_plots(run_dir), caption, "antialiased")
 
 
 def _unseen_photos(model: Model) -> list[Path]:

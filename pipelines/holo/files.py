@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from common.outputs import discard, leftovers, refusal
+from common.outputs import Outputs, leftovers, refusal
 from common.runtime.files import digest_of
 from common.runtime.output_records import Sources
 from data.holo.phase_files import OUR_NAME, embedded_record, phase_names
@@ -35,10 +35,10 @@ class HologramFiles:
         """For `claim`. Kept colours count too: `reconstruct` would show another photo's as one picture with these."""
         return dict.fromkeys(self.replaced + self.kept, (self.photo,))
 
-    def write(self, result: Result) -> dict[str, Any]:
+    def write(self, result: Result, outputs: Outputs) -> dict[str, Any]:
         """Put the result in the place of any earlier one. Returns the maps' records, for optics.json."""
-        discard(self.replaced)
-        return result.write(self.folder, self.stem, **self.notes)
+        outputs.discard(self.replaced)
+        return result.write(self.folder, self.stem, outputs.open, **self.notes)
 
 
 def plan_files(

@@ -15,17 +15,17 @@ from data.images import check_images, open_rgb, upright_size
 from data.inputs import find_inputs, unique_stems
 from models.holo.optics import size_text
 from pipelines.holo.apply import check_encoding, open_pipeline
-from pipelines.holo.checkpoint import Parts
 from pipelines.holo.files import list_photos, plan_files
 from pipelines.holo.options import GenerateConfig
 from pipelines.holo.report import score_table, summary
 from pipelines.holo.scene import check_proportions
-from pipelines.outputs import named_file
+from pipelines.loading import Parts
+from pipelines.options import require_folder
 
 
 def write_holograms(cfg: GenerateConfig, world: World, parts: Parts) -> None:
     """Turn photos into 8-bit phase maps, each with its simulated reconstruction."""
-    named_file(cfg.output)
+    require_folder(cfg.output)
     files = find_inputs(cfg.photos, list_photos, "photos")
     encoding = replace(cfg.encoding(), panel=cfg.pair("panel"))
     offset = None if cfg.offset == "auto" else convert(cfg.offset, float, "--offset, unless it is auto,")
@@ -51,7 +51,7 @@ def write_holograms(cfg: GenerateConfig, world: World, parts: Parts) -> None:
     depth_planes = cfg.planes if maps else None
     notes = {"method": cfg.method, "fit": cfg.fit, "depth_planes": depth_planes}
     planned = world.from_main(lambda: plan_files(output, files, stems, pipeline, **notes))
-    claim({path: sources for one in planned for path, sources in one.plan.items()}, cfg, world)
+    outputs = claim({path: sources for one in planned for path, sources in one.plan.items()}, cfg, world)
     read_records(output)  # so that a foreign optics.json is refused before the work
     world.print(f"{counted(len(files), 'photo')} by {cfg.method}, {world}: {output}")
     if cfg.dry_run:
@@ -70,7 +70,7 @@ def write_holograms(cfg: GenerateConfig, world: World, parts: Parts) -> None:
             planes=cfg.planes,
             depth_range=cfg.depth_range,
         )
-        return planned[index].write(result), result.scores | {"seconds": result.seconds}
+        return planned[index].write(result, outputs), result.scores | {"seconds": result.seconds}
 
     with journal(output, cfg, world, pipeline.identity, files + maps) as once:
         results = world.map_items(once(convert_photo), range(len(files)), "holograms")

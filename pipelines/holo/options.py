@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from common.config import OnCpu, inputs, option
+from common.config import inputs, option
 from data.holo.depth_maps import Kind
 from data.holo.phase_files import MOST_FRAMES, Encoding, read_lut
 from pipelines.holo.display import Display
@@ -95,14 +95,3 @@ class EvaluateConfig(MethodOptions):
     methods: tuple[MethodName, ...] | None = option(None, "methods to score (default: all)")
     fit: Fitting | None = option(None, f"{FITTING} (default: as in training)")
     save_all: bool = option(False, "also write each photo's phase and reconstruction, in a folder for each method")
-
-
-@dataclass(frozen=True, kw_only=True)
-class ExportConfig(OnCpu):
-    """The flags of `export`."""
-
-    MAIN_FLAGS = "checkpoint output"
-    IDLE_FLAGS = "colour_profiles image_bits skip_unreadable"
-
-    checkpoint: Path | None = option(None, "a run folder or a checkpoint")
-    output: Path | None = option(None, "a .safetensors file, or a folder for model.safetensors (default: the run's)")

@@ -1,42 +1,12 @@
 """The flags and config files of github.com/VML-lambda/FlexMU, in our terms. Its units are ours."""
 
-import math
-from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
-from common.config import RunConfig, convert, option
+from common.config import convert
 from common.errors import InputError, did_you_mean
 from common.old_flags import OldFlags, Settings
 from models.holo.optics import WAVELENGTHS
-
-
-@dataclass(frozen=True, kw_only=True)
-class FlexMUConfig(RunConfig):
-    """FlexMU's other ways to say --global-batch, --eval-every and --save-every."""
-
-    nominal_batch: int | None = option(None, "accumulate whole batches to about this many photos", least=1, most=2**20)
-    eval_every: int = option(1000, "steps between validations and previews", least=1, free=True, unsets="eval_epochs")
-    eval_epochs: int | None = option(None, "epochs between validations, instead of --eval-every", least=1, free=True)
-    keep_epochs: int = option(0, "if above 0, save every so many epochs and keep all those checkpoints", free=True)
-
-    def in_steps(self, items: int, ranks: int) -> Self:
-        """`resolved`, with these settings too turned into the shared ones."""
-        cfg = replace(self, nominal_batch=None)
-        batch = self.batch_per_rank * ranks if self.batch_per_rank else self.global_batch
-        accumulated = round((self.nominal_batch or 0) / batch)
-        if accumulated > 1:
-            micro_batch = self.micro_batch or math.ceil(batch / ranks)
-            cfg = replace(cfg, global_batch=batch * accumulated, batch_per_rank=None, micro_batch=micro_batch)
-        cfg = cfg.resolved(items, ranks)
-
-        epoch = math.ceil(items / cfg.global_batch)
-        if cfg.eval_epochs:
-            cfg = replace(cfg, eval_every=cfg.eval_epochs * epoch, eval_epochs=None)
-        if cfg.keep_epochs > 0:
-            cfg = replace(cfg, save_every=cfg.keep_epochs * epoch, keep=10**6, keep_epochs=0)
-        return cfg
-
 
 # The keys of its config files that only need another name. None: accepted, and ignored with a warning.
 KEYS: dict[str, str | None] = {

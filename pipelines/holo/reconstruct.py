@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from common.errors import InputError, counted
-from common.outputs import claim, discard, written_from
+from common.outputs import Outputs, claim, written_from
 from common.runtime.output_records import Sources
 from common.world import World
 from data.holo.phase_files import Encoding, Hologram, find_holograms, frames_with, read_hologram
@@ -23,7 +23,7 @@ from models.holo.propagator import Propagator
 from pipelines.holo.apply import as_photo
 from pipelines.holo.display import default_roi
 from pipelines.holo.options import ReconstructConfig
-from pipelines.outputs import named_file
+from pipelines.options import require_folder
 
 KEPT_PROPAGATORS = 12  # three colours at four distances
 
@@ -34,7 +34,7 @@ def write_reconstructions(cfg: ReconstructConfig, world: World) -> None:
     sources = {stem: [frame for file in files.values() for frame in frames_with(file)] for stem, files in found}
     usable = set(check_images([file for files in sources.values() for file in files], world, cfg.skip_unreadable))
     pictures = {stem: files for stem, files in found if set(sources[stem]) <= usable}
-    named_file(cfg.output)
+    require_folder(cfg.output)
     output = cfg.output or Path("holograms/reconstructed")
     propagator_of = lru_cache(KEPT_PROPAGATORS)(partial(Propagator, device=world.device))
 
@@ -68,12 +68,12 @@ def write_reconstructions(cfg: ReconstructConfig, world: World) -> None:
     plan = {path: tuple(sources[stem]) for path, (stem, _) in jobs.items()}
     plan |= {path: plan[stack[0]] for path, stack in sweeps.items()}
     outdated = world.from_main(lambda: _earlier_pictures(output, {stem: tuple(sources[stem]) for stem in stems}))
-    claim(plan | outdated, cfg, world)
+    outputs = claim(plan | outdated, cfg, world)
     world.print(f"{counted(len(pictures), 'picture')}, {world}: {output}")
     if not cfg.dry_run:
-        world.from_main(lambda: discard(outdated))
-        world.map_items(lambda path: write_image(path, simulate(path)), list(jobs), "pictures")
-        world.map_items(lambda path: _write_sweep(path, sweeps[path]), list(sweeps))
+        world.from_main(lambda: outputs.discard(outdated))
+        world.map_items(lambda path: write_image(path, simulate(path), outputs.open), list(jobs), "pictures")
+        world.map_items(lambda path: _write_sweep(path, sweeps[path], outputs), list(sweeps))
 
 
 def _earlier_pictures(output: Path, sources: dict[str, Sources]) -> dict[Path, Sources]:
@@ -89,10 +89,10 @@ def _earlier_pictures(output: Path, sources: dict[str, Sources]) -> dict[Path, S
     }
 
 
-def _write_sweep(path: Path, stack: list[Path]) -> None:
+def _write_sweep(path: Path, stack: list[Path], outputs: Outputs) -> None:
     """Through the focal stack and back again."""
     frames = torch.stack([(255 * read_image(file)).round().byte() for file in stack])
-    write_gif(path, torch.cat([frames, frames[1:-1].flip(0)]), seconds=4, rest=False)
+    write_gif(path, torch.cat([frames, frames[1:-1].flip(0)]), outputs.open, seconds=4, rest=False)
 
 
 def _open_frames(file: Path, channel: str, cfg: ReconstructConfig, speak: bool) -> Hologram:

@@ -13,10 +13,10 @@ import torch
 
 from common.world import World
 from pipelines.inr.apply import Pipeline
-from pipelines.inr.checkpoint import CODECS, SHIPPED, Parts, load_prior
+from pipelines.inr.model import CODECS, LOADER, SHIPPED, Parts, load_prior
 from pipelines.inr.two_scripts import COMBINER, either_script
 from pipelines.isolation import isolated
-from pipelines.loading import device_named, made_by
+from pipelines.loading import device_named
 
 __all__ = ["Parts", "Pipeline", "load"]
 
@@ -26,6 +26,6 @@ def load(
     checkpoint: str | Path = SHIPPED, device: str | torch.device = "cpu", *, parts: Parts | None = None
 ) -> Pipeline:
     """Load the shipped prior, another, a run folder or a checkpoint. For one of your own script, pass its `PARTS`."""
-    check = None if parts else either_script(made_by(COMBINER), COMBINER)
-    file = load_prior(Path(checkpoint).expanduser(), parts or CODECS, check)
+    check = LOADER.check_without(parts)
+    file = load_prior(Path(checkpoint).expanduser(), parts or CODECS, check and either_script(check, COMBINER))
     return Pipeline(file.prior, World(device=device_named(device)))

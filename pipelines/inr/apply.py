@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from common.errors import InputError, warn
+from common.outputs import Outputs
 from common.runtime.progress import Progress
 from common.world import World
 from data.images import Photo, as_rgb
@@ -24,11 +25,11 @@ from models.inr import encoder
 from models.inr.blocks import GROUP
 from models.inr.encoder import Effort
 from models.inr.prior import Prior
-from pipelines.inr.aims import Coder, Tick, check_aim, reaching_psnr
-from pipelines.inr.checkpoint import AnyPrior
-from pipelines.inr.folders import Task, decode_file, decode_stream, encode_batch, payload_of, prior_of_stream
+from pipelines.inr.files import Task, decode_file, decode_stream, encode_batch, payload_of, prior_of_stream
+from pipelines.inr.model import AnyPrior
 from pipelines.inr.options import EffortName, EncodeConfig, EncoderOptions
-from pipelines.inr.screens import drawn_if_better
+from pipelines.inr.rate_control import Coder, Tick, check_aim, reaching_psnr
+from pipelines.inr.screenshots import drawn_if_better
 from pipelines.isolation import isolated
 
 # What each --effort means to COMBINER, to the latent model, and to the context model.
@@ -102,10 +103,12 @@ class Pipeline:
         return torch.from_numpy(decode_stream(prior, stream))
 
 
-def encode_tasks(tasks: Sequence[Task], prior: AnyPrior, cfg: EncoderOptions, world: World) -> list[dict[str, Any]]:
+def encode_tasks(
+    tasks: Sequence[Task], prior: AnyPrior, cfg: EncoderOptions, outputs: Outputs, world: World
+) -> list[dict[str, Any]]:
     """Write the tasks' files, shared among the ranks, and return each one's record."""
     coder, settings = coder_for(prior, cfg, world)
-    return encode_all(list(in_batches(tasks, prior, cfg.batch_size)), prior, settings, coder, world)
+    return encode_all(list(in_batches(tasks, prior, cfg.batch_size)), prior, settings, coder, outputs, world)
 
 
 def coder_for(prior: AnyPrior, cfg: EncoderOptions, world: World) -> tuple[Coder, str]:
@@ -195,7 +198,7 @@ def context_coder(prior: ContextPrior, search: context.Search, world: World) -> 
 
 
 def encode_all(
-    batches: Sequence[list[Task]], prior: AnyPrior, settings: str, coder: Coder, world: World
+    batches: Sequence[list[Task]], prior: AnyPrior, settings: str, coder: Coder, outputs: Outputs, world: World
 ) -> list[dict[str, Any]]:
     """Each rank encodes its own batches, with no communication. Returns every file's record."""
     total = sum(_pixels(batches[i]) for i in world.share(len(batches)))
@@ -206,7 +209,7 @@ def encode_all(
 
         def encode_one_batch(batch: list[Task]) -> list[dict[str, Any]]:
             end = bar.n + _pixels(batch)
-            records = encode_batch(batch, prior, settings, lambda tasks, images: coder(tasks, images, advance))
+            records = encode_batch(batch, prior, settings, outputs, lambda tasks, images: coder(tasks, images, advance))
             advance(end - bar.n)  # past the files that were there already
             return records
 

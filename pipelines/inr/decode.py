@@ -11,12 +11,11 @@ from common.world import World
 from data.images import write_image
 from data.inputs import find_inputs, readable, unique_stems
 from data.inr.pictures import natural_order
-from pipelines.inr.checkpoint import Parts, PriorFile, load_prior, priors_in, read_prior
-from pipelines.inr.folders import decode_file, match_prior
+from pipelines.inr.files import decode_file, match_prior
+from pipelines.inr.model import LOADER, Parts, PriorFile, load_prior, priors_in, read_prior
 from pipelines.inr.options import DecodeConfig, chosen
 from pipelines.inr.two_scripts import prior_check
-from pipelines.outputs import named_file
-from pipelines.shipped import shipped_weights
+from pipelines.options import named_file
 
 
 def write_decoded(cfg: DecodeConfig, world: World, parts: Parts) -> None:
@@ -37,14 +36,14 @@ def write_decoded(cfg: DecodeConfig, world: World, parts: Parts) -> None:
     if only_file:
         output = only_file.parent
     targets = {path: only_file or output / f"{stem_of[path]}.png" for path in files}
-    claim({target: (path,) for path, target in targets.items()}, cfg, world)
+    outputs = claim({target: (path,) for path, target in targets.items()}, cfg, world)
     world.print(f"{counted(len(files), 'file')}, {world}: {only_file or output}")
     if cfg.dry_run:
         return
 
     def decode_one(index: int) -> None:
         path = files[index]
-        write_image(targets[path], torch.from_numpy(decode_file(path, priors)))
+        write_image(targets[path], torch.from_numpy(decode_file(path, priors)), outputs.open)
 
     with journal(output, cfg, world, files) as once:
         world.map_items(once(decode_one), range(len(files)), "decoding")
@@ -61,5 +60,5 @@ def _priors_to_try(cfg: DecodeConfig, files: list[Path], parts: Parts) -> list[P
         folders += [path.parent for path in files]
     priors += [read_prior(path, parts) for path in priors_in(folders)]
     if not cfg.checkpoint:
-        priors += [read_prior(path, parts) for path in shipped_weights("inr").values()]
+        priors += [read_prior(path, parts) for path in LOADER.shipped_files().values()]
     return priors

@@ -11,14 +11,14 @@ from data.images import list_images
 from data.inputs import find_inputs, unique_stems
 from data.inr.pictures import natural_order, pictures_of
 from models.inr.prior import Prior
-from pipelines.inr.aims import check_aim
 from pipelines.inr.apply import encode_tasks
-from pipelines.inr.checkpoint import Parts, PriorFile, is_shipped, load_prior, with_block_flags
-from pipelines.inr.folders import Task, payload_of, planned_files
+from pipelines.inr.files import Task, payload_of, planned_files
+from pipelines.inr.model import Parts, PriorFile, is_shipped, load_prior, with_block_flags
 from pipelines.inr.options import FOREIGN_FLAGS, EncodeConfig, EncoderOptions, chosen
+from pipelines.inr.rate_control import check_aim
 from pipelines.inr.two_scripts import prior_check
 from pipelines.loading import ScriptCheck
-from pipelines.outputs import named_file
+from pipelines.options import named_file
 
 
 def write_encoded(cfg: EncodeConfig, world: World, parts: Parts) -> None:
@@ -38,14 +38,14 @@ def write_encoded(cfg: EncodeConfig, world: World, parts: Parts) -> None:
     for picture in pictures_of(named[int(first) :: int(shards)], world, cfg.skip_unreadable):
         payload = payload_of(file.prior, picture, cfg.bytes, cfg.bpp)
         tasks.append(Task(picture, payload, only_file or output / f"{picture.stem}.inr", cfg.psnr, cfg.quality))
-    claim(planned_files(tasks), cfg, world)
+    outputs = claim(planned_files(tasks), cfg, world)
     world.print(f"{counted(len(tasks), 'image')}, {world}: {only_file or output}")
     if cfg.dry_run or not tasks:
         return
 
     if not is_shipped(cfg.source):  # so that the folder is all that a decoder needs
         world.from_main(lambda: file.write(output / file.name))
-    records = encode_tasks(tasks, file.prior, cfg, world)
+    records = encode_tasks(tasks, file.prior, cfg, outputs, world)
     size, bpp, psnr = (fmean(record[name] for record in records) for name in ("bytes", "bpp", "psnr"))
     needs = "" if is_shipped(cfg.source) else f" Decoding needs {output / file.name}."
     world.print(f"{'Means: ' if len(records) > 1 else ''}{size:.0f} bytes, {bpp:.3f} bpp, {psnr:.2f} dB.{needs}")

@@ -1,5 +1,6 @@
 """The `evaluate` command: encode, decode and score beside other codecs, and write eval.json and report.png."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,21 +10,19 @@ from torch import Tensor
 from common.checkpoint_file import checkpoint_name, run_checkpoints, run_of
 from common.errors import InputError, counted
 from common.journal import journal
-from common.logger import read_metrics
 from common.runtime import reading
-from common.runtime.files import write_json
 from common.world import World
 from data.inr.pictures import Choice, Picture, pictures_to_score
 from pipelines.inr.apply import encode_tasks
-from pipelines.inr.checkpoint import Parts, PriorFile, load_prior, training_config
+from pipelines.inr.baselines import read_published
 from pipelines.inr.encode import open_model
-from pipelines.inr.folders import planned_files, tasks_of
+from pipelines.inr.files import planned_files, tasks_of
+from pipelines.inr.model import Parts, PriorFile, load_prior, training_config
 from pipelines.inr.options import EvaluateConfig, chosen
-from pipelines.inr.published import read_published
-from pipelines.inr.report import SHOWN, compare, score_table, summary, write_report
+from pipelines.inr.report import SHOWN, compare, score_table, show_rate_curves, summary
 from pipelines.inr.two_scripts import prior_check
 from pipelines.loading import is_training_data
-from pipelines.outputs import claim_report
+from pipelines.report import Plot, claim_report, loss_plots, write_report
 
 FROM_RECORD = ("source", "size", "bytes", "bpp", "encode_seconds")  # what eval.json takes from a file's record
 
@@ -49,7 +48,7 @@ def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
     all_tasks = [task for by_picture in tasks.values() for by_model in by_picture for task in by_model.values()]
     plan = planned_files(all_tasks, with_png=True)
     sources = (run_of(cfg.source) or cfg.source, cfg.data_dir or "the held-out images")
-    claim_report(output, sources, cfg, world, plan)
+    outputs = claim_report(output, sources, cfg, world, plan)
     world.print(f"{counted(len(pictures), 'image')} at {', '.join(rates)}, {world}: {output / 'report.png'}")
     if cfg.dry_run:
         return
@@ -58,11 +57,12 @@ def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
     for rate in rates:
         for model in files:
             own_tasks = [by_model[model] for by_model in tasks[rate]]
-            records[rate, model] = encode_tasks(own_tasks, files[model].prior, cfg, world)
+            records[rate, model] = encode_tasks(own_tasks, files[model].prior, cfg, outputs, world)
 
     def score_picture(index: int) -> tuple[list[dict[str, Any]], dict[str, Any], dict[str, Tensor]]:
         """The picture's entries in eval.json, the other codecs' curves, and its crops for the report."""
-        items, curves, panels = compare([tasks[rate][index] for rate in rates], files, index < SHOWN, cfg.avif_speed)
+        by_rate = [tasks[rate][index] for rate in rates]
+        items, curves, panels = compare(by_rate, files, outputs, index < SHOWN, cfg.avif_speed)
         for rate, item in zip(rates, items, strict=True):
             record = records[rate, file.model][index]
             item["rate"] = rate
@@ -89,10 +89,9 @@ def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
         "published": published,
         **summary([item for by_rate in items for item in by_rate], curves),
     }
-    write_json(output / "eval.json", result)
-    shown = [{title: panel.numpy() for title, panel in row.items()} for row in panels[:SHOWN]]
-    write_report(output / "report.png", result, shown, read_metrics(cfg.source))
-    print(score_table(result))
+    rows = [list(row.items()) for row in panels[:SHOWN]]
+    plots: list[Plot] = [partial(show_rate_curves, result=result), *loss_plots(cfg.source)]
+    write_report(outputs, output, result, score_table(result), rows, plots)
 
 
 def _pictures(cfg: EvaluateConfig, file: PriorFile, world: World) -> list[Picture]:

@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from common.config import OnCpu, Options, inputs, option
 from common.errors import InputError
-from pipelines.inr.checkpoint import SHIPPED, located
-from pipelines.shipped import shipped_weights
+from pipelines.inr.model import LOADER, SHIPPED
+from pipelines.options import CheckpointOptions
 
 EffortName = Literal["fast", "normal", "high", "paper"]
 
@@ -44,21 +44,18 @@ class Blocks(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelOptions(Options):
+class ModelOptions(CheckpointOptions):
     """Which prior to use, and where to write."""
 
     checkpoint: Path | None = option(
         None, f"a prior, a run folder or a checkpoint (default: the shipped prior, {SHIPPED})"
     )
-    run_dir: Path | None = option(None, "a run folder, used if there is no --checkpoint")
-    output: Path | None = option(None, "folder to write to (default: the run's folder, else the current one)")
     image_id: int | None = option(None, "take only this one of the images, counted from 1", least=1)
 
     @property
     def source(self) -> Path:
         """The prior, run folder or checkpoint that the flags name, or else the shipped prior."""
-        path = self.checkpoint or self.run_dir
-        return located(path) if path else shipped_weights("inr")[SHIPPED]
+        return LOADER.chosen(self.checkpoint or self.run_dir)
 
     def folder(self, name: str) -> Path:
         """--output, or else a folder of this name in the run's folder, or else in the current one."""

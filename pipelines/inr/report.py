@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -11,15 +10,15 @@ import numpy as np
 import torch
 
 from common.errors import counted
+from common.outputs import Outputs
 from data.images import write_image
 from data.inr.bitstream import overhead
 from data.inr.pictures import read_pixels
 from models.inr.linear import LinearModel
-from pipelines.figures import new_figure, show_image, show_losses, show_text, write_figure
-from pipelines.inr.bd_rate import bd_rate
-from pipelines.inr.checkpoint import PriorFile
-from pipelines.inr.folders import Task, decode_file, score
-from pipelines.inr.other_codecs import AVIF_SPEED, SETTINGS, at_size, available, sweep
+from pipelines.inr.baselines import AVIF_SPEED, SETTINGS, at_size, available, bd_rate, sweep
+from pipelines.inr.files import Task, decode_file, score
+from pipelines.inr.model import PriorFile
+from pipelines.report import aligned
 
 SHOWN = 3  # images in the report
 SHOWN_SIDE = 192  # the most pixels of each side
@@ -79,7 +78,11 @@ class Comparison:
 
 
 def compare(
-    tasks: Sequence[Mapping[str, Task]], files: Mapping[str, PriorFile], show: bool, avif_speed: int = AVIF_SPEED
+    tasks: Sequence[Mapping[str, Task]],
+    files: Mapping[str, PriorFile],
+    outputs: Outputs,
+    show: bool,
+    avif_speed: int = AVIF_SPEED,
 ) -> tuple[list[dict[str, Any]], dict[str, Any], dict[str, np.ndarray]]:
     """One image's files, by rate and then by model: the scores at each rate, the baselines' curves, and pictures."""
     first = next(iter(files))
@@ -94,7 +97,7 @@ def compare(
             pixels = torch.from_numpy(decode_file(task.path, [files[model].prior]))
             seconds[model] = time.perf_counter() - start
             png = task.path.with_suffix(".png")
-            write_image(png, pixels)
+            write_image(png, pixels, outputs.open)
             decoded[model] = read_pixels(png)
         is_shown = show and index == len(tasks) // 2
         file_bytes = by_model[first].path.stat().st_size
@@ -156,12 +159,7 @@ def _bd_rates(items: Sequence[Mapping[str, Any]], curves: Sequence[Mapping[str, 
 def score_table(result: Mapping[str, Any]) -> str:
     """The contents of eval.json as text, with a line for each rate."""
     names = (*_models(result["items"][0]["psnr"]), *CODECS)
-    titles = ("bytes", "bpp", *names, "encode s", "decode ms")
-
-    def line_of(cells: Sequence[str]) -> str:
-        return "".join(cell.rjust(max(len(title) + 1, 8)) for cell, title in zip(cells, titles, strict=True))
-
-    lines = [line_of(titles)]
+    rows = [["bytes", "bpp", *names, "encode s", "decode ms"]]
     notes = []
     for rate, row in result["scores"].items():
         total = row["images"][names[0]]
@@ -175,31 +173,19 @@ def score_table(result: Mapping[str, Any]) -> str:
             else:
                 cells.append(f"{row['psnr'][name]:.2f}")
         seconds = result["seconds"][rate]
-        lines.append(line_of([*cells, f"{seconds['encode']:.2f}", f"{1000 * seconds['decode']:.1f}"]))
+        rows.append([*cells, f"{seconds['encode']:.2f}", f"{1000 * seconds['decode']:.1f}"])
     if result.get("bd_rate"):
         savings = ", ".join(f"{codec} {figures['mean']:+.1f}%" for codec, figures in result["bd_rate"].items())
         notes.append(f"BD-rate of {names[0]} against {savings}")
     heading = (
         f"Mean PSNR in dB of {counted(total, 'image')} at equal size; the prior has {result['prior']['bytes']:,} bytes"
     )
-    return "\n".join([heading, *lines, *notes])
+    return "\n".join([heading, aligned(rows), *notes])
 
 
-def write_report(
-    path: Path, result: Mapping[str, Any], panels: Sequence[Mapping[str, np.ndarray]], metrics: list[dict[str, Any]]
-) -> None:
-    """A row of crops for each of the first images; below, PSNR against rate, the training curves and the scores."""
+def show_rate_curves(plot: Any, result: Mapping[str, Any]) -> None:
+    """For report.png: PSNR against rate, of our models and of the others."""
     models = _models(result["items"][0]["psnr"])
-    figure = new_figure(12 + 2 * len(models), 2.5 * len(panels) + 4)
-    above, below = figure.subfigures(2, 1, height_ratios=[2.5 * len(panels), 4])
-    rows_of_axes = above.subplots(len(panels), 1 + len(models) + len(CODECS), squeeze=False)
-    for row, pictures in zip(rows_of_axes, panels, strict=True):
-        for axes in row:
-            axes.set_axis_off()
-        for axes, (title, image) in zip(row, pictures.items(), strict=False):
-            show_image(axes, torch.from_numpy(image))
-            axes.set_title(title, size=10)
-    plot, losses, table = below.subplots(1, 3, width_ratios=[3, 2, 4])
     rows = sorted(result["scores"].values(), key=lambda row: row["bpp"])
     for name in (*models, "linear"):
         plot.plot([row["bpp"] for row in rows], [row["psnr"][name] for row in rows], "o-", label=name)
@@ -216,6 +202,3 @@ def write_report(
     plot.xaxis.set_minor_formatter(lambda x, _: f"{x:g}" if f"{x:e}"[0] in "235" else "")
     plot.grid(alpha=0.3, which="both")
     plot.legend()
-    show_losses(losses, metrics)
-    show_text(table, score_table(result))
-    write_figure(path, figure)

@@ -13,8 +13,8 @@ from PIL import Image
 from common import outputs
 from common.config import Options
 from common.errors import InputError
-from common.outputs import claim, discard
-from common.runtime.files import digest_of, write_text
+from common.outputs import claim
+from common.runtime.files import digest_of, write_json
 from common.world import World
 from tests.conformance.scripts import DDPM, GIFS, GVS, HOLO
 from tests.jobs import ROOT, snapshot
@@ -45,16 +45,15 @@ def test_stored_records_still_count_after_a_move(tmp_path, command, version):
 def test_a_file_that_is_saved_during_the_work_stays(tmp_path, command, was_there, overwrite):
     path = tmp_path / "result.txt"
     if was_there:
-        claim({path: ("words",)}, Options(), World())
-        write_text(path, "first")
+        write_json(path, "first", claim({path: ("words",)}, Options(), World()).open)
         outputs.end()
-    claim({path: ("words",)}, Options(overwrite=overwrite), World())
+    claimed = claim({path: ("words",)}, Options(overwrite=overwrite), World())
     path.write_text("the user's")
     refused = pytest.raises(InputError, match="was saved while this command ran")
     with refused if was_there else nullcontext():  # a file that was not there is none to discard
-        discard([path])
+        claimed.discard([path])
     with pytest.raises(InputError, match="was saved while this command ran"):
-        write_text(path, "ours")
+        write_json(path, "ours", claimed.open)
     assert path.read_text() == "the user's" and not list(tmp_path.glob(".*partial"))
 
 

@@ -2,7 +2,7 @@ import torch
 
 from models.ddpm.diffusion import Process
 from models.ddpm.unet import Architecture, UNet
-from pipelines.ddpm.checkpoint import Model
+from pipelines.ddpm.model import Model
 
 TINY = {"image_size": 8, "widths": (8, 16, 16), "blocks": 2, "attention_levels": (1,), "groups": 2}
 

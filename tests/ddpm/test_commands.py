@@ -13,7 +13,7 @@ import yaml
 from PIL import Image
 
 from data.image_sets.dataset import DataSpec
-from pipelines.ddpm.checkpoint import load_model
+from pipelines.ddpm.model import load_model
 from tests.ddpm.helpers import inputs
 from tests.ddpm.original_unet import OriginalUNet
 from tests.jobs import ROOT, Jobs, load_last, metrics, wait_until

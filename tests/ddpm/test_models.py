@@ -14,8 +14,8 @@ from models.ddpm.diffusion import Process
 from models.ddpm.sampler import Sampler
 from models.ddpm.unet import Architecture, UNet
 from pipelines.ddpm.apply import build_sampler, draw_samples
-from pipelines.ddpm.checkpoint import DDPM, load_model
 from pipelines.ddpm.export import write_export, write_pipeline
+from pipelines.ddpm.model import DDPM, load_model
 from pipelines.ddpm.options import ExportConfig, SamplerOptions
 from tests.ddpm.helpers import TINY, inputs, random_model, randomise
 from tests.ddpm.original_unet import OriginalUNet

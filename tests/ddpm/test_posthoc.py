@@ -17,9 +17,9 @@ from models.ddpm.diffusion import Process
 from models.ddpm.posthoc import Profile, overlaps
 from pipelines.ddpm import Pipeline
 from pipelines.ddpm.apply import build_sampler
-from pipelines.ddpm.checkpoint import guided_by, load_model
+from pipelines.ddpm.averages import Snapshots, mixed_weights
+from pipelines.ddpm.model import guided_by, load_model
 from pipelines.ddpm.options import SamplerOptions
-from pipelines.ddpm.snapshots import Snapshots, mixed_weights
 from tests.ddpm.helpers import inputs, random_model
 from tests.jobs import ROOT, assert_same_state, load_last, metrics
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from pipelines.ddpm.checkpoint import load_model
+from pipelines.ddpm.model import load_model
 from tests.ddpm.test_models import pipeline_error
 from tests.jobs import ROOT
 

@@ -12,9 +12,9 @@ from data.image_sets.dataset import DataSpec
 from data.made_up.pen_digits import pen_digits
 from models.similarity import frechet_distance, statistics
 from pipelines import ddpm as api
-from pipelines.ddpm.checkpoint import load_model
 from pipelines.ddpm.features import load_feature_net
 from pipelines.ddpm.memorisation import closest_pairs
+from pipelines.ddpm.model import load_model
 from tests.jobs import ROOT
 from tests.samples import noise_images, write_photos
 

@@ -14,9 +14,11 @@ from common.world import World
 from data.image_sets.dataset import DataSpec
 from models.ddpm.diffusion import Diffusion, Process
 from models.ema import update_ema
+from pipelines.ddpm.commands import OLD_FLAGS
+from pipelines.ddpm.training import set_up
 from tests.ddpm.helpers import random_model
 from tests.samples import write_photos
-from train_ddpm import OLD_FLAGS, PRESETS, Config, learning_rate, prepare_training, training_batch, validate
+from train_ddpm import PARTS, PRESETS, Config, learning_rate, training_batch, validate
 
 
 def config(*argv):
@@ -29,8 +31,9 @@ def config(*argv):
 def test_the_papers_presets(tmp_path, preset, parameters):
     cfg = config("--config", preset, "--data-dir", write_photos(tmp_path, 2))
     with torch.device("meta"):
-        cfg, _, net, _ = prepare_training(cfg, World())
-        x = torch.zeros(1, *net.arch.image_shape)
+        cfg, setup = set_up(cfg, World(device=torch.device("meta")), PARTS)
+        net = setup.net
+        x = torch.zeros(1, *setup.arch.image_shape)
         assert net(x, torch.zeros(1, dtype=torch.long)).shape == x.shape
     assert sum(parameter.numel() for parameter in net.parameters()) == parameters
     assert cfg.attention_at == (16,) and cfg.flip
@@ -87,15 +90,15 @@ def test_what_is_random_in_a_batch(tmp_path):
 def test_validation_is_fixed_and_a_silent_network_scores_one():
     images, model = DataSpec(builtin_data="shapes").load(8).train, random_model(dropout=0.5)
     net, diffusion = model.network(torch.device("cpu")), Diffusion(Process())
-    first, second = (validate(net, diffusion, images, Config(global_batch=batch), World()) for batch in (7, 50))
+    first, second = (validate(net, diffusion, images, 0, Config(global_batch=batch), World()) for batch in (7, 50))
     assert first == pytest.approx(second, rel=1e-6)
     net.head[2].weight.zero_()
     net.head[2].bias.zero_()
-    assert validate(net, diffusion, images, Config(), World())["val_loss"] == pytest.approx(1, abs=0.03)
+    assert validate(net, diffusion, images, 0, Config(), World())["val_loss"] == pytest.approx(1, abs=0.03)
 
 
 def test_digits_are_not_flipped():
-    cfg = prepare_training(config("--config", "demo"), World())[0]
+    cfg = set_up(config("--config", "demo"), World(), PARTS)[0]
     assert (cfg.flip, cfg.channels) == (False, 1)
 
 
@@ -113,4 +116,4 @@ def test_digits_are_not_flipped():
 )
 def test_impossible_settings_say_what_would_work(tmp_path, flags, words):
     with pytest.raises(InputError, match=words):
-        prepare_training(config("--config", "smoke", *flags.format(photos=write_photos(tmp_path, 3)).split()), World())
+        set_up(config("--config", "smoke", *flags.format(photos=write_photos(tmp_path, 3)).split()), World(), PARTS)

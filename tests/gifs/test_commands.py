@@ -13,8 +13,7 @@ from data.meshes import read_mesh, write_mesh
 from models.gifs.exact import Exact
 from models.gifs.topology import counts
 from models.surface import Mesh
-from pipelines.gifs.checkpoint import load_model
-from pipelines.gifs.options import Data
+from pipelines.gifs.model import load_model
 from tests.gifs.helpers import SCRIPT, lopsided, original_checkpoint, volume
 from tests.jobs import ROOT, Jobs, load_last, metrics
 
@@ -141,7 +140,7 @@ def test_version_1_checkpoints_still_predict_and_resume(jobs, preset):
     (path := jobs.folder / "run/checkpoints/step_00000020.pt").parent.mkdir(parents=True)
     path.write_bytes(gzip.decompress((FIXTURES / f"gifs_v1_{preset}.pt.gz").read_bytes()))
     then = np.load(FIXTURES / "gifs_v1_outputs.npz")
-    distances, flags = load_model(path, Data()).net.field(then["cloud"])(then["points"])
+    distances, flags = load_model(path).net.field(then["cloud"])(then["points"])
     np.testing.assert_allclose([distances[:8], flags(np.arange(8), np.arange(8, 16))], then[preset], atol=1e-5)
     shutil.copytree(FIXTURES / "gifs_v1_prepared", jobs.folder / "data")
     flags = ("--data-dir", "data", "--n-val", 0, "--n-test", 0, "--num-points", 100, "--pairs", 100, "--steps", 21)

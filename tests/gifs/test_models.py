@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from scipy.spatial.transform import Rotation
 
 from common.errors import InputError
-from data.gifs.batches import turned
+from data.gifs.batches import PairSamples
 from data.made_up.shapes import procedural_shape
 from models.gifs.clouds import isolation, spacing, thinned
 from models.gifs.exact import Exact
@@ -16,7 +16,7 @@ from models.gifs.nearest_net import NearestArchitecture, NearestNet
 from models.gifs.neighbourhoods import Neighbourhoods
 from models.gifs.samples import labelled_cubes, labelled_pairs, unpack_cubes
 from models.surface import Mesh, joined, unit
-from pipelines.gifs.checkpoint import load_model
+from pipelines.gifs.model import load_model
 from pipelines.gifs.options import Data
 from tests.gifs.helpers import lopsided, original_checkpoint, sphere
 from train_gifs import PRESETS, Config, shape_losses
@@ -87,7 +87,7 @@ def test_the_originals_checkpoint_gives_its_outputs(tmp_path):
     u, b = original_forward(weights, occupancy, in_grid[:32], in_grid[32:])
     assert u.std() > 0.01 and b.std() > 0.01
 
-    distances, flags = load_model(tmp_path, Data(input_res=64)).net.field(CLOUD)(POINTS)
+    distances, flags = load_model(tmp_path, data=Data(input_res=64)).net.field(CLOUD)(POINTS)
     np.testing.assert_allclose(distances[:32], u, atol=2e-5)
     np.testing.assert_allclose(flags(FIRST, SECOND), b, atol=2e-5)
 
@@ -167,7 +167,9 @@ def test_cubes_of_a_plane_have_its_distances_and_sides():
 
 def test_augmentation_moves_clouds_and_pairs_alike():
     clouds = torch.tensor(CLOUD[:20]).expand(300, -1, -1)
-    moved, pairs = turned(clouds, clouds.view(300, 10, 2, 3), [torch.Generator().manual_seed(i) for i in range(300)])
+    moved, pairs = PairSamples([], 0).turned(
+        clouds, clouds.view(300, 10, 2, 3), [torch.Generator().manual_seed(i) for i in range(300)]
+    )
     assert torch.equal(pairs.flatten(1, 2), moved) and len(moved.unique(dim=0)) == 48
     torch.testing.assert_close(torch.cdist(moved, moved), torch.cdist(clouds, clouds))
 

@@ -28,7 +28,7 @@ from models.gifs.tiles import extract_near
 from models.gifs.topology import Edges, counts, facing
 from models.surface import EMPTY, Mesh
 from pipelines import gifs
-from pipelines.shipped import shipped_weights
+from pipelines.gifs.model import LOADER
 from tests.gifs.helpers import SCRIPT, lopsided, real_mesh, sphere, volume
 from tests.smoke import INJECT
 
@@ -200,7 +200,7 @@ def test_the_shipped_model_can_be_fine_tuned_and_exported_without_paths(jobs):
 
 
 def test_weights_that_are_foreign_damaged_or_from_the_future_are_refused(tmp_path):
-    shipped = shipped_weights("gifs")[gifs.SHIPPED]
+    shipped = LOADER.shipped_files()[gifs.SHIPPED]
     with safe_open(shipped, "pt") as file:
         about = json.loads(file.metadata()["quintet"])
     assert about["version"] == 1 and shipped.stat().st_size < 4e6

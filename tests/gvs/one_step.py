@@ -4,6 +4,7 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 from common.run import Run, _micro_batch_slices
+from pipelines.gvs.training import Setup
 from train_gvs import train_gan
 
 
@@ -22,4 +23,5 @@ def gan_stepper(cfg, world, model, gen, disc, perceptual, optimizers, batch):
     cfg = replace(cfg, epochs=None, steps=10**6)  # the first step is no validation's
     run = OneStep(cfg, world, gen_optimizer=optimizers[0], disc_optimizer=optimizers[1])
     run.batch = batch
-    return lambda: train_gan(run, model, gen, disc, perceptual, optimizers, SimpleNamespace(train=()), cfg)
+    setup = Setup(SimpleNamespace(train=()), model, perceptual, {})
+    return lambda: train_gan(run, setup, gen, disc, optimizers, cfg)

@@ -12,7 +12,7 @@ from PIL import Image
 
 from data.gvs.classes import KNOWN
 from data.gvs.maps import read_labels
-from pipelines.gvs.checkpoint import load_model
+from pipelines.gvs.model import load_model
 from tests.jobs import ROOT, Jobs, assert_identical, load_last, metrics, snapshot
 from tests.samples import write_street_scenes
 

@@ -23,7 +23,7 @@ from models.gvs.renderer import MPI
 from models.gvs.scores import confusion, label_scores
 from pipelines.gvs.features import load_perceptual
 from tests.gvs.one_step import gan_stepper
-from train_gvs import PRESETS, Config, gan_losses, lr_factor, uplifting_losses
+from train_gvs import PRESETS, Config, gan_losses, lr_factor, uplifting_losses, with_added_losses
 
 
 @pytest.fixture(autouse=True)
@@ -130,8 +130,9 @@ def test_the_gans_losses_by_hand():
 
     styles = torch.tensor([[[1.0, -2], [0.5, 0]]])
     judged = [[both(1, 3), both(0, 0.5), both(-0.5, 2)], [both(0, 1), both(0, 0), both(-3, 0.25)]]
-    fake, cfg = Generated(torch.zeros(1, 3, 2, 2), styles), Config(lambda_l1=2)
-    losses = gan_losses(fake, fake.photos + 0.25, judged, torch.tensor([0.3]), cfg)
+    fake, cfg = Generated(torch.zeros(1, 3, 2, 2), styles, {}), Config(lambda_l1=2)
+    losses = gan_losses(fake, judged, torch.tensor([0.3]), cfg)
+    losses = with_added_losses(losses, fake, fake.photos + 0.25, torch.zeros(1, 2, 2), 2, cfg)
     normal = torch.distributions.Normal
     kl = torch.distributions.kl_divergence(normal(styles[:, 0], (styles[:, 1] / 2).exp()), normal(0, 1)).sum()
     assert float(losses["d_loss"]) == (0.5 + 0.75) / 2 and float(losses["kl"]) == pytest.approx(kl)

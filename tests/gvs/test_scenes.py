@@ -26,7 +26,7 @@ from models.gvs.model import GVS
 from models.gvs.paths import poses_at
 from models.gvs.renderer import MPI, View
 from pipelines.gvs import Pipeline
-from pipelines.gvs.checkpoint import Model
+from pipelines.gvs.model import Model
 from pipelines.gvs.options import Data
 from pipelines.gvs.render import write_planes
 from tests.ddpm.helpers import randomise
@@ -101,7 +101,9 @@ def pipeline():
     torch.manual_seed(0)
     net = GVS(arch).eval().requires_grad_(False)
     randomise(net.generator.decoder).out.weight *= 2  # for contrast
-    return Pipeline(Model(net, KNOWN["carla"], CAMERA, 0.54, 2.16, True, "random", Path(), None, {}), World())
+    rig = {"camera": CAMERA, "baseline": 0.54, "reach": 2.16}
+    source = {"origin": "random", "path": Path(), "run_dir": None, "training": {}}
+    return Pipeline(Model(net=net, classes=KNOWN["carla"], paints=True, **rig, **source), World())
 
 
 def test_frames_at_the_maps_size_have_its_edges_and_the_small_frames_contents(pipeline):

@@ -26,7 +26,7 @@ from models.holo.scores import fitted_scale, score, to_amplitude
 from models.holo.unrolled import Unrolled
 from models.holo.window import field_for
 from pipelines import holo
-from pipelines.shipped import shipped_weights
+from pipelines.holo.model import LOADER
 from tests.holo.helpers import DEMO, PHOTOS, SMALL, mean_psnr, targets
 from tests.jobs import ROOT
 
@@ -114,7 +114,7 @@ def test_optics_outside_training_are_named():
 
 
 def test_the_shipped_file_is_small_and_names_no_path():
-    contents = shipped_weights("holo")[holo.SHIPPED].read_bytes()
+    contents = LOADER.shipped_files()[holo.SHIPPED].read_bytes()
     assert len(contents) < 4e6 and b"data_dir" not in contents and b"run_dir" not in contents
 
 

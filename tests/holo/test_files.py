@@ -22,6 +22,7 @@ from data.images import list_images
 from data.inputs import unique_stems
 from models.holo.generators import Activation
 from models.holo.optics import Optics, transfer_function
+from pipelines.holo.training import set_up
 from tests.holo.helpers import SMALL
 from tests.samples import noise_images, write_photos
 
@@ -215,7 +216,8 @@ def flexmu(tmp_path, monkeypatch):
         monkeypatch.setattr("sys.argv", argv)
         monkeypatch.setattr("common.launch.launch", lambda _command, cfg: parsed.append(cfg))
         train_holo.main()
-        cfg, _, net, optics = train_holo.prepare_training(parsed.pop(), World())
+        cfg, setup = set_up(parsed.pop(), World(), train_holo.PARTS)
+        net, optics = setup.net, setup.propagator.optics
         return cfg, net.arch, optics
 
     return settle

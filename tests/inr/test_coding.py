@@ -27,7 +27,7 @@ from models.inr.candidates import (
 )
 from models.inr.linear import LinearModel
 from models.inr.sharing import Rows
-from pipelines.inr.folders import score
+from pipelines.inr.files import score
 
 CPU = torch.device("cpu")
 

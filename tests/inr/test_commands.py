@@ -16,7 +16,7 @@ from skimage import data
 from skimage.metrics import peak_signal_noise_ratio
 
 from data.inr.bitstream import Stream
-from pipelines.inr.checkpoint import load_prior, read_prior
+from pipelines.inr.model import load_prior, read_prior
 from tests.jobs import ROOT, Jobs, load_last, metrics, wait_until
 from tests.samples import write_photos
 

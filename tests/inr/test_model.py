@@ -19,9 +19,8 @@ from models.inr.encoder import Effort, Fitting, adjusted, jobs_of
 from models.inr.network import Architecture, PriorNet, geometric, render, sample_grid
 from models.inr.posteriors import Posteriors
 from models.inr.prior import Prior
-from pipelines.inr.bd_rate import bd_rate
-from pipelines.inr.folders import score
-from pipelines.inr.other_codecs import at_size, sweep
+from pipelines.inr.baselines import at_size, bd_rate, sweep
+from pipelines.inr.files import score
 from run_inr_compress import update_prior
 from tests.samples import noise_images
 

@@ -14,7 +14,7 @@ from common.errors import InputError, counted
 from common.runtime.argument_parser import config_class
 from data.meshes import read_mesh
 from pipelines import gifs, gvs, holo, inr
-from pipelines.outputs import named_file
+from pipelines.options import named_file, require_folder
 from tests.conformance.scripts import COMBINER, DDPM, GIFS, GVS, HOLO
 from tests.jobs import ROOT
 from tests.release import documented
@@ -52,9 +52,11 @@ def test_an_output_is_a_file_only_if_it_is_named_like_one(tmp_path):
     (tmp_path / "old.ply").mkdir()
     assert named_file(tmp_path / "a.ply", [".ply"]) == tmp_path / "a.ply"
     assert [named_file(path, [".ply"]) for path in (None, tmp_path / "lr0.01", tmp_path / "old.ply")] == [None] * 3
-    for suffixes, inputs, message in [([".obj"], 1, "must end in .obj"), ([".ply"], 2, "2 inputs"), ([], 1, "several")]:
+    for suffixes, inputs, message in [([".obj"], 1, "must end in .obj"), ([".ply"], 2, "2 inputs")]:
         with pytest.raises(InputError, match=message):
             named_file(tmp_path / "a.ply", suffixes, inputs)
+    with pytest.raises(InputError, match="several"):
+        require_folder(tmp_path / "a.ply")
 
 
 def test_counts_in_messages():

@@ -65,9 +65,7 @@ def networks_in(module):
 
 
 def test_data_has_no_network_and_no_flag():
-    assert "models.codec.latent.network" in our_imports("pipelines.inr.crops") and networks_in(
-        "models.codec.latent.network"
-    )
+    assert [name for name in our_imports("pipelines.inr.training") if networks_in(name)]
     for path in (ROOT / "data").rglob("*.py"):
         module = ".".join(path.relative_to(ROOT).with_suffix("").parts)
         assert not [name for name in our_imports(module) if networks_in(name)], module
@@ -77,7 +75,7 @@ def test_data_has_no_network_and_no_flag():
 @pytest.mark.parametrize("method", ["ddpm", "gifs", "gvs", "holo", "inr"])
 def test_each_pipeline_has_the_same_files_and_imports_no_other(method):
     files = {path.stem: path for path in (ROOT / "pipelines" / method).glob("*.py")}
-    assert {"__init__", "options", "original", "checkpoint", "apply", "evaluate", "report"} <= files.keys()
+    assert {"__init__", "options", "original", "model", "apply", "training", "commands", "evaluate"} <= files.keys()
     others = {"ddpm", "gifs", "gvs", "holo", "inr"} - {method}
     for path in files.values():
         assert not [name for name in imports(path) if name.startswith("pipelines.") and name.split(".")[1] in others]

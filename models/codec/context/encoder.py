@@ -16,7 +16,7 @@ from common.seeding import generator
 from models.codec.context import packets
 from models.codec.context.decoder import Decoder, decode
 from models.codec.context.fitting import SIDE_TOLERANCE, Autocast, Noise, Part
-from models.codec.context.network import Latents, noise_size, to_blocks
+from models.codec.context.network import ContextNet, Latents, to_blocks
 from models.codec.context.prior import ContextPrior
 from models.codec.context.regions import one_at_a_time, regions
 from models.codec.context.remainder import gain_byte_within, write_remainder
@@ -127,7 +127,7 @@ class Encoder:
     def noise_for(self, pixels: Tensor) -> Noise:
         """Enough for the largest region of this image."""
         rng = generator(self.search.seed, "context")
-        count = noise_size(*(min(side, layout.REGION) for side in pixels.shape[1:]))
+        count = ContextNet.noise_size(*(min(side, layout.REGION) for side in pixels.shape[1:]))
         return Noise(torch.randn(2 * count, generator=rng).to(self.device), rng)
 
     def find_gain(self, pixels: Tensor, budget: float) -> tuple[int, list[float]]:

@@ -99,6 +99,11 @@ class ContextNet(nn.Module):
         wanted = wanted._replace(coarse_side=coarse.side, fine_side=fine.side)
         return self.fine.joined(block_means, fine.details), fine.features, wanted
 
+    @staticmethod
+    def noise_size(rows: int, columns: int) -> int:
+        """Enough normal numbers for a sample, for so many pixels. Most bands are in two turns, and draw in both."""
+        return 5 * math.prod((rows, columns))
+
     def forward(self, x: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         """A decoded sample of each image (B, 3, H, W), and its KL in nats (B,). `noise` is (B, `noise_size`).
 
@@ -130,8 +135,3 @@ def unlapped(planes: Tensor, stages: Tensor) -> Tensor:
     """The inverse of `lapped`, in full precision."""
     with in_fp32(planes):
         return lapped(planes, stages, inverse=True)
-
-
-def noise_size(rows: int, columns: int) -> int:
-    """Enough normal numbers for a sample, for so many pixels. Most bands are in two turns, and draw in both."""
-    return 5 * math.prod((rows, columns))

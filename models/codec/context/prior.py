@@ -1,7 +1,5 @@
 """All that the context codec's encoder and decoder share."""
 
-import hashlib
-import json
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,7 +15,7 @@ from common.errors import Failure
 from models.codec.context.exact import snapped
 from models.codec.context.network import ContextNet
 from models.codec.latent.layout import patch_count
-from models.codec.latent.prior import MATRICES
+from models.codec.latent.prior import MATRICES, blank_network, fingerprint_of
 from models.codec.latent.transform import PATCH
 
 MOST_WEIGHT = 1024
@@ -47,7 +45,7 @@ class ContextPrior:
         cls, width: int, depth: int, state: Mapping[str, Tensor], bpp: float, build_network: BuildNetwork = ContextNet
     ) -> Self:
         """The prior that a network's state dict amounts to."""
-        net = _blank(build_network, width, depth)
+        net = blank_network(build_network, width, depth)
         net.load_state_dict(state)
         for conv in _plain_convolutions(net):
             assert conv.bias is not None
@@ -57,18 +55,15 @@ class ContextPrior:
 
     def network(self, device: torch.device) -> ContextNet:
         """Its networks on `device`, frozen."""
-        net = _blank(self.build_network, self.width, self.depth)
+        net = blank_network(self.build_network, self.width, self.depth)
         _plain_convolutions(net)
         net.load_state_dict({name: torch.from_numpy(x) for name, x in self.arrays.items() if name not in MATRICES})
         return net.requires_grad_(False).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     @cached_property
     def fingerprint(self) -> bytes:
-        """SHA-256 of its settings and all its arrays."""
-        names = sorted(self.arrays)
-        settings = ["context", self.width, self.depth, self.bpp, [(name, self.arrays[name].shape) for name in names]]
-        arrays = (self.arrays[name].astype("<f4").tobytes() for name in names)
-        return hashlib.sha256(json.dumps(settings).encode() + b"".join(arrays)).digest()
+        """What tells it from any other prior."""
+        return fingerprint_of(["context", self.width, self.depth, self.bpp], self.arrays)
 
     def payloads(self, size: Sequence[int]) -> tuple[int, int, int]:
         """The least, the usual and the most bytes for an image."""
@@ -76,11 +71,6 @@ class ContextPrior:
         most = patch_count(size) * PATCH**2
         at_own_rate = round(self.bpp * math.prod(size) / 8)
         return least, min(max(at_own_rate, 4 * least), most), most
-
-
-def _blank(build: BuildNetwork, width: int, depth: int) -> ContextNet:
-    with torch.random.fork_rng(devices=[]):  # its first weights are thrown away, and must not disturb a run
-        return build(width, depth)
 
 
 def _plain_convolutions(net: nn.Module) -> list[nn.Conv2d]:

@@ -151,6 +151,11 @@ class LatentNet(nn.Module):
         layers += [self.scales.hidden, self.scales.hint]
         return [layer.weight for layer in layers if isinstance(layer, nn.Conv2d)]  # type: ignore[misc]
 
+    @staticmethod
+    def noise_size(rows: int, columns: int) -> int:
+        """How many normal numbers a sample of u and h takes, for so many pixels."""
+        return 3 * rows * columns + side_size(rows, columns)
+
     def forward(self, x: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         """A decoded sample of each image (B, 3, H, W), and its KL in nats (B,). `noise` is (B, `noise_size`).
 
@@ -174,8 +179,3 @@ class LatentNet(nn.Module):
 def side_size(rows: int, columns: int) -> int:
     """The length of h, for so many pixels."""
     return rows * columns // PATCH**2 * (PER_BLOCK * ACROSS**2 + PER_PATCH)
-
-
-def noise_size(rows: int, columns: int) -> int:
-    """How many normal numbers a sample of u and h takes, for so many pixels."""
-    return 3 * rows * columns + side_size(rows, columns)

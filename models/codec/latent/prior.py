@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ from models.codec.latent.transform import PATCH
 MATRICES = ("colour", "fine", "coarse")
 MOST_GAIN = 1024  # of a layer: within it the decoder's sums are exact
 
+Net = TypeVar("Net")
 BuildNetwork = Callable[[int, int], LatentNet]  # from (width, depth)
 
 
@@ -48,7 +49,8 @@ class LatentPrior:
         cls, width: int, depth: int, state: Mapping[str, Tensor], bpp: float, build_network: BuildNetwork = LatentNet
     ) -> Self:
         """The prior that a network's state dict amounts to."""
-        net = _network(build_network, width, depth, state)
+        net = blank_network(build_network, width, depth)
+        net.load_state_dict(state)
         derived = dict(zip(MATRICES, net.transform(), strict=True)) | {"edge_kernel": net.after.edge_kernel()}
         arrays = {name: x.numpy().copy() for name, x in (net.state_dict() | derived).items()}
         return cls(width, depth, arrays, bpp, build_network)
@@ -57,16 +59,14 @@ class LatentPrior:
         """Its networks on `device`, frozen, for the encoder."""
         derived = (*MATRICES, "edge_kernel")
         state = {name: torch.from_numpy(x) for name, x in self.arrays.items() if name not in derived}
-        net = _network(self.build_network, self.width, self.depth, state).requires_grad_(False)
-        return net.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        net = blank_network(self.build_network, self.width, self.depth)
+        net.load_state_dict(state)
+        return net.requires_grad_(False).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     @cached_property
     def fingerprint(self) -> bytes:
-        """SHA-256 of its settings and all its arrays."""
-        names = sorted(self.arrays)
-        settings = ["latent", self.width, self.depth, self.bpp, [(name, self.arrays[name].shape) for name in names]]
-        arrays = (self.arrays[name].astype("<f4").tobytes() for name in names)
-        return hashlib.sha256(json.dumps(settings).encode() + b"".join(arrays)).digest()
+        """What tells it from any other prior."""
+        return fingerprint_of(["latent", self.width, self.depth, self.bpp], self.arrays)
 
     def payloads(self, size: Sequence[int]) -> tuple[int, int, int]:
         """The least, the usual and the most bytes for an image."""
@@ -77,8 +77,15 @@ class LatentPrior:
         return least, min(max(at_own_rate, 2 * least), most), most
 
 
-def _network(build: BuildNetwork, width: int, depth: int, state: Mapping[str, Tensor]) -> LatentNet:
-    with torch.random.fork_rng(devices=[]):  # its first weights are thrown away, and must not disturb a run
-        net = build(width, depth)
-    net.load_state_dict(state)
-    return net
+def fingerprint_of(settings: list[Any], arrays: Mapping[str, np.ndarray]) -> bytes:
+    """SHA-256 of a prior's settings and all its arrays."""
+    names = sorted(arrays)
+    described = [*settings, [(name, arrays[name].shape) for name in names]]
+    values = (arrays[name].astype("<f4").tobytes() for name in names)
+    return hashlib.sha256(json.dumps(described).encode() + b"".join(values)).digest()
+
+
+def blank_network(build: Callable[[int, int], Net], width: int, depth: int) -> Net:
+    """A network to load a state into. Its first weights are thrown away, and must not disturb a run's random stream."""
+    with torch.random.fork_rng(devices=[]):
+        return build(width, depth)

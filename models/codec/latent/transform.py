@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from common.pixels import ceil_div
+
 BLOCK = 8  # pixels along a side
 PATCH = 32
 BANDS = 3 * BLOCK**2
@@ -122,3 +124,25 @@ def is_detail(t: Tensor) -> Tensor:
     mask = torch.ones_like(t[:1])
     mask[MEANS] = 0
     return mask
+
+
+def centred(x: Tensor) -> Tensor:
+    """Pictures (..., H, W), less the mean of each channel."""
+    return x - x.mean((-2, -1), keepdim=True)
+
+
+@torch.no_grad()
+def gains_at(tiles: Tensor, bpp: float, each: bool) -> Tensor:
+    """(N,): roughly the gain at which uint8 tiles cost `bpp`, each or on average. It takes a DCT, and no network."""
+    stride = ceil_div(tiles[:, 0].numel(), 2**21)  # two megapixels are enough for an average
+    groups = tiles.split(256) if each else [tiles[::stride]]
+    matrices = Transform()()
+    gains = []
+    for some in groups:
+        power = analyse(centred(some / 255), *matrices).square().view(len(some) if each else 1, -1)
+        gain = torch.full((len(power), 1), 0.05)
+        for _ in range(6):
+            cost = 3 * (power / gain**2).log1p().mean(1, keepdim=True) / math.log(4)  # bits per pixel
+            gain = (gain * (cost / bpp).clamp(0.2, 5) ** 0.8).clamp(0.004, 1)
+        gains.append(gain[:, 0])
+    return torch.cat(gains).expand(len(tiles))

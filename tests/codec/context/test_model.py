@@ -14,11 +14,11 @@ from torch.distributions import Normal, kl_divergence
 from models.codec.context import exact
 from models.codec.context.decoder import GREY, Decoder, decode
 from models.codec.context.encoder import Encoder, Search
-from models.codec.context.network import ContextNet, NoisyChannel, noise_size, to_blocks, to_picture
+from models.codec.context.network import ContextNet, NoisyChannel, to_blocks, to_picture
 from models.codec.context.regions import regions
 from models.codec.latent import layout
-from pipelines.inr.checkpoint import SHIPPED, load_prior
-from pipelines.inr.folders import score
+from pipelines.inr.files import score
+from pipelines.inr.model import SHIPPED, load_prior
 
 PHOTO = data.coffee().transpose(2, 0, 1)
 CPU = torch.device("cpu")
@@ -62,7 +62,7 @@ def test_every_coefficient_is_sent_exactly_once():
 
 def test_every_parameter_gets_a_gradient():
     net = ContextNet(6, 2)
-    decoded, nats = net(torch.randn(1, 3, 32, 64), torch.randn(1, noise_size(32, 64)))
+    decoded, nats = net(torch.randn(1, 3, 32, 64), torch.randn(1, ContextNet.noise_size(32, 64)))
     (decoded.sum() + nats.sum()).backward()
     assert all(parameter.grad is not None for parameter in net.parameters())
 
@@ -113,7 +113,7 @@ def test_a_file_is_nearly_as_good_as_a_sample_of_the_posterior(prior):
     image = PHOTO[:, 64:192, 128:320]
     code = Encoder(prior, Search(0, 256), CPU).encode(image, 1500)
     step = 255 * layout.gain_of(code[0])
-    noise = torch.randn(1, noise_size(128, 192), generator=torch.manual_seed(0))
+    noise = torch.randn(1, ContextNet.noise_size(128, 192), generator=torch.manual_seed(0))
     sample, nats = prior.network(CPU)((torch.tensor(image)[None].float() - GREY) / step, noise)
     expected = score((sample[0] * step + GREY).round().clamp(0, 255).byte().numpy(), image)
     assert 0.8 < float(nats) / np.log(256) / 1500 < 1.05

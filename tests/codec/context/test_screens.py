@@ -14,8 +14,8 @@ from data.inr import drawing
 from data.inr.bitstream import Stream
 from data.inr.drawing import MOST_COLOURS, MOVES, Drawing, read_drawing
 from pipelines import inr
-from pipelines.inr.folders import score
-from pipelines.inr.other_codecs import at_size, sweep
+from pipelines.inr.baselines import at_size, sweep
+from pipelines.inr.files import score
 
 
 def planes(picture):

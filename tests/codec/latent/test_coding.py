@@ -16,8 +16,8 @@ from models.codec.latent.decoder import decode
 from models.codec.latent.encoder import RETRIES, SHORTFALL_DB, Encoder, Search
 from models.codec.latent.layout import Head
 from models.inr.candidates import split_mix
-from pipelines.inr.checkpoint import read_prior
-from pipelines.inr.folders import score
+from pipelines.inr.files import score
+from pipelines.inr.model import read_prior
 from tests.jobs import ROOT
 from tests.samples import hard_images
 

@@ -14,8 +14,8 @@ from common.world import World
 from models.codec.latent.beam import Blocks
 from models.codec.latent.encoder import Search
 from pipelines.inr.apply import latent_coder
-from pipelines.inr.checkpoint import load_prior
-from pipelines.inr.folders import Task
+from pipelines.inr.files import Task
+from pipelines.inr.model import load_prior
 from tests.conformance.scripts import LATENT
 from tests.inr.test_commands import FIXTURES, MACHINES, SCRIPT, photo, pixels, record
 from tests.jobs import load_last

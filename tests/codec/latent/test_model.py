@@ -11,7 +11,7 @@ from torch.distributions import Normal, kl_divergence
 
 from common.errors import Failure
 from models.codec.latent import decoder, layout, transform
-from models.codec.latent.network import LatentNet, coefficient_nats, noise_size, side_size
+from models.codec.latent.network import LatentNet, coefficient_nats, side_size
 from models.codec.latent.prior import MOST_GAIN, LatentPrior
 from models.codec.latent.transform import MEANS, Transform, across_patches, analyse, is_detail, synthesise
 from models.muon import WEIGHT_DECAY, AdamAndMuon, orthogonalised
@@ -72,7 +72,7 @@ def test_the_cost_of_a_coefficient_is_the_kl_of_the_exact_posterior():
 def test_without_filters_the_loss_is_the_gaussians_negative_log_likelihood():
     """With the exact posterior, the bound is tight. The patches' means add half a nat of noise each."""
     net, x = LatentNet(8, 1).requires_grad_(False), 3 * torch.randn(1, 3, 32, 32)
-    noise = torch.randn(400, noise_size(32, 32))
+    noise = torch.randn(400, LatentNet.noise_size(32, 32))
     noise[:, x.numel() :] = 0
     decoded, nats = net(x.expand(400, -1, -1, -1), noise)
     t = analyse(x, *net.transform())

@@ -3,14 +3,13 @@
 import json
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 from common.checkpoint_file import (
     ForeignWeights,
@@ -28,11 +27,12 @@ from models.ddpm import convert
 from models.ddpm.diffusion import Process
 from models.ddpm.sampler import Sampler
 from models.ddpm.unet import Architecture, UNet, best_layout
+from pipelines import loading
+from pipelines.ddpm.averages import mixed_weights
 from pipelines.ddpm.options import SHIPPED, ModelOptions, SamplerOptions
-from pipelines.ddpm.snapshots import mixed_weights
-from pipelines.loading import check_kind, load_weights, stored_config
-from pipelines.shipped import open_weights, shipped_weights
+from pipelines.loading import Loader, load_weights, stored_config
 
+LOADER = Loader("ddpm", "train_ddpm", SHIPPED, key="process")
 LABELLED_UNET = "unet_with_labels"  # in a diffusers folder, beside `unet`, because DDPMPipeline passes no labels
 MAX_TIMESTEPS = 100_000
 # In the order that they are preferred. Some folders hold only the weights of half precision.
@@ -45,11 +45,9 @@ USUAL = {"image_width": None, "clip": True, "variance": "small"}  # left out of 
 
 
 @dataclass(frozen=True)
-class Parts:
-    """What a script hands to this pipeline, so that every command uses that script's network and sampler."""
+class Parts(loading.Parts):
+    """The script's config and builder, and its sampler too."""
 
-    config: type[RunConfig]  # its training config
-    build_network: Callable[[Architecture, Any], nn.Module]  # (architecture, training config) to an untrained network
     sampler: type[Sampler]
 
 
@@ -107,9 +105,7 @@ def open_model(cfg: ModelOptions, subfolder: str, parts: Parts, world: World) ->
         check_script(model.script, model.origin, world.script, cfg.made_by)
         return model
 
-    if cfg.checkpoint is None:
-        world.print(f"no --checkpoint, so this is {SHIPPED}, the model of digits that comes with Quintet")
-    model = load(cfg.checkpoint or shipped_weights("ddpm")[SHIPPED], cfg.use_ema, cfg.ema_length)
+    model = load(cfg.checkpoint or LOADER.chosen(None, world), cfg.use_ema, cfg.ema_length)
     if isinstance(cfg, SamplerOptions) and cfg.guide:
         model = guided_by(model, load(cfg.guide, True, cfg.guide_ema_length))
 
@@ -151,9 +147,9 @@ def load_model(
     if str(source).startswith("~/"):
         path = path.expanduser()
 
-    if path.is_file() or run_checkpoints(path) or (str(source) in shipped_weights("ddpm") and not path.exists()):
+    if path.is_file() or run_checkpoints(path) or LOADER.located(path) != path:
         try:
-            model = _from_checkpoint(open_weights(path, "ddpm"), ema, ema_length)
+            model = _from_checkpoint(LOADER.open(path), ema, ema_length)
         except ForeignWeights as foreign:
             model = _from_original(foreign.contents, path, image_size)
     else:
@@ -181,7 +177,6 @@ def _importing(source: str | Path) -> Iterator[None]:
 
 
 def _from_checkpoint(saved: SavedCheckpoint, ema: bool, ema_length: float | None) -> Model:
-    check_kind(saved, "process", "train_ddpm")
     with _importing(saved.path):
         arch = Architecture(**saved.metadata["architecture"])
         process = Process(**saved.metadata["process"])

@@ -1,4 +1,4 @@
-"""Post-hoc EMA: storing two averages of the weights while training, and mixing any other from them afterwards.
+"""Averages of the weights: the usual moving one, and for post-hoc EMA two more, from which any other can be mixed.
 
 Version 1 of RUN/snapshots/step_N.pt is a dict that loads with weights_only=True:
 
@@ -9,6 +9,7 @@ Version 1 of RUN/snapshots/step_N.pt is a dict that loads with weights_only=True
 A checkpoint holds the averages of its own step in the same form.
 """
 
+import copy
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from common.errors import InputError, warn
 from common.runtime.files import atomic_write, remove_leftovers
 from common.world import World
 from models.ddpm.posthoc import Profile, mixture
+from models.ema import update_ema
 
 VERSION = 1
 FOLDER = "snapshots"
@@ -27,6 +29,21 @@ LENGTHS = (0.05, 0.10)  # the paper's
 POOR_FIT = 0.1  # the relative error of a mixed profile from which we warn
 
 Averages = dict[float, dict[str, Tensor]]
+
+
+class WeightAverage:
+    """Follows `net` through its training. Give `Run` both `ema` and `snapshots`, so that they are saved."""
+
+    def __init__(self, net: nn.Module, decay: float, snapshot_every: int | None, run_dir: Path, world: World) -> None:
+        self._net = net
+        self._decay = decay
+        self.ema = copy.deepcopy(net).eval().requires_grad_(False)  # the network that samples
+        self.snapshots = Snapshots(net, snapshot_every, run_dir, world)
+
+    def update(self, step: int) -> None:
+        """Call after the optimiser's step."""
+        update_ema(self.ema, self._net, step, self._decay)
+        self.snapshots.update(step)
 
 
 class Snapshots:

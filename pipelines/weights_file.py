@@ -9,36 +9,20 @@ Version 1 is a safetensors file of one network's state dict. Its metadata has "q
 """
 
 import json
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
-from common.checkpoint_file import SavedCheckpoint, open_checkpoint, run_of
+from common.checkpoint_file import SavedCheckpoint
 from common.config import RunConfig, field_types
 from common.errors import InputError, first_line, require
-from common.outputs import claim
-from common.runtime.files import atomic_write, must_exist
-from common.world import World
-from pipelines.outputs import named_file
+from common.runtime.files import Opener, atomic_write, must_exist
 
 VERSION = 1
 SUFFIX = ".safetensors"
 
 
-def shipped_weights(method: str) -> dict[str, Path]:
-    """The models that come with a method, by name."""
-    return {path.stem: path for path in sorted((Path(__file__).parent / method / "weights").glob(f"*{SUFFIX}"))}
-
-
-def open_weights(path: Path, method: str) -> SavedCheckpoint:
-    """Like `open_checkpoint`, but `path` may also be an exported file, or the name of a model that `method` ships."""
-    if path.parent == Path() and not path.exists():
-        path = shipped_weights(method).get(path.name, path)
-    if path.suffix != SUFFIX:
-        return open_checkpoint(path)
-
+def read_weights_file(path: Path) -> SavedCheckpoint:
+    """The file, as a checkpoint whose state is one network, "net"."""
     must_exist(path, "--checkpoint")
     safetensors = require("safetensors")
     try:
@@ -54,20 +38,10 @@ def open_weights(path: Path, method: str) -> SavedCheckpoint:
         raise InputError(f"{path} is damaged ({first_line(error)})") from None
 
 
-def export_weights(
-    saved: SavedCheckpoint, weights: Mapping[str, Tensor], config: type[RunConfig], cfg: Any, world: World
+def write_weights_file(
+    path: Path, saved: SavedCheckpoint, config: type[RunConfig], open_file: Opener = atomic_write
 ) -> None:
-    """An `export` command, whose flags `cfg` are: write the file to its --output, else into the run's folder."""
-    run_dir = run_of(saved.path)
-    path = named_file(cfg.output, [SUFFIX]) or (cfg.output or run_dir or Path()) / f"model{SUFFIX}"
-    claim({path: (run_dir or saved.path,)}, cfg, world)
-    world.print(f"{saved.origin}: {path}")
-    if world.is_main and not cfg.dry_run:
-        write_weights(path, saved, weights, config)
-
-
-def write_weights(path: Path, saved: SavedCheckpoint, weights: Mapping[str, Tensor], config: type[RunConfig]) -> None:
-    """Write the `weights` of the checkpoint `saved`, whose training config is of the class `config`."""
+    """Write the "net" of the checkpoint `saved`, whose training config is of the class `config`."""
     # The file is for sharing, and a path says more of its maker than of the model.
     paths = {name for name, kind in field_types(config).items() if "Path" in str(kind)}
     about: dict[str, Any] = {
@@ -78,8 +52,8 @@ def write_weights(path: Path, saved: SavedCheckpoint, weights: Mapping[str, Tens
         "config": {name: _without_folders(value) for name, value in saved.config.items() if name not in paths},
         "metadata": saved.metadata,
     }
-    tensors = {name: value.detach().cpu().contiguous() for name, value in weights.items()}
-    with atomic_write(path) as file:
+    tensors = {name: value.detach().cpu().contiguous() for name, value in saved.state["net"].items()}
+    with open_file(path) as file:
         file.write(require("safetensors.torch").save(tensors, metadata={"quintet": json.dumps(about)}))
 
 

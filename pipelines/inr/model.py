@@ -19,10 +19,8 @@ import torch
 from torch import Tensor
 
 from common.checkpoint_file import ForeignWeights, open_checkpoint, run_checkpoints
-from common.config import RunConfig
 from common.errors import InputError, first_line, require, warn
 from common.runtime.files import atomic_write, must_exist
-from common.world import World
 from models.codec.context.network import ContextNet
 from models.codec.context.prior import ContextPrior
 from models.codec.latent.decoder import decode_region
@@ -35,12 +33,13 @@ from models.inr.linear import LinearModel
 from models.inr.network import Architecture, Render, render
 from models.inr.prior import Prior
 from models.inr.recombiner import architecture_of
-from pipelines.loading import ScriptCheck
-from pipelines.shipped import shipped_weights
+from pipelines.inr.two_scripts import COMBINER
+from pipelines.loading import Loader, ScriptCheck
 
 VERSION = 1
 NAME = "prior.safetensors"  # in a run folder
 SHIPPED = "photo-v1"  # the prior that the commands take if none is named
+LOADER = Loader("inr", COMBINER, SHIPPED)
 AnyPrior = Prior | LatentPrior | ContextPrior
 
 
@@ -151,13 +150,6 @@ def prior_of(
     return PriorFile(parts.given_to(prior), linear)
 
 
-def write_prior(file: PriorFile, cfg: RunConfig, world: World) -> None:
-    """Write a finished run's prior into its folder. All ranks call it."""
-    path = cfg.run_dir / NAME
-    world.from_main(lambda: replace(file, script=world.script).write(path))
-    world.print(f"{path}: fingerprint {file.prior.fingerprint.hex()[:12]}")
-
-
 def with_block_flags(scheme: Scheme, config: Mapping[str, Any]) -> Scheme:
     """The scheme, with those block settings of `config` that are given."""
     given = {"block_bits": config["block_bits"], "block_size": config["block_size"], "seed": config["candidate_seed"]}
@@ -225,21 +217,14 @@ def read_prior(path: Path, parts: Parts = CODECS) -> PriorFile:
         raise InputError(f"{path} is damaged or not a prior ({first_line(error)})") from None
 
 
-def located(path: Path) -> Path:
-    """The file of the shipped prior that has this name, unless the path exists."""
-    if path.parent == Path() and not path.exists():
-        return shipped_weights("inr").get(path.name, path)
-    return path
-
-
 def is_shipped(path: Path) -> bool:
     """Whether the file is one of the priors that come with Quintet."""
-    return path in shipped_weights("inr").values()
+    return path in LOADER.shipped_files().values()
 
 
 def load_prior(path: Path, parts: Parts = CODECS, check_script: ScriptCheck | None = None) -> PriorFile:
     """`path` is a prior, a shipped one's name, a checkpoint, or a run folder: its prior, else its last checkpoint."""
-    path = located(path)
+    path = LOADER.located(path)
     must_exist(path, "--checkpoint")
     if (path / NAME).is_file():
         path = path / NAME
@@ -256,7 +241,7 @@ def load_prior(path: Path, parts: Parts = CODECS, check_script: ScriptCheck | No
 def _from_checkpoint(path: Path, parts: Parts, check_script: ScriptCheck | None) -> PriorFile:
     problem = f"{path} is not a checkpoint of run_inr_compress.py or the photo codec; other code's cannot be used"
     try:
-        saved = open_checkpoint(path)
+        saved = LOADER.open(path)
     except ForeignWeights:
         raise InputError(problem) from None
     if "linear" not in saved.state:

@@ -6,13 +6,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from common.errors import InputError, warn
-from common.outputs import written_from
+from common.outputs import Outputs, written_from
 from common.runtime.files import must_exist, name_of
 from common.runtime.output_records import Sources
 from common.seeding import shuffled
@@ -24,18 +24,26 @@ from data.image_sets.layouts import detect_layout
 from data.image_sets.sources import Source
 from models.ddpm.sampler import Sampler
 from pipelines.ddpm.apply import build_sampler, draw_samples, real_data
-from pipelines.ddpm.checkpoint import Model, Parts, open_model, source_of
+from pipelines.ddpm.model import Model, Parts, open_model, source_of
 from pipelines.ddpm.options import EvaluateConfig
 from pipelines.ddpm.sample_sets import AsTheyAre, find_samples, first_size, load_images
 from pipelines.ddpm.scoring import NOVELTY_IMAGES
-from pipelines.outputs import claim_report
+from pipelines.report import claim_report
 
 MORE_FILES = ("reference_stats.npz", "sample_stats.npz", "nearest.png")  # beside eval.json and report.png
 DECODED_SAMPLES = ".decoded-samples"  # in the output folder, until the end: the cache would keep every set for ever
 
 
+class Files(NamedTuple):
+    """Where the scores go."""
+
+    folder: Path
+    outputs: Outputs
+    outdated: list[Path]  # of an earlier evaluation, which this one may not write again
+
+
 @dataclass(frozen=True)
-class Subject:
+class ToScore:
     """A source of samples, with all that its scores depend on."""
 
     draw: Callable[[range], Tensor]  # indices to uint8 (B, C, H, W)
@@ -46,8 +54,7 @@ class Subject:
     real: ImageData  # empty if a file of statistics is all there is
     training_data: ImageData
     stats_images: ImageSet | None  # those in ADM's reference batch
-    output: Path
-    outdated: list[Path]  # files of an earlier evaluation, which this one may not write again
+    files: Files
     cache: Path
 
     @property
@@ -61,7 +68,7 @@ class Subject:
 
 
 @contextmanager
-def open_subject(cfg: EvaluateConfig, world: World, parts: Parts) -> Iterator[Subject]:
+def open_samples(cfg: EvaluateConfig, world: World, parts: Parts) -> Iterator[ToScore]:
     """Claim the output files, and load the data. Use on all ranks."""
     if cfg.stats:
         must_exist(cfg.stats, "--stats")
@@ -75,15 +82,15 @@ def open_subject(cfg: EvaluateConfig, world: World, parts: Parts) -> Iterator[Su
     if against is None:
         raise InputError("--samples needs something to compare with: give --data-dir or --stats")
     source = find_samples(cfg.samples)
-    outdated = _claim(cfg, output, (cfg.samples, against), world)
+    files = _claim(cfg, output, (cfg.samples, against), world)
     try:
-        yield _given_samples(cfg, name_of(cfg.samples), source, output, outdated, world)
+        yield _given_samples(cfg, name_of(cfg.samples), source, files, world)
     finally:
         if world.is_main and not cfg.dry_run:
             shutil.rmtree(output / DECODED_SAMPLES, ignore_errors=True)
 
 
-def _model(cfg: EvaluateConfig, world: World, parts: Parts) -> Subject:
+def _model(cfg: EvaluateConfig, world: World, parts: Parts) -> ToScore:
     model, output = open_model(cfg, ".", parts, world)
     about = {"weights": model.origin}
     # The bound takes either variance, and a sampler that skips steps does not.
@@ -95,7 +102,7 @@ def _model(cfg: EvaluateConfig, world: World, parts: Parts) -> Subject:
     data_dir = cfg.data_dir or trained_on.data_dir
     has_data = bool(data_dir or trained_on.builtin_data)
     described = data_dir or ("the built-in data" if has_data else cfg.stats) or ""
-    outdated = _claim(cfg, output, (source_of(model, cfg), described), world)
+    files = _claim(cfg, output, (source_of(model, cfg), described), world)
 
     cache = cache_folder(cfg.cache_dir or trained_on.cache_dir)
     channels, height, width = model.arch.image_shape
@@ -106,7 +113,7 @@ def _model(cfg: EvaluateConfig, world: World, parts: Parts) -> Subject:
             warn("this run chose its best.pt on these test images: to report, give its last checkpoint instead")
     else:
         real = _stand_in(cfg.stats, stats_images, (height, width, channels))
-    return Subject(
+    return ToScore(
         draw=partial(draw_samples, sampler, model.arch, cfg.seed, world, label=cfg.label),
         count=cfg.count,
         about=about,
@@ -115,8 +122,7 @@ def _model(cfg: EvaluateConfig, world: World, parts: Parts) -> Subject:
         real=real,
         training_data=real if cfg.only == "bound" else _training_data(cfg, model, real),
         stats_images=stats_images,
-        output=output,
-        outdated=outdated,
+        files=files,
         cache=cache,
     )
 
@@ -138,9 +144,7 @@ def _training_data(cfg: EvaluateConfig, model: Model, real: ImageData) -> ImageD
         return real
 
 
-def _given_samples(
-    cfg: EvaluateConfig, name: str, source: Source, output: Path, outdated: list[Path], world: World
-) -> Subject:
+def _given_samples(cfg: EvaluateConfig, name: str, source: Source, files: Files, world: World) -> ToScore:
     height, width = first_size(source)
     height = cfg.image_size or height
     width = cfg.image_width or cfg.image_size or width
@@ -156,13 +160,13 @@ def _given_samples(
 
     resizes = cfg.image_size or cfg.image_width
     prepare: Prepare = Preparation(height, shape[2], width=width) if resizes else AsTheyAre(shape)
-    samples = load_images("samples", source, prepare, output / DECODED_SAMPLES, cfg.skip_unreadable)
+    samples = load_images("samples", source, prepare, files.folder / DECODED_SAMPLES, cfg.skip_unreadable)
     if cfg.count and cfg.count > len(samples):
         raise InputError(f"--count is {cfg.count:,}, and {cfg.samples} holds {len(samples):,} samples")
     samples = samples.subset(cfg.count or len(samples))
     if len(samples) > NOVELTY_IMAGES:  # the first ones stand for all, and files often come sorted by class
         samples = replace(samples, rows=samples.rows[shuffled(len(samples), "samples").numpy()])
-    return Subject(
+    return ToScore(
         draw=samples.__getitem__,
         count=len(samples),
         about={"samples": name},
@@ -171,22 +175,21 @@ def _given_samples(
         real=real,
         training_data=real,
         stats_images=stats_images,
-        output=output,
-        outdated=outdated,
+        files=files,
         cache=cache,
     )
 
 
-def _claim(cfg: EvaluateConfig, output: Path, sources: Sources, world: World) -> list[Path]:
-    """Returns those of the MORE_FILES that are this evaluation's to replace."""
+def _claim(cfg: EvaluateConfig, output: Path, sources: Sources, world: World) -> Files:
+    """The report, and those of the MORE_FILES that are this evaluation's to replace."""
     more_files = [output / name for name in MORE_FILES]
     if cfg.only == "bound":
         more_files = written_from(sources, more_files)
-    claim_report(output, sources, cfg, world, dict.fromkeys(more_files, sources))
+    outputs = claim_report(output, sources, cfg, world, dict.fromkeys(more_files, sources))
     stats = cfg.stats and cfg.stats.resolve()  # perhaps the last evaluation's, which this one needs
     if stats == (output / "sample_stats.npz").resolve():
         raise InputError(f"--stats {cfg.stats} would be replaced by these samples' statistics: choose another --output")
-    return [file for file in more_files if file.resolve() != stats]
+    return Files(output, outputs, [file for file in more_files if file.resolve() != stats])
 
 
 def _images_beside_statistics(cfg: EvaluateConfig, shape: tuple[int, int, int], cache: Path) -> ImageSet | None:

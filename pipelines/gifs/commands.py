@@ -1,11 +1,29 @@
-"""The `prepare` command: get a folder of meshes ready for training, ahead of time."""
+"""What the other commands of train_gifs.py are made of: each one's flags, and the function that does its work."""
 
 import numpy as np
 
 from common.errors import InputError, warn
 from common.world import World
 from data.gifs.dataset import SPLITS, describe, prepare_shapes, split_shapes, without, write_split
-from pipelines.gifs.options import PrepareConfig
+from pipelines.gifs.evaluate import write_scores
+from pipelines.gifs.generate import write_meshes
+from pipelines.gifs.model import load_model
+from pipelines.gifs.options import EvaluateConfig, GenerateConfig, PrepareConfig
+from pipelines.gifs.original import OLD_FLAGS
+from pipelines.loading import Parts, export_model
+from pipelines.options import ExportConfig
+
+__all__ = [
+    "OLD_FLAGS",
+    "EvaluateConfig",
+    "ExportConfig",
+    "GenerateConfig",
+    "PrepareConfig",
+    "write_export",
+    "write_meshes",
+    "write_prepared",
+    "write_scores",
+]
 
 
 def write_prepared(cfg: PrepareConfig, world: World) -> None:
@@ -32,3 +50,8 @@ def write_prepared(cfg: PrepareConfig, world: World) -> None:
         write_split(cfg.split_file, without(splits, left_out))
     example = f", such as {mine[0].folder}" if mine else ""
     world.print(f"{len(mine) - len(left_out):,} shapes are ready{example}")
+
+
+def write_export(cfg: ExportConfig, world: World, parts: Parts) -> None:
+    """Write a run's network alone, as model.safetensors."""
+    export_model(load_model, cfg, world, parts)

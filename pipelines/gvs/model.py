@@ -1,14 +1,13 @@
 """Loading a trained model. A checkpoint holds its architecture, classes and camera, so using it needs no other flag."""
 
 import re
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from common.checkpoint_file import ForeignWeights, SavedCheckpoint, run_checkpoints, run_of
+from common.checkpoint_file import ForeignWeights, run_checkpoints
 from common.config import RunConfig
 from common.errors import InputError, warn
 from common.world import World
@@ -18,44 +17,24 @@ from data.gvs.layouts import CARLA_BASELINE
 from models.gvs.architecture import Architecture
 from models.gvs.authors import from_authors
 from models.gvs.model import GVS
+from pipelines import loading
 from pipelines.gvs.options import SHIPPED, ModelOptions
-from pipelines.loading import (
-    ScriptCheck,
-    check_kind,
-    made_by_this_script,
-    reading_checkpoint,
-    stored_config,
-    trained_network,
-)
-from pipelines.shipped import open_weights, shipped_weights
+from pipelines.loading import Loader, Parts, ScriptCheck, made_by_this_script, reading_checkpoint
 
-
-@dataclass(frozen=True)
-class Parts:
-    """What a script hands to this pipeline, so that every command uses that script's networks."""
-
-    config: type[RunConfig]  # its training config
-    build_network: Callable[[Architecture, Any], GVS]  # (architecture, training config) to an untrained model
-
-
+LOADER = Loader("gvs", "train_gvs", SHIPPED, key="rig")
 GVS_PARTS = Parts(RunConfig, lambda arch, _cfg: GVS(arch))
 
 
-@dataclass(frozen=True)
-class Model:
+@dataclass(frozen=True, kw_only=True)
+class Model(loading.Model):
     """A trained model, with what it knows of its training data."""
 
-    net: GVS  # in evaluation mode
+    net: GVS
     classes: Classes
     camera: tuple[float, ...]  # fx / W, fy / H, cx / W and cy / H of the training scenes
     baseline: float  # metres between their neighbouring cameras
     reach: float  # metres between the cameras of the widest training pair
     paints: bool  # whether stage 2 has begun
-    origin: str  # which weights these are, in words
-    path: Path  # of their file
-    run_dir: Path | None  # if it still lies in one
-    training: dict[str, Any]  # its config
-    saved: SavedCheckpoint | None = None  # the file's contents, unless it is the authors'
 
     def check_classes(self, classes: Classes) -> None:
         """Refuse data with another number of classes than the model has."""
@@ -71,10 +50,7 @@ def model_metadata(arch: Architecture, data: SceneSet) -> dict[str, Any]:
 
 def open_model(cfg: ModelOptions, world: World, parts: Parts) -> Model:
     """The model that a command's flags name. It must be one that this script made."""
-    path = cfg.checkpoint or cfg.run_dir
-    if path is None:
-        path = shipped_weights("gvs")[SHIPPED]
-        world.print(f"using the shipped model, {SHIPPED}; --checkpoint names another")
+    path = LOADER.chosen(cfg.checkpoint or cfg.run_dir, world)
     model = load_model(path, world.device, parts, made_by_this_script(cfg, world))
     if not model.paints and world.is_main:
         warn(f"{model.origin} is of stage 1, so there are labels and disparity but no photos")
@@ -89,33 +65,15 @@ def load_model(
         warn(f"there is no {path}, which is the original's name: taking the last checkpoint of that run")
         path = path.parent.parent
     try:
-        saved = open_weights(path, "gvs")
+        model = LOADER.load(path, lambda metadata: Architecture(**metadata["architecture"]), parts, check_script)
     except ForeignWeights as foreign:
         return _authors_model(foreign.contents, path, device)
-    check_kind(saved, "rig", "train_gvs")
-    if check_script:
-        check_script(saved.script, saved.origin)
-
-    with reading_checkpoint(saved.path):
-        arch = Architecture(**saved.metadata["architecture"])
-        cfg = stored_config(parts.config, saved.config)
-        weights = saved.state["model"] if "model" in saved.state else saved.state["net"]  # an export has only that
-        net = trained_network(lambda: parts.build_network(arch, cfg), weights, saved.origin)
-        classes = Classes.of(saved.metadata["classes"])
-        paints = saved.step > saved.config["sun_steps"]
-    net.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    rig = saved.metadata["rig"]
-    return Model(
-        net,
-        classes,
-        **rig,
-        paints=paints,
-        origin=saved.origin,
-        path=saved.path,
-        run_dir=run_of(saved.path),
-        training=saved.config,
-        saved=saved,
-    )
+    assert model.saved is not None
+    with reading_checkpoint(model.path):
+        classes = Classes.of(model.saved.metadata["classes"])
+        paints = model.saved.step > model.training["sun_steps"]
+    model.net.to(device, memory_format=torch.channels_last)
+    return Model(**vars(model), **model.saved.metadata["rig"], classes=classes, paints=paints)
 
 
 def _authors_model(contents: Any, path: Path, device: torch.device | str) -> Model:
@@ -128,7 +86,7 @@ def _authors_model(contents: Any, path: Path, device: torch.device | str) -> Mod
     net.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     is_carla = net.arch.num_classes == len(KNOWN["carla"])
     return Model(
-        net,
+        net=net,
         classes=KNOWN["carla"] if is_carla else numbered_classes(net.arch.num_classes),
         camera=(0.5, 0.5, 0.5, 0.5),
         baseline=CARLA_BASELINE,

@@ -17,9 +17,10 @@ from typing import Any
 import numpy as np
 
 from common.errors import InputError
+from common.outputs import Outputs
 from common.pixels import MOST_DB
 from common.runtime import slurm
-from common.runtime.files import atomic_write, digest_of, write_json
+from common.runtime.files import digest_of, write_json
 from common.runtime.output_records import Sources
 from data.inr.bitstream import MAX_BYTES, Stream, overhead, read_stream, unpack
 from data.inr.pictures import Picture
@@ -28,8 +29,8 @@ from models.codec.latent import decoder as latent_decoder
 from models.codec.latent.prior import LatentPrior
 from models.inr.decoder import decode
 from models.inr.prior import Prior
-from pipelines.inr import screens
-from pipelines.inr.checkpoint import AnyPrior, PriorFile
+from pipelines.inr import screenshots
+from pipelines.inr.model import AnyPrior, PriorFile
 
 RECORD_VERSION = 1
 
@@ -95,6 +96,7 @@ def encode_batch(
     tasks: Sequence[Task],
     prior: AnyPrior,
     settings: str,
+    outputs: Outputs,
     encode: Callable[[list[Task], list[np.ndarray]], list[bytes]],
 ) -> list[dict[str, Any]]:
     """Write the files that are not there yet, and return each one's record. Its PSNR is that of decoding the file."""
@@ -110,7 +112,7 @@ def encode_batch(
         task = tasks[number]
         size = task.picture.size
         contents = Stream(size, payload).to_bytes(prior.fingerprint)
-        with atomic_write(task.path) as file:
+        with outputs.open(task.path) as file:
             file.write(contents)
         records[number] = {
             "version": RECORD_VERSION,
@@ -124,7 +126,7 @@ def encode_batch(
             "key": keys[number],
             "sha256": hashlib.sha256(contents).hexdigest(),
         }
-        write_json(_record_path(task.path), records[number])
+        write_json(_record_path(task.path), records[number], outputs.open)
         slurm.note_progress()
     return records
 
@@ -192,6 +194,6 @@ def decode_stream(prior: AnyPrior, stream: Stream) -> np.ndarray:
     if isinstance(prior, LatentPrior):
         return latent_decoder.decode(prior, stream.size, stream.payload)
     if isinstance(prior, ContextPrior):
-        return screens.decode(prior, stream.size, stream.payload)
+        return screenshots.decode(prior, stream.size, stream.payload)
     indices = unpack(stream.payload, prior.plan(stream.size, len(stream.payload)).bits)
     return decode(prior, stream.size, len(stream.payload), indices)

@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import replace
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from common.errors import InputError
 from common.journal import Once, journal
-from common.outputs import claim, discard, leftovers, written_from
+from common.outputs import Outputs, claim, leftovers, written_from
 from common.world import World
 from data.image_sets.cache import Preparation
 from data.images import format_of, write_image
@@ -22,10 +23,10 @@ from models.ddpm.diffusion import to_pixels, to_unit
 from models.ddpm.sampler import Sampler
 from models.ddpm.unet import Architecture
 from pipelines.ddpm.apply import build_sampler, draw_samples, labels_of, real_data, seeded_inputs
-from pipelines.ddpm.checkpoint import Model, Parts, open_model, source_of
+from pipelines.ddpm.model import Model, Parts, open_model, source_of
 from pipelines.ddpm.options import NPZ, PICTURES, SampleConfig
 from pipelines.ddpm.sample_sets import write_npz
-from pipelines.outputs import named_file
+from pipelines.options import named_file
 
 GRID_IMAGES = 256  # at most, when each image also gets a file
 GIF_FRAMES = 100  # at most
@@ -45,38 +46,38 @@ def write_samples(cfg: SampleConfig, world: World, parts: Parts) -> None:
     if cfg.npz and (cfg.save_path or cfg.mode not in ("normal", "inpaint")):
         raise InputError("--npz is for --mode normal or inpaint, and writes into --output, not to --save-path")
     given = given_images(cfg, model).to(world.device)
-    files, outdated = claim_pictures(cfg, model, path, output, world)
+    outputs, files, outdated = claim_pictures(cfg, model, path, output, world)
     world.print(f"{model.origin}; {sampler}; {world}: {path}")
     if cfg.dry_run:
         return
 
-    world.from_main(lambda: discard(outdated))
+    world.from_main(lambda: outputs.discard(outdated))
     with world.autocast():
         if cfg.mode == "denoising_process":
             picture = denoising_frames(cfg, model.arch, sampler, world)
         elif cfg.mode in ("interpolation", "coarse_to_fine"):
             picture = interpolation_rows(cfg, model.arch, sampler, given, world)
         else:
-            with journal(path.parent, cfg, world, model.identity, given, replaces=files) as once:
-                picture = separate_images(cfg, model.arch, sampler, given, output, world, once)
+            discard_old_set = partial(outputs.discard, files)
+            with journal(path.parent, cfg, world, model.identity, given, before_starting=discard_old_set) as once:
+                picture = separate_images(cfg, model.arch, sampler, given, output, outputs, world, once)
 
     if not world.is_main:
         return
     if cfg.mode == "denoising_process":
-        write_gif(path, picture)
+        write_gif(path, picture, outputs.open)
     else:
-        write_image(path, picture)
+        write_image(path, picture, outputs.open)
 
 
 def claim_pictures(
     cfg: SampleConfig, model: Model, path: Path, output: Path, world: World
-) -> tuple[list[Path], list[Path]]:
-    """Claim the picture at `path`, and the images that it shows. Returns their files, and an earlier set's others."""
+) -> tuple[Outputs, list[Path], list[Path]]:
+    """Claim the picture at `path` and the images that it shows. Also lists their files, and an older set's others."""
     given = [file for file in (cfg.image, cfg.image2, cfg.mask) if file]
     sources = (source_of(model, cfg), *given)
     if cfg.save_path or cfg.mode not in ("normal", "inpaint"):
-        claim({path: sources}, cfg, world)
-        return [], []
+        return claim({path: sources}, cfg, world), [], []
 
     names = [NPZ] if cfg.npz else [f"{index:06d}.png" for index in range(cfg.count or cfg.batch_size)]
     files = [path, *(output / name for name in names)]
@@ -88,8 +89,8 @@ def claim_pictures(
         return leftovers(numbered.difference(files)) + written_from(sources, [output / NPZ])
 
     outdated = world.from_main(rest_of_earlier_set)
-    claim(dict.fromkeys(files + outdated, sources), cfg, world)
-    return files, outdated
+    outputs = claim(dict.fromkeys(files + outdated, sources), cfg, world)
+    return outputs, files, outdated
 
 
 def given_images(cfg: SampleConfig, model: Model) -> Tensor:
@@ -139,6 +140,7 @@ def separate_images(
     sampler: Sampler,
     given: Tensor,
     output: Path,
+    outputs: Outputs,
     world: World,
     once: Once,
 ) -> Tensor:
@@ -157,7 +159,7 @@ def separate_images(
             images = draw_samples(sampler, arch, cfg.seed, world, indices, cfg.label)
         if writes_each:
             for index, image in zip(indices, images, strict=True):
-                write_image(output / f"{index:06d}.png", image)
+                write_image(output / f"{index:06d}.png", image, outputs.open)
         kept = max(in_memory - indices.start, 0)
         return images[:kept].clone()  # a view would keep the whole batch in memory
 
@@ -165,7 +167,7 @@ def separate_images(
     if not world.is_main:
         return torch.empty(0)
     if cfg.npz:
-        write_npz(output / NPZ, batches, labels_of(arch, range(count), cfg.label))
+        write_npz(output / NPZ, batches, labels_of(arch, range(count), cfg.label), outputs.open)
     first_images = list(islice(chain.from_iterable(batches), in_grid))
     return grid(torch.stack(first_images))
 

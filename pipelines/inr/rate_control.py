@@ -10,8 +10,8 @@ import numpy as np
 from common.errors import InputError, warn
 from data.inr.bitstream import MAX_BYTES, Stream, overhead
 from models.codec.context.prior import ContextPrior
-from pipelines.inr.checkpoint import AnyPrior
-from pipelines.inr.folders import Task, decode_stream, score
+from pipelines.inr.files import Task, decode_stream, score
+from pipelines.inr.model import AnyPrior
 
 WINDOW_DB = 0.1  # the search ends with a file that is at most so far above the PSNR
 MOST_TRIES = 10

@@ -1,0 +1,195 @@
+"""What the two codec scripts need round their loops: their tiles, previews that are really coded, and the prior file.
+
+`cfg` is the script's `Config` throughout.
+"""
+
+import math
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from common.config import RunConfig
+from common.errors import InputError
+from common.world import World
+from data.images import write_image
+from data.images.grids import grid
+from data.inr.bitstream import Stream, overhead
+from data.inr.pictures import Choice, Tiles, checked_tile, load_tiles
+from models.codec.context import encoder as context
+from models.codec.context.prior import ContextPrior
+from models.codec.latent.encoder import Encoder, Search
+from models.codec.latent.layout import REGION
+from models.codec.latent.prior import LatentPrior
+from models.codec.latent.transform import PATCH
+from models.inr import decoder
+from models.inr.encoder import Effort, Fitting, jobs_of
+from models.inr.linear import LinearModel
+from models.inr.network import Architecture, geometric
+from models.inr.prior import Prior
+from models.inr.recombiner import CELL, Extended
+from pipelines.inr.files import decode_stream
+from pipelines.inr.model import NAME, Parts, PriorFile, prior_of
+from pipelines.inr.two_scripts import with_stored_runs
+from pipelines.loading import Config
+
+SHOWN = 8  # tiles in a preview
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a run of either script starts from."""
+
+    tiles: Tiles  # `train` and `val` are uint8 (N, 3, H, W)
+    linear: LinearModel  # a baseline, which `evaluate` scores beside us. Give it to `Run`, so that it is saved.
+    metadata: dict[str, Any]  # for `Run`
+    cfg: RunConfig
+    parts: Parts
+
+    def prior(self, **objects: Any) -> PriorFile:
+        """The prior that these objects amount to now: `net`, and COMBINER's `posteriors`. All ranks must call it."""
+        state = {name: item.state_dict() for name, item in {**objects, "linear": self.linear}.items()}
+        return prior_of(self.cfg.to_dict(), self.metadata, state, self.parts)
+
+
+def write_prior(file: PriorFile, cfg: RunConfig, world: World) -> None:
+    """Write a finished run's prior into its folder. All ranks must call it."""
+    path = cfg.run_dir / NAME
+    world.from_main(lambda: replace(file, script=world.script).write(path))
+    world.print(f"{path}: fingerprint {file.prior.fingerprint.hex()[:12]}")
+
+
+def _write_preview(path: Path, tiles: Tensor, decoded: Tensor) -> None:
+    write_image(path, grid(torch.cat([tiles, decoded]), columns=len(tiles)))
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# COMBINER
+
+
+@dataclass(frozen=True)
+class CombinerSetup(Setup):
+    """With the network's sizes, and the rate."""
+
+    arch: Architecture
+    payload: int | None  # bytes that a tile may cost. With no rate it is None, and --beta decides.
+
+
+def set_up_combiner(cfg: Config, world: World, parts: Parts) -> tuple[Config, CombinerSetup]:
+    """Load the tiles, and work out the network's sizes. The config comes back with no blanks."""
+    flags: Any = cfg
+    flags = replace(flags, tile=checked_tile(flags.tile, flags.data_dir, flags.builtin_data))
+    arch, payload = _combiner_sizes(flags)
+
+    # Training is full-batch: an epoch is one step, and the size of the data set is the global batch.
+    flags = replace(flags, steps=math.ceil(cfg.epochs or cfg.steps), epochs=None)
+    flags = flags.resolved(flags.global_batch, world.size)
+    choice = Choice.of(flags.to_dict())
+    tiles = load_tiles(flags.data_dir, flags.tile, flags.global_batch, flags.val_images, choice=choice)
+    rate = f"{payload} bytes a tile" if payload else f"beta {flags.beta:g}"
+    world.print(f"{tiles}\n{arch.weights:,} weights at {rate}")
+
+    linear = LinearModel(min(32, *flags.tile)).fit(tiles.train)
+    metadata = tiles.metadata | {"architecture": asdict(arch), "payload": payload}
+    return flags, CombinerSetup(tiles, linear, metadata, flags, parts, arch, payload)
+
+
+def _combiner_sizes(cfg: Any) -> tuple[Architecture, int | None]:
+    """The network that the flags ask for, and the bytes that a tile may cost. With no rate, those are None."""
+    if cfg.features % 4 or len(cfg.frequencies) != 2:
+        raise InputError("--features must be a multiple of 4, and --frequencies two numbers")
+    frequencies = geometric(min(cfg.frequencies), max(cfg.frequencies), cfg.features // 4)  # sin and cos of x and y
+    arch = Architecture(frequencies, cfg.hidden, cfg.layers)
+    if cfg.linear_map or cfg.encodings:
+        if cfg.whole or cfg.tile[0] % CELL or cfg.tile[1] % CELL:
+            raise InputError(f"--linear-map and --encodings need a --tile that is a multiple of {CELL}, and no --whole")
+        arch = Extended(frequencies, cfg.hidden, cfg.layers, cfg.linear_map, cfg.encodings, cfg.latents, cfg.tile)
+
+    if cfg.bpp is not None:
+        payload = round(cfg.bpp * math.prod(cfg.tile) / 8)
+    elif cfg.bytes:
+        payload = cfg.bytes - overhead(cfg.tile)
+    else:
+        return arch, None
+    if not 2 <= payload <= arch.weights:
+        problem = f"this network can carry 2 to {arch.weights} bytes a tile, not {payload}"
+        raise InputError(f"{problem}: see --bpp and --hidden")
+    return arch, payload
+
+
+def validate_combiner(file: PriorFile, tiles: Tensor, cfg: Any, preview: Path, world: World) -> dict[str, float]:
+    """Fit and code the held-out tiles, and draw the first at `preview`. The scores are the posteriors' estimates."""
+    prior = file.prior
+    assert isinstance(prior, Prior)
+    effort = Effort(fit_steps=cfg.val_steps, refine_steps=0, lr=cfg.lr)
+
+    def measure(indices: range) -> tuple[Tensor, Tensor]:
+        jobs = [job for index in indices for job in jobs_of(prior, tiles[index].numpy(), prior.payload)]
+        fitting = Fitting(prior, jobs, effort, world.device, world.autocast)
+        fitting.fit()
+        estimates = torch.stack([-10 * fitting.errors.log10(), fitting.q.kl().sum(1) / math.log(256)], dim=1).cpu()
+        decoded = [decoder.decode(prior, prior.tile, prior.payload, row[None]) for row in fitting.code()]
+        return estimates, torch.from_numpy(np.stack(decoded))
+
+    batches = world.map(measure, len(tiles), cfg.micro_batch or len(tiles))
+    estimates, decoded = map(torch.cat, zip(*batches, strict=True))
+    if world.is_main:
+        _write_preview(preview, tiles[:SHOWN], decoded[:SHOWN])
+    psnr, kl_bytes = estimates.double().mean(0).tolist()
+    return {"val_psnr_estimate": psnr, "val_kl_bytes": kl_bytes}
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# The photo codec
+
+
+@dataclass(frozen=True)
+class PhotoSetup(Setup):
+    """With the rate."""
+
+    bpp: float  # bits per pixel, without a file's header
+
+
+def set_up_photo_codec(cfg: Config, world: World, parts: Parts) -> tuple[Config, PhotoSetup]:
+    """Load the tiles, and work out the rate. The config comes back with no blanks."""
+    flags: Any = with_stored_runs(cfg, world)
+    flags = replace(flags, tile=checked_tile(flags.tile, flags.data_dir, flags.builtin_data))
+    bpp = _rate_of(flags)
+    whole_images = flags.bytes is not None
+    choice = Choice.of(flags.to_dict())
+    tiles = load_tiles(flags.data_dir, flags.tile, flags.tiles, flags.val_images, whole_images, choice, flags.context)
+    flags = flags.resolved(len(tiles.train), world.size)
+    world.print(f"{tiles}\nrates around {bpp:.3g} bpp")
+
+    linear = LinearModel(PATCH).fit(tiles.train)
+    return flags, PhotoSetup(tiles, linear, tiles.metadata | {"bpp": bpp}, flags, parts, bpp)
+
+
+def _rate_of(cfg: Any) -> float:
+    """The bits per pixel that the flags ask for, without a file's header."""
+    if cfg.tile[0] % PATCH or cfg.tile[1] % PATCH or max(cfg.tile) > REGION:
+        raise InputError(f"this codec needs a --tile that is a multiple of {PATCH}, up to {REGION}")
+    bpp = 8 * (cfg.bytes - overhead(cfg.tile)) / math.prod(cfg.tile) if cfg.bytes else cfg.bpp
+    if bpp is None or not 0.03 <= bpp <= 8:
+        raise InputError("this codec needs a rate from 0.03 to 8 bits per pixel: see --bpp and --bytes")
+    return bpp
+
+
+def write_coded_preview(prior: LatentPrior | ContextPrior, tiles: Tensor, path: Path, world: World) -> None:
+    """Draw the first tiles above what a hasty encoding at the prior's own rate makes of them."""
+    if world.is_main:
+        decoded = np.stack([_coded(prior, tile.numpy(), world) for tile in tiles[:SHOWN]])
+        _write_preview(path, tiles[:SHOWN], torch.from_numpy(decoded))
+
+
+def _coded(prior: LatentPrior | ContextPrior, tile: np.ndarray, world: World) -> np.ndarray:
+    size = tile.shape[1:]
+    payload = prior.payloads(size)[1]
+    if isinstance(prior, ContextPrior):
+        coder = context.Encoder(prior, context.Search(fit_steps=0, beam=16), world.device, world.autocast)
+        return decode_stream(prior, Stream(size, coder.encode(tile, payload)))
+    encoder = Encoder(prior, Search(side_steps=0, fit_steps=0, beam=16), world.device, world.autocast)
+    return decode_stream(prior, Stream(size, encoder.encode(tile, payload).payload))

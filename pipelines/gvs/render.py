@@ -11,7 +11,7 @@ from torch import Tensor
 from common.errors import InputError, counted, warn
 from common.journal import journal
 from common.outputs import Outputs, claim, leftovers, written_from
-from common.runtime.files import digest_of, write_json
+from common.runtime.files import Opener, atomic_write, digest_of, write_json
 from common.world import World
 from data.gvs.classes import read_classes
 from data.gvs.layouts import list_maps, own_photo
@@ -95,7 +95,7 @@ def write_views(cfg: RenderConfig, world: World, parts: Parts) -> None:
         write_frames(output / stems[index], pipeline.frames(labels, z, poses, size), size, model, outputs)
         write_cameras(output / stems[index] / "cameras.json", poses, size, model, weights_digest, outputs)
         if cfg.glb:
-            write_planes(output / stems[index] / GLB, pipeline.planes(labels, z, size), model, outputs)
+            write_planes(output / stems[index] / GLB, pipeline.planes(labels, z, size), model, outputs.open)
 
     photos = [own_photo(file) for file in files]
     with journal(output, cfg, world, model.net.state_dict(), files, photos, poses, classes) as once:
@@ -167,11 +167,11 @@ def write_cameras(
     write_json(path, cameras, outputs.open)
 
 
-def write_planes(path: Path, planes: Tensor, model: Model, outputs: Outputs) -> None:
+def write_planes(path: Path, planes: Tensor, model: Model, open_file: Opener = atomic_write) -> None:
     """RGBA planes (D, 4, H, W) as a GLB file."""
     pixels = (255 * planes).round().byte().permute(0, 2, 3, 1).numpy()
     depths = 1 / model.net.arch.inverse_depths(torch.device("cpu"))
-    with outputs.open(path) as file:
+    with open_file(path) as file:
         file.write(planes_glb(pixels, depths.tolist(), model.camera))
 
 

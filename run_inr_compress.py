@@ -305,7 +305,8 @@ def train(cfg: Config, world: World) -> None:
     for step in run.steps():
         factor = lr_factor(cfg, step)
         for group, peak_lr in zip(optimizer.param_groups, peak_lrs, strict=True):
-            group["muon_lr" if "muon_lr" in group else "lr"] = peak_lr * factor
+            name = "muon_lr" if "muon_lr" in group else "lr"  # RECOMBINER trains its kernels with Muon
+            group[name] = peak_lr * factor
 
         # Tile i's noise is the window numbers[i : i + weights] of one random vector. Windows overlap, but each is
         # N(0, I). That is cheaper than tiles x weights numbers, and the same on any number of ranks.

@@ -3,17 +3,17 @@
     python train_gifs.py generate scan.laz                  # with the shipped model, unless given --checkpoint
     python train_gifs.py --config demo                      # minutes on a CPU; the same command resumes
     python train_gifs.py --config demo --data-dir meshes --run-dir runs/mine
-    python train_gifs.py prepare --config shapenet-cars --data-dir 02958343 --num-chunks 20 --current-chunk 0
-    python train_gifs.py --config shapenet-cars --data-dir 02958343   # a rank per GPU; also under torchrun and srun
+    python train_gifs.py prepare --config shapenet-cars --data-dir cars   # ShapeNet's folder 02958343
+    python train_gifs.py --config shapenet-cars --data-dir cars   # a rank per GPU; also under torchrun and srun
     python train_gifs.py evaluate --checkpoint runs/shapenet-cars/gifs
     python train_gifs.py export --checkpoint runs/shapenet-cars/gifs
 
 GIFS is a General Implicit Function for Shapes. Given a cloud, a network answers two questions about query points: does
 the surface lie between these two (the paper's crossing flag), and how far is this one from it? Neither needs an inside
-and an outside. A mesh comes from asking both about the corners of small cubes. There are three networks. `grid` is the
-paper's 3D CNN, trained on pairs of query points. `nearest` is a small one on each query point's nearest cloud points,
-trained on whole cubes, and `scan` a larger one of that kind for noisy and uneven clouds. 02958343 is ShapeNet's folder
-of cars. The manual is docs/gifs.md.
+and an outside. A mesh comes from asking both about the corners of small cubes.
+
+--encoder chooses the network. `grid` is the paper's 3D CNN. `nearest` and `scan` are our own, small enough for a CPU:
+they read only each query point's nearest cloud points. The manual is docs/gifs.md.
 """
 
 from collections.abc import Mapping

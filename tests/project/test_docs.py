@@ -1,5 +1,6 @@
-"""The docs' commands still parse, and their links lead somewhere."""
+"""The docs' commands still parse, their links lead somewhere, and they show all that the scripts import."""
 
+import ast
 import re
 import runpy
 import shlex
@@ -8,7 +9,8 @@ from unittest.mock import patch
 
 import pytest
 
-from tests.jobs import ROOT
+from tests.jobs import PACKAGES, ROOT
+from tests.release import documented
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("pipelines/*/weights/*.md")]
 SCRIPTS = [*sorted(ROOT.glob("*.py")), *ROOT.glob("examples/train_*.py")]
@@ -40,3 +42,32 @@ def test_every_link_leads_to_a_file_and_a_heading(page):
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
             assert anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings], link
+
+
+@pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.name)
+def test_the_docs_show_every_name_that_a_script_takes_from_quintet(script):
+    """So a release pins them all, and a user's copy of the script keeps working."""
+    docs = documented.user_docs(ROOT)
+    shown = documented.names(docs)
+    code = script.read_text()
+    missing = []
+    for node in ast.walk(ast.parse(code)):
+        if isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] in PACKAGES:
+            for name in (alias.name for alias in node.names):
+                module, used = node.module, [name]
+                if name == "commands":
+                    module, used = f"{module}.commands", re.findall(r"\bcommands\.(\w+)", code)
+                missing += [f"{module}.{one}" for one in used if one not in shown.get(module, {})]
+    missing += [use for use in re.findall(r"\b(?:setup|run|world)\.[a-z_]+", code) if use not in docs_with_dots(docs)]
+    assert not missing
+
+
+def docs_with_dots(docs):
+    """Each `owner.member` that the docs show. In a table's row, `.member` belongs to the owner before it."""
+    found = set()
+    for line in docs.splitlines():
+        last_owner = ""
+        for owner, member in re.findall(r"(\w*)\.([a-z_]+)", line):
+            last_owner = owner or last_owner
+            found.add(f"{last_owner}.{member}")
+    return found

@@ -58,10 +58,12 @@ def names(docs):
     found = {}
     for module, name in mentions(docs):
         try:
-            value = getattr(importlib.import_module(module), name)
+            home = importlib.import_module(module)
+            value = getattr(home, name)
         except (ImportError, AttributeError):
             continue
-        if inspect.ismodule(value) or not getattr(value, "__module__", module).startswith(module):
+        is_defined_here = not callable(value) or value.__module__.startswith(module)
+        if inspect.ismodule(value) or not (is_defined_here or name in getattr(home, "__all__", ())):
             continue
         own = {name: value}
         if inspect.isclass(value):

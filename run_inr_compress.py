@@ -42,8 +42,9 @@ from pipelines.inr.training import set_up_combiner, validate_combiner, write_pri
 # ----------------------------------------------------------------------------------------------------------------------
 # Settings
 #
-# Each field is a flag: option(default, help). A resumed run may change only those with free=True. Giving a flag clears
-# the one that its `unsets` names. `RunConfig` (common/config.py) adds --steps, --global-batch and the like.
+# Each field is a flag: option(default, help). A resumed run may change only those with free=True.
+# With unsets="other", giving this flag sets the field `other` to None: the two say one thing in two units.
+# `RunConfig` (common/config.py) adds --steps, --global-batch and the like.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,7 +77,7 @@ class Config(Blocks, RunConfig):
     linear_map: bool = option(False, "RECOMBINER's linear map from the coded values to each layer's weights")
     encodings: int = option(0, "channels of RECOMBINER's learned positional encodings; 0 for none", least=0, most=64)
     latents: int = option(32, "coded channels that make the encodings of 8 x 8 pixels", least=2, most=256)
-    shared_lr: float = option(0.01, "peak learning rate of RECOMBINER's shared parameters, but for its map", least=0)
+    shared_lr: float = option(0.01, "peak learning rate of RECOMBINER's shared parameters, except its map", least=0)
     map_lr: float = option(3e-4, "peak learning rate of RECOMBINER's linear map", least=0)
 
     # Training
@@ -180,7 +181,7 @@ PRESETS: dict[str, Mapping[str, Any]] = {
 # DDP (DistributedDataParallel) averages their gradients.
 
 # What every command takes from this script. The network exists in floats, `render`, and in integers, `draw`, so that a
-# file decodes alike on every machine. If you change one, change the other.
+# file decodes alike on every machine. To change it, copy both from models/inr/ to here, and edit them alike.
 PARTS = Parts(render=render, draw=draw)
 
 # Every training tile has a posterior of its own, and every step improves them all. They are over whitened weights u:
@@ -221,7 +222,7 @@ class Shard:
 
 
 def sum_over_ranks(part: Tensor, world: World) -> Tensor:
-    """The sum of every rank's `part`, in place and without the host waiting for a GPU."""
+    """The sum of every rank's `part`, in place. `world.sum` takes only CPU tensors; this one stays on the GPU."""
     if world.size > 1:
         torch.distributed.all_reduce(part)
     return part
@@ -255,7 +256,7 @@ def steer_beta(shard: Shard, payload: int, cfg: Config, step: int, world: World)
 
 
 def build_network(arch: Architecture, cfg: Config) -> PriorNet:
-    """The map from whitened weights u to the picture that they draw. Its parameters are the prior."""
+    """For training: the map from whitened weights u to the picture that they draw. Its parameters are the prior."""
     if isinstance(arch, Extended):  # with --linear-map or --encodings
         return RecombinerNet(arch, cfg.w0, cfg.c, cfg.spread, PARTS.render)
     return PriorNet(arch, cfg.w0, cfg.c, cfg.spread, PARTS.render)
@@ -293,6 +294,7 @@ def train(cfg: Config, world: World) -> None:
     optimizer, peak_lrs = make_optimizer(net, cfg)
 
     # Each keyword's state_dict() is saved, and restored on resume. If you add a network or an optimiser, add it here.
+    # `linear` is a fitted linear codec. It is saved only so that `evaluate` can score it as a baseline.
     run = Run(cfg, world, setup.metadata, net=net, posteriors=shard, linear=setup.linear, optimizer=optimizer)
     model = run.data_parallel(net)
 
@@ -329,13 +331,14 @@ def train(cfg: Config, world: World) -> None:
 
         grad_norm = run.step(optimizer)  # the prior's
 
-        # The posteriors' step. After a non-finite gradient, theirs and their learning rate are 0.
+        # The posteriors' step. If the prior's gradient was not finite, their gradients and learning rate are set to 0.
         is_finite = grad_norm.isfinite()  # a tensor, since an `if` would wait for the GPU
         gradients = q.gradients(torch.cat(u_gradients), noise, shard.beta).masked_fill_(~is_finite, 0)
         lr = is_finite * cfg.lr * factor
-        q.step(gradients, lr, most_bits=16)  # no block could carry a weight whose KL is larger
+        q.step(gradients, lr, most_bits=16)  # caps each weight's KL at 16 bits, a whole block's budget
 
-        nats = q.total_kl() * world.size / cfg.global_batch  # a tile's, once the log has averaged the ranks
+        # Scaled so that its mean over the ranks, which run.log takes, is the mean KL of one tile.
+        nats = q.total_kl() * world.size / cfg.global_batch
         run.log(loss=run.logged("mse") + shard.beta * nats, kl_bytes=nats / BYTE)
         if step % cfg.update_every == 0:
             update_prior(net, q, cfg.global_batch, world)

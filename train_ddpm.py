@@ -34,8 +34,8 @@ from pipelines.ddpm.training import set_up
 # ----------------------------------------------------------------------------------------------------------------------
 # Settings
 #
-# Each field is a flag: option(default, help). A resumed run may change only those with free=True. Giving a flag clears
-# the one that its `unsets` names. `RunConfig` (common/config.py) adds --steps, --global-batch and the like.
+# Each field is a flag: option(default, help). A resumed run may change only those with free=True.
+# `RunConfig` (common/config.py) adds --steps, --global-batch and the like.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -275,7 +275,8 @@ def train(cfg: Config, world: World) -> None:
         if cfg.due(step, cfg.eval_every):
             run.log(**validate(average.ema, diffusion, val_set, no_label, cfg, world))
             sampler = PARTS.sampler(average.ema, setup.process)
-            run.log(**setup.previews.draw(sampler, step))
+            sample_scores = setup.previews.draw(sampler, step)  # writes the picture at cfg.preview_path(step)
+            run.log(**sample_scores)
             run.log_image("samples", cfg.preview_path(step))
 
         run.save_if_due(lowest=setup.best_by)  # in every step: after Ctrl-C or a signal, it saves and exits

@@ -39,8 +39,9 @@ from pipelines.gifs.training import mesh_preview, set_up
 # ----------------------------------------------------------------------------------------------------------------------
 # Settings
 #
-# Each field is a flag: option(default, help). A resumed run may change only those with free=True. Giving a flag clears
-# the one that its `unsets` names. `RunConfig` (common/config.py) adds --steps, --global-batch and the like.
+# Each field is a flag: option(default, help). A resumed run may change only those with free=True.
+# With unsets="other", giving this flag sets the field `other` to None: the two say one thing in two units.
+# `RunConfig` (common/config.py) adds --steps, --global-batch and the like.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -45,8 +45,9 @@ from pipelines.gvs.training import Setup, set_up, validate
 # ----------------------------------------------------------------------------------------------------------------------
 # Settings
 #
-# Each field is a flag: option(default, help). A resumed run may change only those with free=True. Giving a flag clears
-# the one that its `unsets` names. `RunConfig` (common/config.py) adds --steps, --global-batch and the like.
+# Each field is a flag: option(default, help). A resumed run may change only those with free=True.
+# With unsets="other", giving this flag sets the field `other` to None: the two say one thing in two units.
+# `RunConfig` (common/config.py) adds --steps, --global-batch and the like.
 
 Norm = Literal["spectralinstance", "spectral", "instance", "none"]
 
@@ -276,7 +277,7 @@ def training_batch(draw: Draw, data: SceneSet, cfg: Config, stage: int) -> Batch
 
     labels, target_labels  (B, H, W), class numbers in the source and the target view
     camera                 (B, 4), the intrinsics
-    t                      (B, 3), the translation from the source's camera to the target's
+    t                      (B, 3): a point at X in the source camera's frame is at X + t in the target's
     disparity_scale        (B,), which turns an inverse depth into a disparity, as a share of the width
     inverse_depth          (B, H, W) of the source view; only in stage 1
     photo, target_photo    (B, 3, H, W), uint8; only in stage 2
@@ -387,15 +388,15 @@ def lr_factor(cfg: Config, step: int) -> float:
 def train(cfg: Config, world: World) -> None:
     """Train both stages, or go on with either."""
     cfg, setup = set_up(cfg, world, PARTS)  # loads the data, calls build_network, and fills in the config's blanks
-    model = setup.model
+    net = setup.model
 
-    # The optimiser trains `gen`. `model.generator` is its moving average, which validation and `render` use.
-    gen = copy.deepcopy(model.generator)
-    model.generator.eval().requires_grad_(False)
-    disc: Any = Discriminator(model.arch.num_classes, cfg.ndf, cfg.num_d, cfg.n_layers_d, cfg.norm_d)
+    # The optimiser trains `gen`. `net.generator` is its moving average, which validation and `render` use.
+    gen = copy.deepcopy(net.generator)
+    net.generator.eval().requires_grad_(False)
+    disc: Any = Discriminator(net.arch.num_classes, cfg.ndf, cfg.num_d, cfg.n_layers_d, cfg.norm_d)
     disc.to(world.device, memory_format=torch.channels_last)
 
-    sun_optimizer = adam(model.sun, beta1=0.9, eps=cfg.eps)
+    sun_optimizer = adam(net.sun, beta1=0.9, eps=cfg.eps)
     gen_optimizer = adam(gen, beta1=cfg.beta1, eps=cfg.eps)
     disc_optimizer = adam(disc, beta1=0.0, eps=cfg.eps)
 
@@ -404,7 +405,7 @@ def train(cfg: Config, world: World) -> None:
         cfg,
         world,
         setup.metadata,
-        model=model,
+        model=net,
         gen=gen,
         disc=disc,
         sun_optimizer=sun_optimizer,
@@ -418,9 +419,9 @@ def train(cfg: Config, world: World) -> None:
 
 def train_sun(run: Run, setup: Setup, optimizer: Optimizer, cfg: Config) -> None:
     """Stage 1: the uplifting network learns the street's geometry from the target view's labels, and from depth."""
-    model = setup.model
+    net = setup.model
     data = setup.data
-    ddp_sun = run.data_parallel(model.sun)
+    ddp_sun = run.data_parallel(net.sun)
 
     load = partial(training_batch, data=data, cfg=cfg, stage=1)
     for step, micro_batches in run.batches_from(load, len(data.train), until=cfg.sun_steps):
@@ -430,8 +431,8 @@ def train_sun(run: Run, setup: Setup, optimizer: Optimizer, cfg: Config) -> None
         for *tensors, _noise in micro_batches:  # just one, unless --micro-batch splits the batch
             pair = Sample(*tensors)
             with run.world.autocast():
-                mpi = ddp_sun(pair.labels)  # plain `model.sun` would skip DDP
-            losses = means(uplifting_losses(mpi, pair, model.arch, cfg))
+                mpi = ddp_sun(pair.labels)  # plain `net.sun` would skip DDP
+            losses = means(uplifting_losses(mpi, pair, net.arch, cfg))
             run.backward(losses["loss"])
             run.log(**losses)
 
@@ -439,7 +440,7 @@ def train_sun(run: Run, setup: Setup, optimizer: Optimizer, cfg: Config) -> None
         run.log(grad_norm=grad_norm, stage=1, lr=lr)
 
         if cfg.due(step, cfg.eval_every):
-            run.log(**validate(model, data, cfg.preview_path(step), run.world, paints=False))
+            run.log(**validate(net, data, cfg.preview_path(step), run.world, paints=False))
             run.log_image("samples", cfg.preview_path(step))
 
         run.save_if_due()  # in every step: after Ctrl-C or a signal, it saves and exits
@@ -449,10 +450,10 @@ def train_gan(
     run: Run, setup: Setup, gen: nn.Module, disc: nn.Module, optimizers: tuple[Optimizer, Optimizer], cfg: Config
 ) -> None:
     """Stage 2: the generator learns to paint the target view, from the source's labels and the source photo's style."""
-    model = setup.model
+    net = setup.model
     data = setup.data
     gen_optimizer, disc_optimizer = optimizers
-    frozen_sun = run.data_parallel(model.sun.eval().requires_grad_(False))
+    frozen_sun = run.data_parallel(net.sun.eval().requires_grad_(False))
     ddp_gen = run.data_parallel(gen)
     ddp_disc = run.data_parallel(disc)
 
@@ -471,7 +472,7 @@ def train_gan(
                 judged = ddp_disc(pair.target_labels.repeat(2, 1, 1), torch.cat([fake.photos, real]))
                 perceived = setup.perceptual(fake.photos, real) if setup.perceptual else None
             losses = gan_losses(fake, judged, perceived, cfg)
-            losses = with_added_losses(losses, fake, real, pair.target_labels, model.arch.num_classes, cfg)
+            losses = with_added_losses(losses, fake, real, pair.target_labels, net.arch.num_classes, cfg)
             losses = means(losses)
 
             # One forward serves both networks: each loss goes only to its own network's weights.
@@ -483,10 +484,10 @@ def train_gan(
         d_grad_norm = run.step(disc_optimizer)
         run.log(grad_norm=grad_norm, d_grad_norm=d_grad_norm, stage=2, lr=lr)
         power_step(gen, disc)  # spectral norm iterates once a step, so that --micro-batch does not change it
-        update_ema(model.generator, gen, step - (cfg.sun_steps or 0), cfg.ema, buffers=True)
+        update_ema(net.generator, gen, step - (cfg.sun_steps or 0), cfg.ema, buffers=True)
 
         if cfg.due(step, cfg.eval_every):
-            run.log(**validate(model, data, cfg.preview_path(step), run.world, paints=True))
+            run.log(**validate(net, data, cfg.preview_path(step), run.world, paints=True))
             run.log_image("samples", cfg.preview_path(step))
 
         run.save_if_due()  # no score ranks a GAN's checkpoints, so there is no best.pt
@@ -494,7 +495,8 @@ def train_gan(
 
 def adam(net: nn.Module, beta1: float, eps: float) -> Optimizer:
     """The loops set its learning rate in every step."""
-    groups = [{"params": list(net.parameters())}]  # a group may be empty, as that of a flat model's sun is
+    # Adam refuses an empty list but takes an empty group. With single views `net.sun` has no parameters.
+    groups = [{"params": list(net.parameters())}]
     return torch.optim.Adam(groups, betas=(beta1, 0.999), eps=eps, fused=True)
 
 

@@ -39,10 +39,11 @@ from pipelines.holo.training import Plateau, set_up, write_preview
 # ----------------------------------------------------------------------------------------------------------------------
 # Settings
 #
-# Each field is a flag: option(default, help). A resumed run may change only those with free=True. Giving a flag clears
-# the one that its `unsets` names. `RunConfig` (common/config.py) adds --steps, --global-batch and the like.
+# Each field is a flag: option(default, help). A resumed run may change only those with free=True.
+# With unsets="other", giving this flag sets the field `other` to None: the two say one thing in two units.
+# `RunConfig` (common/config.py) adds --steps, --global-batch and the like.
 
-# How a network's output x becomes radians. "tanh" is the field's name for a hard clip to [-pi, pi]. "flexmu" wraps
+# How a network's output x becomes radians. Despite its name, "tanh" is a hard clip to [-pi, pi]. "flexmu" wraps
 # beta x into [-1, 1), and bends it with atanh by alpha.
 Squash = Literal["tanh", "flexmu", "identity"]
 
@@ -233,7 +234,8 @@ def hologram_loss(amplitude: Tensor, target: Tensor, scale: float | None) -> Ten
 def batch_loss(losses: Tensor, cfg: Config) -> Tensor:
     """What a step minimises, from its photos' losses (B,): their mean, or with --log-loss that of their logarithms."""
     if cfg.log_loss:
-        losses = (losses + 1e-4).log()  # 40 dB is enough, or a crop of plain sky would outweigh all others
+        # Without the floor (a PSNR of 40 dB), a nearly perfect crop such as plain sky would dominate the gradient.
+        losses = (losses + 1e-4).log()
     return losses.mean()
 
 
@@ -308,11 +310,11 @@ def validate(
 
         amplitude = shown_amplitude(phase, propagator)
         loss = hologram_loss(amplitude, target, cfg.scale)
-        scores = score(amplitude[0].cpu(), target[0].cpu())  # in float64, which Metal lacks
+        scores = score(amplitude[0].cpu(), target[0].cpu())  # it uses float64, which Apple GPUs lack
         return {"val_loss": loss.item(), "val_psnr": scores["psnr_amp"], "val_scale": scores["scale"]}
 
     rows = world.map_items(scores_of, range(len(photos.val.pixels)))  # the ranks share the work
-    if not photos.has_validation:
+    if not photos.has_validation:  # then that was a training photo, for the preview alone
         return {}
     return {name: sum(row[name] for row in rows) / len(rows) for name in rows[0]}
 

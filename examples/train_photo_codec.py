@@ -9,10 +9,11 @@
 Like COMBINER (run_inr_compress.py), it sends one sample of a Gaussian posterior by relative entropy coding. But the
 sample is of latents, under networks that all images share, and those networks are the prior that is trained here.
 
-A learned orthogonal transform turns each PATCH x PATCH square into coefficients, as JPEG's DCT does. Side latents say
-how large those will be, and a small network turns their noisy samples back into the picture. With --context, the
-coefficients go in turns, and each turn is predicted from those before. The equations are in the two network.py
-files of models/codec/. The manual is docs/inr_photos.md.
+Each image is first divided by a gain: a larger one gives a smaller, noisier file. A learned orthogonal transform turns
+each 32 x 32 square into coefficients, as JPEG's DCT does. Side latents say how large those will be, and a small network
+turns their noisy samples back into the picture. With --context, the coefficients go in turns, and each turn is
+predicted from those before. The equations are in the two network.py files of models/codec/.
+The manual is docs/inr_photos.md.
 """
 
 import math
@@ -124,8 +125,8 @@ PRESETS: dict[str, Mapping[str, Any]] = {
 # The method: its networks, batch, loss and optimiser
 
 # What every command takes from this script. The latent model's decoder exists in floats, `LatentNet`, and in integers,
-# `decode_region`, so that a file decodes alike on every machine. If you change one, change the other. `ContextNet` is
-# its own exact form: models/codec/context/layers.py says what its layers may do.
+# `decode_region`, so that a file decodes alike on every machine. If you change one, change the other. `ContextNet`
+# needs no integer twin, as long as it keeps to the operations in models/codec/context/layers.py.
 PARTS = Parts(build_latent_network=LatentNet, decode_region=decode_region, build_context_network=ContextNet)
 
 
@@ -153,7 +154,8 @@ def varied(padded: Tensor, rng: Generator, cfg: Config) -> Tensor:
     if u_mirror < 0.5:
         x = x.flip(2)
 
-    # A part of a photo is as good any way up and in other colours. A whole small image, as with --bytes, is not.
+    # A part of a photo is as good any way up and in other colours. Whole small images (--bytes) keep their colours,
+    # and are turned upside down only a quarter of the time.
     if cfg.bytes:
         return x.flip(1) if u_upend < 0.25 else x
     if u_upend < 0.5:
@@ -226,6 +228,7 @@ def train(cfg: Config, world: World) -> None:
     optimizer = make_optimizer(net)
 
     # Each keyword's state_dict() is saved, and restored on resume. If you add a network or an optimiser, add it here.
+    # `linear` is a fitted linear codec. It is saved only so that `evaluate` can score it as a baseline.
     run = Run(cfg, world, setup.metadata, net=net, linear=setup.linear, optimizer=optimizer)
     model = run.data_parallel(net)
 
@@ -241,11 +244,12 @@ def train(cfg: Config, world: World) -> None:
             with world.autocast():
                 decoded, nats = model(x, noise)  # (B, 3, H, W) and (B,); plain `net` would skip DDP
             distortion, rate = distortion_and_rate(x, decoded, nats)
-            # An image's loss is about inverse to its gain. This weight makes low rates count as much as high ones.
+            # An image's loss is about inverse to its gain. With --context, each is weighted by its gain over a typical
+            # one, 0.05, so that low rates count as much as high ones.
             weight = gain / 0.05 if cfg.context else 1
             loss = (weight * (distortion + rate)).mean()
             run.backward(loss)
-            run.log(loss=loss, kl_bpp=(weight * rate).mean() / math.log(2))
+            run.log(loss=loss, kl_bpp=rate.mean() / math.log(2))
 
         grad_norm = run.step(optimizer, max_norm=1)
         run.log(grad_norm=grad_norm)

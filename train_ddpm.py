@@ -55,11 +55,14 @@ class Config(RunConfig):
     )
     image_width: int | None = option(None, "width, if it differs; --image-size is then the height", least=1, most=2048)
     channels: int | None = option(None, "channels of the images, 1 or 3 (default: the data's)", least=1, most=3)
-    crop: Literal["center", "ddim"] = option("center", "how images are cropped; ddim is that paper's CelebA crop")
+    crop: Literal["center", "random", "ddim"] = option(
+        "center", "where images are cropped; ddim is that paper's CelebA crop"
+    )
     flip: bool | None = option(None, "random horizontal flips (default: on for colour images, off for grey ones)")
     val_images: int = option(1000, "images to validate on; with no validation split, at most 20% of the data", least=0)
     hold_out: bool = option(True, "with no validation split, hold one out; else there is no best.pt", free=True)
     cache_dir: Path | None = option(None, "folder for decoded images (default: ~/.cache/quintet)", free=True)
+    cache_shards: bool = option(False, "decode tar shards into that folder once, instead of reading them in place")
 
     # Network
     checkpoint: str | None = option(
@@ -195,7 +198,7 @@ def training_batch(draw: Draw, images: ImageSet, cfg: Config, no_label: int) -> 
     `draw.items` are this rank's indices into the data set. Each has a random generator of its own in `draw.rngs`, so
     any split over the ranks sees the same batch.
     """
-    pixels = images[draw.items]  # (B, C, H, W), uint8
+    pixels = images.for_training(draw.items, draw.rngs)  # (B, C, H, W), uint8
     u_flip, u_label, u_time = rand(draw.rngs, 3).T  # each (B,), uniform in [0, 1)
 
     if cfg.flip:

@@ -13,7 +13,7 @@ from common.runtime.devices import configure_torch
 
 NAMES = (
     *("ddpm", "ddpm_size", "gifs", "gifs_scans", "gifs_size", "gvs", "holo", "holo_network", "inr", "latent"),
-    *("demos", "growth", "presets", "runtime", "soak"),
+    *("demos", "growth", "presets", "runtime", "scale", "soak"),
 )
 
 

@@ -4,14 +4,17 @@ The checks run side by side; then each speed is measured with the card to itself
 the size of the smoke presets. `latent` and `context` are the photo codec's, `recombiner` is COMBINER's, and
 `scans`, `towns` and `any-display` are shipped ones.
 
-Checks that have never passed on a GPU come first. The same command goes on where it stopped.
+On two or more cards it begins with the GPT and the template over NCCL, whole and sharded. Then come the checks that
+have never passed on a GPU. The same command goes on where it stopped.
 """
 
 import argparse
 import fcntl
 import json
 import os
+import re
 import shutil
+import signal
 import sys
 import tempfile
 from collections.abc import Callable
@@ -29,8 +32,9 @@ from torch.nn.parallel import DistributedDataParallel
 from benchmarks.gpu_results import Results
 from benchmarks.measure import machine, probe
 from common.checkpoint_file import write_checkpoint
-from tests.conformance.scripts import LATENT, OTHER_NETWORKS, SCRIPTS, TEMPLATE, Script
-from tests.jobs import ROOT, Jobs, assert_identical, load_last, metrics, saved_steps, starts
+from common.runtime.run_record import read_metrics
+from tests.conformance.scripts import GPT, LATENT, OTHER_NETWORKS, SCRIPTS, TEMPLATE, Script
+from tests.jobs import ROOT, Jobs, assert_identical, load_last, metrics, saved_steps, starts, wait_until
 
 
 class Size(NamedTuple):
@@ -71,6 +75,10 @@ PAPER_SIZE = {
     ),
     "scans": Size("--config scans --builtin-shapes 32 --cubes 8000 --n-val 1 --val-meshes 0", "--samples 128"),
     "any-display": Size("--config any-display --builtin-data --displays 3 --zooms 2", "--global-batch 16"),
+    "gpt": Size(
+        "--builtin-data --warmup-steps 1 --val-windows 2 --context 256",
+        "--context 1024 --vocab-size 50304 --global-batch 16",
+    ),
     "template": Size("--config demo --dropout 0", "--global-batch 128 --image-size 224 --width 64"),
 }
 OTHER_LEARNING_RATES = {
@@ -85,6 +93,7 @@ THREADS = 2  # of each lane of checks
 LANE_GIB = 8  # of the card's memory
 GRADIENT_TOLERANCE = 0.03  # for each parameter; rounding that flips a ReLU moves a small one's gradient by a percent
 CUDA_GRAPHS = "--compile --compile-mode reduce-overhead"
+ON_SEVERAL_CARDS = ("gpt", "template")  # the second has a synchronised batch norm
 LAUNCH_BOUND = ("train_ddpm.py", "train_gvs.py")
 
 
@@ -102,6 +111,8 @@ class Runs:
         """What the conformance suite knows of this script."""
         if self.script == "template":
             return TEMPLATE
+        if self.script == "gpt":
+            return GPT
         if self.script == "latent":
             return LATENT
         described = SCRIPTS + OTHER_NETWORKS
@@ -191,11 +202,11 @@ def follows_in_bf16(runs: Runs) -> str:
     return f"losses within {loss:.1e}"
 
 
-def resumes(then: str, runs: Runs) -> str:
-    """From the checkpoint before the last: exactly on the same device, or at all with the flags `then`."""
-    flags = ("--deterministic", "--save-every", 2)
+def resumes(then: str, runs: Runs, both: str = "") -> str:
+    """From the checkpoint before the last: exactly with the flags `both`, or at all with the flags `then` added."""
+    flags = (*both.split(), "--deterministic", "--save-every", 2)
     whole = runs.train(*flags)
-    name = f"resumed{then}"
+    name = f"resumed{both}{then}"
     run = shutil.copytree(whole, runs.jobs.folder / name)
     for file in ("step_00000003.pt", "best.pt"):
         (run / "checkpoints" / file).unlink(missing_ok=True)
@@ -221,6 +232,16 @@ def scores_alike(runs: Runs) -> str:
     return "the CPU's scores"
 
 
+def estimates_memory(runs: Runs) -> str:
+    """Within a quarter of the peak of three steps."""
+    size = PAPER_SIZE[runs.script].for_speed.split() if runs.device == "cuda" else []
+    runs.measure(runs.jobs.folder / "estimated", *size, "--dry-run")
+    estimate = float(re.findall(r"memory: about ([\d.]+) GiB", runs.jobs.started[-1].output)[0])
+    peak = runs.measure(runs.jobs.folder / "estimated", *size, last_step=3)["peak_bytes"] / 2**30
+    assert abs(estimate / peak - 1) <= 0.25, f"{estimate:.2f} GiB were estimated, and {peak:.2f} used"
+    return f"{estimate:.2f} GiB, for {peak:.2f}"
+
+
 def speed(flags: str, turn: Path, runs: Runs, steps: int = 30) -> str:
     """Over the last 20 steps, from a log line to a log line: only there does the host wait for the device.
 
@@ -231,6 +252,39 @@ def speed(flags: str, turn: Path, runs: Runs, steps: int = 30) -> str:
     steps_before_turn = 2 if "compile" in flags else 0
     seen = runs.measure(runs.jobs.folder / "run", *words, last_step=steps, turn=[str(turn), steps_before_turn])
     return f"{seen['steps_per_second']:.3g} steps/s, {seen['mib']:,.0f} MiB at the peak"
+
+
+def stops_and_resumes(flags: str, runs: Runs) -> str:
+    """SIGTERM goes to the launcher once two steps are logged. The same command then ends as an unbroken run does."""
+    words = (*flags.split(), "--deterministic", "--steps", 40)
+    whole = runs.train(*words)
+    name = f"stopped{flags}"
+    with ThreadPoolExecutor(1) as background:
+        first_half = background.submit(runs.train, *words, name=name)
+        wait_until(lambda: first_half.done() or len(read_metrics(runs.jobs.folder / name)) >= 2, runs.deadline - time())
+        job = runs.jobs.started[-1]
+        if job.poll() is None:
+            os.kill(job.pid, signal.SIGTERM)
+    assert job.wait() == 128 + signal.SIGTERM, job.output
+    run = runs.jobs.folder / name
+    step = saved_steps(run)[-1]
+    assert metrics(run)[-1]["step"] == step, "a step was lost"
+    assert_identical(runs.train(*words, name=name), whole)
+    return f"saved step {step}, and ended bit-identical"
+
+
+def scaling(cards: int, runs: Runs) -> str:
+    """With the same batch on each card, and the box to itself."""
+    size = PAPER_SIZE[runs.script].for_speed.split() if runs.device == "cuda" else []
+    words = (*size, "--set", "batch_per_rank=16", "--steps", 1000, "--log-every", 10, "--precision", "auto")
+    speeds = []
+    for number, flags in enumerate([["--procs", 1], ["--procs", cards], ["--procs", cards, "--shard"]]):
+        seen = runs.measure(runs.jobs.folder / f"scaling{number}", *words, *flags, last_step=30)
+        speeds.append(seen["steps_per_second"])
+    one, whole, sharded = speeds
+    return (
+        f"{cards} ranks have {cards * whole / one:.2f} times one's throughput, and {cards * sharded / one:.2f} sharded"
+    )
 
 
 def one_rank_group(runs: Runs) -> str:
@@ -274,7 +328,22 @@ def lanes(scripts: list[str], device: str, compiles: bool, results: Results) -> 
         return all(results.has_ever_passed(script, name) for name in checks)
 
     own = [(script, checks) for checks in kinds for script in scripts]
+    if "gpt" in scripts:
+        own.append(("gpt", {"--recompute": partial(follows, "--recompute"), "--dry-run's memory": estimates_memory}))
     return sorted([("common", {"a process group of one rank": one_rank_group}), *own], key=has_ever_passed)
+
+
+def lanes_on_several_cards(scripts: list[str], cards: int) -> list[Lane]:
+    """A rank on each card, over NCCL. No number of cards divides the batch."""
+    batch = f"--global-batch {2 * cards + 1}"
+    checks: Checks = {}
+    for name, flags in ((f"{cards} ranks", f"--procs {cards}"), (f"{cards} sharded ranks", f"--procs {cards} --shard")):
+        checks[f"{name} against one"] = partial(follows, flags, both=batch)
+        checks[f"{name} resume"] = partial(resumes, "", both=f"{batch} {flags}")
+        checks[f"{name} resume on one"] = partial(resumes, "--procs 1", both=f"{batch} {flags}")
+        checks[f"{name} stop on a signal"] = partial(stops_and_resumes, f"{batch} {flags}")
+    checks[f"scaling to {cards} ranks"] = partial(scaling, cards)
+    return [(script, checks) for script in ON_SEVERAL_CARDS if script in scripts]
 
 
 def passes(device: str, deadline: float, results: Results, lane: Lane) -> bool:
@@ -285,18 +354,18 @@ def passes(device: str, deadline: float, results: Results, lane: Lane) -> bool:
         for name, check in checks.items():
             earlier = results.finding(script, name)
             if earlier is not None:
-                print(f"ok      {script}, {name}: {earlier} (from before)", flush=True)
+                results.say(f"ok      {script}, {name}: {earlier} (from before)")
                 continue
             try:
                 finding = check(Runs(jobs, script, device, deadline))
             except Exception as error:  # one failure must not hide the rest
                 problem = f"{type(error).__name__}: {str(error)[-1500:]}"
                 problem = "out of time; the same command goes on from here" if time() > deadline else problem
-                print(f"FAILED  {script}, {name}: {problem}", flush=True)
+                results.say(f"FAILED  {script}, {name}: {problem.replace(folder, 'FOLDER')}")
                 failures += 1
             else:
                 results.add(script, name, finding)
-                print(f"ok      {script}, {name}: {finding}", flush=True)
+                results.say(f"ok      {script}, {name}: {finding}")
     return not failures
 
 
@@ -339,6 +408,7 @@ def main() -> None:
     parser.add_argument("scripts", nargs="*", metavar="SCRIPT", help=f"any of {', '.join(PAPER_SIZE)} (default: all)")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--no-compile", action="store_true", help="leave out the checks that take minutes to compile")
+    parser.add_argument("--cards", type=int, help="GPUs to check together (default: all); with --device cpu, ranks")
     parser.add_argument("--minutes", type=float, default=8, help="what has not passed by then fails (default: 8)")
     parser.add_argument(
         "--results", type=Path, default=ROOT / "runs/gpu-check.json", help="what has passed; delete it to start again"
@@ -353,12 +423,24 @@ def main() -> None:
         parser.error(f"no script {min(unknown)!r}; choose from {', '.join(PAPER_SIZE)}")
     if device == "cuda" and not torch.cuda.device_count():
         parser.error("torch sees no GPU here; --device cpu runs the checks at small size")
+    visible = torch.cuda.device_count() if device == "cuda" else 1
+    cards = arguments.cards or visible
+    if device == "cuda":
+        if cards > visible:
+            parser.error(f"--cards {cards}: torch sees {visible}")
+        os.environ.setdefault("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(visible))))  # for `probe` to pass on
     description = machine(torch.device(device))
     print(description, flush=True)
     results = Results(arguments.results, description)
 
     os.environ.setdefault("OMP_NUM_THREADS", str(THREADS if device == "cuda" else 1))
-    sys.exit(not check_all(scripts, device, compiles, start + 60 * arguments.minutes - 5, results))
+    deadline = start + 60 * arguments.minutes - 5
+    passed = []
+    if cards > 1:  # one lane at a time: each takes all of the cards
+        passed += [passes(device, deadline, results, lane) for lane in lanes_on_several_cards(scripts, cards)]
+    passed.append(check_all(scripts, device, compiles, deadline, results))
+    print(f"{results.write_report(cards)} has these lines and the machine's versions. Please send it to us.")
+    sys.exit(not all(passed))
 
 
 if __name__ == "__main__":

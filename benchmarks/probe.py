@@ -24,6 +24,7 @@ from typing import Any
 import torch
 
 from common.logger import Logger
+from common.runtime.memory import peak_bytes
 
 OPTIONS = json.loads(os.environ.get("PROBE", "{}"))
 RESULT = Path("probe.json")
@@ -105,6 +106,7 @@ def report() -> None:
         seen["steps_per_second"] = (len(step_ends) - 1) / (step_ends[-1] - step_ends[0])
     if torch.cuda.is_initialized():
         seen["mib"] = torch.cuda.max_memory_allocated() / 2**20
+    seen["peak_bytes"] = peak_bytes(torch.device("cuda" if torch.cuda.is_initialized() else "cpu"))  # mapped files too
     seen["shares"] = profile.shares()
     RESULT.write_text(json.dumps(seen))
 

@@ -20,8 +20,8 @@ import torch
 
 from benchmarks.measure import Row
 from common.checkpoint_file import read_checkpoint
-from common.logger import read_metrics
 from common.runtime import signals
+from common.runtime.run_record import read_metrics
 from tests.jobs import ROOT, Job, Jobs, assert_identical, saved_steps, starts
 
 STEPS = 100

@@ -10,6 +10,7 @@ Version 1 is a `torch.save` of plain containers and tensors, so it loads with `w
     config            the resolved config
     facts             metadata that a resume must find unchanged, such as the architecture and a checksum of the data
     state             a state dict for each named object: bare networks, optimisers, ...
+    by_rank           for each object whose state differs between the ranks, a list of their states; absent means none
 """
 
 import io

@@ -26,11 +26,15 @@ from common.checkpoint_file import (
 from common.config import RunConfig
 from common.errors import Failure, InputError, warn
 from common.guard import StepGuard
-from common.logger import check_run_folder, has_saved, mark_run_folder, note_saved
+from common.logger import Logger
 from common.runtime import background, monitor, resuming, signals, slurm
 from common.runtime.files import atomic_write, remove_leftovers
 from common.runtime.locks import Busy, hold
+from common.runtime.run_record import check_run_folder, has_saved, mark_run_folder, note_saved
+from common.runtime.sharding import is_sharded, whole
 from common.runtime.signals import Stopped
+from common.runtime.transfer import host_copy, outline_from_main
+from common.runtime.unsaved import checksum, names_that_differ
 from common.world import World
 
 
@@ -58,11 +62,11 @@ class Checkpoints:
     def resume(self) -> int:
         """Take the run folder, restore its newest intact checkpoint, and return the steps done: 0 in a new run."""
         background.wait()
-        found = self.world.from_main(self._claim_folder)  # only rank 0 reads the file
+        found = outline_from_main(self._claim_folder, self.world)  # only rank 0 reads the file
         if found is not None:
             done = self._go_on(*found)
         elif self.cfg.branch_from is not None:
-            done = self._branch(*self.world.from_main(partial(self._read_parent, self.cfg.branch_from)))
+            done = self._branch(*outline_from_main(partial(self._read_parent, self.cfg.branch_from), self.world))
         else:
             done = 0
         signals.defer()  # there is now work to save before stopping
@@ -106,7 +110,7 @@ class Checkpoints:
         warn(f"{problem}: it starts again, as --overwrite allows")
 
     def _go_on(self, path: Path, saved: Checkpoint) -> int:
-        resuming.restore(self.objects, saved, path, "choose another --run-dir")
+        resuming.restore(self.objects, saved, path, self.cfg, self.world, "choose another --run-dir")
         done = saved["step"]
         self.best = saved["best"]
         self.milestones = saved.get("milestones", [])
@@ -123,7 +127,7 @@ class Checkpoints:
 
     def _branch(self, path: Path, saved: Checkpoint) -> int:
         """Start this run from another's checkpoint, and save at once, so that it never needs that file again."""
-        resuming.restore_branch(self.objects, saved, path, self.cfg)
+        resuming.restore_branch(self.objects, saved, path, self.cfg, self.world)
         changes = resuming.changed_settings(saved, self.cfg)
         changes.pop("branch_from", None)
         differences = resuming.describe_settings(changes) + resuming.describe_metadata(saved, self.metadata)
@@ -206,16 +210,34 @@ class Checkpoints:
             "facts": _without_numpy(self.metadata),
             "state": {name: _state_of(item) for name, item in self.objects.items()},
         }
+        own_states = self._states_by_rank(contents["state"])
+        if own_states:
+            contents["by_rank"] = own_states
         write = partial(self._write, regular=regular, best=best, prune=regular and healthy)
 
         background.wait()  # files appear in the order of their steps, and only one snapshot takes up memory
+        if self.cfg.shard or (self.world.is_main and not wait):
+            contents = host_copy(contents, self.world)
         if wait:
             self.world.from_main(partial(write, contents))
         elif self.world.is_main:
-            background.start(partial(write, background.snapshot(contents)))
+            background.start(partial(write, contents))
         if regular:
             self._next_save = time.monotonic() + 60 * self.cfg.save_minutes
             slurm.note_progress()
+
+    def _states_by_rank(self, states: dict[str, Any]) -> dict[str, list[Any]]:
+        """On rank 0: every rank's state of the objects in which they differ, such as a queue of negatives."""
+        if self.world.size == 1:
+            return {}
+        scripts_own = {name: item for name, item in self.objects.items() if not isinstance(item, Logger | StepGuard)}
+        by_rank = {}
+        for name in names_that_differ(scripts_own, states, self.world):
+            state = states[name]
+            if isinstance(self.objects[name], nn.Module):  # its parameters are the same everywhere
+                state = {key: state[key] for key, _ in self.objects[name].named_buffers() if key in state}
+            by_rank[name] = self.world.concat_on_main([tree_map_only(Tensor, _on_cpu, state)])
+        return by_rank
 
     def _write(self, contents: Checkpoint, regular: bool, best: bool, prune: bool) -> None:
         """Rank 0's part, which may run in a thread."""
@@ -249,20 +271,16 @@ class Checkpoints:
         if self.world.size == 1:
             return
         for name, net in self._networks().items():
-            checksum = int(sum(_checksum(parameter) for parameter in net.parameters()))
-            if len(set(self.world.gather(checksum))) > 1:
+            total = int(sum(checksum(parameter) for parameter in net.parameters() if not is_sharded(parameter)))
+            if len(set(self.world.gather(total))) > 1:
                 raise Failure(
                     f"the ranks hold different weights for {name} at step {step}; not saved. Every training forward"
                     " must go through the DDP wrapper, and every rank must use the same learning rate."
                 )
 
 
-def _checksum(parameter: Tensor) -> Tensor:
-    """The sum of its bits as integers. Those add up alike in any order, so ranks with other thread counts agree."""
-    values = parameter.detach()
-    if values.element_size() == 4:
-        return values.view(torch.int32).sum(dtype=torch.int32)  # it may wrap round
-    return values.flatten().contiguous().view(torch.uint8).sum()
+def _on_cpu(tensor: Tensor) -> Tensor:
+    return whole(tensor.detach()).cpu()
 
 
 def _state_of(item: Any) -> Any:

@@ -120,6 +120,7 @@ class RunConfig(Options):
     """What every `train` takes."""
 
     MAIN_FLAGS = "data_dir run_dir steps global_batch"
+    WHOLE_BATCH = False  # True in a script whose loss compares a batch's samples, so that it must never be split
 
     run_dir: Path = option(Path("runs/run"), "the run's folder, which may have fields: runs/{lr}-{seed}", free=True)
     branch_from: Path | None = option(None, "another run's checkpoint to go on from, with its optimiser and step")
@@ -127,7 +128,14 @@ class RunConfig(Options):
     epochs: float | None = option(None, "passes over the data, instead of --steps", least=1e-6, free=True)
     global_batch: int = option(128, "samples per step over all ranks", least=1, most=2**20, unsets="batch_per_rank")
     batch_per_rank: int | None = option(None, "samples per step and rank, instead of --global-batch", least=1)
-    micro_batch: int | None = option(None, "most samples in a forward pass; gradients accumulate", least=1, free=True)
+    micro_batch: int | None = option(
+        None, "most samples in a forward pass; gradients accumulate (default: as many as fit)", least=1, free=True
+    )
+    max_memory: float | None = option(
+        None, "GiB that a rank may plan to use (default: all that is free)", least=0.01, free=True
+    )
+    shard: bool = option(False, "split the weights and the optimiser's state over the ranks, with FSDP2", free=True)
+    recompute: bool = option(False, "activation checkpointing: less memory, for a second forward pass", free=True)
     workers: int | None = option(None, "loader processes per rank (default: 4 with a GPU, else 0)", least=0, free=True)
     data_version: int = option(
         DATA_VERSION, "rules for reading and splitting data; a run keeps its own", least=1, most=DATA_VERSION, free=True

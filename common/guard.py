@@ -9,6 +9,7 @@ from torch import Tensor
 
 from common.config import RunConfig
 from common.errors import Failure
+from common.runtime.sharding import whole
 from common.world import World
 
 PATIENCE = 20  # skipped steps in a row that end the run; fp16 needs a few to find its scale
@@ -33,10 +34,14 @@ class StepGuard:
         self.optimizer = optimizer
         self.cfg = cfg
         self.world = world
-        self.parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         self.scaler = scaler or make_scaler(world)
         self._owns_scaler = scaler is None
         self.skipped_in_a_row = torch.zeros((), device=world.device)
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        """The optimiser's, which --shard replaces."""
+        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
 
     def scale(self, loss: Tensor) -> Tensor:
         """The loss to call `backward` on: scaled up in fp16, else unchanged."""
@@ -45,7 +50,7 @@ class StepGuard:
     def step(self, step: int, max_norm: float = 0.0) -> Tensor:
         """Step, clear the gradients and return their norm before clipping. A `max_norm` of 0 does not clip."""
         self.scaler.unscale_(self.optimizer)
-        norm = torch.nn.utils.clip_grad_norm_(self.parameters, max_norm or math.inf)
+        norm = whole(torch.nn.utils.clip_grad_norm_(self.parameters, max_norm or math.inf))
         bad = (~norm.isfinite()).float()
         if self.scaler.is_enabled():
             self.scaler.step(self.optimizer)

@@ -33,11 +33,18 @@ from common.runtime.devices import (
     resolve_precision,
     why_unusable,
 )
+from common.runtime.memory import is_out_of_memory, out_of_memory
+from common.runtime.rehearsal import run_fitted
 from common.runtime.rendezvous import Placement, Seat, choose_network, external_placement, meet, mpi_ranks
 from common.runtime.signals import Stopped
 from common.runtime.spawn import spawn
 from common.seeding import seed_all
 from common.world import World, end_patient_group, start_patient_group
+
+SHARD_ADVICE = (
+    "With --shard, a network's weights are whole only inside its forward. Keep an average as a copy.deepcopy of the"
+    " network, give it to Run, and see docs/scale.md."
+)
 
 
 def run_command(
@@ -122,7 +129,9 @@ def _run_rank(command: Command, cfg: Options, gpus: list[int], placement: Placem
         function = command.args[0] if isinstance(command, partial) and command.func is _run_seeded else command
         outputs.begin(getattr(function, "__name__", ""))
         reading.settings.follow(cfg)
-        command(cfg, replace(world, script=_script_of(function)))
+        if isinstance(cfg, RunConfig):
+            reading.settings.begin_training(cfg, world)
+        _run_explained(command, cfg, replace(world, script=_script_of(function)))
         signals.defer()  # the work is done, so a late signal has nothing to stop or requeue
         background.wait()
         _let_go()
@@ -138,6 +147,17 @@ def _run_rank(command: Command, cfg: Options, gpus: list[int], placement: Placem
             background.wait()  # a checkpoint from before the error is worth finishing
         _let_go()
         _exit(_report(error, is_training) if store is None else _report_once(error, store, placement.rank, is_training))
+
+
+def _run_explained(command: Command, cfg: Options, world: World) -> None:
+    try:
+        run_fitted(command, cfg, world)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise out_of_memory(error, cfg, world.size) from None
+        if getattr(cfg, "shard", False) and "DTensor" in str(error):
+            error.add_note(SHARD_ADVICE)
+        raise
 
 
 def _let_go() -> None:

@@ -12,10 +12,12 @@ from common.compiling import begin_step
 from common.config import RunConfig
 from common.runtime.monitor import waiting_for_data
 from common.runtime.workers import prefetch
-from common.seeding import generators, key, seed_all, seed_host, shuffled
+from common.seeding import generators, key, seed_all, seed_host, shuffled, shuffled_at
 from common.world import World
 
 Batch = tuple[Any, ...]  # usually tensors
+
+LARGEST_TABLE = 2**21  # items. The order of more is worked out for each batch.
 
 
 @dataclass(frozen=True)
@@ -33,14 +35,23 @@ class Steps(Dataset[Batch]):
     Epochs are shuffled and laid end to end, so a batch may span two: no item is dropped, and no data set is too small.
     """
 
-    def __init__(self, load: Callable[[Draw], Batch], count: int, batch: int, seed: int, slots: range) -> None:
+    def __init__(
+        self, load: Callable[[Draw], Batch], count: int, batch: int, seed: int, slots: range, has_table: bool = True
+    ) -> None:
         self.load = load
         self.count = count
         self.batch = batch
         self.seed = seed
         self.slots = slots
+        self.has_table = has_table
         self._epoch = -1
         self._order = torch.empty(0)
+
+    @classmethod
+    def of(cls, load: Callable[[Draw], Batch], count: int, cfg: RunConfig, slots: range) -> "Steps":
+        """As a run with this config draws them."""
+        has_table = count <= LARGEST_TABLE or cfg.data_version == 1
+        return cls(load, count, cfg.global_batch, cfg.seed, slots, has_table)
 
     def __getitem__(self, step: int) -> Batch:
         draw = Draw(self._items(step), self.slots, generators(self.slots, self.seed, "sample", step))
@@ -53,12 +64,17 @@ class Steps(Dataset[Batch]):
         parts = []
         while position < end:
             epoch, offset = divmod(position, self.count)
-            if epoch != self._epoch:
-                self._epoch = epoch
-                self._order = shuffled(self.count, self.seed, "order", epoch)
-            parts.append(self._order[offset : offset + end - position])
+            parts.append(self._shuffled(epoch, offset, min(offset + end - position, self.count)))
             position += len(parts[-1])
         return torch.cat(parts)
+
+    def _shuffled(self, epoch: int, start: int, stop: int) -> Tensor:
+        if not self.has_table:
+            return shuffled_at(torch.arange(start, stop, device="cpu"), self.count, self.seed, "order", epoch)
+        if epoch != self._epoch:
+            self._epoch = epoch
+            self._order = shuffled(self.count, self.seed, "order", epoch)
+        return self._order[start:stop]
 
 
 def seeded_steps(cfg: RunConfig, world: World, done: int) -> Iterator[int]:
@@ -73,7 +89,7 @@ def batches(
     load: Callable[[Draw], Batch], count: int, cfg: RunConfig, world: World, done: int
 ) -> Iterator[tuple[int, Batch]]:
     """Yield (step, batch on the device) for the steps after `done`. `load` builds a batch; there are `count` items."""
-    dataset = Steps(load, count, cfg.global_batch, cfg.seed, world.share(cfg.global_batch))
+    dataset = Steps.of(load, count, cfg, world.share(cfg.global_batch))
     loaded = prefetch(dataset.__getitem__, range(done + 1, cfg.steps + 1), world.device, cfg.workers)
     steps = seeded_steps(cfg, world, done)
     while True:

@@ -1,22 +1,19 @@
 """This process's place among the ranks, and the few collectives that scripts need besides DDP's."""
 
-import inspect
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import partial
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_leaves
 
 from common.runtime.progress import Progress
-from common.runtime.workers import Collate, load_evaluation_batch, prefetch
+from common.runtime.workers import Collate, length_of, load_evaluation_batch, prefetch
 from common.seeding import seed_all
 
 T = TypeVar("T")
@@ -42,6 +39,17 @@ def end_patient_group() -> None:
     _patient_group = None
 
 
+@dataclass
+class Loop:
+    """What `launch`, `Run` and `World` tell each other while a command runs."""
+
+    before_all_gather: Callable[[], None] | None = None  # set during a micro-batch
+    may_rehearse: bool = False  # the launcher will start the command again after a rehearsal
+    is_rehearsing: bool = False
+    is_repeating: bool = False  # the command's set-up, which has printed its messages before
+    has_fitted: bool = False  # --micro-batch is a rehearsal's choice
+
+
 @dataclass(frozen=True)
 class World:
     """`World()` is one process on the CPU. No collective here makes the host wait for a GPU.
@@ -54,6 +62,7 @@ class World:
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     precision: str = "fp32"
     script: str | None = None  # whose command is running, such as train_ddpm
+    loop: Loop = field(default_factory=Loop, init=False, repr=False, compare=False)
     _replicas: list["_Replica"] = field(default_factory=list, init=False, repr=False, compare=False)
 
     def __str__(self) -> str:
@@ -72,7 +81,7 @@ class World:
 
     def print(self, message: str) -> None:
         """Print once, not once per rank."""
-        if self.is_main:
+        if self.is_main and not self.loop.is_repeating:
             print(message, flush=True)
 
     def autocast(self) -> AbstractContextManager[Any]:
@@ -84,13 +93,27 @@ class World:
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value)
+            _refuse_backward(values)
         return values
+
+    def all_gather(self, rows: Tensor) -> Tensor:
+        """All ranks' rows (B, ...) as one tensor, in rank order and with gradients. B may differ between the ranks.
+
+        It is for a loss that compares each sample with all others, so micro-batches are refused.
+        """
+        if self.loop.before_all_gather is not None:
+            self.loop.before_all_gather()
+        if self.size == 1:
+            return rows
+        counts = self.max(*(len(rows) if rank == self.rank else 0 for rank in range(self.size)))
+        return _AllGather.apply(rows, counts, self.rank)
 
     def concat(self, items: list[T]) -> list[T]:
         """All ranks' lists as one, on every rank. Results made from `batches` come out in the data set's order."""
         lists = [items] * self.size
         if self.size > 1:
             dist.all_gather_object(lists, items, group=_patient_group)
+            _refuse_backward([theirs[:1] for theirs in lists])
         return [item for theirs in lists for item in theirs]
 
     def concat_on_main(self, items: list[T]) -> list[T]:
@@ -159,11 +182,25 @@ class World:
         self, dataset: Any, batch_size: int, workers: int | None = None, collate_fn: Collate | None = None
     ) -> Iterator[Any]:
         """This rank's part of a map-style `dataset`, on the device. Over all ranks each item comes exactly once."""
-        parts = self._my_batches(len(dataset), batch_size)
+        parts = self._my_batches(length_of(dataset), batch_size)
         load = partial(load_evaluation_batch, dataset, collate_fn)
         for part, batch in zip(parts, prefetch(load, parts, self.device, workers), strict=True):
             seed_all("evaluation batch", part.start)
             yield batch
+
+    def replicate_buffers(self, net: nn.Module) -> None:
+        """Have `broadcast_buffers` serve this network."""
+        replica = _Replica(net)
+        if replica.buffer_names:
+            self._replicas.append(replica)
+
+    def forget_networks(self) -> None:
+        """Let go of those that were given to `replicate_buffers`."""
+        self._replicas.clear()
+
+    def replicated_buffers(self) -> list[Tensor]:
+        """All that `broadcast_buffers` serves."""
+        return [replica.net.get_buffer(name) for replica in self._replicas for name in replica.buffer_names]
 
     def broadcast_buffers(self, parameters: Iterable[Tensor]) -> None:
         """Copy rank 0's buffers to the other ranks, in the wrapped networks that hold any of these `parameters`.
@@ -177,6 +214,39 @@ class World:
                 dist._broadcast_coalesced(dist.group.WORLD, buffers, BROADCAST_BYTES, 0)  # type: ignore[arg-type]
 
 
+class _AllGather(torch.autograd.Function):
+    """Every rank's loss may use every row, so a row's gradient is the sum of all ranks' gradients for it."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, counts: list[int], rank: int) -> Tensor:
+        """`counts` has each rank's number of rows."""
+        ctx.mine = slice(sum(counts[:rank]), sum(counts[: rank + 1]))
+        padded = rows.new_zeros(max(counts), *rows.shape[1:])  # a collective needs one shape on all ranks
+        padded[: len(rows)] = rows
+        by_rank = [torch.empty_like(padded) for _ in counts]
+        dist.all_gather(by_rank, padded)
+        return torch.cat([theirs[:count] for theirs, count in zip(by_rank, counts, strict=True)])
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        """For this rank's rows."""
+        total = gradient.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total)
+        return total[ctx.mine], None, None
+
+
+def _refuse_backward(values: Any) -> None:
+    """A pickled tensor has lost its graph, so a loss made from it would silently get a wrong gradient."""
+
+    def refuse(_gradient: Tensor) -> None:
+        raise ValueError("no gradient flows through world.gather or world.concat: use world.all_gather(tensor)")
+
+    for leaf in tree_leaves(values):
+        if isinstance(leaf, Tensor) and leaf.requires_grad:
+            leaf.register_hook(refuse)
+
+
 class _Replica:
     """A network that every rank holds a copy of."""
 
@@ -187,7 +257,7 @@ class _Replica:
         self.buffer_names = [name for name, _ in net.named_buffers() if name in saved]
 
 
-def data_parallel(net: nn.Module, world: World, example: tuple[Any, ...] | None = None) -> nn.Module:
+def data_parallel(net: nn.Module, world: World, example: tuple[Any, ...] | None = None, **options: Any) -> nn.Module:
     """`net` wrapped so that backward averages gradients over the ranks. Every training forward must go through it.
 
     DDP re-lays its buckets after its first backward, which changes the order of the sum over three or more ranks, so
@@ -196,57 +266,26 @@ def data_parallel(net: nn.Module, world: World, example: tuple[Any, ...] | None 
     - With no `example`, DDP looks for unused parameters in every step. Then it never re-lays, and any network works.
     - With an `example`, any valid input, a throw-away pass gets it over with. That saves the search, but every
       parameter must take part in every step.
+
+    `options` are DDP's own.
     """
     if world.size == 1:
         return net
-    replica = _Replica(net)
-    if replica.buffer_names:
-        world._replicas.append(replica)
+    from common.runtime import ddp  # slow to import
 
-    # Sending buffers would make every forward a collective. torch 2.13 renamed the switch.
-    renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
-    options: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
-    options["gradient_as_bucket_view"] = True  # gradients lie in DDP's buckets, which saves their memory and a copy
+    world.replicate_buffers(net)
     if example is None:
-        _silence_unused_parameter_warning(world.device)
-        return DistributedDataParallel(net, find_unused_parameters=True, **options)
+        return ddp.wrapped(net, world.device, options)
 
-    wrapped = DistributedDataParallel(net, **options)
+    model = ddp.wrapped(net, world.device, {"find_unused_parameters": False} | options)
     buffers = [buffer.clone() for buffer in net.buffers()]
     with world.autocast():
-        output = wrapped(*example)
-    torch.stack([part.float().mean() for part in _tensors(output)]).sum().backward()
+        output = model(*example)
+    ddp.throw_away_backward(output)
     net.zero_grad()
     for buffer, before in zip(net.buffers(), buffers, strict=True):
         buffer.copy_(before)
-    return wrapped
-
-
-def _silence_unused_parameter_warning(device: torch.device) -> None:
-    """If DDP finds no unused parameter, each rank advises turning the search off, which would break exact resume.
-
-    It says so once a process, from C++, where no Python filter reaches. So let it say so here, to nobody.
-    """
-    one = torch.ones(1, device=device)
-    decoy = DistributedDataParallel(nn.PReLU(device=device), find_unused_parameters=True)
-    stderr = os.dup(2)
-    try:
-        with Path(os.devnull).open("w") as nowhere:
-            os.dup2(nowhere.fileno(), 2)
-            decoy(one)
-    finally:
-        os.dup2(stderr, 2)
-        os.close(stderr)
-
-
-def _tensors(output: Any) -> Iterator[Tensor]:
-    if isinstance(output, Tensor):
-        yield output
-    elif isinstance(output, dict):
-        yield from _tensors(list(output.values()))
-    elif isinstance(output, list | tuple):
-        for part in output:
-            yield from _tensors(part)
+    return model
 
 
 def micro_batches(model: Any, batch: tuple[Tensor, ...], size: int | None) -> Iterator[tuple[Tensor, ...]]:

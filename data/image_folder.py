@@ -1,28 +1,59 @@
-"""A folder of images with a sub-folder for each class, as lists of files for an ordinary `Dataset` to read."""
+"""Images in classes, in a folder for each or in tar shards, as lists of files for an ordinary `Dataset` to read."""
 
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from common.errors import InputError
 from common.runtime.files import write_text
 from common.runtime.locks import exclusively
 from common.seeding import shuffled
-from data.image_sets.cache import Preparation, cache_folder, load_cached
+from data.image_sets.in_place import Listing, list_split
 from data.image_sets.layouts import detect_layout
-from data.image_sets.sources import Source
 from data.images import write_image
 from data.made_up.builtin import SHAPES, drawn_shapes
+from data.remembered import Scan, cache_folder, remembered
 
-Samples = list[tuple[Path, int]]  # (file, label)
+Samples = list[tuple[Path, int]]  # (file, label). A file in a tar is a `Member`, and a long list a `_LongSamples`.
 
 MADE_UP_IMAGES = 500
-THUMBNAIL = Preparation(size=4, channels=3)
+LONG = 100_000  # samples, from which making their list would delay a start
+
+
+class _LongSamples(Sequence[tuple[Path, int]]):
+    """Some rows of a listing. It can be read like a list, and `list(samples)` makes it one."""
+
+    def __init__(self, listing: Listing, rows: np.ndarray) -> None:
+        self._listing = listing
+        self._labels = np.asarray(listing.labels)
+        self._rows = rows
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return list(_LongSamples(self._listing, self._rows[index]))
+        row = int(self._rows[index])
+        return self._listing[row], int(self._labels[row])
+
+    def __add__(self, other: Samples) -> Samples:
+        return [*self, *other]
+
+    def __radd__(self, other: Samples) -> Samples:
+        return [*other, *self]
+
+
+def _samples(listing: Listing, rows: np.ndarray | None = None) -> Samples:
+    samples: Any = _LongSamples(listing, np.arange(len(listing)) if rows is None else np.sort(rows))
+    return samples if len(samples) >= LONG else list(samples)
 
 
 @dataclass(frozen=True)
@@ -56,36 +87,48 @@ class ImageFolder:
 def read_image_folder(folder: Path | None, skip_unreadable: bool = False) -> ImageFolder:
     """List `folder`, or made-up shapes if it is None. The first call decodes every file, to refuse a bad one early."""
     folder = folder or _write_made_up_images()
-    layout = detect_layout(folder)
-    if layout.kind != "folder" or not layout.classes:
-        raise InputError(f"{folder} needs a folder of images for each of two or more classes, as in cat/ and dog/")
-
-    splits = {}
+    found = remembered(folder, f"classes {skip_unreadable}", partial(_scan, folder, skip_unreadable))
+    listings = {split: Listing(found, split, folder) for split in found["splits"]}
     checksum = hashlib.blake2b(digest_size=8)
-    for name, source in sorted(layout.splits.items()):
-        if source.labels is None:
-            raise InputError(f"some {name} images in {folder} are not in the folder of a class that train has")
-        splits[name], checksum_of_split = _checked(name, source, source.labels, skip_unreadable)
-        if name != "test":
-            checksum.update(checksum_of_split.encode())
+    for split in sorted(listings.keys() - {"test"}):
+        checksum.update(listings[split].description.encode())
 
-    train = splits["train"]
-    val = splits.get("val")
-    if val is None:
-        order = shuffled(len(train), "hold-out").tolist()  # the same for every --seed, so that runs can be compared
-        count = math.ceil(len(train) / 5)
-        val = [train[index] for index in sorted(order[:count])]
-        train = [train[index] for index in sorted(order[count:])]
-    return ImageFolder(layout.classes, train, val, splits.get("test", val), len(splits) > 1, checksum.hexdigest())
+    if "val" in listings:
+        train = _samples(listings["train"])
+        val = _samples(listings["val"])
+    else:
+        order = shuffled(len(listings["train"]), "hold-out").numpy()  # the same for every --seed, to compare runs
+        count = math.ceil(len(order) / 5)
+        train = _samples(listings["train"], order[count:])
+        val = _samples(listings["train"], order[:count])
+    test = _samples(listings["test"]) if "test" in listings else val
+    return ImageFolder(tuple(found["classes"]), train, val, test, len(listings) > 1, checksum.hexdigest())
 
 
-def _checked(name: str, source: Source, labels: list[int], skip_unreadable: bool) -> tuple[Samples, str]:
-    """The readable files of a split, and their checksum. The image cache finds both, and remembers them."""
-    numbered = Source(source.files, labels=list(range(len(source.files))))  # so that the cache says which it kept
-    thumbnails = load_cached(name, numbered, THUMBNAIL, cache_folder(), skip_unreadable)
-    assert thumbnails.labels is not None
-    samples = [(source.files[index], labels[index]) for index in thumbnails.labels]
-    return samples, f"{thumbnails.checksum} {labels}"
+def _scan(folder: Path, skip_unreadable: bool) -> Scan:
+    layout = detect_layout(folder)
+    sources = layout.splits.values()
+    is_tars = all(source.members for source in sources)
+    if layout.kind in ("tar", "shards") and not is_tars:
+        raise InputError(f"the tars of {folder} are compressed, so they cannot be read in place: gunzip them")
+    no_classes = InputError(
+        f"{folder} needs a folder of images for each of two or more classes, as in cat/ and dog/, or tar shards with"
+        " a .cls file for each image"
+    )
+    if not is_tars and (layout.kind != "folder" or not layout.classes):
+        raise no_classes
+
+    found: dict[str, Any] = {"splits": sorted(layout.splits)}
+    for split, source in sorted(layout.splits.items()):
+        if is_tars or source.labels is not None:
+            found |= list_split(split, source, folder, cache_folder(), skip_unreadable)
+        if f"{split}: labels" not in found:
+            if not layout.classes:
+                raise no_classes
+            raise InputError(f"some {split} images in {folder} are not in the folder of a class that train has")
+    largest = max(int(found[f"{split}: labels"].max()) for split in layout.splits)
+    found["classes"] = layout.classes or [str(label) for label in range(largest + 1)]  # numbers are their own names
+    return Scan(found, [file for source in sources for file in source.files], is_exact=is_tars)
 
 
 def _write_made_up_images() -> Path:

@@ -10,7 +10,9 @@ from common.errors import InputError, warn
 from common.outputs import own_outputs
 from common.runtime.files import must_exist
 from common.runtime.output_records import RECORDS
+from common.runtime.reading import settings
 from common.world import World
+from data.remembered import Names, Scan, joined_names, remembered
 
 MAX_STEM_BYTES = 200  # leaves room for what outputs add, within a file name's 255
 MOST_LISTED = 200  # bad files in one message
@@ -25,7 +27,23 @@ def list_files(folder: Path) -> list[Path]:
     Hidden files and folders are left out, and with them macOS's `._photo.jpg`, which is no photo. Links are followed.
     Also left out are what the running command wrote there earlier, and any run's folder below `folder`.
     """
+    listed: list[list[Path]] = []
+
+    def scan() -> Scan:
+        files, folders = _walk(folder)
+        listed.append(files)
+        depth = len(folder.parts)
+        names = joined_names("/".join(file.parts[depth:]) for file in files) if settings.start_id else None
+        return Scan({"names": names}, files=[], folders=folders)
+
+    names = remembered(folder, "list", scan)["names"]
+    return listed[0] if listed else [folder / name for name in Names(names)]
+
+
+def _walk(folder: Path) -> tuple[list[Path], list[Path]]:
+    """Its files, and the folders that were looked into."""
     found: list[Path] = []
+    folders: list[Path] = []
 
     def visit(directory: Path, above: frozenset[Path]) -> None:
         real = directory.resolve()
@@ -38,6 +56,7 @@ def list_files(folder: Path) -> list[Path]:
         names = {entry.name for entry in entries}
         if above and {"run.json", "config.yaml", "metrics.jsonl"} <= names:
             return
+        folders.append(directory)
         outputs = own_outputs(directory) if RECORDS in names else set()
         for entry in entries:
             if entry.name.startswith(".") or entry.name in outputs or entry.name in ("__MACOSX", "@eaDir"):
@@ -48,7 +67,20 @@ def list_files(folder: Path) -> list[Path]:
                 found.append(directory / entry.name)
 
     visit(folder, frozenset())
-    return found
+    return found, folders
+
+
+def read_range(path: Path, offset: int, size: int) -> bytes:
+    """Those bytes of a file. It is opened each time, so that forked loader workers share no position in it."""
+    try:
+        with path.open("rb") as file:
+            file.seek(offset)
+            contents = file.read(size)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    if len(contents) < size:
+        raise InputError(f"{path} has become shorter since it was opened: restore it")
+    return contents
 
 
 def find_inputs(paths: Sequence[Path], search: Callable[[Path], list[Path]], kind: str) -> list[Path]:

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from common.config import Options
 from common.errors import require
-from common.logger import read_metrics
 from common.outputs import Outputs, claim
 from common.runtime.files import Opener, atomic_write, write_json
 from common.runtime.output_records import Sources
+from common.runtime.run_record import read_metrics
 from common.world import World
 
 WIDTH = 14  # of report.png, in inches

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from common.logger import read_metrics
+from common.runtime.run_record import read_metrics
 from data.images import open_rgb, read_image, write_image
 from data.images.grids import write_gif
 from data.made_up.builtin import scikit_image_files

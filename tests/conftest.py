@@ -39,6 +39,7 @@ def pytest_addoption(parser):
     parser.addoption("--quality", choices=METHODS, action="append", help="run only this method's quality bars")
     parser.addoption("--script", type=Path, help="run the conformance suite on this file instead")
     parser.addoption("--preset", default="smoke", help="with --script: its preset that trains in seconds")
+    parser.addoption("--shard", action="store_true", help="with --script: give every run --shard")
     parser.addoption("--evaluate-flags", default="", help="with --script: flags that keep its evaluate short")
 
 

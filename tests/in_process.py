@@ -56,7 +56,7 @@ def meta_step(path, *words):
         return torch.zeros((), device="meta")
 
     def add(self, step, loss, **_):
-        steps.append(Step(loss, gradients, counter.get_total_flops(), self.cfg.global_batch))
+        steps.append(Step(getattr(loss, "amount", loss), gradients, counter.get_total_flops(), self.cfg.global_batch))
         raise FirstStepDone
 
     with ExitStack() as stack, suppress(FirstStepDone):

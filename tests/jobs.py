@@ -1,5 +1,6 @@
 """Running scripts as real processes, and looking at what they leave behind."""
 
+import faulthandler
 import json
 import multiprocessing
 import os
@@ -15,9 +16,13 @@ from pathlib import Path
 
 import torch
 
+from common.logger import is_timing
+from tests import nccl_rules
+
 ROOT = Path(__file__).parent.parent
 PACKAGES = ("common", "data", "models", "pipelines")
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
+NCCL_RULES = {"QUINTET_TEST_NCCL_RULES": "1"}  # an `env` for a forked job: see nccl_rules.py
 
 # Importing torch takes longer than a smoke run, so most jobs are forked from a server that has done nothing else.
 _SERVER = multiprocessing.get_context("forkserver")
@@ -57,11 +62,14 @@ def _run_forked(argv, folder, env, log, root):
     with log.open("a") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
+    faulthandler.enable()  # a crash says where
     sys.argv = argv
     sys.path[:0] = [str(Path(argv[0]).parent), str(root)]
     if root != ROOT:  # another commit's packages, not those that are already imported
         for name in [name for name in sys.modules if name.partition(".")[0] in PACKAGES]:
             del sys.modules[name]
+    if NCCL_RULES.items() <= env.items():
+        nccl_rules.enforce()
     runpy.run_path(argv[0], run_name="__main__")
 
 
@@ -169,7 +177,9 @@ def load_last(run):
 
 
 def metrics(run):
-    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    """Without what comes from the clock."""
+    lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    return [{name: value for name, value in line.items() if not is_timing(name)} for line in lines]
 
 
 def starts(run):

@@ -81,3 +81,10 @@ def adobe_rgb_exif():
     exif = Image.Exif()
     exif[ExifTags.IFD.Exif] = {ExifTags.Base.ColorSpace: 0xFFFF, ExifTags.IFD.Interop: {1: "R03"}}
     return exif
+
+
+def write_words(folder, seed=0):
+    folder.mkdir(parents=True, exist_ok=True)
+    words = np.random.default_rng(seed).choice(["the", "cat", "dog", "sat", "ran", "née"], 600)
+    (folder / "story.txt").write_text(" ".join(words))
+    return folder

@@ -35,6 +35,7 @@ class Smoke:
     def command(self, *flags, fault=None):
         injected = [INJECT, fault] if fault else []
         usual = ["--config", self.script.preset, *SCHEDULE.split(), "--run-dir", self.run]
+        usual += ["--shard"] if self.script.shard else []
         return [*injected, self.script.path, *usual, *flags]
 
     def start(self, *flags, ranks=1, torchrun=False, fault=None, env=None):

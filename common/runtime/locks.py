@@ -66,6 +66,22 @@ def hold(path: Path) -> None:
         _held[path] = stack
 
 
+def is_held(path: Path) -> bool:
+    """Whether a living job has the lock file `path`, as far as can be seen without waiting or touching the lock."""
+    marker = path.with_name(f"{path.name}.held")
+    try:
+        host, pid, _ = marker.read_bytes().decode().split()
+        if time.time() - marker.stat().st_mtime > STALE_SECONDS:
+            return False
+        if host == socket.gethostname():
+            os.kill(int(pid), 0)  # sends nothing, and raises if there is no such process
+    except PermissionError:  # another user's
+        return True
+    except (OSError, ValueError):
+        return False
+    return True
+
+
 @atexit.register
 def release_all() -> None:
     """Let go of all that `hold` took. `launch` does when its command ends."""

@@ -1,12 +1,12 @@
 """Watching a run while it trains: a bar on a terminal, time-stamped lines in a batch job's log, and --profile."""
 
 import os
-import resource
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import datetime
+from typing import Any
 
 import torch
 from torch.profiler import ProfilerAction, ProfilerActivity, profile
@@ -14,11 +14,13 @@ from tqdm import tqdm
 
 from common.config import RunConfig
 from common.runtime.files import make_folder, write_errors
+from common.runtime.memory import peak_bytes
 from common.runtime.progress import Progress
 from common.world import World
 
 LEAST_SECONDS = 20  # between two lines that show no validation
 MOST_SECONDS = 60  # without a line, however far the next line of metrics.jsonl is
+SHOWN_CHARACTERS = 200  # of a logged text
 
 _data_seconds = 0.0  # that this process has waited for training batches
 
@@ -40,12 +42,13 @@ def note(message: str) -> None:
         sys.stderr.flush()
 
 
-def peak_memory_mib(device: torch.device) -> float:
-    """The most that torch has held on this GPU; or without one, the most that this process has had in RAM."""
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device) / 2**20
-    bytes_per_unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_per_unit / 2**20
+def duration(seconds: float) -> str:
+    """In the largest unit that gives 2 or more: 90 s, 35 min, 5.2 h, 340 days."""
+    for unit, length in (("days", 86_400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            amount = seconds / length
+            return f"{amount:,.0f} {unit}" if amount >= 10 else f"{amount:.1f} {unit}"
+    return f"{seconds:.0f} s"
 
 
 class Meter:
@@ -76,7 +79,7 @@ class Meter:
             "steps_per_second": steps_per_second,
             "samples_per_second": steps_per_second * self.batch,
             "data_wait": data_wait,
-            "peak_memory_mib": peak_memory_mib(self.device),
+            "peak_memory_mib": peak_bytes(self.device) / 2**20,
         }
 
 
@@ -89,7 +92,7 @@ class Status:
         self._bar = Progress(desc="train", unit="step", initial=done, total=cfg.steps, disable=not sys.stderr.isatty())
         self._has_shown_values = False
 
-    def update(self, step: int, values: Mapping[str, float]) -> None:
+    def update(self, step: int, values: Mapping[str, Any]) -> None:
         """Call once a step. `values` is the step's line of metrics.jsonl, and empty if it has none."""
         validated = self.cfg.due(step, self.cfg.eval_every)
         if not self._bar.disable:
@@ -110,11 +113,11 @@ class Status:
         """Leave the bar as it stands."""
         self._bar.close()
 
-    def _describe(self, step: int, values: Mapping[str, float]) -> str:
+    def _describe(self, step: int, values: Mapping[str, Any]) -> str:
         speed = self._meter.read(step)
         seconds_left = (self.cfg.steps - step) / speed["steps_per_second"]
         parts = [f"step {step}/{self.cfg.steps}"]
-        parts += [f"{name} {value:.4g}" for name, value in values.items() if name != "step"]
+        parts += [_shown(name, value) for name, value in values.items() if name not in ("step", "wall_seconds")]
         parts += [
             f"{speed['steps_per_second']:.3g} step/s",
             f"{speed['samples_per_second']:,.1f} samples/s",
@@ -123,6 +126,18 @@ class Status:
             f"{tqdm.format_interval(seconds_left)} left",
         ]
         return "  ".join(parts)
+
+
+def _shown(name: str, value: float | str) -> str:
+    if isinstance(value, str):  # quoted, so that it stays on its line and cannot steer the terminal
+        return f"{name} {value[:SHOWN_CHARACTERS]!r}"
+    if name == "tflops":
+        return f"{value:.3g} TFLOP/s"
+    if name == "share_of_peak":
+        return f"{value:.1%} of peak"
+    if name.endswith("_per_second"):
+        return f"{value:,.0f} {name.removesuffix('_per_second')}/s"
+    return f"{name} {value:.4g}"
 
 
 # ----------------------------------------------------------------------------------------------------------------------

@@ -14,6 +14,8 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from common.checkpoint_file import Checkpoint
 from common.config import RunConfig, convert, field_types, flag
 from common.errors import InputError, first_line
+from common.runtime.transfer import delivered
+from common.world import World
 
 
 def changed_settings(saved: Checkpoint, cfg: RunConfig) -> dict[str, tuple[Any, Any]]:
@@ -68,16 +70,19 @@ def note_initial_rates(objects: Mapping[str, Any]) -> None:
                 group.setdefault("initial_lr", group.get("lr"))
 
 
-def restore(objects: Mapping[str, Any], saved: Checkpoint, path: Path, remedy: str) -> None:
-    """Load each object's state. If one does not fit, the message ends with `remedy`."""
+def restore(
+    objects: Mapping[str, Any], saved: Checkpoint, path: Path, cfg: RunConfig, world: World, remedy: str
+) -> None:
+    """Load each object's state, on all ranks. If one does not fit, the message ends with `remedy`."""
     states = saved["state"]
-    for name, item in objects.items():
+    # Optimisers come last: until their state arrives, its memory is free for the others' copies.
+    for name, item in sorted(objects.items(), key=lambda named: isinstance(named[1], Optimizer)):
         # Some files call the guard of `optimizer` just "guard", and that of `sun_optimizer` "sun_guard".
         key = name if name in states else name.replace("optimizer_guard", "guard")
         if key not in states and not item.state_dict():  # it is newer than the file, and switched off
             continue
         try:
-            item.load_state_dict(states[key])
+            item.load_state_dict(_own_state(saved, key, item, path, cfg, world))
         except (KeyError, RuntimeError, ValueError) as error:
             if key in states and not isinstance(item, nn.Module | Optimizer):
                 raise  # from the script's own load_state_dict, whose author needs the traceback
@@ -86,7 +91,26 @@ def restore(objects: Mapping[str, Any], saved: Checkpoint, path: Path, remedy: s
             _match_layout(item)
 
 
-def restore_branch(objects: Mapping[str, Any], saved: Checkpoint, path: Path, cfg: RunConfig) -> None:
+def _own_state(saved: Checkpoint, name: str, item: Any, path: Path, cfg: RunConfig, world: World) -> Any:
+    state = delivered(saved["state"][name], item, world, cfg.shard)
+    by_rank = saved.get("by_rank", {}).get(name)
+    if by_rank is None:
+        return state
+    if len(by_rank) != world.size:
+        raise InputError(
+            f"each of {len(by_rank)} ranks has a state of its own for {name} in {path}, so it goes on only with"
+            f" {len(by_rank)} ranks. For any number, make that object's state_dict join them with world.gather."
+        )
+    for rank, theirs in enumerate(by_rank):
+        theirs = delivered(theirs, item, world, cfg.shard)
+        if rank == world.rank and isinstance(item, nn.Module):
+            state.update(theirs)
+        elif rank == world.rank:
+            state = theirs
+    return state
+
+
+def restore_branch(objects: Mapping[str, Any], saved: Checkpoint, path: Path, cfg: RunConfig, world: World) -> None:
     """Like `restore`, but optimisers and schedules keep the settings that this run built them with.
 
     Their state dicts hold those settings too, so a plain load would silently undo a new --lr or --weight-decay.
@@ -95,7 +119,7 @@ def restore_branch(objects: Mapping[str, Any], saved: Checkpoint, path: Path, cf
     others = {name: item for name, item in objects.items() if name not in schedules}
     optimizers = [item for item in objects.values() if isinstance(item, Optimizer)]
     own_groups = {optimizer: [dict(group) for group in optimizer.param_groups] for optimizer in optimizers}
-    restore(others, saved, path, "a branch must keep its parent's networks")
+    restore(others, saved, path, cfg, world, "a branch must keep its parent's networks")
 
     changes = changed_settings(saved, cfg)
     for optimizer in optimizers:

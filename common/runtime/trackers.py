@@ -1,6 +1,7 @@
 """wandb and TensorBoard: opt-in copies of metrics.jsonl, whose failures never end a run."""
 
 import os
+import textwrap
 import threading
 import uuid
 from collections.abc import Iterator
@@ -33,7 +34,7 @@ class Trackers:
             with self._dropping("wandb_run"), signals.blocked():  # its helper process must survive the job's signals
                 self.wandb_run = _start_wandb(self.wandb, cfg, run_id)
 
-    def scalars(self, step: int, values: dict[str, float]) -> None:
+    def scalars(self, step: int, values: dict[str, Any]) -> None:
         """Send a line of metrics.jsonl."""
         if self.wandb_run is not None:
             with self._dropping("wandb_run"):
@@ -41,7 +42,10 @@ class Trackers:
         if self.writer is not None:
             with self._dropping("writer"):
                 for name in values.keys() - {"step"}:
-                    self.writer.add_scalar(name, values[name], step)
+                    if isinstance(values[name], str):  # indented, or TensorBoard would read it as Markdown
+                        self.writer.add_text(name, textwrap.indent(values[name], "    "), step)
+                    else:
+                        self.writer.add_scalar(name, values[name], step)
 
     def image(self, step: int, name: str, path: Path) -> None:
         """Send the picture at `path`."""

@@ -7,13 +7,27 @@ from typing import Any
 import torch
 from torch import Generator, Tensor
 from torch.utils._pytree import tree_map
-from torch.utils.data import DataLoader, Dataset, default_collate
+from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
-from common.errors import Failure
+from common.errors import Failure, InputError
 from common.runtime import signals
 from common.seeding import key, seed_host
 
 Collate = Callable[[list[Any]], Any]
+
+
+def length_of(dataset: Any) -> int:
+    """Refuses what can only be read in order: with that, a batch could not be a function of the step."""
+    if isinstance(dataset, DataLoader):
+        raise InputError("give the Dataset, not a DataLoader: Quintet shuffles, splits and loads it")
+    if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+        raise InputError(
+            f"a {type(dataset).__name__} can only be read in order, so it could neither resume exactly nor split evenly"
+            " over the ranks. Give a Dataset with __len__ and __getitem__: data.shards.TarShards reads WebDataset's"
+            " shards that way, and data.tokens.TokenFile a file of tokens. Samples that are made up on the fly can"
+            " ignore their index."
+        )
+    return len(dataset)
 
 
 def load_batch(dataset: Any, indices: Sequence[int], seeds: Sequence[int], collate_fn: Collate | None) -> Any:

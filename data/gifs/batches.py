@@ -14,7 +14,7 @@ from common.world import World
 from data.gifs.cube_cache import cached_cubes
 from data.gifs.dataset import DataSpec, Splits, checksum, prepare_shapes, sparing_the_data_set, split_shapes, without
 from data.gifs.shapes import Shape
-from data.image_sets.cache import cache_folder
+from data.remembered import cache_folder
 from models.gifs.samples import unpack_cubes
 
 VALIDATION_CUBES = 6000

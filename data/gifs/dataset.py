@@ -20,9 +20,9 @@ from common.world import World
 from data import meshes
 from data.array_files import npz_keys, read_array
 from data.gifs.shapes import CLOUD, RECORD, SCALED, VERSION, Recipe, Shape
-from data.image_sets.cache import cache_folder
 from data.inputs import list_files
 from data.parallel import in_parallel
+from data.remembered import cache_folder
 
 SPLITS = ("train", "val", "test")
 Splits = dict[str, list[Shape]]

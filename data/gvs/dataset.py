@@ -19,8 +19,8 @@ from data.gvs.resized_cache import ResizedCache
 from data.gvs.scenes import Reader, Scene
 from data.gvs.splits import hold_out_at_random, hold_out_videos, last_tenth, spread
 from data.gvs.street_files import MANIFEST, VERSIONS, Streets, check_finished, write_streets
-from data.image_sets.cache import cache_folder
 from data.images import upright_size
+from data.remembered import cache_folder
 
 CHECKED = 200  # scenes that are read before the work. A bad file among the rest ends the run when it is met.
 

@@ -16,11 +16,12 @@ from common.runtime.files import must_exist
 from common.runtime.reading import settings
 from common.seeding import shuffled
 from data.holo.data_file import read_data_file
-from data.image_sets.cache import Cached, cache_folder, load_cached
+from data.image_sets.cache import Cached, load_cached
 from data.image_sets.file_names import depth_of_splits
 from data.image_sets.sources import Source, split_named
 from data.images import MAX_PIXELS, ImageFile, list_images, open_rgb
 from data.made_up.builtin import scikit_image_files
+from data.remembered import cache_folder
 from models.holo.optics import centred
 from models.holo.scores import to_amplitude
 

@@ -4,22 +4,25 @@ import re
 import tarfile
 import unicodedata
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from itertools import groupby, islice
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, TypeVar, cast
 
 from common.errors import first_line
 from common.runtime.reading import settings
 from data.array_files import DAMAGE, reading
 from data.image_sets.file_names import LABEL_FILE, class_number, sorted_by_folder, sorted_by_label_file
 from data.image_sets.metadata import with_listed_classes
-from data.image_sets.sources import Encoded, Layout, Source, by_split, split_named
-from data.images import SUFFIXES, Packed
+from data.image_sets.sources import Encoded, Layout, Members, Source, by_split, split_named
+from data.images import SUFFIXES, Member, Packed
 
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
 MAX_MEMBER_BYTES = 2**29
+
+Image = TypeVar("Image")
 
 
 def _is_image(name: str) -> bool:
@@ -92,7 +95,7 @@ def _unpack_zip(path: Path, labels: Mapping[str, int | None]) -> Encoded:
 def first_names(path: Path) -> list[str]:
     """Of the first files in a tar, which are enough to tell what kind it is."""
     with reading(path), tarfile.open(path) as archive:
-        return [member.name for member in islice(_files(archive), 20)]
+        return [member.name for member in islice(files_in(archive), 20)]
 
 
 def holds_images(path: Path) -> bool:
@@ -105,11 +108,16 @@ def tar_layout(path: Path) -> Layout:
     if any(name.endswith(".cls") for name in first_names(path)):
         return shard_layout([path])
     with reading(path), tarfile.open(path) as archive:
-        members = {member.name: member for member in _files(archive)}
+        members = {member.name: member for member in files_in(archive)}
         tree = sorted_by_folder(_images_in_order(members), path, skip_top=True)
         tree = with_listed_classes(tree, members, lambda name: _tar_member(archive, members[name]), path)
     splits = {
-        split: Source.packed([path], partial(_unpack_tar, path, labels), partial(len, labels))
+        split: Source.packed(
+            [path],
+            partial(_unpack_tar, path, labels),
+            partial(len, labels),
+            _if_plain([path], partial(_tar_members, path, labels)),
+        )
         for split, labels in tree.splits.items()
     }
     return Layout("tar", splits, tree.classes)
@@ -125,7 +133,12 @@ def shard_layout(shards: list[Path]) -> Layout:
     classes = tuple(sorted({_stem(shard) for shard in class_tars}))
     labels = {shard: classes.index(_stem(shard)) for shard in class_tars}
     splits = {
-        split: Source.packed(files, partial(_unpack_shards, files, labels), partial(_count_shards, files))
+        split: Source.packed(
+            files,
+            partial(_unpack_shards, files, labels),
+            partial(_count_shards, files),
+            _if_plain(files, partial(_shard_members, files, labels)),
+        )
         for split, files in files_of.items()
     }
     return Layout("shards", splits, classes)
@@ -147,7 +160,8 @@ def _is_one_class(path: Path) -> bool:
     return bool(images) and all(name.rpartition("/")[0] == stem for name in images)
 
 
-def _files(archive: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
+def files_in(archive: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
+    """Its regular files, in order. It raises if the tar was cut short."""
     for member in archive:
         member.name = member.name.removeprefix("./")
         if member.isfile():
@@ -166,12 +180,12 @@ def _tar_member(archive: tarfile.TarFile, member: tarfile.TarInfo) -> bytes:
 
 def _unpack_tar(path: Path, labels: Mapping[str, int | None]) -> Encoded:
     with reading(path), tarfile.open(path) as archive:
-        for member in _files(archive):  # in its own order: a gzipped tar cannot be read in any other
+        for member in files_in(archive):  # in its own order: a gzipped tar cannot be read in any other
             if member.name in labels:
                 yield Packed(f"{path}/{member.name}", _tar_member(archive, member)), labels[member.name]
 
 
-def _key(member: tarfile.TarInfo) -> str:
+def sample_key(member: tarfile.TarInfo) -> str:
     """The files of one sample share their name up to its first dot."""
     folder, slash, name = member.name.rpartition("/")
     return folder + slash + name.partition(".")[0]
@@ -187,20 +201,63 @@ def _count_shards(shards: list[Path]) -> int:
     count = 0
     for path in shards:
         with reading(path), tarfile.open(path) as archive:
-            for key, members in groupby(_files(archive), _key):
+            for key, members in groupby(files_in(archive), sample_key):
                 count += len(_main_images(key, (member.name for member in members)))
     return count
 
 
 def _unpack_shards(shards: list[Path], labels: Mapping[Path, int]) -> Encoded:
+    def packed(path: Path, archive: tarfile.TarFile, member: tarfile.TarInfo) -> Packed:
+        return Packed(f"{path}/{member.name}", _tar_member(archive, member))
+
+    return _shard_images(shards, labels, packed)
+
+
+def _shard_images(
+    shards: list[Path], labels: Mapping[Path, int], take: Callable[[Path, tarfile.TarFile, tarfile.TarInfo], Image]
+) -> Iterator[tuple[Image, int | None]]:
+    """`take` is called in the tar's own order, since a gzipped one cannot be read in any other."""
     for path in shards:
         with reading(path), tarfile.open(path) as archive:
-            for key, members in groupby(_files(archive), _key):
-                wanted = (member for member in members if _is_image(member.name) or member.name.endswith(".cls"))
-                contents = {member.name: _tar_member(archive, member) for member in wanted}
+            for key, members in groupby(files_in(archive), sample_key):
                 label = labels.get(path)
-                if f"{key}.cls" in contents:
-                    text = contents[f"{key}.cls"].strip()
-                    label = class_number(int(text) if text.isdigit() else text.decode(errors="replace"), key)
-                for name in _main_images(key, contents):
-                    yield Packed(f"{path}/{name}", contents[name]), label
+                images = {}
+                for member in members:
+                    if _is_image(member.name):
+                        images[member.name] = take(path, archive, member)
+                    elif member.name == f"{key}.cls":
+                        text = _tar_member(archive, member).strip()
+                        label = class_number(int(text) if text.isdigit() else text.decode(errors="replace"), key)
+                for name in _main_images(key, images):
+                    yield images[name], label
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# Reading in place
+
+
+def is_plain_tar(path: Path) -> bool:
+    """Whether it is not compressed, whatever its name says."""
+    with reading(path), suppress(tarfile.ReadError), tarfile.open(path, "r:"):
+        return True
+    return False
+
+
+def _if_plain(tars: list[Path], members: Members) -> Members | None:
+    return members if all(map(is_plain_tar, tars)) else None
+
+
+def _in_place(path: Path, _archive: tarfile.TarFile, member: tarfile.TarInfo) -> Member:
+    _check_size(member.name, member.size)
+    return Member(path, member.offset_data, member.size, member.name)
+
+
+def _tar_members(path: Path, labels: Mapping[str, int | None]) -> Iterator[tuple[Member, int | None]]:
+    with reading(path), tarfile.open(path) as archive:
+        for member in files_in(archive):
+            if member.name in labels:
+                yield _in_place(path, archive, member), labels[member.name]
+
+
+def _shard_members(shards: list[Path], labels: Mapping[Path, int]) -> Iterator[tuple[Member, int | None]]:
+    return _shard_images(shards, labels, _in_place)

@@ -35,6 +35,10 @@ from data.inputs import report_unreadable
 VERSION = 1  # part of the key: raise it when the same source would give other pixels
 MAP_ABOVE_BYTES = 64 * 2**20
 DRY_RUN_IMAGES = 500  # that a dry run decodes of a large set
+UNCHECKED = "not computed"  # the checksum of such a set
+
+Place = tuple[float, float | None, float | None]  # of a crop, each in [0, 1): how much smaller, its top, and its left
+CENTRE: Place = (0, None, None)
 
 
 class Prepare(Protocol):
@@ -57,7 +61,7 @@ class Preparation:
 
     size: int
     channels: int
-    crop: str = "center"  # or ddim: the face crop behind the DDIM paper's CelebA figures
+    crop: str = "center"  # or random, in training; or ddim: the face crop behind the DDIM paper's CelebA figures
     area_filter: bool = False  # instead of antialiased bilinear
     pad: bool = False  # 28 px digits keep their pixels at 32 px
     width: int | None = None
@@ -67,7 +71,7 @@ class Preparation:
         """(H, W, C) of every result."""
         return self.size, self.width or self.size, self.channels
 
-    def __call__(self, image: Image.Image) -> np.ndarray:
+    def __call__(self, image: Image.Image, place: Place = CENTRE) -> np.ndarray:
         image = image.convert("L" if self.channels == 1 else "RGB")
         if self.crop == "ddim":
             if image.size != (178, 218):
@@ -76,35 +80,37 @@ class Preparation:
         if self.pad and image.size == (28, 28) and self.size == 32:
             image = ImageOps.expand(image, 2)
 
-        # The largest part in the centre that has the result's proportions.
+        # The largest part that has the result's proportions, or up to a fifth less, as ADM's random crops are.
+        u_smaller, u_top, u_left = place
         height, width, _ = self.shape
         zoom = min(image.height / height, image.width / width)
+        zoom = max(zoom * (1 - u_smaller / 5), min(zoom, 1))
         part_height = max(round(height * zoom), 1)
         part_width = max(round(width * zoom), 1)
-        left = (image.width - part_width) // 2
-        top = (image.height - part_height) // 2
+        left = _offset(u_left, image.width - part_width)
+        top = _offset(u_top, image.height - part_height)
         part = image.crop((left, top, left + part_width, top + part_height))
 
         resample = Image.Resampling.BOX if self.area_filter and zoom > 1 else Image.Resampling.BILINEAR
         return np.array(part.resize((width, height), resample)).reshape(self.shape)
 
-    def read(self, path: ImageFile) -> np.ndarray:
+    def read(self, path: ImageFile, place: Place = CENTRE) -> np.ndarray:
         """The pixels of an image file. A large JPEG is decoded at a fraction of its size, which is faster."""
-        return self(open_rgb(path, least_side=4 * max(self.shape[:2]) if self.crop == "center" else None))
+        return self(open_rgb(path, least_side=None if self.crop == "ddim" else 4 * max(self.shape[:2])), place)
+
+
+def _offset(u: float | None, spare: int) -> int:
+    return spare // 2 if u is None else int(u * (spare + 1))
 
 
 @dataclass(frozen=True)
 class Cached:
     """A split, decoded and resized."""
 
-    pixels: np.ndarray  # (N, H, W, C) uint8
+    pixels: Any  # (N, H, W, C) uint8: an array, or `InPlace`
     labels: np.ndarray | None  # (N,)
     checksum: str  # of both, so it survives a move of the data or of the cache
-
-
-def cache_folder(chosen: Path | None = None) -> Path:
-    """The folder that --cache-dir names, or else the user's cache."""
-    return chosen or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "quintet"
+    entry: Path | None = None  # its file in the cache
 
 
 def load_cached(
@@ -120,6 +126,16 @@ def load_cached(
             if _open(entry, prepare) is None:  # else another process has built it meanwhile
                 _build(entry, name, source, prepare, skip_unreadable)
         cached = _open(entry, prepare)
+    return _ready(cached, name, in_memory)
+
+
+def reopen_cached(name: str, entry: Path, prepare: Prepare) -> Cached | None:
+    """The `entry` of an earlier `load_cached`, without a look at its sources. None if it has been deleted."""
+    cached = _open(entry, prepare)
+    return cached and _ready(cached, name, in_memory=None)
+
+
+def _ready(cached: Cached, name: str, in_memory: bool | None) -> Cached:
     _warn_if_all_but_black(cached, name)
     if in_memory or (in_memory is None and cached.pixels.nbytes <= MAP_ABOVE_BYTES):
         return replace(cached, pixels=np.array(cached.pixels))
@@ -147,7 +163,7 @@ def _open(entry: Path, prepare: Prepare) -> Cached | None:
     except OSError as error:
         raise InputError(f"cannot read {entry}: {error.strerror}. Choose another --cache-dir.") from None
     labels = None if index["labels"] is None else np.array(index["labels"], np.int64)
-    return Cached(pixels, labels, index["checksum"])
+    return Cached(pixels, labels, index["checksum"], entry)
 
 
 def _build(entry: Path, name: str, source: Source, prepare: Prepare, skip_unreadable: bool) -> None:
@@ -195,7 +211,7 @@ def _preview(name: str, source: Source, prepare: Prepare, folder: Path, skip_unr
     first_labels = [label for _, label in (islice(images, DRY_RUN_IMAGES) if source.read else images)]
     labels = source.labels or (None if None in first_labels else np.resize(np.array(first_labels), count))
     blank = np.broadcast_to(np.uint8(0), (count, *prepare.shape))  # takes no memory
-    return Cached(blank, None if labels is None else np.array(labels), "not computed")
+    return Cached(blank, None if labels is None else np.array(labels), UNCHECKED)
 
 
 def _warn_if_all_but_black(cached: Cached, name: str) -> None:

@@ -1,25 +1,27 @@
 """A data set of small images of one size, ready to train on: detected, cached, and split."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, fields, replace
+from dataclasses import asdict, dataclass, fields, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from common.errors import InputError
 from common.runtime.files import name_of
 from common.runtime.reading import settings
-from common.seeding import shuffled
-from data.image_sets.cache import Cached, Preparation, cache_folder, load_cached
+from common.seeding import rand, shuffled
+from data.image_sets.cache import Cached, Preparation, load_cached, reopen_cached
+from data.image_sets.in_place import InPlace, Listing, can_read_in_place, list_split
 from data.image_sets.layouts import detect_layout
 from data.image_sets.sources import Layout, Source
 from data.images import open_rgb
 from data.made_up.builtin import builtin_layout
+from data.remembered import Scan, cache_folder, remembered
 
 Indices = Tensor | range | list[int]
 
@@ -37,6 +39,14 @@ class ImageSet:
     def __getitem__(self, indices: Indices) -> Tensor:
         """(B, C, H, W) uint8."""
         return torch.from_numpy(np.asarray(self.cached.pixels[self._rows(indices)])).permute(0, 3, 1, 2)
+
+    def for_training(self, indices: Indices, rngs: Sequence[Generator]) -> Tensor:
+        """Like indexing; but with --crop random, each image's generator chooses its crop."""
+        pixels = self.cached.pixels
+        if not (isinstance(pixels, InPlace) and pixels.prepare.crop == "random"):
+            return self[indices]
+        places = [tuple(place) for place in rand(rngs, 3).tolist()]
+        return torch.from_numpy(pixels.crops(self._rows(indices), places)).permute(0, 3, 1, 2)
 
     @property
     def image_shape(self) -> tuple[int, int, int]:
@@ -116,6 +126,7 @@ class DataSpec:
     val_images: int = 1000
     skip_unreadable: bool = False
     cache_dir: Path | None = None
+    cache_shards: bool = False
     dataset: str | None = None
     hold_out: bool = True
     only_to_score: bool = False  # no model was trained on it, so with a test split nothing need be held out
@@ -133,15 +144,8 @@ class DataSpec:
         """`channels` defaults to those of an array, and to 3 for image files. With a `width`, `size` is the height."""
         if self.data_dir is None and self.builtin_data is None:
             raise InputError("there is no data: give --data-dir (or try --config demo)")
-        layout = detect_layout(self.data_dir, self.dataset) if self.data_dir else builtin_layout(str(self.builtin_data))
-        channels = channels or _own_channels(layout)
-        digits = layout.kind in ("idx", "digits")
-        prepare = Preparation(size, channels, self.crop, area_filter=layout.kind == "celeba", pad=digits, width=width)
-        sets = {}
-        for split, source in layout.splits.items():
-            name = f"{layout.kind} {split}"
-            cached = load_cached(name, source, prepare, cache_folder(self.cache_dir), self.skip_unreadable)
-            sets[split] = ImageSet(cached, np.arange(len(cached.pixels)))
+        found, splits = self._splits(size, channels, width)
+        sets = {split: ImageSet(cached, np.arange(len(cached.pixels))) for split, cached in splits.items()}
 
         train = sets["train"]
         held_out = sets.get("val")
@@ -151,17 +155,69 @@ class DataSpec:
             train, held_out = _hold_out(train, min(self.val_images, len(train) // 5) if self._holds_out(sets) else 0)
         test = sets.get("test", held_out)
 
-        classes = layout.classes
+        classes = tuple(found["classes"])
         if train.has_labels and not classes:  # bare numbers are their own names
             largest = max(int(split.cached.labels.max()) for split in sets.values() if split.cached.labels is not None)
             classes = tuple(str(label) for label in range(largest + 1))
-        name = name_of(self.data_dir) if self.data_dir else layout.kind
-        return ImageData(name, train, held_out, test, classes, channels, "test" in sets)
+        name = name_of(self.data_dir) if self.data_dir else found["kind"]
+        return ImageData(name, train, held_out, test, classes, found["prepare"]["channels"], "test" in sets)
+
+    def _splits(self, size: int, channels: int | None, width: int | None) -> tuple[dict[str, Any], dict[str, Cached]]:
+        """What the scan found, and each split's images."""
+        cache = cache_folder(self.cache_dir)
+        splits: dict[str, Cached] = {}
+
+        def scan() -> Scan:
+            layout = detect_layout(root, self.dataset) if root else builtin_layout(str(self.builtin_data))
+            is_digits = layout.kind in ("idx", "digits")
+            is_celeba = layout.kind == "celeba"
+            prepare = Preparation(size, channels or _own_channels(layout), self.crop, is_celeba, is_digits, width)
+            found: dict[str, Any] = {"kind": layout.kind, "classes": layout.classes, "prepare": asdict(prepare)}
+            for split, source in layout.splits.items():
+                if root and self._reads_in_place(source):
+                    found |= list_split(split, source, root, cache, self.skip_unreadable)
+                    splits[split] = _in_place(found, split, root)
+                else:
+                    splits[split] = load_cached(f"{layout.kind} {split}", source, prepare, cache, self.skip_unreadable)
+            found["entries"] = {split: cached.entry and cached.entry.name for split, cached in splits.items()}
+            sources = layout.splits.values()
+            files = [file for source in sources for file in source.files]
+            return Scan(found, files, is_exact=all(source.members for source in sources))
+
+        def reopen(found: dict[str, Any]) -> bool:
+            for split, entry in found["entries"].items():
+                name = f"{found['kind']} {split}"
+                prepare = Preparation(**found["prepare"])
+                cached = reopen_cached(name, cache / entry, prepare) if entry else _in_place(found, split, root)
+                if cached is None:
+                    return False
+                splits[split] = cached
+            return True
+
+        root: Any = self.data_dir
+        if root is None:
+            if self.crop == "random":
+                raise InputError("--crop random needs a --data-dir")
+            return scan().found, splits
+        how = repr(("images", size, channels, width, self.crop, self.dataset, self.skip_unreadable, self.cache_shards))
+        return remembered(root, how, scan, reopen), splits
+
+    def _reads_in_place(self, source: Source) -> bool:
+        if self.crop != "random":
+            return source.members is not None and settings.data_version > 1 and not self.cache_shards
+        if not can_read_in_place(source):
+            raise InputError("--crop random needs image files, in folders or in uncompressed tars: unpack the data")
+        return True
 
     def _holds_out(self, splits: Mapping[str, ImageSet]) -> bool:
         if self.only_to_score:
             return "test" not in splits
         return self.hold_out or settings.data_version == 1
+
+
+def _in_place(found: Mapping[str, Any], split: str, root: Path) -> Cached:
+    pixels = InPlace(Listing(found, split, root), Preparation(**found["prepare"]))
+    return Cached(pixels, pixels.files.labels, pixels.checksum)
 
 
 def _hold_out(images: ImageSet, count: int) -> tuple[ImageSet, ImageSet]:

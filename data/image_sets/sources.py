@@ -12,10 +12,11 @@ from common.errors import InputError
 from common.runtime.reading import settings
 from common.world import World
 from data.array_files import Labelled
-from data.images import Packed, check_images, open_rgb
+from data.images import Member, Packed, check_images, open_rgb
 from data.inputs import report_unreadable
 
-Encoded = Iterator[tuple[Packed, int | None]]  # (image file, label) pairs
+Encoded = Iterator[tuple[Packed | Member, int | None]]  # (image file, label) pairs
+Members = Callable[[], Iterator[tuple[Member, int | None]]]
 
 DIV2K = {"div2k_train_hr": "train", "div2k_valid_hr": "val"}
 SPLIT_NAMES = {
@@ -47,16 +48,19 @@ class Source:
     read: Callable[[], Labelled] | None = None
     quick_count: Callable[[], int] | None = None  # of what `read` gives, from the files' headers
     unpack: Callable[[], Encoded] | None = None  # what `read` decodes, so that several threads can do that
+    members: Members | None = None  # the same images, if they can be read where they lie
 
     @classmethod
-    def packed(cls, files: list[Path], unpack: Callable[[], Encoded], count: Callable[[], int]) -> Self:
+    def packed(
+        cls, files: list[Path], unpack: Callable[[], Encoded], count: Callable[[], int], members: Members | None = None
+    ) -> Self:
         """A split of image files that lie inside other `files`, such as archives."""
 
         def read() -> Labelled:
             for file, label in unpack():
                 yield np.asarray(open_rgb(file)), label
 
-        return cls(files, None, read, count, unpack)
+        return cls(files, None, read, count, unpack, members)
 
     def count(self) -> int:
         """How many images there are."""

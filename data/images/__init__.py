@@ -21,7 +21,7 @@ from common.runtime.reading import settings
 from common.world import World
 from data.images.colour_profiles import in_srgb, profile_of
 from data.images.deep import deep_colour, deep_grey, is_deep_colour, is_deep_grey
-from data.inputs import list_files, readable
+from data.inputs import list_files, read_range, readable
 
 MAX_PIXELS = 100_000_000
 FORMATS = {  # Pillow's name: suffixes. No other decoder is tried, whatever a file claims to be.
@@ -71,7 +71,39 @@ class Packed:
         return self.contents
 
 
-ImageFile = Path | Packed
+@dataclass(frozen=True, order=True)
+class Member:
+    """An image file that is read where it lies, inside an uncompressed tar. It stands in for a Path."""
+
+    archive: Path
+    offset: int
+    size: int
+    inner_path: str
+
+    def __str__(self) -> str:
+        return f"{self.archive}/{self.inner_path}"
+
+    @property
+    def name(self) -> str:
+        """Like a Path's."""
+        return self.inner_path.rpartition("/")[2]
+
+    @property
+    def parent(self) -> Path:
+        """Like a Path's."""
+        return Path(str(self)).parent
+
+    @property
+    def suffix(self) -> str:
+        """Like a Path's."""
+        return self.name[self.name.rfind(".") :]
+
+    def read_bytes(self) -> bytes:
+        """Like a Path's."""
+        return read_range(self.archive, self.offset, self.size)
+
+
+ImageFile = Path | Packed | Member
 
 
 def read_image(path: str | os.PathLike[str], image_bits: int | None = None) -> Tensor:
@@ -152,7 +184,7 @@ def opened(path: ImageFile, formats: Iterable[str], most_pixels: int, wanted: st
         require("pillow_heif", "pillow-heif").register_heif_opener()
         formats = [*FORMATS, "HEIF"]
     Image.init()
-    file = io.BytesIO(path.read_bytes()) if isinstance(path, Packed) else path
+    file = io.BytesIO(path.read_bytes()) if isinstance(path, Packed | Member) else path
     try:
         with Image.open(file, formats=[name for name in formats if name in Image.OPEN]) as image:
             if image.width * image.height > most_pixels:

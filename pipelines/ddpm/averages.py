@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from common.checkpoint_file import SavedCheckpoint, read_weights, run_of, step_files, step_of
 from common.errors import InputError, warn
 from common.runtime.files import atomic_write, remove_leftovers
+from common.runtime.transfer import host_copy
 from common.world import World
 from models.ddpm.posthoc import Profile, mixture
 from models.ema import update_ema
@@ -50,37 +51,40 @@ class Snapshots:
     """Tracks two power averages of `net`, and writes them `every` so many steps. With None it does nothing."""
 
     def __init__(self, net: nn.Module, every: int | None, run_dir: Path, world: World) -> None:
-        self.parameters = dict(net.named_parameters())
+        self.net = net
         self.every = every
         self.folder = run_dir / FOLDER
         self.world = world
-        self.averages: Averages = {}
-        for length in LENGTHS if every else ():
-            self.averages[length] = {name: value.detach().clone() for name, value in self.parameters.items()}
+        # Copies of the network, so that --shard splits them as it does the network.
+        self.copies = {length: copy.deepcopy(net).requires_grad_(False) for length in (LENGTHS if every else ())}
 
     @torch.no_grad()
     def update(self, step: int) -> None:
         """Call after the optimiser's step, and before the checkpoint's."""
-        for length, average in self.averages.items():
+        for length, average in self.copies.items():
             share = 1 - Profile(step, length).decay
-            torch._foreach_lerp_(list(average.values()), list(self.parameters.values()), share)
+            torch._foreach_lerp_(list(average.parameters()), list(self.net.parameters()), share)
         if self.every and step % self.every == 0:
-            self.world.from_main(lambda: self._write(step))
+            averages = host_copy(self.state_dict(), self.world)
+            self.world.from_main(lambda: self._write(step, averages))
 
-    def _write(self, step: int) -> None:
+    def _write(self, step: int, averages: Averages) -> None:
         remove_leftovers(self.folder)
         with atomic_write(self.folder / f"step_{step:08d}.pt") as file:
-            torch.save({"format": "snapshot", "version": VERSION, "step": step, "averages": self.averages}, file)
+            torch.save({"format": "snapshot", "version": VERSION, "step": step, "averages": averages}, file)
 
     def state_dict(self) -> Averages:
         """For a checkpoint."""
-        return self.averages
+        return {
+            length: {name: value.detach() for name, value in average.named_parameters()}
+            for length, average in self.copies.items()
+        }
 
     def load_state_dict(self, state: Averages) -> None:
         """From a checkpoint."""
-        if self.averages and not state:
+        if self.copies and not state:
             raise InputError("--snapshot-every must be on from a run's first step, and this checkpoint had it off")
-        for length, average in self.averages.items():
+        for length, average in self.state_dict().items():
             for name, value in average.items():
                 value.copy_(state[length][name])
 

@@ -18,10 +18,11 @@ from common.runtime.output_records import Sources
 from common.seeding import shuffled
 from common.world import World
 from data.array_files import npz_keys
-from data.image_sets.cache import Cached, Preparation, Prepare, cache_folder
+from data.image_sets.cache import Cached, Preparation, Prepare
 from data.image_sets.dataset import DataSpec, ImageData, ImageSet, starts_grey
 from data.image_sets.layouts import detect_layout
 from data.image_sets.sources import Source
+from data.remembered import cache_folder
 from models.ddpm.sampler import Sampler
 from pipelines.ddpm.apply import build_sampler, draw_samples, real_data
 from pipelines.ddpm.model import Model, Parts, open_model, source_of

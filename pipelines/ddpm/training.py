@@ -12,10 +12,10 @@ from torch import nn
 
 from common.errors import InputError, warn
 from common.world import World
-from data.image_sets.cache import cache_folder
 from data.image_sets.dataset import DataSpec, ImageData
 from data.images import write_image
 from data.images.grids import grid
+from data.remembered import cache_folder
 from models.ddpm.diffusion import Process
 from models.ddpm.sampler import Sampler
 from models.ddpm.unet import Architecture, best_layout, levels_at

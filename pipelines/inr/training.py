@@ -62,6 +62,11 @@ def write_prior(file: PriorFile, cfg: RunConfig, world: World) -> None:
     world.print(f"{path}: fingerprint {file.prior.fingerprint.hex()[:12]}")
 
 
+def _refuse_shard(cfg: RunConfig) -> None:
+    if cfg.shard:
+        raise InputError("a prior is tiny, and its training works on whole matrices between steps: leave out --shard")
+
+
 def _write_preview(path: Path, tiles: Tensor, decoded: Tensor) -> None:
     write_image(path, grid(torch.cat([tiles, decoded]), columns=len(tiles)))
 
@@ -80,6 +85,7 @@ class CombinerSetup(Setup):
 
 def set_up_combiner(cfg: Config, world: World, parts: Parts) -> tuple[Config, CombinerSetup]:
     """Load the tiles, and work out the network's sizes. The config comes back with no blanks."""
+    _refuse_shard(cfg)
     flags: Any = cfg
     flags = replace(flags, tile=checked_tile(flags.tile, flags.data_dir, flags.builtin_data))
     arch, payload = _combiner_sizes(flags)
@@ -155,6 +161,7 @@ class PhotoSetup(Setup):
 
 def set_up_photo_codec(cfg: Config, world: World, parts: Parts) -> tuple[Config, PhotoSetup]:
     """Load the tiles, and work out the rate. The config comes back with no blanks."""
+    _refuse_shard(cfg)
     flags: Any = with_stored_runs(cfg, world)
     flags = replace(flags, tile=checked_tile(flags.tile, flags.data_dir, flags.builtin_data))
     bpp = _rate_of(flags)

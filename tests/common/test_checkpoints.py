@@ -15,9 +15,10 @@ from common.checkpoints import Checkpoints
 from common.config import RunConfig
 from common.errors import Failure, InputError
 from common.guard import StepGuard
-from common.logger import Logger, read_metrics, trim_metrics
+from common.logger import Logger, trim_metrics
 from common.runtime import signals
 from common.runtime.files import atomic_write
+from common.runtime.run_record import read_metrics
 from common.world import World
 
 

@@ -8,7 +8,7 @@ those marked `ours`, and no other script runs.
 import pytest
 
 from tests.conformance.rules import SmokeRunFailed
-from tests.conformance.scripts import OTHER_NETWORKS, SCRIPTS, TEMPLATE, Script
+from tests.conformance.scripts import LARGE_MODELS, OTHER_NETWORKS, RARELY_SHARDED, SCRIPTS, TEMPLATE, Script
 
 TIER_MARKS = {"quick": [], "ci": [pytest.mark.ci], "all": [pytest.mark.slow]}
 
@@ -19,7 +19,9 @@ def pytest_generate_tests(metafunc):
 
     if path := metafunc.config.getoption("--script"):
         options = metafunc.config.getoption
-        copy = Script(str(path.absolute()), options("--preset"), options("--evaluate-flags"), is_copy=True)
+        copy = Script(
+            str(path.absolute()), options("--preset"), options("--evaluate-flags"), options("--shard"), is_copy=True
+        )
         marks = [pytest.mark.not_for_copies] if mark("ours") else []
         cases = [pytest.param(copy, marks=marks)]
     else:
@@ -27,7 +29,8 @@ def pytest_generate_tests(metafunc):
         cases = [TEMPLATE, *(pytest.param(script, marks=TIER_MARKS[tier]) for script in SCRIPTS)]
         if mark("each_script"):
             later_tier = "ci" if tier == "quick" else "all"
-            cases += [pytest.param(script, marks=TIER_MARKS[later_tier]) for script in OTHER_NETWORKS]
+            cases += [pytest.param(script, marks=TIER_MARKS[later_tier]) for script in OTHER_NETWORKS + LARGE_MODELS]
+            cases += [pytest.param(script, marks=TIER_MARKS["all"]) for script in RARELY_SHARDED]
     metafunc.parametrize("script", cases, ids=str)
 
 
@@ -43,11 +46,22 @@ def _a_copy_runs_at_all(request, script, unbroken):
 
 
 @pytest.fixture
+def micro_batches_allowed(script, unbroken):
+    """A user's script may refuse them, by `WHOLE_BATCH = True` in its config or by calling world.all_gather."""
+    if script.is_copy:
+        try:
+            unbroken(1, "--micro-batch", 5)
+        except SmokeRunFailed as failure:
+            if "since its config says WHOLE_BATCH" in str(failure) or "since it calls world.all_gather" in str(failure):
+                pytest.skip("the script's loss needs the whole batch")
+
+
+@pytest.fixture
 def evaluate(script, jobs):
     """Starts the script's `evaluate`. A user's script need not have one."""
 
-    def start(*flags):
-        job = jobs.start(script.path, "evaluate", *flags, *script.scoring.split())
+    def start(*flags, env=None):
+        job = jobs.start(script.path, "evaluate", *flags, *script.scoring.split(), env=env)
         if script.is_copy and job.wait() == 2 and "unknown command 'evaluate'" in job.output:
             pytest.skip("the script has no evaluate command")
         return job

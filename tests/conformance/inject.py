@@ -34,11 +34,13 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils._pytree import tree_map_only
 
 from common import outputs
 from common.checkpoints import Checkpoints
 from common.logger import Logger
 from common.runtime import background, slurm
+from common.runtime.sharding import is_sharded, sharded_like, whole
 from common.world import World
 
 fault, _, argument = sys.argv[1].partition(":")
@@ -99,9 +101,9 @@ def follow(optimizer, *_):
     for parameter, recorded in zip(parameters, torch.load(Path(argument, name)), strict=True):
         assert (parameter.grad is None) == (recorded is None), "other parameters are used than on one rank"
         if recorded is not None:
-            squares["error"] += float((parameter.grad - recorded).abs().double().square().sum())
+            squares["error"] += float((whole(parameter.grad) - recorded).abs().double().square().sum())
             squares["norm"] += float(recorded.abs().double().square().sum())
-            parameter.grad.copy_(recorded)
+            parameter.grad.copy_(sharded_like(parameter, recorded) if is_sharded(parameter) else recorded)
 
 
 def note_gradient_error(step):
@@ -150,7 +152,7 @@ def faulty_save(contents, file, **kwargs):
 
 def dumping_save_if_due(self, step, *args, **kwargs):
     nets = {name: item.state_dict() for name, item in self.objects.items() if isinstance(item, torch.nn.Module)}
-    save(nets, f"weights.{self.world.rank}")
+    save(tree_map_only(torch.Tensor, whole, nets), f"weights.{self.world.rank}")
     save_if_due(self, step, *args, **kwargs)
 
 

@@ -83,7 +83,7 @@ def broken_by(error, checked):
     """The rule that a test `checked`, unless it failed for a reason that belongs to another."""
     if "the ranks hold different weights" in str(error):
         return RULES["ranks"]
-    if "optimiser is not in the checkpoint" in str(error):
+    if "is not in the checkpoint" in str(error):
         return RULES["resumes"]
     if isinstance(error, RunsDiffer):  # most tests end with that comparison
         return RULES["repeats" if checked in (RULES["runs"], RULES["repeats"]) else "resumes"]

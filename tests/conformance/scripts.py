@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from tests.jobs import ROOT
-from tests.samples import write_classes, write_meshes, write_photos, write_street_scenes
+from tests.samples import write_classes, write_meshes, write_photos, write_street_scenes, write_words
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,7 @@ class Script:
     file: str
     preset: str = "smoke"
     scoring: str = ""  # flags that keep `evaluate` short
+    shard: bool = False  # every run gets --shard
     is_copy: bool = False  # a user's, of which nothing below is known
 
     write_data: Callable = field(default=write_photos, repr=False)  # (folder, seed=) fills a --data-dir
@@ -30,7 +31,7 @@ class Script:
     kinked: bool = False
 
     def __str__(self):
-        return f"{self.path.stem}-{self.preset}".removesuffix("-smoke")
+        return f"{self.path.stem}-{self.preset}".removesuffix("-smoke") + "-sharded" * self.shard
 
     @property
     def path(self):
@@ -86,3 +87,14 @@ OTHER_NETWORKS = [
     replace(LATENT, preset="context-smoke"),
     replace(COMBINER, preset="recombiner-smoke", heavy_operation="convolution"),
 ]
+
+GPT = Script(
+    "examples/train_gpt.py",
+    write_data=write_words,
+    two_validation_items="--val-windows 2",
+    heavy_operation="mm",
+    has_pictures=False,
+)
+# They take the same tests as the other networks, and those of RARELY_SHARDED only with --all.
+LARGE_MODELS = [GPT, *(replace(script, shard=True) for script in (GPT, DDPM, GVS))]
+RARELY_SHARDED = [replace(script, shard=True) for script in (TEMPLATE, HOLO, GIFS)]

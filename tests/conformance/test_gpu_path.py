@@ -44,8 +44,9 @@ class Operations(TorchDispatchMode):
 
 @pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler")  # the optimiser's step is left out here
 def test_a_step_runs_on_the_meta_device(script, tmp_path):
+    split = () if script.is_copy else ("--micro-batch", 5)  # a user's loss may need the whole batch
     for stage in stages(script):
-        flags = ("--config", script.preset, *SCHEDULE.split(), "--run-dir", tmp_path, "--micro-batch", 5, *stage)
+        flags = ("--config", script.preset, *SCHEDULE.split(), "--run-dir", tmp_path, *split, *stage)
         step = meta_step(script.path, *flags)
         gradients = [gradient for gradient in step.gradients if gradient is not None]
         assert step.loss.is_meta and step.operations > 0

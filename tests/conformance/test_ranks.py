@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.conformance.rules import SmokeRunFailed, rule
-from tests.jobs import assert_same_state, load_last, metrics, saved_steps, starts
+from tests.jobs import NCCL_RULES, assert_same_state, load_last, metrics, saved_steps, starts
 from tests.smoke import Smoke
 
 TOLERANCE = 1e-5
@@ -35,7 +35,7 @@ class Following:
                 name = f"checkpoints/step_{resume_at:08d}.pt"
                 shutil.copytree(twin, smoke.run, ignore=shutil.ignore_patterns("*.pt"))
                 shutil.copy(twin / name, smoke.run / name)
-            job = smoke.start(*both, *flags, ranks=ranks, fault=f"follow:{twin.parent / 'gradients'}")
+            job = smoke.start(*both, *flags, ranks=ranks, fault=f"follow:{twin.parent / 'gradients'}", env=NCCL_RULES)
             if job.wait() != 0:
                 raise SmokeRunFailed(ranks, job.output)
 
@@ -142,15 +142,17 @@ def test_left_alone_three_ranks_follow_one_ranks_curve(script, unbroken):
 
 @pytest.mark.each_script("ci")
 @rule("ranks")
-def test_micro_batches_add_up_to_the_batch(following):
+def test_micro_batches_add_up_to_the_batch(following, micro_batches_allowed):
     assert_accumulates(following, ranks=2, micro_batch=4)
 
 
 @pytest.mark.each_script("ci")
 @rule("ranks")
-def test_unequal_shares_of_micro_batches_leave_no_rank_waiting(script, smoke, following, unbroken):
+def test_unequal_shares_of_micro_batches_leave_no_rank_waiting(
+    script, smoke, following, unbroken, micro_batches_allowed
+):
     """Five ranks have 2 or 3 samples. Batch norm talks in each micro-batch, so it needs equally many on all."""
-    needs_equal_passes = has_batch_norm(unbroken(1))
+    needs_equal_passes = script.shard or has_batch_norm(unbroken(1))
     if needs_equal_passes and not script.is_copy:
         smoke.start("--micro-batch", 1, "--dry-run", ranks=5).fails(2, "equally many micro-batches")
     assert_accumulates(following, ranks=5, micro_batch=2 if needs_equal_passes or script.is_copy else 1)
@@ -176,6 +178,8 @@ def test_ranks_hold_equal_weights_and_buffers(smoke):
 
 @rule("ranks")
 def test_a_forward_that_skips_ddp_is_caught(smoke):
+    if smoke.script.shard:
+        pytest.skip("a sharded network has no forward that skips the other ranks")
     smoke.start(ranks=2, fault="bypass").fails(1, "different weights", "DDP")
     assert saved_steps(smoke.run) == []
 
@@ -196,7 +200,7 @@ def test_evaluation_counts_each_item_once(script, evaluate, jobs, unbroken):
     results = []
     for ranks in (1, 7 if script.is_copy else 3):  # 3 divides none of our counts
         output = jobs.folder / f"on{ranks}"
-        evaluate("--checkpoint", unbroken(1), "--output", output, "--procs", ranks).succeeds(1800)
+        evaluate("--checkpoint", unbroken(1), "--output", output, "--procs", ranks, env=NCCL_RULES).succeeds(1800)
         if script.has_pictures and not script.is_copy:
             assert (output / "report.png").read_bytes().startswith(b"\x89PNG")
         results.append(json.loads((output / "eval.json").read_text())["scores"])

@@ -48,7 +48,9 @@ def test_sigkill_on_one_rank(smoke, unbroken, step):
     ids=["between log lines", "bf16", "fp16", "accumulating"],
 )
 @rule("resumes")
-def test_sigkill_with(smoke, unbroken, flags):
+def test_sigkill_with(smoke, unbroken, flags, request):
+    if "--micro-batch" in flags:
+        request.getfixturevalue("micro_batches_allowed")
     kill_and_finish(smoke, unbroken, 1, 17, *flags)
 
 

@@ -27,7 +27,7 @@ GPU_CHECK = (sys.executable, "-m", "benchmarks.gpu_check", "--device", "cpu", "-
 @pytest.mark.slow
 def test_the_gpu_check_passes_on_the_cpu(jobs):
     job = jobs.start(*GPU_CHECK, "--no-compile", "--minutes", 20).succeeds(1300)
-    assert job.output.count("resume: bit-identical") == 7 and "FAILED" not in job.output
+    assert job.output.count("resume: bit-identical") == len(PAPER_SIZE) and "FAILED" not in job.output
 
 
 @pytest.mark.slow
@@ -50,6 +50,14 @@ def test_the_gpu_check_passes_on_the_cpu_for_one_script_and_goes_on_where_it_sto
     assert again.wait() == 1
     assert sorted(re.findall(r"FAILED  template, (.*): out of time", again.output)) == ["bf16", "evaluate"]
     assert again.output.count("(from before)") == len(record["passes"]) - 1
+
+
+@pytest.mark.ci
+def test_the_checks_for_several_cards_pass_on_two_cpu_ranks_and_leave_a_report(jobs):
+    job = jobs.start(*GPU_CHECK, "gpt", "--cards", 2, "--no-compile", "--minutes", 60).succeeds(3600)
+    report = (jobs.folder / "results.txt").read_text()
+    assert "FAILED" not in job.output and report.count("ok      gpt, 2 ") == 8 and "times one's throughput" in report
+    assert str(ROOT) not in report and str(jobs.folder) not in report
 
 
 def test_checks_that_never_passed_on_a_gpu_come_first(tmp_path):

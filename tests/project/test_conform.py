@@ -100,3 +100,24 @@ def test_a_copy_of_each_script_conforms(conform, jobs, script):
 
 def test_a_missing_script_is_refused(conform):
     conform("nowhere.py").fails(2, "give your script")
+
+
+CONTRASTIVE = """logits = logits.float()
+            similarities = logits @ world.all_gather(logits).T
+            loss = F.cross_entropy(similarities, torch.tensor(world.share(cfg.global_batch), device=world.device))"""
+
+
+@pytest.mark.ci
+def test_a_right_contrastive_loss_conforms_without_micro_batches(conform, jobs):
+    script = edited_template(jobs.folder, ("loss = F.cross_entropy(logits.float(), labels)", CONTRASTIVE))
+    output = (
+        conform(script.path, "-k", "each_step_on_three_ranks or micro_batches or accumulating").succeeds(600).output
+    )
+    assert "1 passed, 3 skipped" in output and "needs the whole batch" in output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [[], ["--shard"]], ids=["whole", "sharded"])
+def test_the_gpt_conforms(conform, flags):
+    output = conform(ROOT / "examples/train_gpt.py", *flags).succeeds(3600).output
+    assert int(re.findall(r"(\d+) passed", output)[-1]) > 60 and not named_rules(output)

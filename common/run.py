@@ -334,11 +334,13 @@ class Run:
         self.world.print(f"{sizes}, {self.world}: {cfg.run_dir}")
         self.world.loop.is_repeating = False
 
+        self.world.loop.is_rehearsing = self.world.loop.may_rehearse
         if self.world.loop.may_rehearse and (cfg.dry_run or self._may_not_fit(samples, load)):
             self._rehearsal = Rehearsal(cfg, self.world, self._parameters, self._accumulator.wrappers)
             self._accumulator = self._rehearsal
             self._rehearsal.prepare(self._objects.values())
             return
+        self.world.loop.is_rehearsing = False
         self.world.loop.may_rehearse = False  # from here on, starting the command again would repeat real work
         if cfg.dry_run:
             self._step = cfg.steps

@@ -234,7 +234,7 @@ def evaluate(cfg: EvaluateConfig, world: World) -> None:
 
     net = GPT(trained).to(world.device).eval()
     net.load_state_dict(saved.state["net"])
-    batch_size = min(cfg.batch_size, trained.micro_batch or cfg.batch_size)
+    batch_size = min(cfg.batch_size, trained.micro_batch or trained.global_batch)
     loss = mean_loss(net, windows, batch_size, cfg.workers, world)
     if world.is_main:
         cfg.write_scores(saved, {"loss": loss, "bits per token": loss / math.log(2)}, tokens=windows.tokens)

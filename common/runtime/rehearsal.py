@@ -112,10 +112,12 @@ class _Pass:
     def peak(self, samples: int) -> float:
         """Each point of the curve grows in a straight line with the samples."""
         (few, first), (more, second) = min(self.curves.items()), max(self.curves.items())
+        if few == more:  # so all of it is taken to grow
+            return max(first, default=0) * samples / few
         if len(first) != len(second):
             first = [max(first, default=0)]
             second = [max(second, default=0)]
-        reach = (samples - few) / (more - few) if more > few else 0
+        reach = (samples - few) / (more - few)
         return max((low + reach * (high - low) for low, high in zip(first, second, strict=True)), default=0)
 
 
@@ -127,7 +129,6 @@ class Rehearsal(Accumulator):
         cfg = self.cfg
         objects = list(objects)
         self.split(objects)
-        self.world.loop.is_rehearsing = True
         self._share = math.ceil(cfg.global_batch / self.world.size)
         self._largest = min(cfg.micro_batch or self._share, self._share)
         self._budget = memory.budget_bytes(cfg, self.world)
@@ -144,8 +145,9 @@ class Rehearsal(Accumulator):
         if has_batch_norm(objects):
             self._obstacle = self._obstacle or "batch norm takes its statistics from a micro-batch"
             self._few = 2
-        if self._fixed_bytes() + self._gradient_bytes() > self._budget:
-            self._stop(self._fixed_bytes() + self._gradient_bytes(), "the weights and their optimiser alone need", [])
+        needed = self.world.max(self._fixed_bytes() + self._gradient_bytes())[0]
+        if needed > self._budget:
+            self._stop(needed, "the weights and their optimiser alone need", [])
 
     def begin_stage(self, steps: int) -> None:
         """Call before the step that stands for so many."""
@@ -165,10 +167,14 @@ class Rehearsal(Accumulator):
             seconds = yield from self._trial(take, part, allocations.watching(), _NoDropout())
             cost.curves[part.stop - part.start] = allocations.curve
             losses.append([float(loss) for loss in self._losses])
-        if len(losses) == 3 and not _add_up(losses, tolerance=1e-4 if self.world.precision == "fp32" else 1e-2):
+            samples = part.stop - part.start
+            if part == parts[1] and self._any(self._bytes(2 * samples) > self._budget):
+                break
+        if len(losses) < 3:
+            self._obstacle = self._obstacle or "too few samples fit at once to compare a split with its whole"
+        elif not _add_up(losses, tolerance=1e-4 if self.world.precision == "fp32" else 1e-2):
             self._obstacle = self._obstacle or "its loss depends on how the batch is split, or on noise from the loop"
 
-        samples = parts[-1].stop
         while self._is_timed and not self._any(seconds > ENOUGH_SECONDS):
             more = min(4 * samples, most)
             if self._any(self._bytes(more) > self._budget / 2):
@@ -267,6 +273,7 @@ class Rehearsal(Accumulator):
             )  # a power of two, so that a day's free memory matters less
         needed = bytes_with(fitting)
         if needed > self._budget:
+            self._print_time()
             self._stop(needed, "even one sample at a time needs", [])
 
         is_ours_to_split = not self.cfg.micro_batch and not self._any(self._obstacle is not None)
@@ -275,12 +282,16 @@ class Rehearsal(Accumulator):
             self._print_estimates(needed, f" with --micro-batch {fitting}")
             return Rehearsed(fitting)
         if whole > self._budget:
+            self._print_time()
             self._stop_whole_batch(whole, fitting)
         self._print_estimates(whole, "")
         return Rehearsed(None)
 
     def _print_estimates(self, needed: int, condition: str) -> None:
         self.world.print(f"memory: about {needed / GIB:,.2f} GiB a rank{condition}, of {self._budget / GIB:,.1f} GiB")
+        self._print_time()
+
+    def _print_time(self) -> None:
         if not self._is_timed:
             return
         seconds = 0.0
@@ -300,10 +311,16 @@ class Rehearsal(Accumulator):
         self._stop(needed, subject, [f"--micro-batch {fitting}"], "" if self.cfg.micro_batch else why)
 
     def _stop(self, needed: float, subject: str, remedies: list[str], why: str = "") -> None:
-        raise InputError(
+        """A dry run only warns: it may be on another machine than the run will be."""
+        message = (
             f"{subject} about {needed / GIB:,.1f} GiB, and a rank has {self._budget / GIB:,.1f} GiB.{why} Try"
             f" {memory.ways_to_save_memory(self.cfg, remedies)}. --max-memory overrules what a rank is taken to have."
         )
+        if not self.cfg.dry_run:
+            raise InputError(message)
+        if self.world.is_main:
+            warn(message)
+        raise Rehearsed(None)
 
 
 def _add_up(losses: list[list[float]], tolerance: float) -> bool:

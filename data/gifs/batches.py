@@ -10,12 +10,13 @@ from torch import Generator, Tensor
 
 from common.errors import InputError, warn
 from common.loader import Batch
+from common.seeding import rand
 from common.world import World
 from data.gifs.cube_cache import cached_cubes
 from data.gifs.dataset import DataSpec, Splits, checksum, prepare_shapes, sparing_the_data_set, split_shapes, without
 from data.gifs.shapes import Shape
 from data.remembered import cache_folder
-from models.gifs.samples import unpack_cubes
+from models.gifs.samples import CUBE_WIDTHS, SCAN_CUBE_WIDTHS, unpack_cubes
 
 VALIDATION_CUBES = 6000
 
@@ -51,6 +52,14 @@ class PairSamples:
             turned_clouds.append(cloud[..., axes] * signs)
             turned_points.append(own_points[..., axes] * signs)
         return torch.stack(turned_clouds), torch.stack(turned_points)
+
+
+class _StandInPairs(PairSamples):
+    """Random numbers of the right shapes, for a dry run's estimates."""
+
+    def batch(self, items: Sequence[int], rngs: Sequence[Generator], count: int) -> Batch:
+        clouds = rand(rngs, self.num_points, 3) - 0.5
+        return clouds, rand(rngs, count, 2, 3) - 0.5, rand(rngs, count, 2), rand(rngs, count, 1).round()
 
 
 @dataclass(frozen=True)
@@ -107,7 +116,11 @@ def load_training_data(
     if not val and world.is_main:
         warn("no shape is held out to validate on, so there will be no best.pt: see --n-val")
     if dry_run:
-        return TrainingData(splits, PairSamples(train, 0), PairSamples(val, 0), "")
+        stand_in: Samples = _StandInPairs(train, data.num_points)
+        if cubes is not None:
+            cube = np.random.default_rng(0).random(sum(SCAN_CUBE_WIDTHS if scans else CUBE_WIDTHS)).astype(np.float16)
+            stand_in = CubeSamples(train, np.broadcast_to(cube, (len(train), 1, len(cube))))
+        return TrainingData(splits, stand_in, PairSamples(val, 0), "")
 
     def samples(shapes: list[Shape], total: int | None) -> tuple[Samples, str]:
         digest = checksum(shapes, recipe, world)

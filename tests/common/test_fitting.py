@@ -55,6 +55,7 @@ def train(jobs):
     return start
 
 
+@pytest.mark.ci
 def test_a_batch_that_does_not_fit_is_split_and_the_run_keeps_that_choice(train, jobs):
     output = train("--max-memory", 1.5, "--procs", 2, layer="nn.Dropout(0.1)", steps=1).succeeds().output
     chosen = int(re.findall(r"with --micro-batch (\d+)", output)[0])
@@ -66,6 +67,7 @@ def test_a_batch_that_does_not_fit_is_split_and_the_run_keeps_that_choice(train,
     assert_identical(jobs.folder / "run", jobs.folder / "given")  # so the rehearsal left nothing behind
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize(
     ("edit", "words"),
     [
@@ -80,6 +82,7 @@ def test_a_split_that_would_change_the_results_is_left_to_the_user(train, jobs, 
     assert not (jobs.folder / "run").exists()
 
 
+@pytest.mark.ci
 def test_a_loop_that_fails_on_a_few_samples_runs_all_the_same(train, jobs):
     loss = "(y - x).view(cfg.global_batch, -1).square().mean()"
     train("--max-memory", 3, "--global-batch", 9, loss=loss).succeeds()
@@ -87,6 +90,7 @@ def test_a_loop_that_fails_on_a_few_samples_runs_all_the_same(train, jobs):
     assert "there is no estimate" in train("--dry-run", "--global-batch", 9, loss=loss).succeeds().output
 
 
+@pytest.mark.ci
 def test_a_dry_runs_estimate_grows_by_the_activations_and_writes_nothing(train, jobs):
     outputs = [train("--dry-run", "--max-memory", 99, "--global-batch", size).succeeds().output for size in (24, 1048)]
     small, large = (float(re.findall(r"memory: about ([\d.]+) GiB", output)[0]) for output in outputs)
@@ -94,11 +98,14 @@ def test_a_dry_runs_estimate_grows_by_the_activations_and_writes_nothing(train, 
     assert not (jobs.folder / "run").exists()
 
 
+@pytest.mark.ci
 def test_weights_that_do_not_fit_name_shard(jobs):
-    flags = ("--builtin-data", "--layers", 4, "--max-memory", 0.8, "--dry-run")
+    flags = ("--builtin-data", "--layers", 4, "--max-memory", 0.8)
     jobs.start(ROOT / "examples/train_gpt.py", *flags).fails(2, "weights and their optimiser", "--shard")
+    assert "warning: the weights" in jobs.start(ROOT / "examples/train_gpt.py", *flags, "--dry-run").succeeds().output
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_running_out_of_memory_gets_one_message(train, ranks):
     job = train("--micro-batch", 8, "--procs", ranks, loss="torch.empty(2**50).sum()")

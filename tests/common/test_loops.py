@@ -26,6 +26,10 @@ SPLITS = {
 WHOLE = [name for name, flags in SPLITS.items() if "--micro-batch" not in flags]
 CUT = [name for name in SPLITS if name not in WHOLE]
 SHARDED = [name for name, flags in SPLITS.items() if "--shard" in flags]
+QUICK = ("three ranks", "three ranks and micro-batches")
+each_split = pytest.mark.parametrize(
+    "split", [name if name in QUICK else pytest.param(name, marks=pytest.mark.ci) for name in SPLITS]
+)
 
 
 @pytest.fixture(autouse=True)
@@ -89,7 +93,7 @@ def assert_gradients(found, *losses):
         assert (ours - expected).norm() <= 1e-5 * expected.norm()
 
 
-@pytest.mark.parametrize("split", SPLITS)
+@each_split
 def test_a_mean_over_tokens_and_its_log(seen, folder, split):
     assert_gradients(seen(split, "tokens"), token_loss)
     lines = metrics(folder(split) / "tokens")
@@ -97,7 +101,7 @@ def test_a_mean_over_tokens_and_its_log(seen, folder, split):
     assert [line["tokens"] for line in lines] == [17] * STEPS
 
 
-@pytest.mark.parametrize("split", SPLITS)
+@each_split
 @pytest.mark.parametrize("loop", ["contrastive", "same loss on all ranks"])
 def test_a_contrastive_loss_is_right_or_refused(seen, split, loop):
     if split in WHOLE:
@@ -106,7 +110,7 @@ def test_a_contrastive_loss_is_right_or_refused(seen, split, loop):
         assert "world.all_gather" in seen(split, loop) and "Leave out --micro-batch" in seen(split, loop)
 
 
-@pytest.mark.parametrize("split", SPLITS)
+@each_split
 def test_gans(seen, split):
     assert_gradients(seen(split, "gan"), disc_loss, gen_loss)
     assert_gradients(seen(split, "careless gan"), disc_loss, gen_loss)
@@ -117,7 +121,7 @@ def test_gans(seen, split):
         assert_gradients(seen(split, "frozen gan"), disc_loss, gen_loss)
 
 
-@pytest.mark.parametrize("split", SPLITS)
+@each_split
 def test_loops_that_need_the_batch_in_one_piece(seen, folder, split):
     assert_gradients(seen(split, "ddp options"), squared_error)
     for loop, words in {"listed": "no list", "step inside": "run.step inside", "left early": "early"}.items():
@@ -130,12 +134,14 @@ def test_loops_that_need_the_batch_in_one_piece(seen, folder, split):
         assert losses == pytest.approx(by_plain_pytorch(squared_error)[1], rel=1e-5)
 
 
+@pytest.mark.ci
 def test_mistakes_that_would_give_a_wrong_gradient_or_a_hang(seen):
     assert "world.all_gather" in seen("three ranks", "pickled gather")
     assert "only backward" in seen("three ranks", "mixed losses")
     assert "run.gather_weights()" in seen("sharded", "bare forward")
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize("split", ["three ranks", *SHARDED])
 def test_each_rank_gets_its_own_state_back_and_averages_are_one_ranks(seen, folder, split):
     unbroken = [seen(split, "own state", rank) for rank in range(3)]

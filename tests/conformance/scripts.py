@@ -56,7 +56,9 @@ COMBINER = Script(
     has_loader=False,
     commands=(("encode --fit-steps 5 --refine-steps 0", "photo.png"), ("decode", "encode")),
 )
-LATENT = Script("examples/train_photo_codec.py", scoring="--effort fast --count 4 --avif-speed 10", kinked=True)
+LATENT = Script(
+    "examples/train_photo_codec.py", scoring="--effort fast --beam 2 --count 4 --avif-speed 10", kinked=True
+)
 GIFS = Script(
     "train_gifs.py",
     scoring="--resolution 24 --score-samples 2000",

@@ -45,7 +45,7 @@ def test_the_smoke_preset_learns_and_shows_it(script, unbroken):
     assert bool(list(unbroken(1).glob("samples/*.png"))) == script.has_pictures
 
 
-@pytest.mark.each_script("ci")
+@pytest.mark.each_script("all")
 @rule("runs")
 def test_torchrun_equals_procs_and_leaves_no_threads(smoke, unbroken):
     """A thread of gloo's that is still there when Python shuts down aborts the process, now and then."""
@@ -62,7 +62,7 @@ def test_the_saved_config_repeats_the_run(script, jobs, unbroken):
     assert_identical(jobs.folder / "again", unbroken(1))
 
 
-@pytest.mark.each_script("ci")
+@pytest.mark.each_script("all")
 @rule("repeats")
 def test_another_seed_is_another_run(unbroken):
     assert metrics(unbroken(1, "--seed", 1))[0]["loss"] != metrics(unbroken(1))[0]["loss"]
@@ -82,7 +82,7 @@ def test_a_finished_run_does_nothing(smoke, unbroken):
 def test_dry_run_writes_no_run(script, smoke):
     output = smoke.start("--dry-run").succeeds().output
     assert not smoke.run.exists()
-    assert script.is_copy or "20 steps" in output
+    assert script.is_copy or ("20 steps" in output and "memory: about" in output and "time: about" in output)
 
 
 MPI_VARIABLES = {

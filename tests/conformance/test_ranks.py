@@ -108,14 +108,14 @@ def test_three_ranks_validate_as_one_does(following):
     following.assert_same_validation(3)
 
 
-@pytest.mark.each_script("ci")
+@pytest.mark.each_script("all")
 @rule("ranks")
 def test_each_step_on_seven_ranks_is_one_ranks(following):
     """Seven divides neither the batch nor, most likely, the validation set."""
     following.assert_same_steps(7)
 
 
-@pytest.mark.each_script("ci")
+@pytest.mark.each_script("all")
 @rule("counts")
 def test_seven_ranks_validate_as_one_does(following):
     following.assert_same_validation(7)
@@ -146,7 +146,7 @@ def test_micro_batches_add_up_to_the_batch(following, micro_batches_allowed):
     assert_accumulates(following, ranks=2, micro_batch=4)
 
 
-@pytest.mark.each_script("ci")
+@pytest.mark.each_script("all")
 @rule("ranks")
 def test_unequal_shares_of_micro_batches_leave_no_rank_waiting(
     script, smoke, following, unbroken, micro_batches_allowed

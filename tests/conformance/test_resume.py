@@ -41,7 +41,7 @@ def test_sigkill_on_one_rank(smoke, unbroken, step):
     kill_and_finish(smoke, unbroken, 1, step)
 
 
-@pytest.mark.each_script("ci")
+@pytest.mark.each_script("all")
 @pytest.mark.parametrize(
     "flags",
     [("--log-every", 4), ("--precision", "bf16"), ("--precision", "fp16"), ("--micro-batch", 5)],
@@ -54,7 +54,7 @@ def test_sigkill_with(smoke, unbroken, flags, request):
     kill_and_finish(smoke, unbroken, 1, 17, *flags)
 
 
-@pytest.mark.each_script("ci")
+@pytest.mark.each_script("all")
 @rule("resumes")
 def test_the_global_generators_resume_with_no_call_in_the_script(smoke):
     """So dropout does, wherever a user adds it."""
@@ -128,7 +128,7 @@ def test_a_signal_loses_no_step(smoke, unbroken, number, ranks, send):
     stop_and_finish(smoke, unbroken, number, ranks, send)
 
 
-@pytest.mark.each_script("ci")
+@pytest.mark.each_script("all")
 @rule("stops")
 def test_a_signal_to_every_process_loses_no_step(smoke, unbroken):
     stop_and_finish(smoke, unbroken, SIGTERM, 2, os.killpg)

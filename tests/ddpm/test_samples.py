@@ -33,7 +33,7 @@ def result_in(folder):
 def test_a_models_samples_score_alike_from_the_model_a_folder_and_an_npz(ddpm, tmp_path):
     """With no --checkpoint, so it is the shipped model: grey, with classes."""
     drawing = ["--count", 20, "--sample-steps", 4]
-    assert "this is digits-v1" in ddpm("sample", *drawing).succeeds().output
+    assert "the shipped model, digits-v1" in ddpm("sample", *drawing).succeeds().output
     ddpm("sample", *drawing, "--npz", "--output", "packed", "--procs", 2, "--batch-size", 10).succeeds()
     folder = tmp_path / "runs/digits-v1/generated"
     files = np.stack([np.asarray(Image.open(file)) for file in sorted(folder.glob("0*.png"))])

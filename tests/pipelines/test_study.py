@@ -15,6 +15,8 @@ from tests.conformance.scripts import TEMPLATE
 from tests.jobs import ROOT, metrics
 from tests.smoke import Smoke
 
+pytestmark = pytest.mark.ci
+
 STUDY = ROOT / "pipelines/study.py"
 
 

@@ -98,7 +98,7 @@ def test_a_copy_of_the_holograms_makes_them_with_its_own_network(jobs):
                 columns = torch.arange(propagator.slm[1], device=target.device)
                 return (self.tilt * columns).expand(len(target), 1, *propagator.slm)
     """
-    copy, run, parts = trained_copy(HOLO, jobs, classes, ("return Generator(arch)", "return Flat()"))
+    copy, run, parts = trained_copy(HOLO, jobs, classes, ("return make_network(arch)", "return Flat()"))
     Image.new("RGB", (32, 32), "grey").save(jobs.folder / "photo.png")
     jobs.start(copy, "generate", "photo.png", "--checkpoint", run).succeeds()
     jobs.start(copy, "evaluate", "--checkpoint", run, "--methods", "net").succeeds()
@@ -112,6 +112,8 @@ def test_a_copy_of_the_holograms_makes_them_with_its_own_network(jobs):
 @pytest.mark.ci
 def test_a_copy_of_gifs_meshes_with_its_own_network(jobs):
     classes = """
+        from models.gifs.nearest_net import NearestNet
+
         class Spherical(NearestNet):
             def __init__(self, arch):
                 super().__init__(arch)
@@ -124,7 +126,7 @@ def test_a_copy_of_gifs_meshes_with_its_own_network(jobs):
 
                 return at
     """
-    copy, run, parts = trained_copy(GIFS, jobs, classes, ("return NearestNet(arch)", "return Spherical(arch)"))
+    copy, run, parts = trained_copy(GIFS, jobs, classes, ("return make_network(arch)", "return Spherical(arch)"))
     points = np.random.default_rng(0).uniform(-2, 2, (500, 3))
     np.save(jobs.folder / "scan.npy", points)
     jobs.start(copy, "generate", "scan.npy", "--checkpoint", run, "--resolution", 24).succeeds()
@@ -135,6 +137,8 @@ def test_a_copy_of_gifs_meshes_with_its_own_network(jobs):
 @pytest.mark.ci
 def test_a_copy_of_gvs_renders_with_its_own_network(jobs):
     classes = """
+        from models.gvs.generator import Generator
+
         class GreyGenerator(Generator):
             def paint(self, features, view):
                 return super().paint(features, view).mean(1, keepdim=True).repeat(1, 3, 1, 1)

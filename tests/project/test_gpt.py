@@ -30,6 +30,7 @@ def test_it_has_gpt_2s_size_and_cannot_see_ahead():
     assert torch.allclose(first[:3], second[:3], atol=1e-6) and not torch.allclose(first[3], second[3], atol=1e-3)
 
 
+@pytest.mark.ci
 def test_a_sharded_run_goes_on_with_any_ranks_and_serves_every_command(smoke, jobs, unbroken):
     smoke.start("--shard", ranks=3).succeeds()
     for kept, ranks, flags in ((10, 2, ["--shard", "--recompute"]), (15, 2, [])):

@@ -38,17 +38,26 @@ def test_the_edits_fit_the_template_and_the_result_trains(jobs):
     assert {"loss", "accuracy", "val_accuracy"} <= metrics(jobs.folder / "runs/smoke/mine")[-1].keys()
 
 
-@pytest.mark.ci
-def test_every_step_of_the_page_works(jobs):
+SOME_CHECKS = "-k 'on_three_ranks or three_ranks_validate or never_reads_a_value or one_graph'"
+
+
+@pytest.mark.parametrize(
+    ("checks", "least_passed"),
+    [
+        pytest.param(SOME_CHECKS, 5, marks=pytest.mark.ci, id="some"),
+        pytest.param("", 60, marks=pytest.mark.slow, id="all"),
+    ],
+)
+def test_every_step_of_the_page_works(jobs, checks, least_passed):
     project = copy_project(jobs.folder / "quintet")
     make_venv(project / ".venv")
-    env = {"PYTHONPATH": "", "PYTEST_ADDOPTS": f"--basetemp={jobs.folder}/conform"}
+    env = {"PYTHONPATH": "", "PYTEST_ADDOPTS": f"--basetemp={jobs.folder}/conform {checks}"}
     job = jobs.start("env", "--chdir=quintet", "bash", "-c", as_shell_script(jobs.folder), env=env).succeeds(3000)
     runs = jobs.folder / "my-paper/runs"
     assert [(start["step"], start["world_size"]) for start in starts(runs / "first")] == [(0, 1), (20, 2)]
     assert json.loads((runs / "first/eval.json").read_text())["images"] == 100
     summary = job.output.strip().splitlines()[-1]  # of ./run conform
-    assert int(re.findall(r"(\d+) passed", summary)[0]) > 60, summary
+    assert int(re.findall(r"(\d+) passed", summary)[0]) >= least_passed, summary
     assert "what the script breaks" not in job.output, job.output[-3000:]  # not even advice
 
 

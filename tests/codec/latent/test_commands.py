@@ -47,7 +47,8 @@ def test_any_size_goes_there_and_back_and_the_prior_says_which_model(inr, tmp_pa
 def test_evaluate_scores_both_models_at_one_size(inr, tmp_path):
     file = photo(tmp_path / "in/a.png", 64, 80)
     flags = ("--data-dir", "in", "--bpp", 0.8, "--effort", "fast", "--output", "out")
-    assert "latent COMBINER" in inr("evaluate", "--checkpoint", PRIOR, "--beside", COMBINER, *flags).succeeds().output
+    output = inr("evaluate", "--checkpoint", PRIOR, "--beside", COMBINER, *flags).succeeds().output
+    assert "latent COMBINER" in " ".join(output.split())  # the table's heading
     scores = json.loads((tmp_path / "out/eval.json").read_text())["scores"]["0.8 bpp"]["psnr"]
     for model, stem in (("latent", "a"), ("COMBINER", "COMBINER/a")):
         assert (coded := tmp_path / f"out/files/0.8_bpp/{stem}.inr").stat().st_size == 512

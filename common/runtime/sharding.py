@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from common.errors import InputError
 from common.runtime.blocks import blocks_of, held_by
@@ -96,6 +97,7 @@ class Shards:
         mesh = DeviceMesh.from_group(dist.group.WORLD, self.world.device.type)  # type: ignore[arg-type]
         for unit in [*blocks_of(net), net]:
             users_hooks = {table: set(getattr(unit, table)) for table in HOOKS}
+            unit.register_forward_hook(_without_views)
             fully_shard(unit, mesh=mesh)
             if unit is net:
                 net.register_forward_pre_hook(torch.compiler.disable(self._check_forward), prepend=True)
@@ -202,6 +204,15 @@ class Sharded(nn.Module):
             return self._call[0](*inputs, **named_inputs)
 
 
+def _without_views(_module: nn.Module, _inputs: Any, output: Any) -> Any:
+    """FSDP hooks an output's gradient. If that output is a view, changing it in place would silently drop the hook."""
+
+    def is_view(leaf: Any) -> bool:
+        return isinstance(leaf, Tensor) and leaf.requires_grad and leaf._base is not None
+
+    return tree_map_only(is_view, torch.clone, output) if any(map(is_view, tree_leaves(output))) else None
+
+
 def _count_trainable(net: nn.Module) -> int:
     return sum(parameter.requires_grad for parameter in net.parameters())
 
@@ -218,7 +229,7 @@ def _hand_over(optimizer: Optimizer, successors: dict[nn.Parameter, nn.Parameter
     """Scripts build their optimisers first, and FSDP replaces the parameters."""
     for group in optimizer.param_groups:
         group["params"] = [successors.get(parameter, parameter) for parameter in group["params"]]
-    for old in successors.keys() & optimizer.state.keys():
+    for old in [parameter for parameter in optimizer.state if parameter in successors]:  # in one order on all ranks
         state = optimizer.state.pop(old)
         for name, value in state.items():
             if isinstance(value, Tensor) and value.shape == old.shape:

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common.pixels import grid_coordinates
+from common.runtime.sharding import whole
 
 
 class SpectralConv(nn.Conv2d):
@@ -22,14 +23,15 @@ class SpectralConv(nn.Conv2d):
         for _ in range(10):
             power_step(self)
 
-    def matrix(self) -> Tensor:
-        """The weights as a matrix with a row for each output channel."""
-        return self.weight.permute(0, 2, 3, 1).flatten(1)  # no copy in channels_last
-
     def forward(self, x: Tensor) -> Tensor:
         with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
-            weight = self.weight * (self.u.norm() / (self.u @ self.matrix()).norm())
+            weight = self.weight * (self.u.norm() / (self.u @ _as_matrix(self.weight)).norm())
         return F.conv2d(x, weight, self.bias, self.stride, self.padding)
+
+
+def _as_matrix(weight: Tensor) -> Tensor:
+    """With a row for each output channel."""
+    return weight.permute(0, 2, 3, 1).flatten(1)  # no copy in channels_last
 
 
 @torch.no_grad()
@@ -38,7 +40,7 @@ def power_step(*nets: nn.Module) -> None:
     for net in nets:
         for layer in net.modules():
             if isinstance(layer, SpectralConv):
-                matrix = layer.matrix()
+                matrix = _as_matrix(whole(layer.weight))  # with --shard, a rank holds only some rows
                 layer.u.copy_(F.normalize(matrix @ (layer.u @ matrix), dim=0))
 
 

@@ -118,6 +118,7 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 """
 
 
+@pytest.mark.ci
 def test_of_three_ranks_that_resume_one_reads_the_file(interrupted):
     (interrupted.jobs.folder / "opens.py").write_text(OPENS)
     output = interrupted.jobs.start("opens.py", *interrupted.command("--procs", 3)).succeeds().output

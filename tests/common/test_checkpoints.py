@@ -18,8 +18,8 @@ from common.guard import StepGuard
 from common.logger import Logger, trim_metrics
 from common.runtime import signals
 from common.runtime.files import atomic_write
-from common.runtime.run_record import read_metrics
 from common.world import World
+from tests.jobs import metrics
 
 
 @pytest.fixture(autouse=True)
@@ -153,7 +153,7 @@ def test_a_log_line_is_the_mean_of_its_finite_steps(tmp_path):
     with log.recording(0):
         for step, loss in enumerate([1.0, 2.0, 6.0, 4.0, torch.nan, 5.0, torch.inf], 1):
             log.add(step, loss=torch.tensor(loss), lr=step / 10)
-    assert read_metrics(tmp_path) == [
+    assert metrics(tmp_path) == [
         {"step": 3, "loss": 3.0, "lr": 0.3},
         {"step": 6, "loss": 4.5, "lr": 0.6, "non_finite_steps": 1},
         {"step": 7, "loss": None, "lr": 0.7, "non_finite_steps": 1},

@@ -155,6 +155,7 @@ def test_a_compiled_gan_takes_an_uneven_last_micro_batch(script, smoke, unbroken
     assert losses[0] == pytest.approx(losses[1], rel=1e-4)
 
 
+@pytest.mark.ci
 def test_ranks_that_run_ahead_stop_together_one_step_later(smoke, unbroken):
     job = smoke.start(ranks=3, fault="lag:7")
     os.kill(smoke.paused(3)[1], signal.SIGTERM)

@@ -108,6 +108,7 @@ def results_in(folder):
     ],
     ids=lambda value: str(value).split()[0],
 )
+@pytest.mark.ci
 def test_a_stopped_command_does_each_part_once_and_gives_the_same_files(script, command, jobs, unbroken):
     write_photos(jobs.folder / "photos")
     if "maps" in command:

@@ -51,6 +51,7 @@ STEP = {
     [({}, True, 1), ({}, False, 3), ({"SLURM_STEP_TASKS_PER_NODE": "3", "SLURM_GTIDS": "0"}, False, 1)],
     ids=["typed into srun --pty", "a task of a job submitted from there", "that job's batch shell"],
 )
+@pytest.mark.ci
 def test_only_real_tasks_have_peers(changes, terminal, tasks):
     program = (
         f"import os; os.environ.update({STEP | changes}); from common.runtime import slurm; print(slurm.step_tasks())"

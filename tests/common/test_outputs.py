@@ -17,7 +17,7 @@ from common.outputs import claim
 from common.runtime.files import digest_of, write_json
 from common.world import World
 from tests.conformance.scripts import DDPM, GIFS, GVS, HOLO
-from tests.jobs import ROOT, snapshot
+from tests.jobs import ROOT, metrics, snapshot
 from tests.samples import write_input, write_meshes
 from tests.smoke import INJECT
 
@@ -89,6 +89,7 @@ def test_a_users_picture_is_never_taken_for_a_sample(jobs):
     assert (snapshot(folder), (jobs.folder / "logo.png").read_bytes()) == before
 
 
+@pytest.mark.ci
 def test_render_removes_its_own_old_files_and_no_others(jobs):
     write_input(jobs.folder / "map.png", seed=0)
     folder = jobs.folder / "rendered/map"
@@ -113,6 +114,7 @@ def test_render_removes_its_own_old_files_and_no_others(jobs):
 
 
 @pytest.mark.parametrize("script", [DDPM], ids=str)
+@pytest.mark.ci
 def test_an_evaluation_leaves_none_of_an_earlier_ones_files_but_those_that_it_reads(jobs, unbroken):
     def evaluate(*flags):
         words = ("--checkpoint", unbroken(1), "--output", "scores", *DDPM.scoring.split())
@@ -186,7 +188,7 @@ def test_training_leaves_a_set_of_meshes_alone_and_reads_prepared_files_where_th
         before = snapshot(data)
         smoke.start(*flags, "--steps", 1, "--cache-dir", f"{name}-cache", "--run-dir", name).succeeds()
         assert snapshot(data) == before
-        return (jobs.folder / name / "metrics.jsonl").read_text(), list(jobs.folder.glob(f"{name}-cache/meshes/*"))
+        return metrics(jobs.folder / name), list(jobs.folder.glob(f"{name}-cache/meshes/*"))
 
     log, cached = train("first")
     assert len(cached) == 3

@@ -54,7 +54,7 @@ class Following:
         """The steps whose gradient differs, each with its error. Whatever else differs is a failure at once."""
         names = {"loss"} if self.script.is_copy else training_names(twin)
         differing = {}
-        for line, expected in zip(metrics(run), metrics(twin), strict=True):
+        for line, expected in zip(logged_numbers(run), logged_numbers(twin), strict=True):
             for name in names & expected.keys():
                 agrees = line[name] == pytest.approx(expected[name], rel=TOLERANCE)
                 problem = f"{name} is {line[name]} in step {line['step']}, and {expected[name]} on one rank"
@@ -72,7 +72,7 @@ class Following:
         scores = [
             {
                 (line["step"], name): line[name]
-                for line in metrics(folder)
+                for line in logged_numbers(folder)
                 for name in line.keys() - training_names(twin)
             }
             for folder in (run, twin)
@@ -87,9 +87,14 @@ def following(script, unbroken, made_once):
     return Following(script, unbroken, made_once)
 
 
+def logged_numbers(run):
+    """A logged text, such as a sample, has no tolerance: rounding may change it altogether."""
+    return [{name: value for name, value in line.items() if not isinstance(value, str)} for line in metrics(run)]
+
+
 def training_names(run):
     """What is logged in the steps that do not validate."""
-    return {name for line in metrics(run) if line["step"] % 10 for name in line}
+    return {name for line in logged_numbers(run) if line["step"] % 10 for name in line}
 
 
 def has_batch_norm(run):
@@ -136,7 +141,7 @@ def test_one_ranks_checkpoint_resumes_on_three(following, step):
 def test_left_alone_three_ranks_follow_one_ranks_curve(script, unbroken):
     """With nothing holding them together. A kinked network's runs may part after the first step."""
     steps = 1 if script.kinked else 20
-    for line, expected in zip(metrics(unbroken(3))[:steps], metrics(unbroken(1))[:steps], strict=True):
+    for line, expected in zip(logged_numbers(unbroken(3))[:steps], logged_numbers(unbroken(1))[:steps], strict=True):
         assert line == pytest.approx(expected, rel=TOLERANCE)
 
 

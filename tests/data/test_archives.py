@@ -18,6 +18,7 @@ from PIL import Image
 
 from common.errors import InputError
 from data.image_sets.cache import Preparation
+from data.image_sets.dataset import DataSpec
 from data.image_sets.layouts import detect_layout
 from data.inr.pictures import Choice, load_tiles
 from tests.data.test_image_sets import labels, load, pixels
@@ -91,7 +92,13 @@ def test_an_archive_reads_like_its_folder(tmp_path, name, splits):
     files[f"pets/{splits[5]}dög/9.jpg"] = jpeg.getvalue()
     files |= {"__MACOSX/pets/._0.PNG": b"junk", "pets/.hidden.png": b"junk", "pets/notes.txt": b"text"}
     packed, unpacked = load(write(tmp_path / name, files), 8), load(write(tmp_path / "b", files) / "pets", 8)
-    assert packed.classes == unpacked.classes == ("cat", "dög") and packed.metadata == unpacked.metadata
+    assert packed.classes == unpacked.classes == ("cat", "dög")
+    for split in ("train", "held_out"):
+        ours, expected = getattr(packed, split), getattr(unpacked, split)
+        every = range(len(expected))
+        assert len(ours) == len(expected) and (ours[every] == expected[every]).all()
+        assert ours.labels(every).tolist() == expected.labels(every).tolist()
+    assert DataSpec(tmp_path / name, cache_shards=True).load(8).metadata == unpacked.metadata
 
 
 def shard(indices):

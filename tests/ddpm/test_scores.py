@@ -83,6 +83,7 @@ def test_the_random_network_tells_noise_from_other_real_images(shapes):
     assert other < gaussian / 2
 
 
+@pytest.mark.ci
 def test_inception_features_are_torch_fidelitys(shapes, tmp_path, monkeypatch):
     """With made-up weights, so this checks the wiring, not the published FID."""
     from torch_fidelity import feature_extractor_inceptionv3 as module

@@ -72,6 +72,7 @@ def test_following_the_surface_finds_what_a_search_of_all_space_does():
     np.testing.assert_allclose(near.vertices, everywhere.vertices, atol=1e-5)
 
 
+@pytest.mark.ci
 def test_a_tiled_mesh_equals_the_untiled_one(model):
     points = points_on(lopsided(), 1500, noise=0.008)
     reader = CloudReader(model.model.net, merged(points, 1.2 / 70))

@@ -3,19 +3,20 @@
 from dataclasses import replace
 from types import SimpleNamespace
 
-from common.run import Run, _micro_batch_slices
+from common.run import Run
 from pipelines.gvs.training import Setup
 from train_gvs import train_gan
 
 
 class OneStep(Run):
     def batches_from(self, load, count, until=None):
-        self._parts = _micro_batch_slices(self.cfg, self.world, objects=())
+        self._accumulator.split(objects=())
+        self._stage_start = 0  # so that no step's operations are counted
         self._begin_step(1)
         yield 1, self.micro_batches(*self.batch)
 
     def save_if_due(self):
-        self._update_scale()
+        self._end_optimizer_steps()
 
 
 def gan_stepper(cfg, world, model, gen, disc, perceptual, optimizers, batch):

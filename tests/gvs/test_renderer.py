@@ -127,6 +127,7 @@ def exactly_rendered(image, inverse_depth, camera, t, rho):
     return View(mpi, Shift(camera[None], t[None], rho, image.shape[1:])).of(mpi.layers)[0]
 
 
+@pytest.mark.ci
 def test_the_written_streets_have_the_geometry_that_the_loader_claims(tmp_path):
     data = load_scenes(
         Data(builtin_scenes=12, test_scenes=1, val_scenes=0, height=96, width=128, cache_dir=tmp_path), World()

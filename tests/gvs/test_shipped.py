@@ -19,6 +19,7 @@ def model():
     return gvs.load()
 
 
+@pytest.mark.ci
 def test_it_sees_new_towns_from_the_side_better_than_the_unmoved_photo_does(model):
     step = np.array([0.54, 0, 0])
     gains, wrong, wrong_unmoved = [], 0, 0

@@ -161,6 +161,7 @@ def test_a_near_object_is_sharp_on_its_plane_and_blurred_on_the_far_one():
 
 
 @pytest.mark.parametrize("method", ["net", "sgd"])
+@pytest.mark.ci
 def test_levels_are_optimised_for_and_frames_gain_more(method, tmp_path):
     np.savetxt(tmp_path / "mems.txt", MEMS_LEVELS)
 

@@ -89,6 +89,7 @@ def test_meshes(script, jobs, unbroken):
     np.testing.assert_allclose(names["vertices"], written.vertices, rtol=0, atol=1e-6)
 
 
+@pytest.mark.ci
 def test_views(jobs):
     names = run_first_lines("gvs.md", jobs.folder)
     Image.fromarray(names["labels"].astype(np.uint8)).save(jobs.folder / "map.png")

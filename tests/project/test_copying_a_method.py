@@ -29,6 +29,7 @@ def flow(tmp_path):
     return path
 
 
+@pytest.mark.ci
 def test_the_copy_trains_samples_and_evaluates_with_its_own_network_loss_and_sampler(flow, jobs):
     run = jobs.folder / "runs/smoke/flow"  # named after the script
     jobs.start(flow, "--config", "smoke", "--skip-gain", 0.25, "--procs", 2).succeeds()

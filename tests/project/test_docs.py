@@ -44,11 +44,20 @@ def test_every_link_leads_to_a_file_and_a_heading(page):
             assert anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings], link
 
 
+@pytest.fixture(scope="module")
+def docs():
+    return documented.user_docs(ROOT)
+
+
+@pytest.fixture(scope="module")
+def shown(docs):
+    return documented.names(docs)
+
+
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.name)
-def test_the_docs_show_every_name_that_a_script_takes_from_quintet(script):
+def test_the_docs_show_every_name_that_a_script_takes_from_quintet(script, docs, shown):
     """So a release pins them all, and a user's copy of the script keeps working."""
-    docs = documented.user_docs(ROOT)
-    shown = documented.names(docs)
+    members = docs_with_dots(docs)
     code = script.read_text()
     missing = []
     for node in ast.walk(ast.parse(code)):
@@ -58,7 +67,7 @@ def test_the_docs_show_every_name_that_a_script_takes_from_quintet(script):
                 if name == "commands":
                     module, used = f"{module}.commands", re.findall(r"\bcommands\.(\w+)", code)
                 missing += [f"{module}.{one}" for one in used if one not in shown.get(module, {})]
-    missing += [use for use in re.findall(r"\b(?:setup|run|world)\.[a-z_]+", code) if use not in docs_with_dots(docs)]
+    missing += [use for use in re.findall(r"\b(?:setup|run|world)\.[a-z_]+", code) if use not in members]
     assert not missing
 
 

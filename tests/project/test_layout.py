@@ -64,6 +64,7 @@ def networks_in(module):
     return [one for one in classes if issubclass(one, torch.nn.Module)]
 
 
+@pytest.mark.ci
 def test_data_has_no_network_and_no_flag():
     assert [name for name in our_imports("pipelines.inr.training") if networks_in(name)]
     for path in (ROOT / "data").rglob("*.py"):

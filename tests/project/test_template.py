@@ -69,12 +69,14 @@ def test_with_no_flags_it_learns_the_shapes_in_a_checkout_that_is_not_installed(
 
 
 @pytest.mark.parametrize("then", [2, pytest.param(0, marks=pytest.mark.ci)], ids=["two workers", "then none"])
+@pytest.mark.ci
 def test_random_crops_dropout_and_two_workers_resume_exactly_on_three_ranks(jobs, unbroken, then):
     assert "RandomResizedCrop" in TEMPLATE.path.read_text()
     run = assert_resumes_exactly(TEMPLATE, jobs, "--dropout", 0.5, "--workers", 2, then=("--workers", then))
     assert metrics(run)[0]["loss"] != metrics(unbroken(3))[0]["loss"]  # the dropout is real
 
 
+@pytest.mark.ci
 def test_plain_batch_norm_and_unused_parameters_resume_and_log_the_checkpoints_score(jobs):
     script = edited_template(jobs.folder, PLAIN_BATCH_NORM, SPARE_HEADS)
     run = assert_resumes_exactly(script, jobs, "--lr", 0.05, "--eval-every", 1, "--keep", 9)
@@ -104,6 +106,7 @@ def test_a_timm_network_resumes_exactly_and_its_first_step_is_one_ranks(jobs):
 
 
 @pytest.mark.parametrize(("ranks", "workers"), [(1, 0), (1, 1), (2, 1)])
+@pytest.mark.ci
 def test_an_error_in_the_users_dataset_shows_its_line(jobs, ranks, workers):
     script = edited_template(jobs.folder, ("self.samples[index]", "self.samples[index] + {}['my mistake']"))
     job = Smoke(script, jobs).start("--workers", workers, ranks=ranks)

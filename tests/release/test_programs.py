@@ -92,6 +92,7 @@ def released_losses(release):
 
 
 @pytest.mark.parametrize("script", SCRIPTS + OTHER_NETWORKS, ids=str)
+@pytest.mark.ci
 def test_each_smoke_preset_has_the_released_losses(script, unbroken):
     releases = [release for release in RELEASES if str(script) in released_losses(release)]
     if not releases:

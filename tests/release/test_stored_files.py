@@ -54,6 +54,7 @@ def test_a_run_folder_resumes_from_its_own_config(stored, jobs, name, command):
 
 
 @each("evaluating")
+@pytest.mark.ci
 def test_a_checkpoint_gets_the_scores_that_it_got(stored, jobs, name, command):
     commands.start(jobs, ROOT, command, "--checkpoint", f"runs/{name}", "--output", "new").succeeds()
     assert_same_json(stored / "new/eval.json", stored / f"scores/{name}/eval.json", rel=0.05)
@@ -87,6 +88,7 @@ def test_prepared_data_is_complete_as_it_is(stored, jobs, name, command):
 
 
 @each("using")
+@pytest.mark.ci
 def test_a_command_writes_what_it_wrote(stored, jobs, name, command):
     """From stored checkpoints, priors, .inr files, phase maps and optics.json."""
     commands.start(jobs, ROOT, command, "--output", "new").succeeds()

@@ -75,6 +75,7 @@ def test_a_photo_goes_there_and_back_with_no_training(inr, tmp_path):
 
 
 @pytest.mark.parametrize("prior", ["photo-v1", FIXTURES / "latent_v1_prior.safetensors"], ids=["context", "latent"])
+@pytest.mark.ci
 def test_a_psnr_is_reached_and_little_more(prior):
     codec = api.load(prior)
     assert 31 <= psnr_of(codec, codec.encode(PHOTO, psnr=31, effort="fast")) < 31 + 3 * WINDOW_DB

@@ -158,6 +158,8 @@ def _run_explained(command: Command, cfg: Options, world: World) -> None:
         if getattr(cfg, "shard", False) and "DTensor" in str(error):
             error.add_note(SHARD_ADVICE)
         raise
+    for let_go in world.loop.at_the_end:
+        let_go()
 
 
 def _let_go() -> None:
@@ -224,7 +226,8 @@ def _join(cfg: Options, gpus: list[int], placement: Placement, store: dist.Store
 
 def _leave() -> None:
     """Gloo's threads end only once nothing refers to the group. One that outlives Python can abort the process."""
-    gc.collect()  # a finished command's DDP model may sit in a reference cycle
+    for _ in range(2):  # a finished command's DDP model may sit in a reference cycle, and FSDP's state in a second
+        gc.collect()
     end_patient_group()  # rank 0 may host the store, so it must not leave early
     dist.destroy_process_group()
 

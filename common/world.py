@@ -48,6 +48,7 @@ class Loop:
     is_rehearsing: bool = False
     is_repeating: bool = False  # the command's set-up, which has printed its messages before
     has_fitted: bool = False  # --micro-batch is a rehearsal's choice
+    at_the_end: list[Callable[[], None]] = field(default_factory=list)  # to call once the command has succeeded
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ For that the weights are gathered, and the networks are plain modules until they
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -76,8 +77,16 @@ class Shards:
         for one in dict.fromkeys([net, *copies]):
             self._shard(one)
 
-    def _shard(self, net: nn.Module) -> None:
+    @cached_property
+    def _mesh(self) -> Any:
         from torch.distributed.device_mesh import DeviceMesh
+
+        mesh = DeviceMesh.from_group(dist.group.WORLD, self.world.device.type)  # type: ignore[arg-type]
+        # torch's caches keep the mesh for ever, and it the group, whose threads could abort the process at its end.
+        self.world.loop.at_the_end.append(getattr(mesh, "_pg_registry", {}).clear)
+        return mesh
+
+    def _shard(self, net: nn.Module) -> None:
         from torch.distributed.fsdp import fully_shard
 
         before = dict(net.named_parameters())
@@ -94,11 +103,10 @@ class Shards:
             dist.broadcast(copy, 0)
             tensor.copy_(copy)
 
-        mesh = DeviceMesh.from_group(dist.group.WORLD, self.world.device.type)  # type: ignore[arg-type]
         for unit in [*blocks_of(net), net]:
             users_hooks = {table: set(getattr(unit, table)) for table in HOOKS}
             unit.register_forward_hook(_without_views)
-            fully_shard(unit, mesh=mesh)
+            fully_shard(unit, mesh=self._mesh)
             if unit is net:
                 net.register_forward_pre_hook(torch.compiler.disable(self._check_forward), prepend=True)
             for table in HOOKS:

@@ -34,6 +34,7 @@ from common.world import World
 # DDPM's U-Net needs 5 and GPT-2 150. It only spares small runs the rehearsal.
 MOST_BYTES = 400
 ROOM = {"cuda": 0.8, "cpu": 0.6}  # share of the memory that a chosen micro-batch may fill
+MALLOC_GAPS = 1.25  # RAM taken for each byte of activations, since freed blocks are not all used again
 ENOUGH_SECONDS = 0.5  # of one micro-batch, to judge the speed by
 
 
@@ -253,7 +254,9 @@ class Rehearsal(Accumulator):
         """A step's peak with micro-batches of this size. All but the first begin with gradients."""
         passes = [cost for _, costs in self._stages for cost in costs if cost.curves]
         gradients = self._gradient_bytes() if samples < self._share else 0
-        return (fixed or self._fixed_bytes()) + gradients + max((cost.peak(samples) for cost in passes), default=0)
+        activations = max((cost.peak(samples) for cost in passes), default=0)
+        gaps = MALLOC_GAPS if self.world.device.type == "cpu" else 1
+        return (fixed or self._fixed_bytes()) + gradients + gaps * activations
 
     def conclude(self) -> Rehearsed:
         """Print the estimates, and choose. All ranks must call it."""

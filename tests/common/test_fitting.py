@@ -12,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from common import Run, RunConfig, World
 from common.runtime import flops, memory, signals
 from common.runtime.recompute import recompute_blocks
+from common.runtime.rehearsal import MALLOC_GAPS
 from examples import train_gpt
 from tests.jobs import ROOT, assert_identical, metrics, starts
 
@@ -94,7 +95,7 @@ def test_a_loop_that_fails_on_a_few_samples_runs_all_the_same(train, jobs):
 def test_a_dry_runs_estimate_grows_by_the_activations_and_writes_nothing(train, jobs):
     outputs = [train("--dry-run", "--max-memory", 99, "--global-batch", size).succeeds().output for size in (24, 1048)]
     small, large = (float(re.findall(r"memory: about ([\d.]+) GiB", output)[0]) for output in outputs)
-    assert large - small == pytest.approx(12, rel=0.05)  # tanh's output, its gradient, and its input's
+    assert large - small == pytest.approx(12 * MALLOC_GAPS, rel=0.05)  # tanh's output, its gradient, and its input's
     assert not (jobs.folder / "run").exists()
 
 

@@ -32,6 +32,7 @@ from common.runtime.run_folder import moved_to
 FORMAT = "quintet"
 VERSION = 1
 FOLDER_ATTRIBUTE = 0x10  # of an entry in a zip file
+MAPPED_ABOVE_BYTES = 2**28
 Checkpoint = dict[str, Any]
 
 
@@ -65,12 +66,15 @@ class SavedCheckpoint:
 
 
 def open_checkpoint(path: Path) -> SavedCheckpoint:
-    """Open a checkpoint file, or a run folder's best checkpoint, else its last. Every command that uses one does."""
+    """Open a checkpoint file, or a run folder's best checkpoint, else its last. Every command that uses one does.
+
+    A large file is mapped, not loaded: each rank opens it, and needs only the weights in it.
+    """
     must_exist(path, "--checkpoint")
     if not path.is_dir():
-        contents = read_checkpoint(path)
+        contents = read_checkpoint(path, may_map=True)
     elif run_checkpoints(path):
-        path, contents = read_first_intact(run_checkpoints(path))
+        path, contents = read_first_intact(run_checkpoints(path), may_map=True)
     else:
         raise InputError(f"{path} holds no checkpoint: give the folder of a run that has saved one")
     script = contents.get("script")
@@ -108,31 +112,33 @@ NUMPY_NUMBERS: list[Any] = [
 ]
 
 
-def read_weights(path: Path) -> Any:
+def read_weights(path: Path, may_map: bool = False) -> Any:
     """`torch.load` of anyone's file: on the CPU, running no code from it, and checking the CRCs that torch skips."""
     try:
         with path.open("rb") as file:
             is_zip = file.read(2) == b"PK"  # torch wrote bare pickles before 1.6
             file.seek(0)
-            return _verified_load(file, path, is_zip)
+            is_mapped = may_map and is_zip and path.stat().st_size > MAPPED_ABOVE_BYTES
+            return _verified_load(file, path, is_zip, is_mapped)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
 
 
-def _verified_load(file: IO[bytes], path: Path, is_zip: bool) -> Any:
+def _verified_load(file: IO[bytes], path: Path, is_zip: bool, is_mapped: bool) -> Any:
     try:
         if is_zip:
             if not any(name.endswith("/data.pkl") for name in zipfile.ZipFile(file).namelist()):
                 raise zipfile.BadZipFile("torch did not write this archive")  # it may be a whole data set
             file.seek(0)
-            file = io.BytesIO(file.read())  # one pass over a slow file system serves the check and the load
+            if not is_mapped:
+                file = io.BytesIO(file.read())  # one pass over a slow file system serves the check and the load
             with zipfile.ZipFile(file) as archive:
                 # No CRC covers the attributes, and torch reads nothing from an entry that they mark as a folder.
                 if archive.testzip() or any(entry.external_attr & FOLDER_ATTRIBUTE for entry in archive.infolist()):
                     raise zipfile.BadZipFile("a checksum is wrong")
         file.seek(0)
         with torch.serialization.safe_globals(NUMPY_NUMBERS):
-            return torch.load(file, map_location="cpu", weights_only=True)
+            return torch.load(path if is_mapped else file, map_location="cpu", weights_only=True, mmap=is_mapped)
     except MemoryError:
         raise
     except pickle.UnpicklingError:
@@ -150,9 +156,9 @@ def is_checkpoint(contents: Any, path: Path) -> bool:
     return True
 
 
-def read_checkpoint(path: Path) -> Checkpoint:
+def read_checkpoint(path: Path, may_map: bool = False) -> Checkpoint:
     """The verified contents of one of our checkpoint files."""
-    contents = read_weights(path)
+    contents = read_weights(path, may_map)
     if not is_checkpoint(contents, path):
         raise ForeignWeights(path, contents)
     run_dir = run_of(path)
@@ -186,12 +192,12 @@ def step_of(path: Path) -> int:
     return int(path.stem.removeprefix("step_"))
 
 
-def read_first_intact(paths: list[Path]) -> tuple[Path, Checkpoint]:
+def read_first_intact(paths: list[Path], may_map: bool = False) -> tuple[Path, Checkpoint]:
     """The first of `paths` that can be read, with its contents. Each one that is passed over gets a warning."""
     problems = []
     for path in paths:
         try:
-            contents = read_checkpoint(path)
+            contents = read_checkpoint(path, may_map)
         except DamagedCheckpoint as error:
             problems.append(str(error))
             continue

@@ -82,6 +82,8 @@ def _stamp(path: str) -> list[int] | None:
 def _store(entry: Path, root: Path, scan: Scan, began: float) -> None:
     parents = {Path(folder) for folder in {os.path.dirname(file) for file in scan.files}}  # noqa: PTH120
     above = {folder for parent in parents for folder in (parent, *parent.parents) if folder.is_relative_to(root)}
+    if scan.is_exact and root.is_dir():  # a new file in any folder would count
+        above |= set(root.rglob("*/"))
     files = scan.files[:: max(math.ceil(len(scan.files) / WATCHED_FILES), 1)]
     stamps = {str(path.absolute()): _stamp(str(path)) for path in {root, *above, *scan.folders, *files}}
     if any(stamp and abs(stamp[1] / 1e9 - began) < SETTLED_SECONDS for stamp in stamps.values()):

@@ -64,6 +64,11 @@ class StudiedRun:
         seconds_per_step = (timed[-1]["wall_seconds"] - first["wall_seconds"]) / (timed[-1]["step"] - first["step"])
         return seconds_per_step * max(self.config["steps"] - self.step, 0)
 
+    def setting(self, name: str) -> Any:
+        """For showing. A table is for sharing, so a path is only its last two names."""
+        value = self.config.get(name)
+        return "/".join(Path(value).parts[1:][-2:]) if isinstance(value, str) and value.startswith("/") else value
+
     def curve(self, name: str) -> dict[int, float]:
         """That score by step."""
         return {line["step"]: line[name] for line in self.metrics if _is_number(line.get(name))}
@@ -163,7 +168,7 @@ def table_of_runs(runs: Sequence[StudiedRun], settings: Sequence[str], scores: S
     for run in runs:
         left = None if run.seconds_left is None else duration(run.seconds_left)
         row = [run.name, run.state, f"{run.step}/{run.config['steps']}", left]
-        rows.append([*row, *map(run.config.get, settings), *map(run.score, scores)])
+        rows.append([*row, *map(run.setting, settings), *map(run.score, scores)])
     return rows
 
 
@@ -173,7 +178,7 @@ def table_over_seeds(runs: Sequence[StudiedRun], settings: Sequence[str], scores
     rows: list[list[Any]] = [[*shown, "seeds done", *scores]]
     for group in by_seed(runs, settings):
         done = list({run.config.get("seed"): run for run in group if run.state == "done"}.values())
-        row = [*map(group[0].config.get, shown), f"{len(done)} of {len({run.config.get('seed') for run in group})}"]
+        row = [*map(group[0].setting, shown), f"{len(done)} of {len({run.config.get('seed') for run in group})}"]
         for name in scores:
             values = [value for run in done if (value := run.score(name)) is not None]
             deviation = f" ± {statistics.stdev(values):.2g}" if len(values) > 1 else ""
@@ -201,7 +206,7 @@ def as_csv(runs: Sequence[StudiedRun], settings: Sequence[str], scores: Sequence
     rows: list[list[Any]] = [["run", "state", "step", "of_steps", "seconds_left", *settings, *scores]]
     for run in runs:
         row = [run.name, run.state, run.step, run.config["steps"], run.seconds_left]
-        rows.append([*row, *map(run.config.get, settings), *map(run.score, scores)])
+        rows.append([*row, *map(run.setting, settings), *map(run.score, scores)])
     text = io.StringIO()
     for row in rows:
         is_formula = [isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) for cell in row]
@@ -236,7 +241,7 @@ def curves(runs: Sequence[StudiedRun], settings: Sequence[str], scores: Sequence
 
     labels = []
     for group in groups[:MOST_LABELS]:
-        words = ", ".join(f"{name} {_as_text(group[0].config.get(name))}" for name in shown)
+        words = ", ".join(f"{name} {_as_text(group[0].setting(name))}" for name in shown)
         label = words if 0 < len(words) <= 60 else group[0].name
         labels.append(_drawable(f" {label} ({counted(len(group), 'run')})" if len(group) > 1 else f" {label}"))
     legend = figure.legend(list(handles.values())[:MOST_LABELS], labels, loc="outside lower center", frameon=False)

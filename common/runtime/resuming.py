@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.utils._pytree import tree_leaves
 
 from common.checkpoint_file import Checkpoint
 from common.config import RunConfig, convert, field_types, flag
@@ -97,6 +98,8 @@ def _own_state(saved: Checkpoint, name: str, item: Any, path: Path, cfg: RunConf
     if by_rank is None:
         return state
     if len(by_rank) != world.size:
+        if world.from_main(lambda: _differ_only_by_rounding(by_rank)):  # as on ranks with other numbers of threads
+            return state
         raise InputError(
             f"each of {len(by_rank)} ranks has a state of its own for {name} in {path}, so it goes on only with"
             f" {len(by_rank)} ranks. For any number, make that object's state_dict join them with world.gather."
@@ -108,6 +111,20 @@ def _own_state(saved: Checkpoint, name: str, item: Any, path: Path, cfg: RunConf
         elif rank == world.rank:
             state = theirs
     return state
+
+
+def _differ_only_by_rounding(states: list[Any]) -> bool:
+    first, *others = map(tree_leaves, states)
+
+    def are_close(one: Any, other: Any) -> bool:
+        if not (isinstance(one, float | torch.Tensor) and type(one) is type(other)):
+            return bool(one == other)
+        one, other = torch.as_tensor(one), torch.as_tensor(other)
+        if not one.is_floating_point() or one.shape != other.shape:
+            return torch.equal(one, other)
+        return bool((one - other).norm() <= 1e-5 * one.norm())
+
+    return all(len(theirs) == len(first) and all(map(are_close, first, theirs)) for theirs in others)
 
 
 def restore_branch(objects: Mapping[str, Any], saved: Checkpoint, path: Path, cfg: RunConfig, world: World) -> None:

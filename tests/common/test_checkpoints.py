@@ -2,6 +2,7 @@ import copy
 import io
 import json
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from common.checkpoint_file import DamagedCheckpoint, read_checkpoint, write_checkpoint
+from common.checkpoint_file import DamagedCheckpoint, open_checkpoint, read_checkpoint, write_checkpoint
 from common.checkpoints import Checkpoints
 from common.config import RunConfig
 from common.errors import Failure, InputError
@@ -166,3 +167,16 @@ def test_trimming_keeps_exactly_the_whole_lines_up_to_the_step(tmp_path, cut, do
     (path := tmp_path / "metrics.jsonl").write_text(text)
     trim_metrics(path, done)
     assert path.read_text() == "".join(text.splitlines(keepends=True)[: min(text.count("\n"), done // 2)])
+
+
+def test_a_large_checkpoint_is_mapped_for_use_and_still_verified(tmp_path, monkeypatch):
+    monkeypatch.setattr("common.checkpoint_file.MAPPED_ABOVE_BYTES", 0)
+    weights = torch.arange(1000.0)
+    write_checkpoint(path := tmp_path / "large.pt", {"step": 1, "config": {}, "facts": {}, "state": {"w": weights}})
+    saved = open_checkpoint(path)
+    assert torch.equal(saved.state["w"], weights) and str(path) in Path("/proc/self/maps").read_text()
+    contents = bytearray(path.read_bytes())
+    contents[contents.index(weights.numpy().tobytes()) + 500] ^= 1
+    (tmp_path / "damaged.pt").write_bytes(contents)
+    with pytest.raises(InputError, match="damaged"):
+        open_checkpoint(tmp_path / "damaged.pt")

@@ -160,6 +160,11 @@ def test_state_that_differs_by_rank_is_refused_on_another_number(folder, tmp_pat
     with pytest.raises(InputError, match=r"only with 3 ranks.*world\.gather"):
         loops.with_own_state(loops.Config(run_dir=tmp_path / "run"), World(), Parts())
 
+    for name, (first, *_) in stored["by_rank"].items():
+        stored["by_rank"][name] = [{key: first[key] * (1 + 1e-7 * rank) for key in first} for rank in range(3)]
+    torch.save(stored, tmp_path / "run/checkpoints/step_00000003.pt")
+    loops.with_own_state(loops.Config(run_dir=tmp_path / "run"), World(), Parts())  # rounding is no obstacle
+
 
 def train_beside(tmp_path, change, steps=4, **settings):
     """`change(step, net, spare, scheduler)` ends each step. `Run` knows only the network and its optimiser."""

@@ -297,3 +297,16 @@ def test_one_rank_scans_a_restart_does_not_and_a_change_is_seen(tmp_path, monkey
     start("fourth", is_restart=False)
     (folder / "dog/004.png").unlink()
     assert found != edited != start("fifth", is_restart=True)[0]
+
+
+def test_a_new_run_reuses_the_scan_of_shards_unless_one_has_come(shards, monkeypatch):
+    (shards / "more").mkdir()
+    settle(shards)
+    monkeypatch.setattr(settings, "start_id", "first")
+    assert len(read_image_folder(shards).train) == 16
+    monkeypatch.setattr(settings, "start_id", "second")
+    with monkeypatch.context() as patch:
+        patch.setattr(tarfile, "open", None)
+        assert len(read_image_folder(shards).train) == 16
+    shutil.copy(shards / "train-0.tar", shards / "more/train-2.tar")
+    assert len(read_image_folder(shards).train) == 25

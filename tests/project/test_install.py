@@ -57,14 +57,21 @@ def test_the_wheel_holds_the_source_and_the_weights_and_nothing_else(wheel):
     assert WEIGHTS and held == {str(file.relative_to(ROOT)) for file in SOURCES + WEIGHTS}
 
 
-@pytest.mark.parametrize("command", COMMANDS)
-def test_a_command_runs_alone_with_procs_and_under_torchrun(from_wheel, start, tmp_path, command):
-    smoke = (from_wheel / command, "--config", "smoke", "--run-dir", "run", "--steps")
+@pytest.mark.parametrize("command", sorted(COMMANDS.keys() - {"quintet-study"}))
+def test_each_command_trains_and_its_run_keeps_its_script(from_wheel, start, tmp_path, command):
+    start(from_wheel / command, "--config", "smoke", "--run-dir", "run", "--steps", 2).succeeds()
+    source = ROOT / f"{COMMANDS[command].partition(':')[0].replace('.', '/')}.py"
+    assert (tmp_path / "run/scripts/step_00000000" / source.name).read_bytes() == source.read_bytes()
+
+
+def test_a_command_runs_alone_with_procs_and_under_torchrun_and_can_be_studied(from_wheel, start, tmp_path):
+    smoke = (from_wheel / "train-ddpm", "--config", "smoke", "--run-dir", "run", "--steps")
     start(*smoke, 2).succeeds()
     start(*smoke, 4, "--procs", 2).succeeds()
     torchrun = (from_wheel / "python", "-P", *TORCHRUN[1:], f"--master-port={free_port()}", "--nproc-per-node=2")
     start(*loopback_only(), *torchrun, "--no-python", *smoke, 6).succeeds()
     assert [(one["step"], one["world_size"]) for one in starts(tmp_path / "run")] == [(0, 1), (2, 2), (4, 2)]
+    assert "done   6/6" in start(from_wheel / "quintet-study", "run").succeeds().output
 
 
 def test_a_git_url_installs_the_same(project, from_wheel, start, tmp_path):

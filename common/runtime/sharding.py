@@ -233,7 +233,7 @@ def _is_copy(item: Any, net: nn.Module) -> bool:
     return shapes == own_shapes
 
 
-def _hand_over(optimizer: Optimizer, successors: dict[nn.Parameter, nn.Parameter]) -> None:
+def _hand_over(optimizer: Optimizer, successors: dict[Any, nn.Parameter]) -> None:
     """Scripts build their optimisers first, and FSDP replaces the parameters."""
     for group in optimizer.param_groups:
         group["params"] = [successors.get(parameter, parameter) for parameter in group["params"]]

@@ -7,6 +7,7 @@ import socket
 import sys
 import weakref
 from contextlib import suppress
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -93,6 +94,7 @@ class Allocations:
         self.curve: list[int] = []
         self._device_type = device.type
         self._live: dict[int, int] = {}  # bytes, by the storage's id
+        self._births: dict[int, int] = {}  # their places in the curve
 
     def watching(self) -> Observer:
         """A context."""
@@ -103,8 +105,16 @@ class Allocations:
         for storage in self._storages(result):
             if id(storage) not in given and id(storage) not in self._live:
                 self._live[id(storage)] = storage.nbytes()
+                self._births[id(storage)] = len(self.curve)
                 weakref.finalize(storage, self._live.pop, id(storage))
         self.curve.append(sum(list(self._live.values())))
+
+    def curve_of(self, tensors: list[Tensor]) -> list[int]:
+        """The part of `curve` that these tensors, which still live, make up."""
+        steps = [0] * len(self.curve)
+        for storage in {id(storage) for storage in self._storages(tensors)} & self._live.keys():
+            steps[self._births[storage]] += self._live[storage]
+        return list(accumulate(steps))
 
     def _storages(self, nest: Any) -> list[Any]:
         tensors = [leaf for leaf in tree_leaves(nest) if type(leaf) in (Tensor, torch.nn.Parameter)]

@@ -35,6 +35,7 @@ from common.world import World
 MOST_BYTES = 400
 ROOM = {"cuda": 0.8, "cpu": 0.6}  # share of the memory that a chosen micro-batch may fill
 MALLOC_GAPS = 1.25  # RAM taken for each byte of activations, since freed blocks are not all used again
+LONG_SECONDS = 3
 ENOUGH_SECONDS = 0.5  # of one micro-batch, to judge the speed by
 
 
@@ -107,14 +108,12 @@ def may_not_fit(sample: Any, parameters: list[Tensor], cfg: RunConfig, world: Wo
 class _Pass:
     """What one pass over the micro-batches costs."""
 
-    curves: dict[int, list[int]] = field(default_factory=dict)  # for each size, the live bytes after each operation
+    curves: dict[int, list[int]] = field(default_factory=dict)  # by samples, the live bytes after each operation
     seconds_per_sample: float = 0.0
 
     def peak(self, samples: int) -> float:
         """Each point of the curve grows in a straight line with the samples."""
-        (few, first), (more, second) = min(self.curves.items()), max(self.curves.items())
-        if few == more:  # so all of it is taken to grow
-            return max(first, default=0) * samples / few
+        (few, first), (more, second) = sorted(self.curves.items())[-2:]
         if len(first) != len(second):
             first = [max(first, default=0)]
             second = [max(second, default=0)]
@@ -133,6 +132,7 @@ class Rehearsal(Accumulator):
         self._share = math.ceil(cfg.global_batch / self.world.size)
         self._largest = min(cfg.micro_batch or self._share, self._share)
         self._budget = memory.budget_bytes(cfg, self.world)
+        self._room = self._budget * ROOM.get(self.world.device.type, ROOM["cpu"])
         self._optimizers = [item for item in objects if isinstance(item, Optimizer)]
         self._stages: list[tuple[int, list[_Pass]]] = []  # with their steps
         self._losses: list[Tensor] = []  # of the trial in progress, as sums
@@ -142,6 +142,7 @@ class Rehearsal(Accumulator):
         self._is_forbidden = cfg.WHOLE_BATCH  # even if asked
         if cfg.WHOLE_BATCH:
             self._obstacle = "its config says WHOLE_BATCH"
+        self._is_unchecked = False  # whether some pass's halves were not compared with their whole
         self._few = 1
         if has_batch_norm(objects):
             self._obstacle = self._obstacle or "batch norm takes its statistics from a micro-batch"
@@ -149,6 +150,7 @@ class Rehearsal(Accumulator):
         needed = self.world.max(self._fixed_bytes() + self._gradient_bytes())[0]
         if needed > self._budget:
             self._stop(needed, "the weights and their optimiser alone need", [])
+        self.world.print("trying a step on a few samples, to see what it costs")
 
     def begin_stage(self, steps: int) -> None:
         """Call before the step that stands for so many."""
@@ -164,15 +166,20 @@ class Rehearsal(Accumulator):
 
         losses = []
         for part in parts:
+            samples = part.stop - part.start
             allocations = memory.Allocations(self.world.device)
             seconds = yield from self._trial(take, part, allocations.watching(), _NoDropout())
-            cost.curves[part.stop - part.start] = allocations.curve
+            cost.curves[samples] = allocations.curve
+            cost.curves[0] = allocations.curve_of(self._gradients())  # which do not grow with the samples
             losses.append([float(loss) for loss in self._losses])
-            samples = part.stop - part.start
-            if part == parts[1] and self._any(self._bytes(2 * samples) > self._budget):
+
+            # On a slow machine one trial must do, unless a split has to be checked.
+            must_check = self._obstacle is None and not self.cfg.micro_batch and self._bytes(self._largest) > self._room
+            is_enough = self._any(seconds > LONG_SECONDS) and not self._any(must_check)
+            if is_enough or self._any(self._bytes(2 * few) > self._budget):
                 break
         if len(losses) < 3:
-            self._obstacle = self._obstacle or "too few samples fit at once to compare a split with its whole"
+            self._is_unchecked = True
         elif not _add_up(losses, tolerance=1e-4 if self.world.precision == "fp32" else 1e-2):
             self._obstacle = self._obstacle or "its loss depends on how the batch is split, or on noise from the loop"
 
@@ -237,6 +244,9 @@ class Rehearsal(Accumulator):
     # ------------------------------------------------------------------------------------------------------------------
     # The outcome
 
+    def _gradients(self) -> list[Tensor]:
+        return [local(parameter.grad) for parameter in self.parameters() if parameter.grad is not None]
+
     def _gradient_bytes(self) -> int:
         return sum(local(parameter).nbytes for parameter in self.parameters() if parameter.requires_grad)
 
@@ -247,7 +257,7 @@ class Rehearsal(Accumulator):
             for group in optimizer.param_groups:
                 copies = int(bool(group["momentum"])) if isinstance(optimizer, torch.optim.SGD) else 2
                 coming += copies * sum(local(parameter).nbytes for parameter in group["params"])
-        held = sum(local(parameter.grad).nbytes for parameter in self.parameters() if parameter.grad is not None)
+        held = sum(gradient.nbytes for gradient in self._gradients())
         return memory.used_bytes(self.world.device) - held + coming
 
     def _bytes(self, samples: int, fixed: int | None = None) -> float:
@@ -267,10 +277,11 @@ class Rehearsal(Accumulator):
         def bytes_with(samples: int) -> int:
             return self.world.max(round(self._bytes(samples, fixed)))[0]
 
-        room = self._budget * ROOM.get(self.world.device.type, ROOM["cpu"])
+        if self._is_unchecked:
+            self._obstacle = self._obstacle or "the loss of two halves could not be compared with their whole's"
         whole = bytes_with(self._largest)
         fitting = self._largest
-        while fitting > 1 and bytes_with(fitting) > room:
+        while fitting > 1 and bytes_with(fitting) > self._room:
             fitting = 2 ** math.floor(
                 math.log2(fitting - 1)
             )  # a power of two, so that a day's free memory matters less

@@ -221,11 +221,12 @@ def test_each_model_learns(holo, tmp_path, model):
 
 @pytest.mark.parametrize("colour", ["red", "green", "blue"])
 def test_the_1080p_presets_pass_a_dry_run(holo, colour):
-    output = holo("--config", f"1080p-{colour}", "--builtin-data", "--dry-run").succeeds().output
+    """With no memory for the trial of a step, which would take minutes. That gives the only warning."""
+    output = holo("--config", f"1080p-{colour}", "--builtin-data", "--max-memory", 0.1, "--dry-run").succeeds().output
     assert {"red": "638", "green": "520", "blue": "450"}[
         colour
     ] + " nm, 20 cm, 6.4 um, SLM 1088 x 1920, ROI 880 x 1600" in output
-    assert "2,868,466 parameters" in output and "warning" not in output
+    assert "2,868,466 parameters" in output and output.count("warning") == output.count("--max-memory") == 1
 
 
 def test_version_1_files_still_open(holo, tmp_path):

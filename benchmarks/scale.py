@@ -216,7 +216,8 @@ def estimates(jobs: Jobs) -> Iterator[Row]:
         probe(jobs, script, *flags, "--dry-run")
         output = jobs.started[-1].output
         gib = float(re.findall(r"memory: about ([\d.]+) GiB", output)[0])
-        seconds = float(re.findall(r"time: about ([\d.]+) s", output)[0])
+        amount, unit = re.findall(r"time: about ([\d.]+) (s|min)", output)[0]
+        seconds = float(amount) * (60 if unit == "min" else 1)
         real_gib, real_seconds = seen["peak_bytes"] / 2**30, 1 / seen["steps_per_second"]
         errors = f"{gib / real_gib - 1:+.0%}, {seconds / real_seconds - 1:+.0%}"
         yield Row(

@@ -312,8 +312,9 @@ class Rehearsal(Accumulator):
         for steps, costs in self._stages:
             seconds += steps * self._share * sum(cost.seconds_per_sample for cost in costs)
         each = seconds / sum(steps for steps, _ in self._stages)
+        a_step = f"{each:.3g} s" if each < 120 else duration(each)
         without = "loading, validation and --compile" if self.cfg.compile else "loading and validation"
-        self.world.print(f"time: about {each:,.3g} s a step, and {duration(seconds)} in all, without {without}")
+        self.world.print(f"time: about {a_step} a step, and {duration(seconds)} in all, without {without}")
 
     def _stop_whole_batch(self, needed: int, fitting: int) -> None:
         subject = f"{counted(self._largest, 'sample')} at once need"

@@ -18,7 +18,6 @@ from PIL import Image
 
 from common.errors import InputError
 from data.image_sets.cache import Preparation
-from data.image_sets.dataset import DataSpec
 from data.image_sets.layouts import detect_layout
 from data.inr.pictures import Choice, load_tiles
 from tests.data.test_image_sets import labels, load, pixels
@@ -98,7 +97,7 @@ def test_an_archive_reads_like_its_folder(tmp_path, name, splits):
         every = range(len(expected))
         assert len(ours) == len(expected) and (ours[every] == expected[every]).all()
         assert ours.labels(every).tolist() == expected.labels(every).tolist()
-    assert DataSpec(tmp_path / name, cache_shards=True).load(8).metadata == unpacked.metadata
+    assert load(tmp_path / name, 8, cache_shards=True).metadata == unpacked.metadata
 
 
 def shard(indices):

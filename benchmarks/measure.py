@@ -6,15 +6,17 @@ import platform
 import re
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 
+from common.loader import batches
 from tests.jobs import ROOT, Jobs
 
 
@@ -89,3 +91,24 @@ def demo_run(script: str, preset: str, name: str) -> Path:
     with tempfile.TemporaryDirectory() as folder, Jobs(Path(folder)) as jobs:
         probe(jobs, script, "--config", preset, "--run-dir", run)
     return run
+
+
+@contextmanager
+def steps_in_turn_with(bare_step: Callable[[], None]) -> Iterator[tuple[list[float], list[float]]]:
+    """In here `Run` takes a `bare_step` after each of its own. Yields the lists that get the seconds of both."""
+    ours: list[float] = []
+    theirs: list[float] = []
+
+    def taking_turns(*arguments: Any) -> Iterator[Any]:
+        start = time.perf_counter()
+        for item in batches(*arguments):
+            yield item
+            middle = time.perf_counter()
+            bare_step()
+            ours.append(middle - start)
+            start = time.perf_counter()
+            theirs.append(start - middle)
+
+    # Both benchmarks train a bare network that `Run` was not given, which would stop the run.
+    with patch("common.run.batches", taking_turns), patch("common.run.Bystanders.changed", lambda _: None):
+        yield ours, theirs

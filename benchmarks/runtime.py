@@ -9,18 +9,15 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
-from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
 
 import train_ddpm
-from benchmarks.measure import Row, duration, probe, ratio
+from benchmarks.measure import Row, duration, probe, ratio, steps_in_turn_with
 from common.checkpoint_file import read_checkpoint, step_files, write_checkpoint
 from common.checkpoints import Checkpoints
 from common.config import RunConfig
-from common.loader import batches
 from common.runtime import background
 from common.world import World
 from models.ddpm.diffusion import Diffusion
@@ -57,20 +54,7 @@ def step_overhead(folder: Path) -> Row:
     """The demo's own `train`, with a bare step run after each of its steps."""
     cfg = train_ddpm.Config(**{**train_ddpm.PRESETS["demo"], "run_dir": folder / "demo", "steps": 400})
     bare = bare_step(cfg)
-    ours = []
-    theirs = []
-
-    def taking_turns(*arguments: Any) -> Iterator[Any]:
-        start = time.perf_counter()
-        for item in batches(*arguments):
-            yield item
-            middle = time.perf_counter()
-            bare()
-            ours.append(middle - start)
-            start = time.perf_counter()
-            theirs.append(start - middle)
-
-    with patch("common.run.batches", taking_turns), redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+    with steps_in_turn_with(bare) as (ours, theirs), redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
         train_ddpm.train(cfg, World())
     # Blocks that each hold one log line. The first warms up, and the last validates and saves.
     ours, theirs = (np.reshape(times, (-1, cfg.log_every)).mean(1)[1:-1].tolist() for times in (ours, theirs))

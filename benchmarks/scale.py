@@ -18,7 +18,6 @@ from contextlib import suppress
 from pathlib import Path
 from statistics import median
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -26,10 +25,9 @@ import torch.nn.functional as F
 from PIL import Image
 from torch.nn.parallel import DistributedDataParallel
 
-from benchmarks.measure import Row, duration, probe, ratio
+from benchmarks.measure import Row, duration, probe, ratio, steps_in_turn_with
 from common import World, run_command
 from common.checkpoint_file import step_files
-from common.loader import batches
 from common.runtime.run_record import read_metrics
 from examples import train_gpt
 from tests.jobs import ROOT, Job, Jobs, wait_until
@@ -96,7 +94,9 @@ def many_items(jobs: Jobs) -> Iterator[Row]:
 
 
 def _png(shade: int) -> bytes:
-    Image.new("RGB", (8, 8), (shade, 0, 255 - shade)).save(file := io.BytesIO(), "png")
+    image = Image.new("RGB", (8, 8), (shade, 0, 255 - shade))
+    file = io.BytesIO()
+    image.save(file, "png")
     return file.getvalue()
 
 
@@ -163,7 +163,6 @@ def taking_turns(cfg: train_gpt.Config, world: World) -> None:
     model = DistributedDataParallel(net)
     optimizer = torch.optim.AdamW(net.parameters(), 1e-3, fused=True)
     text = torch.randint(256, (10**5,))
-    ours, theirs = [], []
 
     def bare_step() -> None:
         starts = torch.randint(len(text) - cfg.context - 1, (cfg.global_batch // world.size,))
@@ -173,20 +172,7 @@ def taking_turns(cfg: train_gpt.Config, world: World) -> None:
         optimizer.step()
         optimizer.zero_grad()
 
-    def with_bare_steps(*arguments: Any) -> Iterator[Any]:
-        start = time.perf_counter()
-        for item in batches(*arguments):
-            yield item
-            middle = time.perf_counter()
-            bare_step()
-            ours.append(middle - start)
-            start = time.perf_counter()
-            theirs.append(start - middle)
-
-    with (
-        patch("common.run.batches", with_bare_steps),
-        patch("common.run.Bystanders.changed", lambda _: None),
-    ):  # the bare network is one
+    with steps_in_turn_with(bare_step) as (ours, theirs):
         train_gpt.train(cfg, world)
     if world.is_main:
         Path("turns.json").write_text(json.dumps([ours, theirs]))

@@ -180,7 +180,8 @@ def table_over_seeds(runs: Sequence[StudiedRun], settings: Sequence[str], scores
         done = list({run.config.get("seed"): run for run in group if run.state == "done"}.values())
         row = [*map(group[0].setting, shown), f"{len(done)} of {len({run.config.get('seed') for run in group})}"]
         for name in scores:
-            values = [value for run in done if (value := run.score(name)) is not None]
+            by_run = [run.score(name) for run in done]
+            values = [value for value in by_run if value is not None]
             deviation = f" ± {statistics.stdev(values):.2g}" if len(values) > 1 else ""
             row.append(f"{statistics.fmean(values):.4g}{deviation}" if values else None)
         rows.append(row)

@@ -119,7 +119,8 @@ def _differ_only_by_rounding(states: list[Any]) -> bool:
     def are_close(one: Any, other: Any) -> bool:
         if not (isinstance(one, float | torch.Tensor) and type(one) is type(other)):
             return bool(one == other)
-        one, other = torch.as_tensor(one), torch.as_tensor(other)
+        one = torch.as_tensor(one)
+        other = torch.as_tensor(other)
         if not one.is_floating_point() or one.shape != other.shape:
             return torch.equal(one, other)
         return bool((one - other).norm() <= 1e-5 * one.norm())

@@ -50,7 +50,8 @@ class Bystanders:
         changed = [self._others[index]() for index in now if now[index] != self._seen.get(index, now[index])]
         if not changed:
             return None
-        nets = [net for reference in self._others if isinstance(net := reference(), nn.Module) and net._modules]
+        others = [reference() for reference in self._others]
+        nets = [item for item in others if isinstance(item, nn.Module) and item._modules]
         owners = [net for net in nets if changed[0] in list(net.modules()) and not hasattr(net, "no_sync")]
         outermost = max(owners, key=lambda net: len(list(net.modules())), default=changed[0])
         return type(outermost).__name__

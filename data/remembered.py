@@ -22,7 +22,7 @@ from common.runtime.files import atomic_write, remove_leftovers
 from common.runtime.locks import exclusively
 from common.runtime.reading import settings
 
-VERSION = 1  # part of the key
+VERSION = 2  # part of the key
 WATCHED_FILES = 2000
 SETTLED_SECONDS = 2  # a file system's clock may be this coarse, and then a later change could leave the same time
 

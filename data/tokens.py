@@ -6,6 +6,7 @@ any other   text, whose bytes are its tokens
 """
 
 import hashlib
+import math
 import os
 import re
 from bisect import bisect_right
@@ -16,7 +17,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import Dataset
 
@@ -141,12 +141,16 @@ class TokenFile(Dataset[tuple[Tensor, Tensor]]):
         start = (index - self._first_windows[number]) * self.length
         if self.random_crops:
             start += int(torch.randint(min(self.length, stretch.count - 1 - start), ()))
-        tokens = torch.from_numpy(stretch.read(start, self.length + 1).astype(np.int64))
-        if tokens.min() < 0 or (self.vocab_size and tokens.max() >= self.vocab_size):
-            worst = int(tokens.min() if tokens.min() < 0 else tokens.max())
-            raise InputError(f"{stretch.path} has the token {worst:,}, beyond the vocabulary: see --vocab-size")
-        missing = (0, self.length + 1 - len(tokens))
-        return F.pad(tokens[:-1], missing), F.pad(tokens[1:], missing, value=PADDING)
+        tokens = stretch.read(start, self.length + 1).astype(np.int64)
+        for token in (tokens.min(), tokens.max()):
+            if not 0 <= token < (self.vocab_size or math.inf):
+                raise InputError(f"{stretch.path} has the token {token:,}, beyond the vocabulary: see --vocab-size")
+
+        inputs = np.zeros(self.length, np.int64)
+        targets = np.full(self.length, PADDING, np.int64)
+        inputs[: len(tokens) - 1] = tokens[:-1]
+        targets[: len(tokens) - 1] = tokens[1:]
+        return torch.from_numpy(inputs), torch.from_numpy(targets)
 
 
 @dataclass(frozen=True)

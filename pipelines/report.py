@@ -130,6 +130,8 @@ def show_image(axes: Any, image: Tensor, interpolation: str = "nearest") -> None
     """Draw a picture (1 or 3, H, W), uint8 or in [0, 1]."""
     axes.imshow(image.expand(3, -1, -1).permute(1, 2, 0).numpy(), interpolation=interpolation)
     axes.set_axis_off()
+    axes.xaxis.set_visible(False)  # or the layout still measures their ticks, which is half of a report's time
+    axes.yaxis.set_visible(False)
 
 
 def _show_text(axes: Any, text: str) -> None:

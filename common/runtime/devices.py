@@ -75,6 +75,8 @@ def configure_torch(cfg: Options, device: torch.device, local_ranks: int) -> Non
         torch.cuda.set_device(device)
         torch.backends.cudnn.benchmark = not cfg.deterministic
         torch.backends.cudnn.allow_tf32 = cfg.precision != "fp32"  # fp32 means fp32
+    elif getattr(cfg, "shard", False):
+        return_freed_memory()
     else:
         keep_freed_memory()
     if cfg.compile:
@@ -126,6 +128,12 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(M_TRIM_THRESHOLD, 2**30)
         libc.mallopt(M_MMAP_THRESHOLD, 2**25)  # the most that it accepts
+
+
+def return_freed_memory() -> None:
+    """For --shard: gathered weights come and go among the shards, and their gaps would double the peak."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**19)
 
 
 def release_freed_memory() -> None:

@@ -38,10 +38,10 @@ def list_split(split: str, source: Source, root: Path, cache: Path, skip_unreada
         thumbnails = load_cached(split, every, THUMBNAIL, cache, skip_unreadable)
     kept = range(len(thumbnails.pixels)) if thumbnails.checksum == UNCHECKED else np.asarray(thumbnails.labels).tolist()
 
-    found: dict[str, Any] = {"checksum": thumbnails.checksum}
-    if labels is not None and None not in labels:
-        found["labels"] = np.array([labels[number] for number in kept], np.int64)
-        found["all labels"] = np.array(labels, np.int64)
+    labels = None if labels is None or None in labels else np.array(labels, np.int64)
+    found: dict[str, Any] = {"description": f"{thumbnails.checksum} {None if labels is None else labels.tolist()}"}
+    if labels is not None:
+        found["labels"] = labels[kept]
     if source.members:
         tars = {tar: index for index, tar in enumerate(source.files)}
         own = [members[number][0] for number in kept]
@@ -68,8 +68,7 @@ class Listing(Sequence[Path | Member]):
         self._names = Names(found[f"{split}: names"])
         self._tars = [root / name for name in found.get(f"{split}: tars", [])]
         self._places = found.get(f"{split}: places")
-        all_labels = found.get(f"{split}: all labels")
-        self.description = f"{found[f'{split}: checksum']} {None if all_labels is None else all_labels.tolist()}"
+        self.description: str = found[f"{split}: description"]  # of the pixels and labels, for a checksum
 
     def __len__(self) -> int:
         return len(self._names)

@@ -14,12 +14,13 @@ from tests.cluster import read_log, signal_when_paused, warn_and_compare
 from tests.jobs import ROOT, assert_identical, saved_steps, starts, wait_until
 
 pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("slurm")]
+SLOW = pytest.mark.slow  # for a variant of a case that CI has
 
 
 @pytest.mark.parametrize(
     ("wrapper", "options", "ranks", "scancel"),
     [
-        ("train.sbatch", "--nodes=2 --gpus-per-node=2 --cpus-per-gpu=1", 4, "--signal=USR1"),
+        pytest.param("train.sbatch", "--nodes=2 --gpus-per-node=2 --cpus-per-gpu=1", 4, "--signal=USR1", marks=SLOW),
         ("torchrun.sbatch", "--nodes=2 --gpus-per-node=1", 2, "--signal=USR1"),
     ],
 )
@@ -41,7 +42,7 @@ def test_a_job_that_a_more_urgent_one_displaces_ends_identical(cluster, submit, 
     assert_identical(smoke.run, unbroken(2))
 
 
-@pytest.mark.parametrize("scancel", ["", "--signal=INT"], ids=["TERM", "INT"])
+@pytest.mark.parametrize("scancel", ["", pytest.param("--signal=INT", marks=SLOW)], ids=["TERM", "INT"])
 def test_a_cancelled_job_saves_and_stays_cancelled(cluster, submit, smoke, scancel):
     job = submit("train.sbatch", "--nodes=2", "--workers", 1, fault="pause:7")
     signal_when_paused(cluster, smoke, 2, "scancel", *scancel.split(), job)
@@ -227,7 +228,7 @@ def container_site(folder):
     return "--export=ALL,QUINTET_SITE=site.sh"
 
 
-@pytest.mark.parametrize("in_container", [False, True], ids=["plain", "in a container"])
+@pytest.mark.parametrize("in_container", [pytest.param(False, marks=SLOW), True], ids=["plain", "in a container"])
 def test_a_job_that_is_preempted_with_a_grace_time_is_requeued(cluster, submit, smoke, unbroken, in_container):
     site = container_site(smoke.jobs.folder) if in_container else ""
     job = submit("train.sbatch", f"--nodes=2 --partition=graceful {site}", fault="pause:7")
@@ -265,7 +266,7 @@ launch(command, Options(device="cpu"))
 """
 
 
-@pytest.mark.parametrize("in_container", [False, True], ids=["plain", "in a container"])
+@pytest.mark.parametrize("in_container", [False, pytest.param(True, marks=SLOW)], ids=["plain", "in a container"])
 def test_a_job_runs_its_own_copy_of_the_code_and_requeues_only_after_progress(cluster, tmp_path, in_container):
     (tmp_path / "waits.py").write_text(WAITS)
     (tmp_path / "helper.py").write_text("VERSION = 'old'")

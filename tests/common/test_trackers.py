@@ -111,7 +111,11 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 @pytest.mark.ci
 @pytest.mark.parametrize(
     ("command", "modes"),
-    [("login", ["online", "offline"]), ("offline", ["offline"]), ("disabled", ["disabled"])],
+    [
+        ("login", ["online", "offline"]),
+        ("offline", ["offline"]),
+        pytest.param("disabled", ["disabled"], marks=pytest.mark.slow),
+    ],
 )
 def test_what_wandbs_own_commands_set_is_followed(smoke, isolated, command, modes):
     (smoke.jobs.folder / "no_server.py").write_text(NO_SERVER)

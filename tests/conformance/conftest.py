@@ -9,6 +9,7 @@ import pytest
 
 from tests.conformance.rules import SmokeRunFailed
 from tests.conformance.scripts import LARGE_MODELS, OTHER_NETWORKS, RARELY_SHARDED, SCRIPTS, TEMPLATE, Script
+from tests.samples import write_photos
 
 TIER_MARKS = {"quick": [], "ci": [pytest.mark.ci], "all": [pytest.mark.slow]}
 
@@ -54,6 +55,12 @@ def micro_batches_allowed(script, unbroken):
         except SmokeRunFailed as failure:
             if "since its config says WHOLE_BATCH" in str(failure) or "since it calls world.all_gather" in str(failure):
                 pytest.skip("the script's loss needs the whole batch")
+
+
+@pytest.fixture
+def quick_data(script, jobs):
+    """Flags for `evaluate` that name small photos, where a smoke run's own are large."""
+    return ("--data-dir", write_photos(jobs.folder / "small", 4, seed=1)) if script.holds_out_whole_photos else ()
 
 
 @pytest.fixture

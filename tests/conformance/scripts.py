@@ -25,6 +25,7 @@ class Script:
     later_stage: str = ""  # flags that make a run start with its second stage
     heavy_operation: str = "convolution"  # which mixed precision must run in bf16
     has_loader: bool = True  # whether --workers starts processes
+    holds_out_whole_photos: bool = False  # which are slow to score
     has_pictures: bool = True  # previews, and a report.png
     # Whether its gradient jumps when rounding moves an input of ReLU, abs or max across the kink. Two runs that differ
     # by rounding then part for good, so only single steps from the same weights can be compared.
@@ -54,10 +55,14 @@ COMBINER = Script(
     scoring="--fit-steps 5 --refine-steps 0 --count 4 --avif-speed 10",
     heavy_operation="bmm",
     has_loader=False,
+    holds_out_whole_photos=True,
     commands=(("encode --fit-steps 5 --refine-steps 0", "photo.png"), ("decode", "encode")),
 )
 LATENT = Script(
-    "examples/train_photo_codec.py", scoring="--effort fast --beam 2 --count 4 --avif-speed 10", kinked=True
+    "examples/train_photo_codec.py",
+    scoring="--effort fast --beam 2 --count 4 --avif-speed 10",
+    holds_out_whole_photos=True,
+    kinked=True,
 )
 GIFS = Script(
     "train_gifs.py",
@@ -98,5 +103,5 @@ GPT = Script(
     has_pictures=False,
 )
 # They take the same tests as the other networks, and those of RARELY_SHARDED only with --all.
-LARGE_MODELS = [GPT, *(replace(script, shard=True) for script in (GPT, DDPM, GVS))]
-RARELY_SHARDED = [replace(script, shard=True) for script in (TEMPLATE, HOLO, GIFS)]
+LARGE_MODELS = [GPT, replace(GPT, shard=True)]
+RARELY_SHARDED = [replace(script, shard=True) for script in (TEMPLATE, DDPM, HOLO, GIFS, GVS)]

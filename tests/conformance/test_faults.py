@@ -105,7 +105,7 @@ def test_a_second_job_in_the_same_folder_is_refused(smoke, unbroken):
     assert_identical(smoke.run, unbroken(1))
 
 
-@pytest.mark.each_script("ci")
+@pytest.mark.each_script("all")
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @rule("survives")
 def test_one_nan_on_one_rank_skips_the_step_on_all(script, smoke, precision):

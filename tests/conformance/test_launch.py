@@ -13,7 +13,7 @@ from tests.conformance.rules import rule
 from tests.jobs import assert_identical, load_last, loopback_only, metrics, saved_steps, snapshot, starts
 
 
-@pytest.mark.each_script("ci")
+@pytest.mark.each_script("all")
 @rule("repeats")
 def test_a_new_python_process_repeats_the_run(smoke, unbroken):
     """The other tests fork their jobs, to save the imports."""

@@ -96,9 +96,9 @@ def check_no_path_is_kept(folder, *places):
         assert not [place for place in places if f"{place}/".encode() in path.read_bytes()], path
 
 
-def test_evaluate_spares_files_and_its_scores_on_other_data(script, jobs, evaluate, unbroken):
+def test_evaluate_spares_files_and_its_scores_on_other_data(script, jobs, evaluate, unbroken, quick_data):
     def start(*flags):
-        return evaluate("--checkpoint", unbroken(1), "--output", "scores", *flags)
+        return evaluate("--checkpoint", unbroken(1), "--output", "scores", *quick_data, *flags)
 
     check_each_file_is_spared(start, jobs.folder / "scores")
     if not script.is_copy:

@@ -201,11 +201,12 @@ def test_fewer_validation_items_than_ranks(script, following, made_once):
 
 @pytest.mark.each_script("ci")
 @rule("counts")
-def test_evaluation_counts_each_item_once(script, evaluate, jobs, unbroken):
+def test_evaluation_counts_each_item_once(script, evaluate, jobs, unbroken, quick_data):
     results = []
     for ranks in (1, 7 if script.is_copy else 3):  # 3 divides none of our counts
         output = jobs.folder / f"on{ranks}"
-        evaluate("--checkpoint", unbroken(1), "--output", output, "--procs", ranks, env=NCCL_RULES).succeeds(1800)
+        flags = ("--checkpoint", unbroken(1), "--output", output, "--procs", ranks, *quick_data)
+        evaluate(*flags, env=NCCL_RULES).succeeds(1800)
         if script.has_pictures and not script.is_copy:
             assert (output / "report.png").read_bytes().startswith(b"\x89PNG")
         results.append(json.loads((output / "eval.json").read_text())["scores"])

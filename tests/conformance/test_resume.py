@@ -147,7 +147,11 @@ def stop_and_finish(smoke, unbroken, number, ranks, send):
 
 
 @pytest.mark.ci
-@pytest.mark.parametrize("number", [SIGUSR1, SIGUSR2, SIGTERM, SIGINT], ids=attrgetter("name"))
+@pytest.mark.parametrize(
+    "number",
+    [SIGUSR1, SIGTERM, *(pytest.param(number, marks=pytest.mark.slow) for number in (SIGUSR2, SIGINT))],
+    ids=attrgetter("name"),
+)
 @rule("stops")
 def test_a_signal_to_torchrun_loses_no_step(smoke, unbroken, number):
     job = smoke.start("--workers", 1, ranks=2, torchrun=True, fault="pause:7")

@@ -67,7 +67,7 @@ def test_export_is_the_same_function_and_imports_back(tmp_path, changes):
         ("linear", "v", 50, "small"),
         ("cosine", "noise", 50, "small"),
         ("cosine", "v", 50, "small"),
-        pytest.param("linear", "noise", 1000, "large", marks=pytest.mark.ci),
+        pytest.param("linear", "noise", 1000, "large", marks=pytest.mark.slow),
     ],
 )
 def test_the_exported_pipeline_draws_our_images(tmp_path, schedule, prediction, steps, variance):

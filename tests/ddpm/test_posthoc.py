@@ -93,7 +93,7 @@ def test_a_version_1_snapshot_still_counts(tmp_path):
         mixed_weights(saved, 0.2)
 
 
-@pytest.mark.ci
+@pytest.mark.slow
 def test_a_real_runs_average_is_rebuilt_after_a_resume_on_two_ranks(jobs):
     flags = [SCRIPT, "--config", "smoke", "--lr-decay", "constant", "--snapshot-every", 4, "--keep-every", 1]
     flags += ["--eval-every", 100, "--run-dir", "run"]

@@ -132,7 +132,7 @@ def theirs(jobs):
     return data
 
 
-@pytest.mark.parametrize("with_meshes", [True, False])
+@pytest.mark.parametrize("with_meshes", [True, pytest.param(False, marks=pytest.mark.slow)])
 @pytest.mark.ci
 def test_the_originals_data_config_and_commands(jobs, theirs, with_meshes):
     for mesh in [] if with_meshes else theirs.rglob("model.obj"):

@@ -223,7 +223,7 @@ def test_spot_is_closed_and_ahead_of_poisson_with_some_noise_and_strays_change_l
     assert stray["chamfer"] < 1.1 * scores[0]["chamfer"]
 
 
-@pytest.mark.ci
+@pytest.mark.slow
 def test_the_room_is_ahead_of_poisson(model, outside_data):
     cloud = read_cloud(outside_data("scans") / "room_scan1.pcd")
     split = HeldOut(cloud.points)

@@ -159,7 +159,7 @@ def test_any_size_and_a_black_photo_give_finite_gradients(model, precision):
 
 
 @pytest.mark.parametrize("model", DEFAULTS)
-@pytest.mark.ci
+@pytest.mark.slow
 def test_each_model_compiles_to_one_graph(model):
     torch._dynamo.reset()
     net, inputs = build(model), (targets(SMALL), Propagator(SMALL))

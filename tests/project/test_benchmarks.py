@@ -52,7 +52,7 @@ def test_the_gpu_check_passes_on_the_cpu_for_one_script_and_goes_on_where_it_sto
     assert again.output.count("(from before)") == len(record["passes"]) - 1
 
 
-@pytest.mark.ci
+@pytest.mark.slow
 def test_the_checks_for_several_cards_pass_on_two_cpu_ranks_and_leave_a_report(jobs):
     job = jobs.start(*GPU_CHECK, "gpt", "--cards", 2, "--no-compile", "--minutes", 60).succeeds(3600)
     report = (jobs.folder / "results.txt").read_text()

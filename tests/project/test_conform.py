@@ -67,8 +67,12 @@ def named_rules(output):
     return {name for name, rule in RULES.items() if rule.title in summary}
 
 
-@pytest.mark.ci
-@pytest.mark.parametrize("name", WRONG_EDITS)
+IN_CI = ("leaves the optimiser out of the checkpoint", "averages a padded evaluation")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.ci if name in IN_CI else pytest.mark.slow) for name in WRONG_EDITS]
+)
 def test_a_wrong_edit_of_the_template_is_caught(conform, jobs, name):
     rule, test, edits = WRONG_EDITS[name]
     job = conform(edited_template(jobs.folder, *edits).path, "-k", f"{test} or a_run_leaves_its_folder")
@@ -83,7 +87,7 @@ def test_a_script_that_does_not_run_is_told_so_once(conform, jobs):
     assert named_rules(job.output) == {"resumes"} and "a resume would lose its state" in job.output
 
 
-@pytest.mark.ci
+@pytest.mark.slow
 def test_what_is_only_slow_on_a_gpu_gets_advice_and_passes(conform, jobs):
     script = edited_template(jobs.folder, (", fused=True", ""))
     output = conform(script.path, "-k", "never_reads_a_value_back").succeeds(600).output
@@ -107,7 +111,7 @@ CONTRASTIVE = """logits = logits.float()
             loss = F.cross_entropy(similarities, torch.tensor(world.share(cfg.global_batch), device=world.device))"""
 
 
-@pytest.mark.ci
+@pytest.mark.slow
 def test_a_right_contrastive_loss_conforms_without_micro_batches(conform, jobs):
     script = edited_template(jobs.folder, ("loss = F.cross_entropy(logits.float(), labels)", CONTRASTIVE))
     output = (

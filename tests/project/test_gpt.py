@@ -68,12 +68,13 @@ def test_it_learns_a_token_file_to_its_entropy_and_refuses_other_tokens(smoke, j
 @pytest.mark.ci
 def test_sharded_averages_and_snapshots_are_one_ranks(jobs):
     smoke = Smoke(replace(DDPM, shard=True), jobs)
-    smoke.start("--snapshot-every", 5, "--steps", 10, "--lr-decay", "constant").succeeds()
+    flags = ("--snapshot-every", 2, "--lr-decay", "constant", "--warmup-steps", 1)  # no rate depends on --steps
+    smoke.start(*flags, "--steps", 4).succeeds()
     plain = shutil.move(smoke.run, jobs.folder / "plain")
-    smoke.start("--snapshot-every", 5, "--steps", 8, "--lr-decay", "constant", ranks=3).succeeds()
-    smoke.start("--snapshot-every", 5, "--steps", 10, "--lr-decay", "constant", ranks=2).succeeds()
+    smoke.start(*flags, "--steps", 3, ranks=3).succeeds()
+    smoke.start(*flags, "--steps", 4, ranks=2).succeeds()
     found = [
-        (load_last(run)["state"]["ema"], torch.load(run / "snapshots/step_00000010.pt", weights_only=True)["averages"])
+        (load_last(run)["state"]["ema"], torch.load(run / "snapshots/step_00000004.pt", weights_only=True)["averages"])
         for run in (smoke.run, plain)
     ]
     torch.testing.assert_close(*found, rtol=0, atol=1e-3)

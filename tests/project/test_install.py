@@ -74,6 +74,7 @@ def test_a_command_runs_alone_with_procs_and_under_torchrun_and_can_be_studied(f
     assert "done   6/6" in start(from_wheel / "quintet-study", "run").succeeds().output
 
 
+@pytest.mark.slow
 def test_a_git_url_installs_the_same(project, from_wheel, start, tmp_path):
     from_git = installed(f"git+file://{project}", tmp_path / "venv")
     ours, theirs = (

@@ -3,6 +3,7 @@
 import ast
 import importlib
 import tomllib
+from functools import cache
 
 import pytest
 import torch
@@ -41,15 +42,19 @@ def file_of(module):
     return path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
 
 
+@cache
+def direct_imports(module):
+    return {name for name in imports(file_of(module)) if file_of(name).exists()}
+
+
 def our_imports(module):
     """The modules of ours that this one imports, directly or through others."""
     found = set()
     waiting = [module]
     while waiting:
-        for name in imports(file_of(waiting.pop())):
-            if name not in found and file_of(name).exists():
-                found.add(name)
-                waiting.append(name)
+        new = direct_imports(waiting.pop()) - found
+        found |= new
+        waiting += new
     return found
 
 

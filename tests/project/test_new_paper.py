@@ -38,13 +38,13 @@ def test_the_edits_fit_the_template_and_the_result_trains(jobs):
     assert {"loss", "accuracy", "val_accuracy"} <= metrics(jobs.folder / "runs/smoke/mine")[-1].keys()
 
 
-SOME_CHECKS = "-k 'on_three_ranks or three_ranks_validate or never_reads_a_value or one_graph'"
+SOME_CHECKS = "-k 'each_step_on_three or three_ranks_validate or never_reads_a_value'"
 
 
 @pytest.mark.parametrize(
     ("checks", "least_passed"),
     [
-        pytest.param(SOME_CHECKS, 5, marks=pytest.mark.ci, id="some"),
+        pytest.param(SOME_CHECKS, 3, marks=pytest.mark.ci, id="some"),
         pytest.param("", 60, marks=pytest.mark.slow, id="all"),
     ],
 )

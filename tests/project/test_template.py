@@ -68,7 +68,7 @@ def test_with_no_flags_it_learns_the_shapes_in_a_checkout_that_is_not_installed(
     assert result["scores"]["accuracy"] >= 0.9 and result["scores"]["commonest class"] < 0.45
 
 
-@pytest.mark.parametrize("then", [2, pytest.param(0, marks=pytest.mark.ci)], ids=["two workers", "then none"])
+@pytest.mark.parametrize("then", [pytest.param(2, marks=pytest.mark.slow), 0], ids=["two workers", "then none"])
 @pytest.mark.ci
 def test_random_crops_dropout_and_two_workers_resume_exactly_on_three_ranks(jobs, unbroken, then):
     assert "RandomResizedCrop" in TEMPLATE.path.read_text()
@@ -122,7 +122,10 @@ def at_the_keyboard(jobs, script, keys, *flags, debugger=""):
 
 
 @pytest.mark.ci
-@pytest.mark.parametrize(("ranks", "condition", "stopped"), [(1, "True", 0), (2, "True", 0), (2, "world.rank == 1", 1)])
+@pytest.mark.parametrize(
+    ("ranks", "condition", "stopped"),
+    [(1, "True", 0), pytest.param(2, "True", 0, marks=pytest.mark.slow), (2, "world.rank == 1", 1)],
+)
 def test_breakpoint_stops_one_rank_and_the_run_goes_on_unchanged(jobs, unbroken, ranks, condition, stopped):
     script = edited_template(
         jobs.folder, (LOSS, f"            if step in (3, 4) and {condition}:\n                breakpoint()\n{LOSS}")

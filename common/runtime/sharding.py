@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from common.errors import InputError
 from common.runtime.blocks import blocks_of, held_by
+from common.runtime.devices import release_freed_memory
 from common.world import World
 
 HOOKS = ("_forward_pre_hooks", "_forward_hooks")  # where a module keeps them
@@ -142,6 +143,8 @@ class Shards:
         if self.are_whole:
             return
         self.split()
+        if self.nets and self.world.device.type == "cpu":
+            release_freed_memory()  # this is a rank's peak
         gathered: dict[nn.Parameter, nn.Parameter] = {}  # tied weights stay tied
         for module in (module for net in self.nets for module in net.modules()):
             for name, shard in list(module.named_parameters(recurse=False, remove_duplicate=False)):

@@ -277,8 +277,7 @@ def train(cfg: Config, world: World) -> None:
 
         if cfg.due(step, cfg.eval_every):
             run.log(**validate(average.ema, diffusion, val_set, no_label, cfg, world))
-            sampler = PARTS.sampler(average.ema, setup.process)
-            sample_scores = setup.previews.draw(sampler, step)  # writes the picture at cfg.preview_path(step)
+            sample_scores = setup.previews.draw(average.ema, step)  # writes the picture at cfg.preview_path(step)
             run.log(**sample_scores)
             run.log_image("samples", cfg.preview_path(step))
 

@@ -12,7 +12,7 @@ from common.errors import Failure
 from common.runtime.devices import configure_torch
 
 NAMES = (
-    *("ddpm", "ddpm_size", "gifs", "gifs_scans", "gifs_size", "gvs", "holo", "holo_network", "inr", "latent"),
+    *("ddpm", "ddpm_size", "flow", "gifs", "gifs_scans", "gifs_size", "gvs", "holo", "holo_network", "inr", "latent"),
     *("demos", "growth", "presets", "runtime", "scale", "soak"),
 )
 

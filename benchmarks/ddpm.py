@@ -18,7 +18,7 @@ from models.ddpm.diffusion import Diffusion, Process
 from models.ddpm.sampler import Sampler
 from models.ddpm.unet import Architecture, UNet, best_layout
 from models.ema import update_ema
-from pipelines.ddpm.apply import draw_samples
+from pipelines.ddpm.drawing import Drawing
 from train_ddpm import Config, denoising_loss
 
 DEMO = Architecture(16, 1, (16, 32, 32), blocks=1, attention_levels=(), groups=4, dropout=0)
@@ -80,5 +80,7 @@ def run(device: torch.device) -> Iterator[Row]:
     net = UNet(DEMO).to(device, memory_format=best_layout(device)).eval()  # type: ignore[call-overload]
     process = Process(schedule="cosine", prediction="v")
     samplers = {"preview": Sampler(net, process), "1,000 ancestral steps": Sampler(net, process, "ancestral")}
-    draws = {label: partial(draw_samples, sampler, DEMO, 0, world, range(16)) for label, sampler in samplers.items()}
+    draws = {
+        label: partial(Drawing(sampler, DEMO.image_shape, world), range(16)) for label, sampler in samplers.items()
+    }
     yield speed_up(f"DDPM preview of 16 images ({samplers['preview']})", interleaved(draws, 5, device), *samplers)

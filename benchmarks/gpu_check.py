@@ -33,7 +33,7 @@ from benchmarks.gpu_results import Results
 from benchmarks.measure import machine, probe
 from common.checkpoint_file import write_checkpoint
 from common.runtime.run_record import read_metrics
-from tests.conformance.scripts import GPT, LATENT, OTHER_NETWORKS, SCRIPTS, TEMPLATE, Script
+from tests.conformance.scripts import FLOW, GPT, LATENT, OTHER_NETWORKS, SCRIPTS, TEMPLATE, Script
 from tests.jobs import ROOT, Jobs, assert_identical, load_last, metrics, saved_steps, starts, wait_until
 
 
@@ -79,6 +79,10 @@ PAPER_SIZE = {
         "--builtin-data --warmup-steps 1 --val-windows 2 --context 256",
         "--context 1024 --vocab-size 50304 --global-batch 16",
     ),
+    "flow": Size(
+        "--builtin-data shapes --image-size 64 --warmup-steps 1 --val-images 2 --sample-steps 2",
+        "--image-size 256 --global-batch 64",
+    ),
     "template": Size("--config demo --dropout 0", "--global-batch 128 --image-size 224 --width 64"),
 }
 OTHER_LEARNING_RATES = {
@@ -109,12 +113,9 @@ class Runs:
     @property
     def described(self) -> Script:
         """What the conformance suite knows of this script."""
-        if self.script == "template":
-            return TEMPLATE
-        if self.script == "gpt":
-            return GPT
-        if self.script == "latent":
-            return LATENT
+        examples = {"template": TEMPLATE, "gpt": GPT, "flow": FLOW, "latent": LATENT}
+        if self.script in examples:
+            return examples[self.script]
         described = SCRIPTS + OTHER_NETWORKS
         return next(one for one in described if self.script == one.file or one.preset == f"{self.script}-smoke")
 

@@ -38,7 +38,7 @@ MILLION = 10**6
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 ESTIMATED = {
     "DDPM `cifar10`, batch 32": "train_ddpm.py --config cifar10 --builtin-data shapes --global-batch 32",
-    "GPT-2, batch 3": "examples/train_gpt.py --builtin-data --vocab-size 50304 --global-batch 3",
+    "GPT-2, 4 x 256 tokens": "examples/train_gpt.py --builtin-data --vocab-size 50304 --context 256 --global-batch 4",
     "Holograms `1080p-green`, batch 4": "train_holo.py --config 1080p-green --builtin-data --global-batch 4",
     "View synthesis `demo`": "train_gvs.py --config demo --builtin-scenes 12 --test-scenes 2 --sun-steps 1",
 }
@@ -138,22 +138,20 @@ def restarts(jobs: Jobs) -> Iterator[Row]:
         job.wait()
         return seconds
 
-    for kind, write in (("files", write_files), ("shard members", write_shards)):
+    cases = (("examples/train_template.py", "files", write_files), ("train_ddpm.py", "shard members", write_shards))
+    for script, kind, write in cases:
         data = jobs.folder / kind
         write(data)
         time.sleep(2)  # a scan of data that has only just been written is not kept
-        for script in ("examples/train_template.py", "train_ddpm.py"):
-            name = Path(script).stem
-            flags = ("--eval-every", MILLION)
-            first = to_first_step(script, f"{name} {kind}", MILLION, "--data-dir", data, *flags)
-            large, small = [], []
-            for _ in range(3):
-                large.append(to_first_step(script, f"{name} {kind}", MILLION, "--data-dir", data, *flags))
-                small.append(to_first_step(script, name, MILLION, *flags))
-            baseline = f"{duration(small)} on made-up data; {first:,.0f} s at the first start"
-            yield Row(
-                f"{name}: a restart on a million {kind}", duration(large), baseline, f"{ratio(large, small):.2f}x"
-            )
+        name = Path(script).stem
+        flags = ("--eval-every", MILLION)
+        first = to_first_step(script, kind, MILLION, "--data-dir", data, *flags)
+        large, small = [], []
+        for _ in range(5):
+            large.append(to_first_step(script, kind, MILLION, "--data-dir", data, *flags))
+            small.append(to_first_step(script, name, MILLION, *flags))
+        baseline = f"{duration(small)} on made-up data; {first:,.0f} s at the first start"
+        yield Row(f"{name}: a restart on a million {kind}", duration(large), baseline, f"{ratio(large, small):.2f}x")
         shutil.rmtree(data)
 
 
@@ -194,11 +192,11 @@ def overhead(jobs: Jobs) -> Iterator[Row]:
 
 
 def estimates(jobs: Jobs) -> Iterator[Row]:
-    """What --dry-run says, beside four real steps."""
+    """What --dry-run says, beside three real steps."""
     for name, command in ESTIMATED.items():
         script, *flags = command.split()
         flags += ["--device", "cpu", "--run-dir", name]
-        seen = probe(jobs, script, *flags, last_step=4, timed=2)
+        seen = probe(jobs, script, *flags, last_step=3, timed=1)
         probe(jobs, script, *flags, "--dry-run")
         output = jobs.started[-1].output
         gib = float(re.findall(r"memory: about ([\d.]+) GiB", output)[0])

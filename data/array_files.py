@@ -145,7 +145,7 @@ def read_numpy(path: Path, images_key: str | None = None, labels_key: str | None
             file = stack.enter_context(archive.open(f"{images_key}.npy"))
         shape, fortran_order, dtype = _npy_header(file)
         if dtype != np.uint8:
-            raise ValueError(f"its images are {dtype}: save them as uint8, 0 to 255")
+            raise ValueError(f"its images are {dtype}: save them as uint8, 0 to 255. train_flow.py takes floats.")
         if fortran_order:
             whole = np.frombuffer(_read(file, math.prod(shape)), dtype).reshape(shape, order="F")
             file = io.BytesIO(whole.tobytes())
@@ -162,6 +162,14 @@ def count_numpy(path: Path, key: str | None = None) -> int:
         shape, _, _ = _npy_header(file)
         held = archive.getinfo(f"{key}.npy").file_size if archive else path.stat().st_size
         return min(shape[0], held // max(math.prod(shape[1:]), 1)) if shape else 0  # reading reports a false claim
+
+
+def array_type(path: Path, key: str | None = None) -> np.dtype:
+    """Of a .npy file, or of an array of a .npz, from its header alone."""
+    with reading(path), ExitStack() as stack:
+        archive = stack.enter_context(zipfile.ZipFile(path)) if key else None
+        file = stack.enter_context(archive.open(f"{key}.npy") if archive else path.open("rb"))
+        return _npy_header(file)[2]
 
 
 def _open_idx(path: Path, magic: int, stack: ExitStack) -> tuple[IO[bytes], tuple[int, ...]]:

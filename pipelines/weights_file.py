@@ -49,7 +49,7 @@ def write_weights_file(
         "version": VERSION,
         "script": saved.script,
         "step": saved.step,
-        "config": {name: _without_folders(value) for name, value in saved.config.items() if name not in paths},
+        "config": {name: _without_folders(name, value) for name, value in saved.config.items() if name not in paths},
         "metadata": saved.metadata,
     }
     tensors = {name: value.detach().cpu().contiguous() for name, value in saved.state["net"].items()}
@@ -57,6 +57,8 @@ def write_weights_file(
         file.write(require("safetensors.torch").save(tensors, metadata={"quintet": json.dumps(about)}))
 
 
-def _without_folders(value: Any) -> Any:
-    """A setting that is text may name a file too, as GVS's --classes does."""
-    return Path(value).name if isinstance(value, str) else value
+def _without_folders(name: str, value: Any) -> Any:
+    """A setting that is text may name a file too, as GVS's --classes does. A --vae's folder is kept absolute."""
+    if not isinstance(value, str) or (name == "vae" and not Path(value).is_absolute()):
+        return value
+    return Path(value).name

@@ -55,7 +55,7 @@ def zip_layout(path: Path) -> Layout:
 
         names = _images_in_order(stored_as)
         if not names and any(name.endswith(".npy") for name in archive.namelist()):
-            raise ValueError("it holds arrays, such as a VAE's latents, and no image files")
+            raise ValueError("it holds arrays, such as a VAE's latents, and no image files: see train_flow.py")
 
         tree = None
         top = names[0].partition("/")[0] + "/" if names else ""

@@ -107,7 +107,7 @@ def _offset(u: float | None, spare: int) -> int:
 class Cached:
     """A split, decoded and resized."""
 
-    pixels: Any  # (N, H, W, C) uint8: an array, or `InPlace`
+    pixels: Any  # (N, H, W, C) uint8: an array or its like, such as `InPlace`; None for floats
     labels: np.ndarray | None  # (N,)
     checksum: str  # of both, so it survives a move of the data or of the cache
     entry: Path | None = None  # its file in the cache

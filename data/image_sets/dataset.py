@@ -1,6 +1,6 @@
 """A data set of small images of one size, ready to train on: detected, cached, and split."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, fields, replace
 from itertools import islice
@@ -15,10 +15,12 @@ from common.errors import InputError
 from common.runtime.files import name_of
 from common.runtime.reading import settings
 from common.seeding import rand, shuffled
+from data.fingerprint import fingerprint
 from data.image_sets.cache import Cached, Preparation, load_cached, reopen_cached
 from data.image_sets.in_place import InPlace, Listing, can_read_in_place, list_split
 from data.image_sets.layouts import detect_layout
 from data.image_sets.sources import Layout, Source
+from data.image_sets.values import Floats, Values, mirrored
 from data.images import open_rgb
 from data.made_up.builtin import builtin_layout
 from data.remembered import Scan, cache_folder, remembered
@@ -28,10 +30,29 @@ Indices = Tensor | range | list[int]
 
 @dataclass(frozen=True)
 class ImageSet:
-    """Some rows of a cached split."""
+    """Some rows of a cached split. A network learns its `values` if it has any, and else its pixels."""
 
     cached: Cached
     rows: np.ndarray
+    values: Values | None = None
+
+    @classmethod
+    def of(cls, array: np.ndarray | Tensor, labels: np.ndarray | Tensor | None = None) -> Self:
+        """From (N, C, H, W): uint8 pixels, or floats of any meaning. `labels` are classes (N,), or vectors (N, D)."""
+        array = array.numpy(force=True) if isinstance(array, Tensor) else array
+        if array.ndim != 4 or not (array.dtype.kind == "f" or (array.dtype == np.uint8 and array.shape[1] in (1, 3))):
+            raise InputError(f"ImageSet.of takes floats or uint8 as (N, C, H, W), not {array.dtype} as {array.shape}")
+        checksum = fingerprint(array)
+        if labels is not None:
+            labels = labels.numpy(force=True) if isinstance(labels, Tensor) else np.asarray(labels)
+            if len(labels) != len(array):
+                raise InputError(f"there are {len(labels):,} labels for {len(array):,} samples")
+            labels = labels.astype(np.float32 if labels.dtype.kind == "f" else np.int64)
+            checksum += fingerprint(labels)
+        rows = np.arange(len(array))
+        if array.dtype == np.uint8:
+            return cls(Cached(array.transpose(0, 2, 3, 1), labels, checksum), rows)
+        return cls(Cached(None, labels, checksum), rows, Floats(array))
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -47,6 +68,27 @@ class ImageSet:
             return self[indices]
         places = [tuple(place) for place in rand(rngs, 3).tolist()]
         return torch.from_numpy(pixels.crops(self._rows(indices), places)).permute(0, 3, 1, 2)
+
+    def clean(self, indices: Indices, rngs: Sequence[Generator] | None = None, flip: bool = False) -> Tensor:
+        """What a network learns, float (B, C, H, W): the values, or else the pixels in [-1, 1].
+
+        In training, each sample's generator chooses its crop, its latent and, with `flip`, whether it is mirrored.
+        """
+        is_mirrored = rand(rngs) < 0.5 if rngs and flip else torch.zeros(len(indices), dtype=torch.bool, device="cpu")
+        if self.values is not None:
+            return self.values.draw(self._rows(indices), is_mirrored, rngs)
+        pixels = self.for_training(indices, rngs) if rngs else self[indices]
+        return mirrored(pixels, is_mirrored) / 127.5 - 1
+
+    @property
+    def clean_shape(self) -> tuple[int, int, int]:
+        """(C, H, W) of what `clean` gives."""
+        return self.image_shape if self.values is None else self.values.shape
+
+    @property
+    def has_pixels(self) -> bool:
+        """Floats have none until a decoder gives them some."""
+        return self.cached.pixels is not None
 
     @property
     def image_shape(self) -> tuple[int, int, int]:
@@ -89,6 +131,22 @@ class ImageData:
     channels: int
     has_test_split: bool = False
 
+    @classmethod
+    def of(
+        cls, name: str, train: ImageSet, held_out: ImageSet, test: ImageSet | None = None, classes: Sequence[str] = ()
+    ) -> Self:
+        """From a script's own splits. `classes` are the names of the labels 0, 1 and so on."""
+        channels = train.clean_shape[0]
+        return cls(
+            name, train, held_out, held_out if test is None else test, tuple(classes), channels, test is not None
+        )
+
+    def mapped(self, change: Callable[[ImageSet], ImageSet]) -> Self:
+        """With each split changed."""
+        held_out = change(self.held_out)
+        test = held_out if self.test is self.held_out else change(self.test)
+        return replace(self, train=change(self.train), held_out=held_out, test=test)
+
     @property
     def test_name(self) -> str:
         """What the images in `test` are, for a report."""
@@ -100,11 +158,15 @@ class ImageData:
         return self.has_test_split and self.held_out is self.test
 
     def __str__(self) -> str:
-        _, height, width = self.train.image_shape
+        channels, height, width = self.train.image_shape if self.train.has_pixels else self.train.clean_shape
+        size = f"{height} x {width} x {channels}"
+        if self.train.clean_shape != (channels, height, width):
+            channels, height, width = self.train.clean_shape
+            size += f" as {height} x {width} x {channels} floats"
         counts = f"{len(self.train):,} to train on and {len(self.held_out):,} held out"
         if self.has_test_split and not self.validates_on_test:
             counts += f", with {len(self.test):,} to test on"
-        return f"{self.name}: {counts}, {height} x {width} x {self.channels}, {len(self.classes) or 'no'} classes"
+        return f"{self.name}: {counts}, {size}, {len(self.classes) or 'no'} classes"
 
     @property
     def metadata(self) -> dict[str, int | str]:
@@ -146,21 +208,21 @@ class DataSpec:
             raise InputError("there is no data: give --data-dir (or try --config demo)")
         found, splits = self._splits(size, channels, width)
         sets = {split: ImageSet(cached, np.arange(len(cached.pixels))) for split, cached in splits.items()}
+        return self.split(name_of(self.data_dir) if self.data_dir else found["kind"], sets, tuple(found["classes"]))
 
+    def split(self, name: str, sets: Mapping[str, ImageSet], classes: tuple[str, ...] = ()) -> ImageData:
+        """`sets` are "train", and perhaps "val" and "test"."""
         train = sets["train"]
         held_out = sets.get("val")
         if held_out is None and settings.data_version == 1:
             held_out = sets.get("test")
         if held_out is None:
             train, held_out = _hold_out(train, min(self.val_images, len(train) // 5) if self._holds_out(sets) else 0)
-        test = sets.get("test", held_out)
 
-        classes = tuple(found["classes"])
         if train.has_labels and not classes:  # bare numbers are their own names
             largest = max(int(split.cached.labels.max()) for split in sets.values() if split.cached.labels is not None)
             classes = tuple(str(label) for label in range(largest + 1))
-        name = name_of(self.data_dir) if self.data_dir else found["kind"]
-        return ImageData(name, train, held_out, test, classes, found["prepare"]["channels"], "test" in sets)
+        return ImageData.of(name, train, held_out, sets.get("test"), classes)
 
     def _splits(self, size: int, channels: int | None, width: int | None) -> tuple[dict[str, Any], dict[str, Cached]]:
         """What the scan found, and each split's images."""

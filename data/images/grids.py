@@ -13,6 +13,9 @@ from torch import Tensor
 from common.errors import require
 from common.runtime.files import Opener, atomic_write
 
+VISIBLE_SIDE = 96  # pixels
+WIDEST_ENLARGED = 1024
+
 
 def grid(images: Tensor, columns: int | None = None) -> Tensor:
     """(N, C, H, W) as one picture with 1 px white borders, in floor(sqrt N) columns unless told."""
@@ -23,6 +26,14 @@ def grid(images: Tensor, columns: int | None = None) -> Tensor:
     cells = F.pad(images, (1, 0, 1, 0, 0, 0, 0, rows * columns - count), value=255)
     sheet = cells.reshape(rows, columns, channels, height + 1, width + 1).permute(2, 0, 3, 1, 4)
     return F.pad(sheet.reshape(channels, rows * (height + 1), -1), (0, 1, 0, 1), value=255)
+
+
+def enlarged_grid(images: Tensor, columns: int | None = None) -> Tensor:
+    """Like `grid`, but a small image's pixels are repeated until it can be seen."""
+    count, _, height, width = images.shape
+    most = WIDEST_ENLARGED // ((columns or math.isqrt(count)) * width)
+    factor = max(min(math.ceil(VISIBLE_SIDE / max(height, width)), most), 1)
+    return grid(images.repeat_interleave(factor, dim=2).repeat_interleave(factor, dim=3), columns)
 
 
 def write_gif(

@@ -10,35 +10,25 @@ from torch import Tensor
 
 from common.errors import InputError
 from models.ddpm.diffusion import Process
+from models.ddpm.guidance import Network
 
-Network = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # (x_t, t, labels) -> noise or v
 Noise = Callable[[], Tensor]  # each call: fresh standard normal noise, shaped like x
 
 DEFAULT_STEPS = {"dpm++": 20, "ddim": 50}  # ancestral sampling takes every step
 LOWEST_LOG_SNR = -5.06  # where the linear schedule ends; the cosine one dives to -9.9, and steps spent there are wasted
 
 
-def autoguided(net: Network, guide: Network, weight: float) -> Network:
-    """Autoguidance (arXiv 2406.02507): move away from what a weaker network says, given the same label."""
-
-    def guided(x: Tensor, t: Tensor, labels: Tensor | None) -> Tensor:
-        return guide(x, t, labels).to(x.dtype).lerp(net(x, t, labels).to(x.dtype), weight)
-
-    return guided
-
-
 @dataclass(frozen=True)
 class Sampler:
     """Turns noise into images. For another sampler, subclass it and override `trajectory`: all else uses that."""
 
-    net: Network
+    net: Network  # (x_t, t, labels) to noise or v, with any guidance already in it
     process: Process
     method: str = "dpm++"  # or ddim, ancestral
     steps: int | None = None  # default: 20 for dpm++, 50 for ddim, all for ancestral
     spacing: str | None = None  # logsnr (the default for dpm++) or trailing
     eta: float = 0.0  # DDIM's share of fresh noise
     variance: str = "small"  # ancestral: the posterior's, or "large", beta
-    guidance: float = 1.0  # 1 is the plain conditional model
     clip: bool = True
 
     def __post_init__(self) -> None:
@@ -53,8 +43,6 @@ class Sampler:
     def __str__(self) -> str:
         """What logs and eval.json call it."""
         steps = f"{len(self.step_list())} steps"
-        if type(self) is not Sampler:  # `method` says nothing about a subclass
-            return f"{type(self).__name__}, {steps}"
         if self.method == "ddim":
             return f"ddim, {steps}, eta {self.eta}"
         if self.method == "ancestral":
@@ -95,8 +83,6 @@ class Sampler:
         """The clean image that the network sees in x_t (eq. 15)."""
         times = torch.full((len(x),), t, device=x.device)
         output = self.net(x, times, labels).to(x.dtype)
-        if labels is not None and self.guidance != 1:  # classifier-free guidance (arXiv 2207.12598)
-            output = self.net(x, times, None).to(x.dtype).lerp(output, self.guidance)
         signal, noise = self.levels(t)
         predicts_noise = self.process.prediction == "noise"  # or v
         x0 = (x - noise * output) / signal if predicts_noise else signal * x - noise * output
@@ -166,7 +152,17 @@ class Sampler:
 
     def inpaint(self, image: Tensor, hole: Tensor, noise: Noise, labels: Tensor | None = None) -> Tensor:
         """Fill `image` where `hole` is true. Each estimate gets the known pixels back (DDNM, arXiv 2212.00490)."""
-        return self.denoise(noise(), noise, labels, constrain=lambda x0: torch.where(hole, x0, image))
+        is_used = False
+
+        def constrain(x0: Tensor) -> Tensor:
+            nonlocal is_used
+            is_used = True
+            return torch.where(hole, x0, image)
+
+        filled = self.denoise(noise(), noise, labels, constrain=constrain)
+        if not is_used:
+            raise InputError(f"{type(self).__name__} cannot inpaint: its trajectory never calls `constrain`")
+        return filled
 
     def interpolate(
         self, pair: Tensor, points: int, t: int, noise: Noise, labels: Tensor | None = None, shared: bool = True

@@ -30,7 +30,8 @@ class Architecture:
     head_width: int | None = None  # None is a single head
     image_width: int | None = None  # None is a square; otherwise `image_size` is the height
 
-    def __post_init__(self) -> None:
+    def check(self) -> None:
+        """Refuse sizes that the U-Net cannot have. Another network has rules of its own."""
         if not self.widths or self.widths[0] < 4 or self.widths[0] % 2 or any(w % self.groups for w in self.widths):
             raise InputError(
                 f"--widths {self.widths} must be multiples of --groups {self.groups}, the first even and at least 4"
@@ -119,6 +120,7 @@ class UNet(nn.Module):
 
     def __init__(self, arch: Architecture) -> None:
         super().__init__()
+        arch.check()
         self.arch = arch
         base = arch.widths[0]
         deepest = arch.widths[-1]

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from pipelines.ddpm.apply import Pipeline
-from pipelines.ddpm.model import DDPM, LOADER, Parts, load_model
+from pipelines.ddpm.model import DDPM, LOADER, Parts, check_parts, load_model
 from pipelines.ddpm.options import SHIPPED, ModelOptions
 from pipelines.isolation import isolated
 from pipelines.loading import device_named
@@ -38,4 +38,5 @@ def load(
     check = LOADER.check_without(parts)
     if check:
         check(model.script, model.origin)
+    check_parts(model)
     return Pipeline(model, device_named(device))

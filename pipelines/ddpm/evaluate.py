@@ -1,28 +1,48 @@
 """The `evaluate` command: score a model or a set of samples, and write eval.json, report.png and nearest.png."""
 
 from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 from typing import Any
+
+import torch.nn.functional as F
 
 from common.errors import InputError
 from common.journal import Once, every_time, journal
 from common.world import World
+from data.image_sets.dataset import ImageSet
+from data.images.grids import grid
+from models.ddpm.diffusion import to_pixels
+from pipelines.ddpm.decoding import DecodedPixels
+from pipelines.ddpm.drawing import Drawing
 from pipelines.ddpm.features import FeatureNet, load_feature_net, write_statistics
 from pipelines.ddpm.likelihood import measure_likelihood
 from pipelines.ddpm.memorisation import closest_pairs
 from pipelines.ddpm.model import Parts
-from pipelines.ddpm.options import EvaluateConfig
+from pipelines.ddpm.options import EvaluateConfig, ScoreConfig
 from pipelines.ddpm.report import bits_plots, score_table, strips, write_nearest_sheet
 from pipelines.ddpm.scoring import Scored, Scorer
+from pipelines.ddpm.sweep import check_choices, show_sweep, sweep, sweep_table
 from pipelines.ddpm.to_score import ToScore, open_samples
-from pipelines.report import loss_plots, write_report
+from pipelines.report import Row, loss_plots, write_report
 
 FID_SAMPLES = 50_000  # as in papers
 OTHER_SAMPLES = 1000
 
 
-def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
+def write_scores(flags: EvaluateConfig, world: World, parts: Parts) -> None:
     """Score samples against real images, and a model's bound on test images, each beside its baselines."""
-    with open_samples(cfg, world, parts) as to_score:
+    choices = flags.choices()
+    is_sweep = len(choices) > 1
+    if is_sweep and (flags.samples or flags.only == "bound"):
+        raise InputError("a sweep compares a model's samples: leave out --samples and --only bound, or give one value")
+    if is_sweep:  # so that it reports on the test split
+        choices = [replace(choice, against=choice.against or "held-out") for choice in choices]
+    cfg = choices[0]
+
+    with open_samples(cfg, world, parts, is_sweep) as to_score:
+        if is_sweep:
+            check_choices(choices, to_score, world)
         output, outputs, outdated = to_score.files
         nets = _feature_nets(cfg, to_score, world)
         as_in_papers = any(net.as_in_papers for net in nets)
@@ -32,6 +52,7 @@ def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
             raise InputError(f"there is no bound to compute: {to_score.why_no_bound}")
 
         plan = [f"{count:,} samples on {' and '.join(net.name for net in nets)} features"] if nets else []
+        plan += [f"first {len(choices)} combinations on the validation images"] if is_sweep else []
         plan += [f"the bound on {min(count, len(to_score.real.test)):,} images"] if bounds else []
         world.print(f"{to_score.real}\n{'; '.join(plan)}, {world}: {output / 'report.png'}")
         if cfg.dry_run:
@@ -45,6 +66,9 @@ def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
             def new_journal(*depends_on: Any) -> Once:
                 return journals.enter_context(journal(output, cfg, world, to_score.identity, *depends_on))
 
+            if is_sweep:
+                cfg, to_score, result["sweep"] = sweep(choices, to_score, nets[0], count, world, new_journal)
+                result |= to_score.about
             if nets:
                 once = new_journal([net.identity for net in nets])
                 scored, summary = _score_samples(cfg, to_score, nets, count, world, once)
@@ -56,10 +80,27 @@ def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
         return
 
     run_dir = to_score.model.run_dir if to_score.model else None
-    write_report(outputs, output, result, score_table(result), strips(scored), loss_plots(run_dir) + bits_plots(result))
+    table = score_table(result)
+    plots = loss_plots(run_dir) + bits_plots(result)
+    if is_sweep:
+        table = f"{sweep_table(result['sweep'])}\n{table}"
+        plots.append(partial(show_sweep, summary=result["sweep"]))
+    write_report(outputs, output, result, table, _condition_strip(to_score, scored) + strips(scored), plots)
 
 
-def _feature_nets(cfg: EvaluateConfig, to_score: ToScore, world: World) -> list[FeatureNet]:
+def _condition_strip(to_score: ToScore, scored: dict[str, Scored]) -> list[Row]:
+    """The samples' conditions, if they are pictures."""
+    if not (scored and isinstance(to_score.draw, Drawing)):
+        return []
+    samples = scored["model"].images
+    conditions = to_score.draw.conditions(range(len(samples)))
+    if conditions is None or conditions.ndim != 4 or conditions.shape[1] not in (1, 3) or to_score.draw.decoder.decode:
+        return []
+    enlarged = F.interpolate(conditions.float(), samples.shape[2:])
+    return [[("their conditions", grid(to_pixels(enlarged), 16))]]
+
+
+def _feature_nets(cfg: ScoreConfig, to_score: ToScore, world: World) -> list[FeatureNet]:
     """--feature-weights belongs to the first."""
     if cfg.only == "bound":
         return []
@@ -71,7 +112,7 @@ def _feature_nets(cfg: EvaluateConfig, to_score: ToScore, world: World) -> list[
 
 
 def _score_samples(
-    cfg: EvaluateConfig, to_score: ToScore, nets: list[FeatureNet], count: int, world: World, once: Once
+    cfg: ScoreConfig, to_score: ToScore, nets: list[FeatureNet], count: int, world: World, once: Once
 ) -> tuple[dict[str, Scored], dict[str, Any]]:
     """The first network's results, and eval.json's part about all. Writes the statistics and the sheet of copies."""
     real = to_score.real
@@ -85,8 +126,9 @@ def _score_samples(
         is_first = net is nets[0]
         against = cfg.against or ("train" if net.as_in_papers or len(real.test) < 2 else "held-out")
         stats = cfg.stats if is_first else None
+        novelty = is_first and not _needs_decoding(seen)
         scorer = Scorer(
-            net, real, seen, against, stats, to_score.cache, cfg.batch_size, world, to_score.stats_images, is_first
+            net, real, seen, against, stats, to_score.cache, cfg.batch_size, world, to_score.stats_images, novelty
         )
         scored = {"model": scorer.score(draw, count, f"{net.name} features", once), **scorer.baselines(count)}
         if is_first:
@@ -98,6 +140,12 @@ def _score_samples(
     if len(nets) > 1:
         summary["other_networks"] = [score_with(net)[1] for net in nets[1:]]
     return scored, summary
+
+
+def _needs_decoding(images: ImageSet) -> bool:
+    """The search for copies would decode all of them, several times."""
+    pixels = images.cached.pixels
+    return isinstance(pixels, DecodedPixels) and pixels.decoder.decode is not None
 
 
 def _write_more_files(to_score: ToScore, scorer: Scorer, samples: Scored, world: World) -> None:

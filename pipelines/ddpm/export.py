@@ -12,7 +12,7 @@ from common.world import World
 from models.ddpm import convert
 from models.ddpm.sampler import Sampler
 from models.ddpm.unet import Architecture, UNet
-from pipelines.ddpm.model import LABELLED_UNET, Model, Parts, model_metadata, open_model, source_of
+from pipelines.ddpm.model import LABELLED_UNET, Model, Parts, open_model, source_of
 from pipelines.ddpm.options import ExportConfig
 from pipelines.options import named_file
 from pipelines.weights_file import SUFFIX, write_weights_file
@@ -40,13 +40,16 @@ def _export_one_file(path: Path | None, cfg: ExportConfig, world: World, parts: 
         config = dict(model.training)
         if config.get("data_dir"):  # the file keeps no paths, and a preset's own data must not pass for that data
             config["builtin_data"] = None
-        metadata = model_metadata(model.arch, model.process)
-        saved = SavedCheckpoint(path, model.script, model.step, config, metadata, {"net": model.weights})
+        saved = SavedCheckpoint(path, model.script, model.step, config, model.metadata, {"net": model.weights})
         write_weights_file(path, saved, parts.config, outputs.open)
 
 
 def _export_for_diffusers(cfg: ExportConfig, world: World, parts: Parts) -> None:
     model, output = open_model(cfg, "diffusers", parts, world)
+    if model.process is None or not model.is_plain_ddpm:
+        raise InputError(
+            "diffusers' DDPMPipeline draws pixels from a DDPM, with no condition: use --format safetensors"
+        )
     network_class = type(model.network(torch.device("cpu")))
     if network_class is not UNet or parts.sampler is not Sampler:
         raise InputError(
@@ -71,6 +74,7 @@ def _files(folder: Path, model: Model) -> list[Path]:
 
 def write_pipeline(folder: Path, model: Model, variance: str, open_file: Opener = atomic_write) -> None:
     """Write the network, the scheduler and their index. `variance` is that of an ancestral step: small or large."""
+    assert model.process is not None
     if not model.arch.classes and (folder / LABELLED_UNET).exists():  # it would be imported instead of this model
         raise InputError(f"{folder} holds the export of a model with labels: remove it, or choose another --output")
 

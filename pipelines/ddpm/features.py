@@ -23,7 +23,7 @@ from common.world import World
 from data.array_files import reading
 from data.image_sets.dataset import ImageData, ImageSet
 from models.ddpm.feature_nets import Classifier, RandomConvNet
-from models.similarity import Statistics, statistics
+from models.similarity import Statistics, frechet_distance, statistics
 from pipelines.ddpm import dinov2
 from pipelines.pretrained import load_timm
 
@@ -190,6 +190,15 @@ def pooled_statistics(features: Tensor, count: int, world: World) -> Statistics:
     within = own_covariance * ((n - 1) / (count - 1))
     between = offset.outer(offset) * (n / (count - 1))
     return mean, world.sum(within + between)
+
+
+def distance_from(
+    reference: Statistics, features_of: Callable[[range], Tensor], count: int, batch: int, world: World
+) -> float:
+    """The Frechet distance of `count` samples, on every rank."""
+    features = own_features(features_of, count, len(reference[0]), batch, world)
+    drawn = pooled_statistics(features, count, world)
+    return world.from_main(lambda: frechet_distance(drawn, reference))
 
 
 def read_statistics(path: Path, net: FeatureNet, image_size: tuple[int, ...], dimensions: int) -> Statistics:

@@ -16,7 +16,7 @@ from data.image_sets.dataset import ImageData, ImageSet
 from models.ddpm.bound import Bound, strata
 from pipelines.ddpm.features import fitting_subset
 from pipelines.ddpm.model import Model
-from pipelines.ddpm.options import EvaluateConfig
+from pipelines.ddpm.options import ScoreConfig
 
 CONVENTIONS = {
     "bits_per_dim": "mean code length of a test image over its C x H x W values; the model's is its variational bound",
@@ -27,9 +27,10 @@ CONVENTIONS = {
 
 
 def measure_likelihood(
-    cfg: EvaluateConfig, model: Model, real: ImageData, count: int, world: World, once: Once = every_time
+    cfg: ScoreConfig, model: Model, real: ImageData, count: int, world: World, once: Once = every_time
 ) -> dict[str, Any]:
     """The bound on at most `count` test images, for eval.json. Call it on all ranks."""
+    assert model.process is not None
     images = real.test.subset(count)
     variance = cfg.variance or model.process.variance
     runs = strata(model.process.timesteps, cfg.bound_steps)

@@ -1,10 +1,13 @@
 """The flags of `sample`, `evaluate` and `export`."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, fields
+from itertools import product
 from pathlib import Path
 from typing import Literal
 
 from common.config import OnCpu, Options, option
+from common.errors import InputError
 from models.ddpm.posthoc import LONGEST
 
 SamplerName = Literal["dpm++", "ddim", "ancestral"]
@@ -19,6 +22,8 @@ PICTURES = {  # the file that each mode writes
     "coarse_to_fine": "coarse_to_fine.png",
     "inpaint": "grid.png",
 }
+GUIDANCE = "strength of classifier-free guidance, or of --guide; 1 is none (default: the run's own, else 1)"
+MOST_IN_A_SWEEP = 200
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,12 +71,21 @@ class SamplerOptions(ModelOptions):
     )
     eta: float = option(0.0, "share of fresh noise in a DDIM step", least=0, most=1)
     label: str | None = option(None, "class that a conditional model draws (default: each in turn)")
-    guidance: float = option(1.0, "strength of classifier-free guidance, or of --guide; 1 is none", least=0)
+    guidance: float | None = option(None, GUIDANCE, least=0)
+    guidance_interval: tuple[float, ...] = option(
+        (), "lowest and highest t that is guided (default: the run's, or all)", least=0
+    )
     guide: str | None = option(None, "for autoguidance, a weaker model of the same data: smaller, or trained less")
     guide_ema_length: float | None = option(None, "the guide's --ema-length", least=0.001, most=LONGEST)
     batch_size: int = option(64, "images that each rank draws at a time", least=1)
     data_dir: Path | None = option(None, "real images (default: those that the model was trained on)")
     cache_dir: Path | None = option(None, "folder for decoded images and their features (default: as in training)")
+    vae: str | None = option(None, "for a model of latents: where its autoencoder is now, if it has moved")
+
+    @property
+    def computes_bound(self) -> bool:
+        """The bound uses --variance with any sampler."""
+        return False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,8 +118,8 @@ class SampleConfig(SamplerOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvaluateConfig(SamplerOptions):
-    """The flags of `evaluate`."""
+class ScoreConfig(SamplerOptions):
+    """The flags of `evaluate`, with one value for each."""
 
     MAIN_FLAGS = "checkpoint samples data_dir count features output"
 
@@ -125,3 +139,35 @@ class EvaluateConfig(SamplerOptions):
         None, "real images to compare with; held-out is the test split, if any (default: train with papers' networks)"
     )
     stats: Path | None = option(None, "an .npz of mu and sigma to compare with, such as ADM's reference batch")
+
+    @property
+    def computes_bound(self) -> bool:
+        """The bound uses --variance with any sampler."""
+        return self.only != "samples"
+
+
+SWEPT = ("ema_length", "guidance", "sample_steps")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluateConfig(ScoreConfig):
+    """The flags of `evaluate`. Three of them take several values, and the best are chosen on the validation images."""
+
+    ema_length: tuple[float, ...] = option(  # type: ignore[assignment]
+        (),
+        "mix an average of this length, such as 0.08, from the run's snapshots; several are swept",
+        least=0.001,
+        most=LONGEST,
+    )
+    guidance: tuple[float, ...] = option((), f"{GUIDANCE}; several are swept", least=0)  # type: ignore[assignment]
+    sample_steps: tuple[int, ...] = option(  # type: ignore[assignment]
+        (), "denoising steps (default: the sampler's own); several are swept", least=1
+    )
+
+    def choices(self) -> list[ScoreConfig]:
+        """Every combination of those values."""
+        values = [list(dict.fromkeys(getattr(self, name))) or [None] for name in SWEPT]
+        if math.prod(map(len, values)) > MOST_IN_A_SWEEP:
+            raise InputError(f"a sweep can have {MOST_IN_A_SWEEP} combinations: give fewer values")
+        shared = {spec.name: getattr(self, spec.name) for spec in fields(ScoreConfig)}
+        return [ScoreConfig(**shared | dict(zip(SWEPT, chosen, strict=True))) for chosen in product(*values)]

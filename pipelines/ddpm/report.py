@@ -30,6 +30,7 @@ PAIRS_IN_A_ROW = 8
 def score_table(result: dict[str, Any]) -> str:
     """The scores under all that they depend on, because without it they cannot be compared with anyone's."""
     lines = [f"{name + ':':10}{result[name]}" for name in ("weights", "sampler", "samples") if name in result]
+    lines += [f"given:    {result['conditions']}"] if "conditions" in result else []
     for part in [result, *result.get("other_networks", [])]:
         if "features" in part:
             lines += _sample_scores(part)

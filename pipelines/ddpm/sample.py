@@ -17,14 +17,14 @@ from common.outputs import Outputs, claim, leftovers, written_from
 from common.world import World
 from data.image_sets.cache import Preparation
 from data.images import format_of, write_image
-from data.images.grids import grid, write_gif
+from data.images.grids import enlarged_grid, write_gif
 from data.images.masks import read_mask
 from models.ddpm.diffusion import to_pixels, to_unit
-from models.ddpm.sampler import Sampler
 from models.ddpm.unet import Architecture
-from pipelines.ddpm.apply import build_sampler, draw_samples, labels_of, real_data, seeded_inputs
+from pipelines.ddpm.drawing import Conditions, Drawing, conditions_from, drawing_of
 from pipelines.ddpm.model import Model, Parts, open_model, source_of
 from pipelines.ddpm.options import NPZ, PICTURES, SampleConfig
+from pipelines.ddpm.real import images_for_conditions, real_data
 from pipelines.ddpm.sample_sets import write_npz
 from pipelines.options import named_file
 
@@ -37,30 +37,36 @@ def write_samples(cfg: SampleConfig, world: World, parts: Parts) -> None:
     if not cfg.save_path and named_file(cfg.output, (".png", ".jpg", ".jpeg", ".webp", ".gif")):
         cfg = replace(cfg, save_path=cfg.output, output=None)
     model, output = open_model(cfg, "generated", parts, world)
-    sampler = build_sampler(cfg, model, world, default="dpm++" if cfg.mode == "normal" else "ancestral")
+    if cfg.mode not in ("normal", "denoising_process") and not model.is_plain_ddpm:
+        raise InputError(f"--mode {cfg.mode} needs a DDPM of pixels, with at most a class as its condition")
+    conditions, cfg, origin = _conditions(cfg, model, world)
+    drawing = drawing_of(model, cfg, world, conditions, default_method="dpm++" if cfg.mode == "normal" else "ancestral")
+    if drawing.decoder.keeps_floats and cfg.mode == "normal" and not cfg.save_path:  # 8 bits would lose them
+        cfg = replace(cfg, npz=True)
     path = cfg.save_path or output / PICTURES[cfg.mode]
     if format_of(path) != "GIF" and cfg.mode == "denoising_process":
         raise InputError(f"--save-path {path} must end in .gif in this mode")
-    if (cfg.interpolate_at or 0) >= model.process.timesteps:
+    if model.process and (cfg.interpolate_at or 0) >= model.process.timesteps:
         raise InputError(f"--interpolate-at must be below the model's {model.process.timesteps} steps")
     if cfg.npz and (cfg.save_path or cfg.mode not in ("normal", "inpaint")):
         raise InputError("--npz is for --mode normal or inpaint, and writes into --output, not to --save-path")
-    given = given_images(cfg, model).to(world.device)
+    given = given_images(cfg, model, world).to(world.device)
     outputs, files, outdated = claim_pictures(cfg, model, path, output, world)
-    world.print(f"{model.origin}; {sampler}; {world}: {path}")
+    world.print(f"{model.origin}; {drawing}; {world}: {path}")
     if cfg.dry_run:
         return
 
     world.from_main(lambda: outputs.discard(outdated))
     with world.autocast():
         if cfg.mode == "denoising_process":
-            picture = denoising_frames(cfg, model.arch, sampler, world)
+            picture = denoising_frames(cfg, drawing, world)
         elif cfg.mode in ("interpolation", "coarse_to_fine"):
-            picture = interpolation_rows(cfg, model.arch, sampler, given, world)
+            picture = interpolation_rows(cfg, drawing, given, world)
         else:
             discard_old_set = partial(outputs.discard, files)
-            with journal(path.parent, cfg, world, model.identity, given, before_starting=discard_old_set) as once:
-                picture = separate_images(cfg, model.arch, sampler, given, output, outputs, world, once)
+            depends_on = (model.identity, given, origin)
+            with journal(path.parent, cfg, world, depends_on, before_starting=discard_old_set) as once:
+                picture = separate_images(cfg, model, drawing, given, output, outputs, world, once)
 
     if not world.is_main:
         return
@@ -70,11 +76,25 @@ def write_samples(cfg: SampleConfig, world: World, parts: Parts) -> None:
         write_image(path, picture, outputs.open)
 
 
+def _conditions(cfg: SampleConfig, model: Model, world: World) -> tuple[Conditions | None, SampleConfig, str]:
+    """For a model with a condition of its own: those, the config with its count, and the checksum of their images."""
+    if model.condition_shape is None:
+        return None, cfg, ""
+    images = images_for_conditions(cfg, model, world)
+    count = cfg.count or (len(images) if cfg.data_dir else min(len(images), cfg.batch_size))
+    world.print(
+        f"sample i has the condition of image i of {cfg.data_dir or 'the test images'}, which are {len(images):,}"
+    )
+    return conditions_from(images, model), replace(cfg, count=count or None), images.cached.checksum
+
+
 def claim_pictures(
     cfg: SampleConfig, model: Model, path: Path, output: Path, world: World
 ) -> tuple[Outputs, list[Path], list[Path]]:
     """Claim the picture at `path` and the images that it shows. Also lists their files, and an older set's others."""
     given = [file for file in (cfg.image, cfg.image2, cfg.mask) if file]
+    if cfg.data_dir and model.condition_shape is not None:
+        given.append(cfg.data_dir)
     sources = (source_of(model, cfg), *given)
     if cfg.save_path or cfg.mode not in ("normal", "inpaint"):
         return claim({path: sources}, cfg, world), [], []
@@ -93,7 +113,7 @@ def claim_pictures(
     return outputs, files, outdated
 
 
-def given_images(cfg: SampleConfig, model: Model) -> Tensor:
+def given_images(cfg: SampleConfig, model: Model, world: World) -> Tensor:
     """(2, C, H, W) in [-1, 1]: the ends of an interpolation, or the image to inpaint and its mask. Else empty."""
     if cfg.mode in ("normal", "denoising_process"):
         if cfg.image or cfg.image2 or cfg.mask:
@@ -106,7 +126,7 @@ def given_images(cfg: SampleConfig, model: Model) -> Tensor:
         if file is not None:
             pixels = _preparation(model.arch).read(file)  # (H, W, C)
             return torch.from_numpy(pixels).permute(2, 0, 1)
-        test_set = real_data(cfg, model, cfg.data_dir).test
+        test_set = real_data(cfg, model, cfg.data_dir, world).test
         if test_index >= len(test_set):
             raise InputError(f"there is no image {test_index} among the data's {len(test_set)} test images")
         return test_set[[test_index]][0]
@@ -136,8 +156,8 @@ def mask_pixels(path: Path, arch: Architecture) -> Tensor:
 
 def separate_images(
     cfg: SampleConfig,
-    arch: Architecture,
-    sampler: Sampler,
+    model: Model,
+    drawing: Drawing,
     given: Tensor,
     output: Path,
     outputs: Outputs,
@@ -149,14 +169,14 @@ def separate_images(
     writes_each = cfg.save_path is None and not cfg.npz
     in_grid = count if cfg.save_path else GRID_IMAGES
     in_memory = count if cfg.npz else in_grid
+    decoder = drawing.decoder
 
     def draw(indices: range) -> Tensor:
         if cfg.mode == "inpaint":
             image, mask = given
-            noise, labels = seeded_inputs(arch, cfg.seed, world, indices, cfg.label)
-            images = to_pixels(sampler.inpaint(image, mask.mean(0) > 0, noise, labels))
+            images = to_pixels(drawing.sampler.inpaint(image, mask.mean(0) > 0, *drawing.inputs(indices)))
         else:
-            images = draw_samples(sampler, arch, cfg.seed, world, indices, cfg.label)
+            images = drawing.values(indices).float().cpu() if decoder.keeps_floats else drawing(indices)
         if writes_each:
             for index, image in zip(indices, images, strict=True):
                 write_image(output / f"{index:06d}.png", image, outputs.open)
@@ -166,31 +186,35 @@ def separate_images(
     batches = world.concat_on_main(world.map_share(once(draw), count, cfg.batch_size, "sampling"))
     if not world.is_main:
         return torch.empty(0)
+    first_images = torch.stack(list(islice(chain.from_iterable(batches), in_grid)))
+    if decoder.keeps_floats:
+        first_images = decoder(first_images)
+        batches = [decoder.floats(batch) for batch in batches]
     if cfg.npz:
-        write_npz(output / NPZ, batches, labels_of(arch, range(count), cfg.label), outputs.open)
-    first_images = list(islice(chain.from_iterable(batches), in_grid))
-    return grid(torch.stack(first_images))
+        labels = drawing.conditions(range(count)) if model.condition_shape is None else None
+        write_npz(output / NPZ, batches, labels, outputs.open)
+    return enlarged_grid(first_images)
 
 
-def denoising_frames(cfg: SampleConfig, arch: Architecture, sampler: Sampler, world: World) -> Tensor:
+def denoising_frames(cfg: SampleConfig, drawing: Drawing, world: World) -> Tensor:
     """Grids (F, C, H, W), evenly spread over the steps. The last shows the finished images."""
-    steps = len(sampler.step_list())
+    steps = drawing.trial.steps if drawing.trial else sum(1 for _ in drawing.trajectory(range(1)))
     shown_steps = {math.ceil(frame * steps / GIF_FRAMES) for frame in range(1, GIF_FRAMES + 1)}
 
     def draw(indices: range) -> Tensor:
-        noise, labels = seeded_inputs(arch, cfg.seed, world, indices, cfg.label)
         frames = []
-        for step, (x, x0) in enumerate(sampler.trajectory(noise(), noise, labels), start=1):
+        for step, (x, x0) in enumerate(drawing.trajectory(indices), start=1):
             if step in shown_steps:
-                frames.append(to_pixels(x0 if cfg.show_estimate else x))
+                frames.append(drawing.decoder(x0 if cfg.show_estimate else x))
         return torch.stack(frames)  # (F, B, C, H, W)
 
     frames = torch.cat(world.map(draw, cfg.count or cfg.batch_size, cfg.batch_size, "sampling"), dim=1)
-    return torch.stack([grid(images) for images in frames])
+    return torch.stack([enlarged_grid(images) for images in frames])
 
 
-def interpolation_rows(cfg: SampleConfig, arch: Architecture, sampler: Sampler, pair: Tensor, world: World) -> Tensor:
+def interpolation_rows(cfg: SampleConfig, drawing: Drawing, pair: Tensor, world: World) -> Tensor:
     """Rows of the first image, the mixes and the second. Coarse to fine runs from noise to the blend (fig. 9)."""
+    sampler = drawing.sampler
     timesteps = sampler.process.timesteps
     if cfg.mode == "coarse_to_fine":
         mixing_steps = [round(timesteps * row / (cfg.rows - 1)) - 1 for row in reversed(range(cfg.rows))]
@@ -200,10 +224,10 @@ def interpolation_rows(cfg: SampleConfig, arch: Architecture, sampler: Sampler, 
         mixing_steps = [cfg.interpolate_at]
 
     def draw(one_row: range) -> Tensor:
-        noise, label = seeded_inputs(arch, cfg.seed, world, one_row, cfg.label)
+        noise, label = drawing.inputs(one_row)
         labels = label.expand(cfg.points) if cfg.label and label is not None else None
         mixes = sampler.interpolate(pair, cfg.points, mixing_steps[one_row.start], noise, labels, cfg.shared_noise)
         return to_pixels(torch.cat([pair[:1], mixes, pair[1:]]))
 
     images = torch.cat(world.map(draw, len(mixing_steps), 1, "rows"))
-    return grid(images, columns=cfg.points + 2)
+    return enlarged_grid(images, columns=cfg.points + 2)

@@ -73,15 +73,23 @@ def load_images(name: str, source: Source, prepare: Prepare, folder: Path, skip_
 
 
 def write_npz(path: Path, batches: Sequence[Tensor], labels: Tensor | None, open_file: Opener = atomic_write) -> None:
-    """ADM's layout: `arr_0` is uint8 (N, H, W, 3), and `arr_1` the labels, if any. `batches` are (B, 1 or 3, H, W)."""
+    """`arr_0` is the `batches` (B, C, H, W), and `arr_1` the labels, if any.
+
+    Pixels are in ADM's layout, uint8 (N, H, W, 3). Floats stay as they are, (N, C, H, W).
+    """
+
+    def stored(batch: Tensor) -> np.ndarray:
+        return (batch if batch.is_floating_point() else batch.expand(-1, 3, -1, -1).permute(0, 2, 3, 1)).numpy()
+
     count = sum(len(batch) for batch in batches)
-    header = {"descr": "|u1", "fortran_order": False, "shape": (count, *batches[0].shape[2:], 3)}
+    first = stored(batches[0])
+    header = {"descr": first.dtype.str, "fortran_order": False, "shape": (count, *first.shape[1:])}
     with open_file(path) as file, zipfile.ZipFile(file, "w") as archive:
         # A batch at a time: np.savez would need a second copy of them all, which may be 10 GB.
         with archive.open("arr_0.npy", "w", force_zip64=True) as member:
             np.lib.format.write_array_header_1_0(member, header)
             for batch in batches:
-                member.write(batch.expand(-1, 3, -1, -1).permute(0, 2, 3, 1).numpy().tobytes())
+                member.write(stored(batch).tobytes())
         if labels is not None:
             with archive.open("arr_1.npy", "w") as member:
                 np.save(member, labels.cpu().numpy())

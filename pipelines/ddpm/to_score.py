@@ -4,7 +4,6 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,9 +23,10 @@ from data.image_sets.layouts import detect_layout
 from data.image_sets.sources import Source
 from data.remembered import cache_folder
 from models.ddpm.sampler import Sampler
-from pipelines.ddpm.apply import build_sampler, draw_samples, real_data
+from pipelines.ddpm.drawing import Drawing, conditions_from, drawing_of
 from pipelines.ddpm.model import Model, Parts, open_model, source_of
-from pipelines.ddpm.options import EvaluateConfig
+from pipelines.ddpm.options import ScoreConfig
+from pipelines.ddpm.real import real_data
 from pipelines.ddpm.sample_sets import AsTheyAre, find_samples, first_size, load_images
 from pipelines.ddpm.scoring import NOVELTY_IMAGES
 from pipelines.report import claim_report
@@ -63,18 +63,20 @@ class ToScore:
         """None if the variational bound can be computed."""
         if self.model is None:
             return "it needs a model, not --samples"
+        if not self.model.is_plain_ddpm:
+            return "it is for a DDPM of pixels, with at most a class as its condition"
         if self.model.parts.sampler is not Sampler:
             return f"it is a DDPM's, and this script samples with {self.model.parts.sampler.__name__}"
         return "it needs at least 2 test images; see --data-dir" if len(self.real.test) < 2 else None
 
 
 @contextmanager
-def open_samples(cfg: EvaluateConfig, world: World, parts: Parts) -> Iterator[ToScore]:
+def open_samples(cfg: ScoreConfig, world: World, parts: Parts, is_sweep: bool = False) -> Iterator[ToScore]:
     """Claim the output files, and load the data. Use on all ranks."""
     if cfg.stats:
         must_exist(cfg.stats, "--stats")
     if cfg.samples is None:
-        yield _model(cfg, world, parts)
+        yield _model(cfg, world, parts, is_sweep)
         return
     output = cfg.output or Path("runs/scores") / cfg.samples.resolve().stem
     against = cfg.data_dir or cfg.stats
@@ -91,13 +93,10 @@ def open_samples(cfg: EvaluateConfig, world: World, parts: Parts) -> Iterator[To
             shutil.rmtree(output / DECODED_SAMPLES, ignore_errors=True)
 
 
-def _model(cfg: EvaluateConfig, world: World, parts: Parts) -> ToScore:
+def _model(cfg: ScoreConfig, world: World, parts: Parts, is_sweep: bool) -> ToScore:
     model, output = open_model(cfg, ".", parts, world)
-    about = {"weights": model.origin}
-    # The bound takes either variance, and a sampler that skips steps does not.
-    sampler = build_sampler(replace(cfg, variance=None) if cfg.only == "bound" else cfg, model, world)
-    if cfg.only != "bound":
-        about["sampler"] = f"{sampler}{_guidance_in_words(cfg, model)}"
+    if model.condition_shape is None:  # wrong flags are refused before the data is loaded
+        drawing, about = drawing_to_score(cfg, model, None, world)
 
     trained_on = DataSpec.of(model.training)
     data_dir = cfg.data_dir or trained_on.data_dir
@@ -106,46 +105,76 @@ def _model(cfg: EvaluateConfig, world: World, parts: Parts) -> ToScore:
     files = _claim(cfg, output, (source_of(model, cfg), described), world)
 
     cache = cache_folder(cfg.cache_dir or trained_on.cache_dir)
-    channels, height, width = model.arch.image_shape
+    channels, height, width = model.pixel_shape
     stats_images = _images_beside_statistics(cfg, (height, width, channels), cache)
-    if has_data or not cfg.stats:
-        real = real_data(cfg, model, cfg.data_dir)
+    if has_data or not cfg.stats or is_sweep or model.condition_shape is not None:
+        real = real_data(cfg, model, cfg.data_dir, world)
         if real.validates_on_test and world.is_main and "best.pt" in model.origin:
             warn("this run chose its best.pt on these test images: to report, give its last checkpoint instead")
     else:
         real = _stand_in(cfg.stats, stats_images, (height, width, channels))
+    if is_sweep:
+        real = with_images_to_choose_on(real)
+    if model.condition_shape is not None:
+        drawing, about = drawing_to_score(cfg, model, real, world)
     return ToScore(
-        draw=partial(draw_samples, sampler, model.arch, cfg.seed, world, label=cfg.label),
+        draw=drawing,
         count=cfg.count,
         about=about,
-        identity=model.identity,
+        identity=(model.identity, real.test.cached.checksum, len(real.test)),
         model=model,
         real=real,
-        training_data=real if cfg.only == "bound" else _training_data(cfg, model, real),
+        training_data=real if cfg.only == "bound" else _training_data(cfg, model, real, world),
         stats_images=stats_images,
         files=files,
         cache=cache,
     )
 
 
-def _guidance_in_words(cfg: EvaluateConfig, model: Model) -> str:
-    if model.guide:
-        return f", autoguidance {cfg.guidance} by {model.guide.origin}"
-    return f", guidance {cfg.guidance}" if model.arch.classes else ""
+def drawing_to_score(
+    cfg: ScoreConfig, model: Model, real: ImageData | None, world: World
+) -> tuple[Drawing, dict[str, str]]:
+    """The samples, and what eval.json says about them. A script's own condition comes from `real`'s test split."""
+    about = {"weights": model.origin}
+    conditions = None
+    if model.condition_shape is not None and real is not None:
+        images = real.test.subset(cfg.count or len(real.test))
+        order = shuffled(len(images), "conditions").numpy()  # files often come sorted, and the first ones are shown
+        conditions = conditions_from(replace(images, rows=images.rows[order]), model)
+        about["conditions"] = f"those of {len(images):,} {real.test_name} images of {real.name}, in turn"
+    # The bound takes either variance, and a sampler that skips steps does not.
+    drawing = drawing_of(model, replace(cfg, variance=None) if cfg.only == "bound" else cfg, world, conditions)
+    if cfg.only != "bound":
+        about["sampler"] = str(drawing)
+    return drawing, about
 
 
-def _training_data(cfg: EvaluateConfig, model: Model, real: ImageData) -> ImageData:
+def with_images_to_choose_on(real: ImageData) -> ImageData:
+    """`real`, with held-out images that are not among its test images."""
+    if real.held_out is real.test:
+        order = shuffled(len(real.test), "halves").numpy()
+        held_out, test = (replace(real.test, rows=np.sort(real.test.rows[half])) for half in np.array_split(order, 2))
+        real = replace(real, held_out=held_out, test=test)
+    if min(len(real.held_out), len(real.test)) < 2:
+        raise InputError(
+            f"a sweep chooses on validation images and reports on others, and {real.name} has {len(real.held_out)} and"
+            f" {len(real.test)}: give a --data-dir with both"
+        )
+    return real
+
+
+def _training_data(cfg: ScoreConfig, model: Model, real: ImageData, world: World) -> ImageData:
     """What the model was trained on, to look for copies in. If that cannot be had, `real` stands in."""
     if not (cfg.data_dir and model.training):
         return real
     try:
-        return real_data(cfg, model, None)
+        return real_data(cfg, model, None, world)
     except InputError as error:
         warn(f"{cfg.data_dir} stands in for the training images ({error})")
         return real
 
 
-def _given_samples(cfg: EvaluateConfig, name: str, source: Source, files: Files, world: World) -> ToScore:
+def _given_samples(cfg: ScoreConfig, name: str, source: Source, files: Files, world: World) -> ToScore:
     height, width = first_size(source)
     height = cfg.image_size or height
     width = cfg.image_width or cfg.image_size or width
@@ -181,7 +210,7 @@ def _given_samples(cfg: EvaluateConfig, name: str, source: Source, files: Files,
     )
 
 
-def _claim(cfg: EvaluateConfig, output: Path, sources: Sources, world: World) -> Files:
+def _claim(cfg: ScoreConfig, output: Path, sources: Sources, world: World) -> Files:
     """The report, and those of the MORE_FILES that are this evaluation's to replace."""
     more_files = [output / name for name in MORE_FILES]
     if cfg.only == "bound":
@@ -193,7 +222,7 @@ def _claim(cfg: EvaluateConfig, output: Path, sources: Sources, world: World) ->
     return Files(output, outputs, [file for file in more_files if file.resolve() != stats])
 
 
-def _images_beside_statistics(cfg: EvaluateConfig, shape: tuple[int, int, int], cache: Path) -> ImageSet | None:
+def _images_beside_statistics(cfg: ScoreConfig, shape: tuple[int, int, int], cache: Path) -> ImageSet | None:
     """ADM's reference batches hold the whole data set's statistics, and 10,000 images for precision and recall."""
     if cfg.stats is None or "arr_0" not in npz_keys(cfg.stats):
         return None

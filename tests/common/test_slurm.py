@@ -28,6 +28,7 @@ def test_each_wrapper_requeues(cluster, submit, smoke, unbroken, wrapper, option
     warn_and_compare(cluster, submit, smoke, unbroken, wrapper, options, ranks, scancel)
 
 
+@pytest.mark.slow
 def test_a_job_that_a_more_urgent_one_displaces_ends_identical(cluster, submit, smoke, unbroken):
     job = submit("train.sbatch", "--nodes=2", "--workers", 1, fault="pause:7")
     urgent = ["sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=true"]
@@ -59,6 +60,7 @@ def test_a_refused_requeue_says_how_to_go_on(cluster, submit, smoke):
     assert saved_steps(smoke.run)[-1] == 7
 
 
+@pytest.mark.slow
 def test_a_warning_during_start_up_requeues_too(cluster, submit, smoke):
     job = submit("train.sbatch", "", fault="pause:7")
 

@@ -1,8 +1,9 @@
 """Which scripts take which conformance test. tests/conftest.py says what the tiers are.
 
-The template takes every test. The five scripts take those marked `each_script` from that mark's tier on, and all of
-them with --all. Their other networks take the marked ones a tier later. With --script, that file takes every test but
-those marked `ours`, and no other script runs.
+The template takes every test, though those marked `template_in_ci` only from that tier on. The five scripts take those
+marked `each_script` from that mark's tier on, and all of them with --all. Their other networks take the marked ones a
+tier later, or from the tier that the mark names as `others`. With --script, that file takes every test but those marked
+`ours`, and no other script runs.
 """
 
 import pytest
@@ -27,10 +28,13 @@ def pytest_generate_tests(metafunc):
         cases = [pytest.param(copy, marks=marks)]
     else:
         tier = mark("each_script").args[0] if mark("each_script") else "all"
-        cases = [TEMPLATE, *(pytest.param(script, marks=TIER_MARKS[tier]) for script in SCRIPTS)]
+        template = pytest.param(TEMPLATE, marks=TIER_MARKS["ci" if mark("template_in_ci") else "quick"])
+        cases = [template, *(pytest.param(script, marks=TIER_MARKS[tier]) for script in SCRIPTS)]
         if mark("each_script"):
             later_tier = "ci" if tier == "quick" else "all"
-            cases += [pytest.param(script, marks=TIER_MARKS[later_tier]) for script in OTHER_NETWORKS + LARGE_MODELS]
+            others_tier = mark("each_script").kwargs.get("others", later_tier)
+            cases += [pytest.param(script, marks=TIER_MARKS[others_tier]) for script in OTHER_NETWORKS]
+            cases += [pytest.param(script, marks=TIER_MARKS[later_tier]) for script in LARGE_MODELS]
             cases += [pytest.param(script, marks=TIER_MARKS["all"]) for script in RARELY_SHARDED]
     metafunc.parametrize("script", cases, ids=str)
 

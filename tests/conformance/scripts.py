@@ -102,6 +102,12 @@ GPT = Script(
     heavy_operation="mm",
     has_pictures=False,
 )
+FLOW = Script(
+    "examples/train_flow.py",
+    scoring="--count 20",
+    commands=(("sample --count 2", ""), ("export", "")),
+    heavy_operation="addmm",
+)
 # They take the same tests as the other networks, and those of RARELY_SHARDED only with --all.
-LARGE_MODELS = [GPT, replace(GPT, shard=True)]
-RARELY_SHARDED = [replace(script, shard=True) for script in (TEMPLATE, DDPM, HOLO, GIFS, GVS)]
+LARGE_MODELS = [GPT, replace(GPT, shard=True), FLOW]
+RARELY_SHARDED = [replace(script, shard=True) for script in (TEMPLATE, DDPM, FLOW, HOLO, GIFS, GVS)]

@@ -72,6 +72,7 @@ def test_checkpoints_that_cannot_be_seen_never_restart_the_run(interrupted, unbr
 
 @pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.ci), 2])
 @rule("survives")
+@pytest.mark.template_in_ci
 def test_a_full_disk_keeps_the_old_checkpoints(interrupted, unbroken, ranks):
     """On a real file system, with room for the log but for only half a checkpoint."""
     unshare = ["unshare", "--map-root-user", "--mount", "sh", "-c"]

@@ -15,6 +15,7 @@ from tests.jobs import assert_identical, load_last, loopback_only, metrics, save
 
 @pytest.mark.each_script("all")
 @rule("repeats")
+@pytest.mark.template_in_ci
 def test_a_new_python_process_repeats_the_run(smoke, unbroken):
     """The other tests fork their jobs, to save the imports."""
     twin = unbroken(1)
@@ -47,6 +48,7 @@ def test_the_smoke_preset_learns_and_shows_it(script, unbroken):
 
 @pytest.mark.each_script("all")
 @rule("runs")
+@pytest.mark.template_in_ci
 def test_torchrun_equals_procs_and_leaves_no_threads(smoke, unbroken):
     """A thread of gloo's that is still there when Python shuts down aborts the process, now and then."""
     twin = unbroken(2)
@@ -92,7 +94,7 @@ MPI_VARIABLES = {
 
 
 @pytest.mark.ci
-@pytest.mark.parametrize("mpi", MPI_VARIABLES)
+@pytest.mark.parametrize("mpi", ["Open MPI", pytest.param("MPICH", marks=pytest.mark.slow)])
 @rule("repeats")
 def test_mpiruns_processes_are_one_job(smoke, unbroken, mpi):
     command = shlex.join(map(str, [sys.executable, *smoke.command()]))

@@ -115,6 +115,7 @@ def test_three_ranks_validate_as_one_does(following):
 
 @pytest.mark.each_script("all")
 @rule("ranks")
+@pytest.mark.template_in_ci
 def test_each_step_on_seven_ranks_is_one_ranks(following):
     """Seven divides neither the batch nor, most likely, the validation set."""
     following.assert_same_steps(7)
@@ -122,6 +123,7 @@ def test_each_step_on_seven_ranks_is_one_ranks(following):
 
 @pytest.mark.each_script("all")
 @rule("counts")
+@pytest.mark.template_in_ci
 def test_seven_ranks_validate_as_one_does(following):
     following.assert_same_validation(7)
 
@@ -136,7 +138,7 @@ def test_one_ranks_checkpoint_resumes_on_three(following, step):
 
 
 @pytest.mark.ours
-@pytest.mark.each_script("quick")
+@pytest.mark.each_script("quick", others="all")
 @rule("ranks")
 def test_left_alone_three_ranks_follow_one_ranks_curve(script, unbroken):
     """With nothing holding them together. A kinked network's runs may part after the first step."""
@@ -153,6 +155,7 @@ def test_micro_batches_add_up_to_the_batch(following, micro_batches_allowed):
 
 @pytest.mark.each_script("all")
 @rule("ranks")
+@pytest.mark.template_in_ci
 def test_unequal_shares_of_micro_batches_leave_no_rank_waiting(
     script, smoke, following, unbroken, micro_batches_allowed
 ):
@@ -190,7 +193,7 @@ def test_a_forward_that_skips_ddp_is_caught(smoke):
 
 
 @pytest.mark.ours
-@pytest.mark.each_script("ci")
+@pytest.mark.each_script("all")
 @rule("counts")
 def test_fewer_validation_items_than_ranks(script, following, made_once):
     flags = script.two_validation_items.split()

@@ -27,17 +27,24 @@ def kill_and_finish(smoke, unbroken, ranks, step, *flags):
     finish(smoke, unbroken, ranks, step // 5 * 5, *flags)
 
 
-@pytest.mark.each_script("quick")
+@pytest.mark.each_script("quick", others="all")
 @rule("resumes")
 def test_sigkill_on_three_ranks(smoke, unbroken):
     """Three, because two addends commute: a change in the order of DDP's sum shows only with more."""
     kill_and_finish(smoke, unbroken, 3, 17)
 
 
-@pytest.mark.each_script("ci")
-@pytest.mark.parametrize("step", [3, 7, 13], ids=["before a save", "first stage", "at a new stage"])
+@pytest.mark.each_script("ci", others="ci")
 @rule("resumes")
-def test_sigkill_on_one_rank(smoke, unbroken, step):
+def test_sigkill_on_one_rank(smoke, unbroken):
+    """A script with two stages has just begun the second."""
+    kill_and_finish(smoke, unbroken, 1, 13)
+
+
+@pytest.mark.each_script("all")
+@pytest.mark.parametrize("step", [3, 7], ids=["before a save", "first stage"])
+@rule("resumes")
+def test_an_early_sigkill_on_one_rank(smoke, unbroken, step):
     kill_and_finish(smoke, unbroken, 1, step)
 
 
@@ -124,6 +131,7 @@ def test_sigkill_of_torchrun_while_its_ranks_start(smoke):
 @pytest.mark.parametrize("number", [SIGUSR1, SIGUSR2, SIGTERM, SIGINT], ids=attrgetter("name"))
 @pytest.mark.parametrize(("ranks", "send"), [(1, os.killpg), (2, os.kill)], ids=["one rank", "the launcher"])
 @rule("stops")
+@pytest.mark.template_in_ci
 def test_a_signal_loses_no_step(smoke, unbroken, number, ranks, send):
     stop_and_finish(smoke, unbroken, number, ranks, send)
 

@@ -52,8 +52,13 @@ def samples(folder):
     return np.stack([read(path) for path in sorted(folder.glob("0*.png"))])
 
 
-def cells(path, rows, columns):
-    return read(path)[:-1, :-1].reshape(rows, 9, columns, 9, 3)[:, 1:, :, 1:].transpose(0, 2, 1, 3, 4)
+def cells(path, rows, columns, side=8):
+    """The images of an enlarged grid, at their own size."""
+    sheet = read(path)[:-1, :-1]
+    step = len(sheet) // rows
+    enlarged = sheet.reshape(rows, step, columns, step, 3)[:, 1:, :, 1:].transpose(0, 2, 1, 3, 4)
+    assert step > 64
+    return enlarged[:, :, :: step // side, :: step // side]
 
 
 def test_the_rate_is_logged_and_the_average_moves_but_lags(run):
@@ -202,6 +207,7 @@ def test_a_signal_ends_sampling_promptly(ddpm, run, jobs, tmp_path):
         ("sample --mode interpolation --interpolate-at 100", "below the model's 100"),
         ("sample --mode denoising_process --save-path a.png", ".gif"),
         ("sample --save-path grid", ".png"),
+        ("sample --variance small", "--sampler dpm++ does not use --variance"),
         ("sample --steps 101", "100 diffusion steps"),
         ("sample --output job0.log", "job0.log"),
         ("evaluate --stats job0.log", "job0.log"),
@@ -217,7 +223,8 @@ def test_a_version_1_checkpoint_still_samples_and_resumes(ddpm, tmp_path):
     fixture = gzip.decompress((ROOT / "tests/fixtures/ddpm_v1.pt.gz").read_bytes())
     (tmp_path / "run/checkpoints/step_00000002.pt").write_bytes(fixture)
     ddpm("sample", "--checkpoint", "run", "--count", 4, "--save-path", "grid.png").succeeds()
-    assert np.abs(read(tmp_path / "grid.png") - read(ROOT / "tests/fixtures/ddpm_v1.png")).max() <= 1
+    then = read(ROOT / "tests/fixtures/ddpm_v1.png")[:-1, :-1].reshape(2, 5, 2, 5, 3)[:, 1:, :, 1:]
+    assert np.abs(cells(tmp_path / "grid.png", 2, 2, side=4) - then.transpose(0, 2, 1, 3, 4)).max() <= 1
     ddpm(*V1_FLAGS.split(), "--run-dir", "run", "--steps", 4).succeeds()
     assert [line["step"] for line in metrics(tmp_path / "run")] == [4]
 

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from common.errors import InputError
 from models.ddpm.diffusion import Diffusion, Process, to_pixels, to_unit
+from models.ddpm.guidance import guided, unconditional
 from models.ddpm.sampler import Sampler
 
 BETA_SCHEDULES = {"linear": "linear", "cosine": "squaredcos_cap_v2"}
@@ -141,8 +142,12 @@ def test_guidance_extrapolates_from_the_unconditional_model():
     """For Gaussians of one width, guidance w moves the mean to m_none + w (m_label - m_none)."""
     process = Process()
     nets = {True: ideal_network(process, 0.1), False: ideal_network(process, 0.3)}
+
+    def net(x, t, labels):
+        return nets[labels is None](x, t, labels)
+
     for guidance, mean in [(0, 0.1), (1, 0.3), (2.5, 0.6)]:
-        sampler = Sampler(lambda x, t, y: nets[y is None](x, t, y), process, steps=80, guidance=guidance)
+        sampler = Sampler(guided(net, unconditional(net, takes_classes=True), guidance), process, steps=80)
         assert sampler.denoise(torch.zeros(1, 1), None, torch.tensor([0])).item() == pytest.approx(mean, abs=2e-3)
 
 

@@ -13,7 +13,7 @@ from common.world import World
 from models.ddpm.diffusion import Process
 from models.ddpm.sampler import Sampler
 from models.ddpm.unet import Architecture, UNet
-from pipelines.ddpm.apply import build_sampler, draw_samples
+from pipelines.ddpm.drawing import Drawing, drawing_of
 from pipelines.ddpm.export import write_export, write_pipeline
 from pipelines.ddpm.model import DDPM, load_model
 from pipelines.ddpm.options import ExportConfig, SamplerOptions
@@ -185,7 +185,7 @@ def test_the_published_model_draws_what_looks_like_cifar(published, outside_data
     net = load_feature_net("resnet18.a1_in1k", None, real, World())
     sampler = Sampler(published.network(CPU), published.process, steps=12)
     sources = (
-        draw_samples(sampler, published.arch, 0, World(), range(16)),
+        Drawing(sampler, published.arch.image_shape, World())(range(16)),
         fit_gaussian(real.train[range(2000)])(range(16)),
     )
     reference = net(real.held_out[range(100)])
@@ -218,10 +218,10 @@ def test_a_folders_clipping_and_variance_are_obeyed_and_exported_again(their_fol
     for t in scheduler.timesteps:
         expected = scheduler.step(theirs(expected, t).sample.detach(), t, expected, rng).prev_sample
     rng.manual_seed(0)
-    sampler = build_sampler(SamplerOptions(sampler="ancestral"), model, World())
+    sampler = drawing_of(model, SamplerOptions(sampler="ancestral"), World()).sampler
     ours = sampler.denoise(inputs(model.arch)[0], lambda: torch.randn(expected.shape, generator=rng))
     torch.testing.assert_close(ours, expected, rtol=0, atol=1e-3)
-    assert build_sampler(SamplerOptions(), model, World()).variance == "small"  # dpm++ takes no other
+    assert drawing_of(model, SamplerOptions(), World()).sampler.variance == "small"  # dpm++ takes no other
 
     write_export(ExportConfig(checkpoint=str(folder), output=folder / "again"), World(), DDPM)
     assert load_model(folder / "again").process == model.process

@@ -16,8 +16,8 @@ from common.world import World
 from models.ddpm.diffusion import Process
 from models.ddpm.posthoc import Profile, overlaps
 from pipelines.ddpm import Pipeline
-from pipelines.ddpm.apply import build_sampler
 from pipelines.ddpm.averages import Snapshots, mixed_weights
+from pipelines.ddpm.drawing import drawing_of
 from pipelines.ddpm.model import guided_by, load_model
 from pipelines.ddpm.options import SamplerOptions
 from tests.ddpm.helpers import inputs, random_model
@@ -142,7 +142,7 @@ def test_autoguidance_extrapolates_from_the_guides_estimate_with_the_same_label(
     x, labels = inputs(model.arch)[0], torch.tensor([0, 1, 0])
 
     def estimate(model, **flags):
-        return build_sampler(SamplerOptions(**flags), model, World()).estimate(x, 400, labels)
+        return drawing_of(model, SamplerOptions(**flags), World()).sampler.estimate(x, 400, labels)
 
     strong, weak = estimate(model), estimate(guide)
     assert (strong - weak).std() > 0.1

@@ -213,7 +213,7 @@ def test_weights_that_are_foreign_damaged_or_from_the_future_are_refused(tmp_pat
             gifs.load(tmp_path / f"{name}.safetensors")
 
 
-@pytest.mark.ci
+@pytest.mark.slow
 def test_spot_is_closed_and_ahead_of_poisson_with_some_noise_and_strays_change_little(model, outside_data):
     spot = real_mesh(outside_data, "spot.obj")
     scores = {noise: score_mesh(our_mesh(model, cloud_of(sampled(spot, noise))), spot) for noise in POISSON_SPOT}

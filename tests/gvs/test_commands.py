@@ -155,6 +155,7 @@ def test_the_originals_three_commands(jobs):
     assert [path.name for path in (jobs.folder / "out").glob("[!.]*")] == ["a_semantics"]
 
 
+@pytest.mark.slow
 def test_single_views_train_only_the_painter(jobs):
     for index in range(12):
         for kind, values in (("photos", np.dstack([20 * STREET + index] * 3)), ("labels", STREET)):

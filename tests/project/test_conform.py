@@ -67,7 +67,7 @@ def named_rules(output):
     return {name for name, rule in RULES.items() if rule.title in summary}
 
 
-IN_CI = ("leaves the optimiser out of the checkpoint", "averages a padded evaluation")
+IN_CI = ("averages a padded evaluation",)
 
 
 @pytest.mark.parametrize(
@@ -122,6 +122,7 @@ def test_a_right_contrastive_loss_conforms_without_micro_batches(conform, jobs):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["--shard"]], ids=["whole", "sharded"])
-def test_the_gpt_conforms(conform, flags):
-    output = conform(ROOT / "examples/train_gpt.py", *flags).succeeds(3600).output
+@pytest.mark.parametrize("name", ["train_gpt.py", "train_flow.py"])
+def test_the_examples_of_large_models_conform(conform, name, flags):
+    output = conform(ROOT / "examples" / name, *flags).succeeds(3600).output
     assert int(re.findall(r"(\d+) passed", output)[-1]) > 60 and not named_rules(output)

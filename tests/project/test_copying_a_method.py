@@ -1,4 +1,4 @@
-"""docs/copying-a-method.md, followed in a folder outside the checkout; and the same for the other four scripts."""
+"""Edited copies of the five scripts, in a folder outside the checkout. tests/flow/ follows the tutorial."""
 
 import json
 import runpy
@@ -20,10 +20,12 @@ from tests.conformance.scripts import COMBINER, DDPM, GIFS, GVS, HOLO, LATENT, T
 from tests.edits import blocks_of, edit_of, edited
 from tests.jobs import ROOT, load_last
 
+EULER_EDITS = ROOT / "tests/fixtures/releases/1f62456/euler_edits.md"
+
 
 @pytest.fixture
 def flow(tmp_path):
-    diffs = [text for language, text in blocks_of(ROOT / "docs/copying-a-method.md") if language == "diff"]
+    diffs = [text for language, text in blocks_of(EULER_EDITS) if language == "diff"]
     path = tmp_path / "train_flow.py"
     path.write_text(edited((ROOT / "train_ddpm.py").read_text(), *map(edit_of, diffs)))
     return path
@@ -54,6 +56,44 @@ def test_the_copy_trains_samples_and_evaluates_with_its_own_network_loss_and_sam
     jobs.start(flow, "export", "--checkpoint", run).fails(2, "SkipNet with Euler")
     with pytest.raises(InputError, match=r"train_flow\.py.*PARTS"):
         ddpm.load(run)
+
+
+@pytest.mark.ci
+def test_a_copys_sampler_is_guided_and_refuses_the_flags_that_it_does_not_use(flow, jobs):
+    jobs.start(flow, "--config", "smoke", "--conditional", "--run-dir", "run").succeeds()
+    model = ddpm.load(jobs.folder / "run", parts=runpy.run_path(str(flow))["PARTS"])
+    x, labels = randn(generators(range(3), 0, "image"), 3, 8, 8), torch.arange(3)
+    for t in (torch.full((3,), 999.0), torch.full((3,), 499.0)):
+        x = x - torch.lerp(model.net(x, t), model.net(x, t, labels), 50) / 2
+    guided = model.sample(3, steps=2, guidance=50)
+    torch.testing.assert_close(guided.float(), to_pixels(x).float(), rtol=0, atol=1)
+    assert (guided.float() - model.sample(3, steps=2)).abs().max() > 5
+
+    for flags in ("--sampler ddim", "--spacing trailing", "--variance small"):
+        job = jobs.start(flow, "evaluate", "--checkpoint", "run", *flags.split())
+        job.fails(2, f"Euler does not use {flags.split()[0]}")
+
+
+def test_a_copy_that_would_be_sampled_without_its_condition_stops_in_its_first_step(jobs):
+    edit = ("output = net(x_t, t, labels)", "output = net(x_t, t, x0[:, :, ::2, ::2])")
+    (jobs.folder / "train_mine.py").write_text(edited(DDPM.path.read_text(), edit))
+    jobs.start(jobs.folder / "train_mine.py", "--config", "smoke").fails(2, "sampled without it", "`condition`")
+
+
+def test_the_unets_rules_on_sizes_bind_only_the_unet(jobs):
+    flags = ("--config", "smoke", "--image-size", 7, "--attention-at", 7, "--steps", 2)
+    jobs.start(DDPM.path, *flags).fails(2, "multiple of 2")
+    plain = """class Plain(nn.Conv2d):
+    def forward(self, x, t, labels=None):
+        return super().forward(x)
+
+
+def build_network("""
+    edits = ("def build_network(", plain), ("return UNet(arch)", "return Plain(3, 3, 1)")
+    (jobs.folder / "train_mine.py").write_text(edited(DDPM.path.read_text(), *edits))
+    jobs.start(jobs.folder / "train_mine.py", *flags, "--run-dir", "run").succeeds()
+    jobs.start(jobs.folder / "train_mine.py", "sample", "--checkpoint", "run", "--count", 1).succeeds()
+    assert Image.open(jobs.folder / "run/generated/000000.png").size == (7, 7)
 
 
 USING = {  # the commands that take a checkpoint

@@ -57,7 +57,13 @@ def test_the_wheel_holds_the_source_and_the_weights_and_nothing_else(wheel):
     assert WEIGHTS and held == {str(file.relative_to(ROOT)) for file in SOURCES + WEIGHTS}
 
 
-@pytest.mark.parametrize("command", sorted(COMMANDS.keys() - {"quintet-study"}))
+@pytest.mark.parametrize(
+    "command",
+    [
+        pytest.param(name, marks=() if "examples" in COMMANDS[name] else pytest.mark.slow)
+        for name in sorted(COMMANDS.keys() - {"quintet-study"})
+    ],
+)
 def test_each_command_trains_and_its_run_keeps_its_script(from_wheel, start, tmp_path, command):
     start(from_wheel / command, "--config", "smoke", "--run-dir", "run", "--steps", 2).succeeds()
     source = ROOT / f"{COMMANDS[command].partition(':')[0].replace('.', '/')}.py"

@@ -38,31 +38,23 @@ def test_the_edits_fit_the_template_and_the_result_trains(jobs):
     assert {"loss", "accuracy", "val_accuracy"} <= metrics(jobs.folder / "runs/smoke/mine")[-1].keys()
 
 
-SOME_CHECKS = "-k 'each_step_on_three or three_ranks_validate or never_reads_a_value'"
-
-
-@pytest.mark.parametrize(
-    ("checks", "least_passed"),
-    [
-        pytest.param(SOME_CHECKS, 3, marks=pytest.mark.ci, id="some"),
-        pytest.param("", 60, marks=pytest.mark.slow, id="all"),
-    ],
-)
-def test_every_step_of_the_page_works(jobs, checks, least_passed):
+@pytest.mark.slow
+def test_every_step_of_the_page_works(jobs):
     project = copy_project(jobs.folder / "quintet")
     make_venv(project / ".venv")
-    env = {"PYTHONPATH": "", "PYTEST_ADDOPTS": f"--basetemp={jobs.folder}/conform {checks}"}
+    env = {"PYTHONPATH": "", "PYTEST_ADDOPTS": f"--basetemp={jobs.folder}/conform"}
     job = jobs.start("env", "--chdir=quintet", "bash", "-c", as_shell_script(jobs.folder), env=env).succeeds(3000)
     runs = jobs.folder / "my-paper/runs"
     assert [(start["step"], start["world_size"]) for start in starts(runs / "first")] == [(0, 1), (20, 2)]
     assert json.loads((runs / "first/eval.json").read_text())["images"] == 100
     summary = job.output.strip().splitlines()[-1]  # of ./run conform
-    assert int(re.findall(r"(\d+) passed", summary)[0]) >= least_passed, summary
+    assert int(re.findall(r"(\d+) passed", summary)[0]) >= 60, summary
     assert "what the script breaks" not in job.output, job.output[-3000:]  # not even advice
 
 
 @pytest.mark.cluster
 @pytest.mark.xdist_group("slurm")
+@pytest.mark.slow
 def test_the_pages_sbatch_line_trains_on_two_nodes(cluster, tmp_path):
     (tmp_path / "train_mine.py").write_text(final_script())
     (line,) = [text for _, text in BLOCKS if text.startswith("sbatch")]

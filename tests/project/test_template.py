@@ -92,7 +92,7 @@ def test_plain_batch_norm_and_unused_parameters_resume_and_log_the_checkpoints_s
     assert scores(jobs, script)["scores"]["accuracy"] == max(logged) > min(logged)  # best.pt
 
 
-@pytest.mark.ci
+@pytest.mark.slow
 def test_a_timm_network_resumes_exactly_and_its_first_step_is_one_ranks(jobs):
     """Its batch norms hold their activations, which torch's own conversion to SyncBatchNorm drops."""
     build = '    import timm\n\n    return timm.create_model("test_efficientnet", num_classes=num_classes)\n'

@@ -42,6 +42,7 @@ def test_the_decoders_state_is_the_searchs(state, byte):
     assert beam._next_state(state, byte) == split_mix(state, np.array([byte]))[0]
 
 
+@pytest.mark.ci
 def test_a_beam_that_drops_nothing_finds_what_brute_force_does():
     blocks, rng = deal(np.ones(7, int), 2), np.random.default_rng(0)
     linear, square = rng.normal(size=7), -rng.random(7)

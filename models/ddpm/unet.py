@@ -176,7 +176,7 @@ class UNet(nn.Module):
         time = self.time(torch.cat([angles.sin(), angles.cos()], dim=1))  # (B, 4 base)
         if self.label is not None:
             if labels is None:
-                labels = torch.full_like(t, len(self.arch.classes))
+                labels = torch.full_like(t, len(self.arch.classes), dtype=torch.long)
             time = time + self.label(labels)
         time = F.silu(time)  # what every block takes
 

@@ -168,7 +168,7 @@ def test_the_originals_weights_sample_and_gain_labels(ddpm, tmp_path):
     (original := OriginalUNet())(torch.zeros(1, 3, 8, 8), torch.tensor([0]))
     torch.save(original.state, tmp_path / "old.pth")
     ddpm("sample", "--model_params", "old.pth", "--img_size", 8, "--batch_size", 4, "--save_path", "a.jpg").succeeds()
-    assert read(tmp_path / "a.jpg").shape == (19, 19, 3)
+    assert read(tmp_path / "a.jpg").shape == (195, 195, 3)  # 2 x 2 images, enlarged to 96 px, and their borders
     ddpm("--config", "smoke", "--checkpoint", "old.pth", "--conditional", "--steps", 2, "--run-dir", "run").succeeds()
     tuned = load_model(tmp_path / "run")
     assert (tuned.arch.downsample_padding, len(tuned.arch.classes)) == (1, 3) and tuned.weights["label.weight"].any()

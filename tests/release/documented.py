@@ -7,6 +7,7 @@ import json
 import re
 import sys
 from pathlib import Path
+from typing import get_origin
 from unittest.mock import patch
 
 MODULE = r"(?:common|data|models|pipelines)(?:\.\w+)*"
@@ -62,7 +63,8 @@ def names(docs):
             value = getattr(home, name)
         except (ImportError, AttributeError):
             continue
-        is_defined_here = not callable(value) or value.__module__.startswith(module)
+        is_type_alias = get_origin(value) is not None
+        is_defined_here = is_type_alias or not callable(value) or value.__module__.startswith(module)
         if inspect.ismodule(value) or not (is_defined_here or name in getattr(home, "__all__", ())):
             continue
         own = {name: value}

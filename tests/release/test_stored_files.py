@@ -37,6 +37,14 @@ def pixels(file):
     return np.asarray(Image.open(file)).astype(int)
 
 
+def enlarged(grid):
+    """A release's grid of 8 px images, with each at 96 px and the borders as they were."""
+    for axis in (0, 1):
+        is_border = np.arange(grid.shape[axis]) % 9 == 0
+        grid = grid.repeat(np.where(is_border, 1, 12), axis)
+    return grid
+
+
 @each("training")
 def test_a_run_folder_resumes_from_its_own_config(stored, jobs, name, command):
     run = stored / "runs" / name
@@ -104,6 +112,8 @@ def test_a_command_writes_what_it_wrote(stored, jobs, name, command):
             np.testing.assert_array_equal(pixels(now), pixels(then))
         elif then.name.endswith("_preview.png"):  # a mesh's picture is for the eye, and is drawn anew
             assert pixels(now).std() > 0
+        elif then.name == "grid.png":
+            assert np.mean(pixels(now) == enlarged(pixels(then))) > 0.97
         elif then.suffix == ".png":  # another processor may round a pixel the other way
             assert np.mean(pixels(now) == pixels(then)) > 0.97, then.name
         elif then.suffix == ".json":

@@ -24,7 +24,7 @@ from torch import Tensor, nn
 
 from common import Batch, Draw, Run, RunConfig, World, generators, option, rand, randn, run_command
 from data.image_sets.dataset import ImageSet
-from models.ddpm.diffusion import Diffusion, to_unit
+from models.ddpm.diffusion import Diffusion
 from models.ddpm.sampler import Sampler
 from models.ddpm.unet import Architecture, UNet
 from pipelines.ddpm import Parts, commands
@@ -193,17 +193,17 @@ PARTS = Parts(Config, build_network, Sampler)
 
 
 def training_batch(draw: Draw, images: ImageSet, cfg: Config, no_label: int) -> Batch:
-    """This rank's (pixels, t, noise, labels) for one step. `no_label` is the null class.
+    """This rank's (x0, t, noise, labels) for one step. `no_label` is the null class.
 
     `draw.items` are this rank's indices into the data set. Each has a random generator of its own in `draw.rngs`, so
     any split over the ranks sees the same batch.
     """
-    pixels = images.for_training(draw.items, draw.rngs)  # (B, C, H, W), uint8
+    x0 = images.clean(draw.items, draw.rngs)  # (B, C, H, W), in [-1, 1]
     u_flip, u_label, u_time = rand(draw.rngs, 3).T  # each (B,), uniform in [0, 1)
 
     if cfg.flip:
         mirror = u_flip.view(-1, 1, 1, 1) < 0.5
-        pixels = torch.where(mirror, pixels.flip(-1), pixels)
+        x0 = torch.where(mirror, x0.flip(-1), x0)
 
     # Classifier-free guidance needs a network that can also denoise without the label.
     labels = images.labels(draw.items)
@@ -214,14 +214,13 @@ def training_batch(draw: Draw, images: ImageSet, cfg: Config, no_label: int) -> 
     slots = torch.tensor(draw.slots)
     t = ((slots + u_time.double()) * cfg.timesteps / cfg.global_batch).long()  # (B,); the paper counts from 1
 
-    noise = randn(draw.rngs, *pixels.shape[1:])
-    return pixels, t, noise, labels
+    noise = randn(draw.rngs, *x0.shape[1:])
+    return x0, t, noise, labels
 
 
 def denoising_loss(net: nn.Module, diffusion: Diffusion, batch: Batch, world: World) -> Tensor:
     """The simplified objective (eq. 14) of each image: (B,)."""
-    pixels, t, noise, labels = batch
-    x0 = to_unit(pixels)  # (B, C, H, W) in [-1, 1]
+    x0, t, noise, labels = batch
     x_t = diffusion.noised(x0, t, noise)  # eq. 4: sqrt(alpha_bar) x0 + sqrt(1 - alpha_bar) noise
     target = diffusion.target(x0, t, noise)  # the noise, or v = sqrt(alpha_bar) noise - sqrt(1 - alpha_bar) x0
     with world.autocast():
@@ -296,11 +295,11 @@ def validate(
         # The fractional parts of index * golden ratio cover [0, 1) evenly, however many images there are.
         u_time = (torch.tensor(indices) * (math.sqrt(5) - 1) / 2).frac()
         t = (u_time * cfg.timesteps).long()
-        pixels = images[indices]
-        noise = randn(generators(indices, "validation"), *pixels.shape[1:])
+        x0 = images.clean(indices)
+        noise = randn(generators(indices, "validation"), *x0.shape[1:])
         labels = images.labels(indices)  # -1 where the data has none; an unconditional network ignores them
         labels = labels.masked_fill(labels < 0, no_label)
-        batch = tuple(tensor.to(world.device) for tensor in (pixels, t, noise, labels))
+        batch = tuple(tensor.to(world.device) for tensor in (x0, t, noise, labels))
         return denoising_loss(net, diffusion, batch, world).cpu()
 
     training_batch_size = cfg.micro_batch or math.ceil(cfg.global_batch / world.size)

@@ -33,7 +33,7 @@ def our_step(arch: Architecture, pixels: Tensor, world: World) -> Callable[[], N
 
     def step() -> None:
         t = torch.randint(1000, (len(pixels),), device=world.device)
-        batch = pixels, t, torch.randn(pixels.shape, device=world.device), t
+        batch = pixels / 127.5 - 1, t, torch.randn(pixels.shape, device=world.device), t
         guard.scale(denoising_loss(net, diffusion, batch, world).mean()).backward()
         guard.step(1, max_norm=1)
         update_ema(ema, net, 1, 0.9999)

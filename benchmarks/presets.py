@@ -20,6 +20,7 @@ from tests.samples import write_photos
 STREETS = "--builtin-scenes 1 --test-scenes 1 --cache-dir ."
 PRESETS = {  # script: its presets, and flags that give it a little data
     "train_ddpm.py": ("cifar10 celeba lsun", "--data-dir photos --cache-dir ."),
+    "examples/train_flow.py": ("b16", "--data-dir photos --cache-dir ."),
     "train_holo.py": ("1080p-red 1080p-green 1080p-blue", "--data-dir photos --cache-dir ."),
     "run_inr_compress.py": ("cifar10 kodak", "--data-dir photos"),
     "train_gifs.py": ("shapenet-cars", "--builtin-shapes 1 --n-val 1 --n-test 1 --cache-dir ."),

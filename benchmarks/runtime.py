@@ -39,9 +39,9 @@ def bare_step(cfg: train_ddpm.Config) -> Callable[[], None]:
     optimizer = torch.optim.AdamW(net.parameters(), 1e-3, fused=True)
 
     def step() -> None:
-        pixels = images[torch.randint(len(images), (cfg.global_batch,))]
+        x0 = images[torch.randint(len(images), (cfg.global_batch,))] / 127.5 - 1
         t = torch.randint(cfg.timesteps, (cfg.global_batch,))
-        train_ddpm.denoising_loss(net, diffusion, (pixels, t, torch.randn(pixels.shape), t), World()).mean().backward()
+        train_ddpm.denoising_loss(net, diffusion, (x0, t, torch.randn(x0.shape), t), World()).mean().backward()
         torch.nn.utils.clip_grad_norm_(net.parameters(), cfg.clip)
         optimizer.step()
         optimizer.zero_grad()

@@ -29,7 +29,7 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
-METHODS = ("ddpm", "holo", "inr", "latent", "gifs", "gvs")
+METHODS = ("ddpm", "flow", "holo", "inr", "latent", "gifs", "gvs")
 QUICK, CI, ALL = range(3)
 
 

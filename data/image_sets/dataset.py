@@ -61,7 +61,7 @@ class ImageSet:
         """(B, C, H, W) uint8."""
         return torch.from_numpy(np.asarray(self.cached.pixels[self._rows(indices)])).permute(0, 3, 1, 2)
 
-    def for_training(self, indices: Indices, rngs: Sequence[Generator]) -> Tensor:
+    def _cropped(self, indices: Indices, rngs: Sequence[Generator]) -> Tensor:
         """Like indexing; but with --crop random, each image's generator chooses its crop."""
         pixels = self.cached.pixels
         if not (isinstance(pixels, InPlace) and pixels.prepare.crop == "random"):
@@ -77,7 +77,7 @@ class ImageSet:
         is_mirrored = rand(rngs) < 0.5 if rngs and flip else torch.zeros(len(indices), dtype=torch.bool, device="cpu")
         if self.values is not None:
             return self.values.draw(self._rows(indices), is_mirrored, rngs)
-        pixels = self.for_training(indices, rngs) if rngs else self[indices]
+        pixels = self._cropped(indices, rngs) if rngs else self[indices]
         return mirrored(pixels, is_mirrored) / 127.5 - 1
 
     @property

@@ -25,6 +25,7 @@ from data.image_sets.dataset import DataSpec
 from data.images import open_rgb
 from data.shards import TarShards
 from data.tokens import PADDING, TokenFile, open_tokens, read_corpus
+from models.ddpm.diffusion import to_pixels
 from tests.jobs import ROOT, metrics
 from tests.samples import noise_images, write_classes
 
@@ -241,7 +242,7 @@ def test_images_in_place_are_those_of_the_cache_and_leave_no_decoded_copy(shards
 
 def test_random_crops_are_parts_of_the_image_from_all_over(shards):
     images = DataSpec(shards, crop="random", hold_out=False).load(24).train
-    crops = images.for_training([5] * 200, generators(range(200))).permute(0, 2, 3, 1).numpy()
+    crops = to_pixels(images.clean([5] * 200, generators(range(200)))).permute(0, 2, 3, 1).numpy()
     lefts = Counter(left for crop in crops for left in range(17) if (crop == IMAGES[5][:, left : left + 24]).all())
     assert len(lefts) == 17 and lefts.total() == 200
     assert (images[[5]][0].permute(1, 2, 0).numpy() == IMAGES[5][:, 8:32]).all()  # validation takes the centre

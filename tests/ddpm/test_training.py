@@ -75,9 +75,9 @@ def test_what_is_random_in_a_batch(tmp_path):
     batch = Steps(
         lambda draw: draws.append(draw) or training_batch(draw, images, cfg, 3), len(images), 2000, 0, range(2000)
     )
-    pixels, t, noise, labels = batch[1]
-    plain = images[draws[0].items]
-    same, mirrored = ((pixels == candidate).flatten(1).all(1) for candidate in (plain, plain.flip(-1)))
+    x0, t, noise, labels = batch[1]
+    plain = images[draws[0].items] / 127.5 - 1
+    same, mirrored = ((x0 == candidate).flatten(1).all(1) for candidate in (plain, plain.flip(-1)))
     assert (same | mirrored).all() and (mirrored & ~same).sum() / (mirrored ^ same).sum() == pytest.approx(
         0.5, abs=0.04
     )

@@ -165,6 +165,29 @@ def test_a_copys_own_data_vector_and_decoder_serve_every_command(jobs):
         )
 
 
+DDPM_PARTS = """
+def load_data(cfg, world):
+    values = torch.full((60, 1, 4, 4), 1.5)  # no pixel stands for it
+    return ImageData.of("constants", ImageSet.of(values[:50]), ImageSet.of(values[50:]))
+
+
+PARTS = Parts(Config, build_network, Sampler, load_data, build_decoder=lambda cfg, device: lambda x: -x / 3)
+"""
+
+
+def test_a_copy_of_ddpm_learns_its_own_floats_and_not_their_pictures(jobs):
+    edits = [
+        ("import ImageSet", "import ImageData, ImageSet"),
+        ("\nPARTS = Parts(Config, build_network, Sampler)\n", DDPM_PARTS),
+    ]
+    copy = jobs.folder / "train_mine.py"
+    copy.write_text(edited(DDPM.path.read_text(), *edits))
+    flags = "--config smoke --prediction v --steps 150 --lr 1e-2 --eval-every 150 --save-every 150 --run-dir run"
+    jobs.start(copy, *flags.split()).succeeds()
+    jobs.start(copy, "sample", "--checkpoint", "run", "--count", 4).succeeds()
+    assert abs(samples_in(jobs.folder / "run/generated").mean() - 127.5 / 2) < 8
+
+
 def test_the_tutorials_samples_follow_their_conditions_and_are_what_is_scored(jobs):
     diffs = [text for language, text in blocks_of(ROOT / "docs/copying-a-method.md") if language == "diff"]
     copy = copy_with(jobs, *map(edit_of, diffs))
@@ -186,3 +209,13 @@ def test_the_tutorials_samples_follow_their_conditions_and_are_what_is_scored(jo
     jobs.start(*scoring, "--samples", "samples.npy", "--data-dir", "real.npz", "-o", "by hand").succeeds()
     ours, by_hand = (result_in(jobs.folder / name)["scores"]["model"]["frechet"] for name in ("run", "by hand"))
     assert ours == pytest.approx(by_hand, rel=1e-3)
+
+
+@pytest.mark.quality("flow")
+def test_the_demo_beats_a_gaussian_fourfold_without_copying(jobs, outside_data):
+    mnist = outside_data("mnist")
+    jobs.start(FLOW.path, "--config", "demo", "--run-dir", "run").succeeds(1800)
+    jobs.start(FLOW.path, "evaluate", "--checkpoint", "run", "--features", "mlp", "--data-dir", mnist).succeeds(600)
+    scores = result_in(jobs.folder / "run")["scores"]
+    assert scores["model"]["frechet"] <= 0.25 * scores["gaussian"]["frechet"]
+    assert scores["model"]["rarest_class"] >= 0.04 and scores["model"]["novelty"] >= 0.9

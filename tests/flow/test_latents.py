@@ -161,7 +161,7 @@ def test_a_value_that_is_not_finite_is_named(tmp_path):
         float_splits(tmp_path / "a.npy")["train"].clean(range(3))
 
 
-@pytest.mark.quality("ddpm")
+@pytest.mark.quality("flow")
 def test_the_real_vaes_cached_latents_decode_to_diffusers_round_trip(outside_data, tmp_path, in_training):
     cfg = Config(data_dir=outside_data("kodak"), image_size=64, vae=REAL_VAE, val_images=0, cache_dir=tmp_path)
     data = load_data(cfg, World())

@@ -24,6 +24,8 @@ PREPARING = {
 TRAINING = {  # each into runs/NAME
     "ddpm": "train_ddpm.py --config smoke --data-dir photos --widths 4 --attention-at 8 --snapshot-every 1",
     "split": "train_ddpm.py --config smoke --data-dir split --widths 4 --attention-at 8",
+    "flow": "examples/train_flow.py --config smoke --data-dir photos --width 8 --depth 1",
+    "gpt": "examples/train_gpt.py --config smoke --width 8 --layers 1",
     "holo": "train_holo.py --config smoke --data-dir split",
     "inr": "run_inr_compress.py --config smoke --data-dir photos",
     "latent": "examples/train_photo_codec.py --config smoke --data-dir photos --width 2 --depth 0 --val-images 1",
@@ -61,6 +63,8 @@ USING = {  # each into out/NAME
         "train_gifs.py generate cloud.xyz --checkpoint out/gifs-weights/model.safetensors --resolution 12"
     ),
     "exports-views": f"train_gvs.py render {LABEL_MAP} --checkpoint out/gvs-weights/model.safetensors --frames 1",
+    "flow-weights": "examples/train_flow.py export --checkpoint runs/flow",
+    "flow-samples": "examples/train_flow.py sample --checkpoint out/flow-weights/model.safetensors --count 2",
     "codes": "train_holo.py generate photos/0.png --checkpoint runs/holo --levels levels.txt --frames 2",
     "codes-reconstructed": "train_holo.py reconstruct out/codes",
     "shipped": "run_inr_compress.py encode photos/0.png --bytes 120 --effort fast",

@@ -103,7 +103,8 @@ def describe(tree):
     shown_flags = {flag.replace("_", "-") for flag in re.findall(r"(?<![\w-])--?[a-z][\w-]*", docs)}
     shown_words = set(re.findall(r"\w[\w-]*", docs))
     result = {"names": names(docs), "flags": {}, "presets": {}}
-    for script in (importlib.import_module(file.stem) for file in sorted(tree.glob("*.py"))):
+    for file in sorted([*tree.glob("*.py"), *tree.glob("examples/train_*.py")]):
+        script = importlib.import_module(".".join(file.relative_to(tree).with_suffix("").parts))
         result["flags"][script.__name__] = {
             command: " ".join(flag for flag in taken.split() if flag in shown_flags)
             for command, taken in flags(script).items()

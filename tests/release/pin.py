@@ -17,14 +17,14 @@ import tempfile
 from pathlib import Path
 
 from tests.commits import export
-from tests.conformance.scripts import OTHER_NETWORKS, SCRIPTS, TEMPLATE
+from tests.conformance.scripts import FLOW, GPT, OTHER_NETWORKS, SCRIPTS, TEMPLATE
 from tests.jobs import ROOT, Jobs, metrics
 from tests.release import commands
 
 
 def pin_losses(jobs, fixtures):
     losses = {}
-    for script in [TEMPLATE, *SCRIPTS, *OTHER_NETWORKS]:
+    for script in [TEMPLATE, GPT, FLOW, *SCRIPTS, *OTHER_NETWORKS]:
         jobs.start(jobs.root / script.file, "--config", script.preset, "--run-dir", script).succeeds()
         losses[str(script)] = [line["loss"] for line in metrics(jobs.folder / str(script))]
     (fixtures / "losses.json").write_text(json.dumps(losses, indent=1) + "\n")

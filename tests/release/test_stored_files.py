@@ -38,7 +38,9 @@ def pixels(file):
 
 
 def enlarged(grid):
-    """A release's grid of 8 px images, with each at 96 px and the borders as they were."""
+    """Up to 1f62456 a grid held its 8 px images as they were. Now each has 96 px, between the same borders."""
+    if grid.shape[1] > 96:
+        return grid
     for axis in (0, 1):
         is_border = np.arange(grid.shape[axis]) % 9 == 0
         grid = grid.repeat(np.where(is_border, 1, 12), axis)

@@ -41,7 +41,7 @@ def main() -> None:
     (held_out,) = read_corpus(python_manual()).val
     count = held_out.count
     train, test = text[:-count], text[-count:]
-    choices = product((4, 6, 8, 10, 12, 16), (0.7, 0.8, 0.9))
+    choices = product((4, 8, 12, 16, 24, 32), (0.8, 0.9, 0.95, 0.98))
     order, discount = min(choices, key=lambda choice: bits_per_byte(train[:-count], train[-count:], *choice))
     print(f"order {order}, discount {discount}: {bits_per_byte(train, test, order, discount):.3f} bits a byte")
 

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import warnings
 from functools import cache
 from typing import Any
 
@@ -62,7 +63,8 @@ def load_vae(name: str, device: torch.device) -> VAE:
 
     diffusers = require("diffusers")
     try:
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*local_dir_use_symlinks")  # about diffusers' own call to the hub
             net = diffusers.AutoencoderKL.from_pretrained(name, use_safetensors=True, low_cpu_mem_usage=False)
     except Exception as error:  # the hub client's errors change with its HTTP library
         raise InputError(f"cannot load --vae {name} as an AutoencoderKL: {first_line(error)}") from None

@@ -173,11 +173,10 @@ def test_the_real_vaes_cached_latents_decode_to_diffusers_round_trip(outside_dat
     round_trip = (theirs(pixels / 127.5 - 1).sample.clamp(-1, 1) + 1) * 127.5
     assert (ours - round_trip).abs().max() < 1.5
 
-    for x in (pixels / 255, pixels / 127.5 - 1):  # as EDM2 encodes them, and as REPA does
-        posterior = theirs.encode(x).latent_dist
-        path = write_edm2_zip(
-            tmp_path / f"{x.min():.2f}.zip", torch.cat([posterior.mean, posterior.std], 1).numpy(), None
-        )
+    for black in (0, -1):  # as EDM2 encodes them, and as REPA does
+        posterior = theirs.encode(black + pixels / 255 * (1 - black)).latent_dist
+        round_trip = (theirs.decode(posterior.mean).sample.clamp(black, 1) - black) / (1 - black) * 255
+        path = write_edm2_zip(tmp_path / f"{black}.zip", torch.cat([posterior.mean, posterior.std], 1).numpy(), None)
         given = load_data(replace(cfg, data_dir=path), World())
         decoded = decoder_for(given, decode, CPU).applied_to(given).train[range(8)]
-        assert (decoded.float() - pixels).abs().mean() < 16
+        assert (decoded - round_trip).abs().max() < 1.5

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
+from functools import lru_cache
 from itertools import product
 
 from data.made_up.manual import python_manual
@@ -10,6 +11,7 @@ from data.tokens import read_corpus
 Followers = dict[bytes, Counter[int]]
 
 
+@lru_cache(1)
 def counted(text: bytes, order: int) -> Followers:
     """The bytes that follow each context. After a shorter one, a byte counts once for each context that ends so."""
     followers: Followers = defaultdict(Counter)

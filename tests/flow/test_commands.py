@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from PIL import Image
 
 from common.errors import InputError
+from common.runtime.run_record import read_metrics
 from common.seeding import shuffled
 from data.images import read_image
 from examples.train_flow import PARTS
@@ -171,6 +172,20 @@ def load_data(cfg, world):
     return ImageData.of("constants", ImageSet.of(values[:50]), ImageSet.of(values[50:]))
 
 
+class Exact(nn.Module):  # the noise, if every clean value is 1.5
+    def __init__(self):
+        super().__init__()
+        self.level = nn.Parameter(torch.tensor(1.5))
+
+    def forward(self, x, t, labels=None):
+        alpha_bar = (1 - torch.linspace(1e-4, 0.02, 1000)).cumprod(0)[t.long()].view(-1, 1, 1, 1)
+        return (x - alpha_bar.sqrt() * self.level) / (1 - alpha_bar).sqrt()
+
+
+def build_network(arch, cfg):
+    return Exact()
+
+
 PARTS = Parts(Config, build_network, Sampler, load_data, build_decoder=lambda cfg, device: lambda x: -x / 3)
 """
 
@@ -182,10 +197,10 @@ def test_a_copy_of_ddpm_learns_its_own_floats_and_not_their_pictures(jobs):
     ]
     copy = jobs.folder / "train_mine.py"
     copy.write_text(edited(DDPM.path.read_text(), *edits))
-    flags = "--config smoke --prediction v --steps 150 --lr 1e-2 --eval-every 150 --save-every 150 --run-dir run"
-    jobs.start(copy, *flags.split()).succeeds()
+    jobs.start(copy, "--config", "smoke", "--lr", 0, "--run-dir", "run").succeeds()
+    assert max(line["loss"] for line in read_metrics(jobs.folder / "run")) < 1e-3
     jobs.start(copy, "sample", "--checkpoint", "run", "--count", 4).succeeds()
-    assert abs(samples_in(jobs.folder / "run/generated").mean() - 127.5 / 2) < 8
+    assert (samples_in(jobs.folder / "run/generated") == 64).all()  # -0.5 as a pixel
 
 
 def test_the_tutorials_samples_follow_their_conditions_and_are_what_is_scored(jobs):

@@ -39,7 +39,7 @@ ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 ESTIMATED = {
     "DDPM `cifar10`, batch 32": "train_ddpm.py --config cifar10 --builtin-data shapes --global-batch 32",
     "GPT-2, 4 x 256 tokens": "examples/train_gpt.py --builtin-data --vocab-size 50304 --context 256 --global-batch 4",
-    "Holograms `1080p-green`, batch 4": "train_holo.py --config 1080p-green --builtin-data --global-batch 4",
+    "Holograms `1080p-green`, batch 1": "train_holo.py --config 1080p-green --builtin-data --global-batch 1",
     "View synthesis `demo`": "train_gvs.py --config demo --builtin-scenes 12 --test-scenes 2 --sun-steps 1",
 }
 
@@ -140,7 +140,7 @@ def restarts(jobs: Jobs) -> Iterator[Row]:
 
     cases = (("examples/train_template.py", "files", write_files), ("train_ddpm.py", "shard members", write_shards))
     for script, kind, write in cases:
-        data = jobs.folder / kind
+        data = jobs.folder / "data"  # not a run's folder, whose changes would look like new data
         write(data)
         time.sleep(2)  # a scan of data that has only just been written is not kept
         name = Path(script).stem

@@ -33,8 +33,7 @@ def frequencies(count: int) -> Tensor:
 
 def position_angles(rows: int, columns: int, count: int) -> Tensor:
     """(rows * columns, count). Half of a patch's angles grow with its row, and half with its column."""
-    row, column = torch.meshgrid(torch.arange(rows), torch.arange(columns), indexing="ij")
-    places = torch.stack([row.flatten(), column.flatten()], dim=1)  # (T, 2)
+    places = torch.cartesian_prod(torch.arange(rows), torch.arange(columns))  # (T, 2): each patch's row and column
     return (places[:, :, None] * frequencies(count // 2)).flatten(1)
 
 

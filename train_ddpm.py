@@ -198,12 +198,9 @@ def training_batch(draw: Draw, images: ImageSet, cfg: Config, no_label: int) -> 
     `draw.items` are this rank's indices into the data set. Each has a random generator of its own in `draw.rngs`, so
     any split over the ranks sees the same batch.
     """
-    x0 = images.clean(draw.items, draw.rngs)  # (B, C, H, W), in [-1, 1]
     u_flip, u_label, u_time = rand(draw.rngs, 3).T  # each (B,), uniform in [0, 1)
-
-    if cfg.flip:
-        mirror = u_flip.view(-1, 1, 1, 1) < 0.5
-        x0 = torch.where(mirror, x0.flip(-1), x0)
+    mirror = u_flip < 0.5 if cfg.flip else None
+    x0 = images.clean(draw.items, draw.rngs, mirror)  # (B, C, H, W), in [-1, 1]
 
     # Classifier-free guidance needs a network that can also denoise without the label.
     labels = images.labels(draw.items)

@@ -56,10 +56,10 @@ def step_of(net: Any, cfg: Config, batch: int, is_compiled: bool, world: World) 
 def run(device: torch.device, modes: tuple[bool, ...] = (False, True)) -> Iterator[Row]:
     """The rows of the table."""
     world = World(device=device, precision=resolve_precision("auto", device))
-    for preset, batch in (("small", 32), ("b16", 128 if device.type == "cuda" else 2)):
+    for preset, batch, rounds in (("small", 32, 41), ("b16", 128 if device.type == "cuda" else 2, 11)):
         cfg = Config(**PRESETS[preset])
         for is_compiled in modes:
             nets = {"ours": build_network(Shapes(cfg.image_size, 3, CLASSES), cfg), "diffusers' DiT": DiT(cfg)}
             steps = {name: step_of(net, cfg, batch, is_compiled, world) for name, net in nets.items()}
             name = f"Flow `{preset}`, batch {batch}, {'compiled' if is_compiled else 'eager'}"
-            yield speed_up(name, interleaved(steps, 7, device), *nets)
+            yield speed_up(name, interleaved(steps, rounds, device), *nets)

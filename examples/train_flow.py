@@ -234,7 +234,8 @@ def make_batch(x: Tensor, labels: Tensor, rngs: list[Generator], label_dropout: 
 
 def training_batch(draw: Draw, images: ImageSet, cfg: Config) -> Batch:
     """This rank's part of a step. `draw.items` are its indices into the data set."""
-    x = images.clean(draw.items, draw.rngs, bool(cfg.flip))  # pixels in [-1, 1], or latents
+    mirror = rand(draw.rngs) < 0.5 if cfg.flip else None
+    x = images.clean(draw.items, draw.rngs, mirror)  # pixels in [-1, 1], or latents
     return make_batch(x, images.labels(draw.items), draw.rngs, cfg.label_dropout, cfg)
 
 

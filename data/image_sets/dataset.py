@@ -69,12 +69,13 @@ class ImageSet:
         places = [tuple(place) for place in rand(rngs, 3).tolist()]
         return torch.from_numpy(pixels.crops(self._rows(indices), places)).permute(0, 3, 1, 2)
 
-    def clean(self, indices: Indices, rngs: Sequence[Generator] | None = None, flip: bool = False) -> Tensor:
+    def clean(self, indices: Indices, rngs: Sequence[Generator] | None = None, mirror: Tensor | None = None) -> Tensor:
         """What a network learns, float (B, C, H, W): the values, or else the pixels in [-1, 1].
 
-        In training, each sample's generator chooses its crop, its latent and, with `flip`, whether it is mirrored.
+        In training, each sample's generator chooses its crop and its latent. Where `mirror` (B,) is true the picture is
+        mirrored, before any encoder: a mirrored latent is not the mirrored picture's.
         """
-        is_mirrored = rand(rngs) < 0.5 if rngs and flip else torch.zeros(len(indices), dtype=torch.bool, device="cpu")
+        is_mirrored = torch.zeros(len(indices), dtype=torch.bool, device="cpu") if mirror is None else mirror
         if self.values is not None:
             return self.values.draw(self._rows(indices), is_mirrored, rngs)
         pixels = self._cropped(indices, rngs) if rngs else self[indices]

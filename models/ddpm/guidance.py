@@ -1,5 +1,6 @@
 """Guidance, as a network round a network, so that it serves any sampler."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -35,11 +36,11 @@ def guided(net: Network, weak: Network, weight: float, interval: tuple[float, ..
 
     def network(x: Tensor, t: Tensor, *more: Any, **named: Any) -> Tensor:
         plain = net(x, t, *more, **named).to(x.dtype)
-        pushed = weak(x, t, *more, **named).to(x.dtype).lerp(plain, weight)
-        if not interval:
-            return pushed
-        low, high = interval
+        low, high = interval or (0, math.inf)
         is_inside = (t <= high) & (t > low) if low else t <= high
+        if interval and not is_inside.any():  # waiting for the device costs less than a pass of `weak`
+            return plain
+        pushed = weak(x, t, *more, **named).to(x.dtype).lerp(plain, weight)
         return torch.where(is_inside.view(-1, *[1] * (x.ndim - 1)), pushed, plain)
 
     return network

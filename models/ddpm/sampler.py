@@ -40,6 +40,11 @@ class Sampler:
         if self.eta and self.method != "ddim":
             raise InputError("--eta belongs to --sampler ddim")
 
+    @property
+    def name(self) -> str:
+        """What a message calls it."""
+        return f"--sampler {self.method}" if type(self) is Sampler else type(self).__name__
+
     def __str__(self) -> str:
         """What logs and eval.json call it."""
         steps = f"{len(self.step_list())} steps"

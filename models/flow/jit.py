@@ -51,9 +51,7 @@ class RMSNorm(nn.Module):
 
     def forward(self, x: Tensor, gain: Tensor | float = 1.0) -> Tensor:
         """(..., width) to the same. `gain` multiplies the learned one, which saves a pass over x."""
-        x = x.float()
-        mean_square = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square() / x.shape[-1]
-        return x * (mean_square + 1e-6).rsqrt() * (self.weight * gain)
+        return F.rms_norm(x.float(), x.shape[-1:], eps=1e-6) * (self.weight * gain)
 
 
 class Block(nn.Module):
@@ -78,15 +76,16 @@ class Block(nn.Module):
         """x: (B, T, width); condition: (B, 1, width); cos and sin: (T, 1, d)."""
         shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = self.modulation(condition).chunk(6, dim=2)
 
-        qkv = self.qkv(self.attention_norm(x, 1 + scale) + shift)
+        qkv = self.qkv(self.attention_norm(x, 1 + scale).add_(shift))
         q, k, v = qkv.unflatten(2, (3, self.heads, -1)).unbind(2)  # each (B, T, heads, d)
         q = rotated(self.q_norm(q), cos, sin).type_as(v)
         k = rotated(self.k_norm(k), cos, sin).type_as(v)
         attended = F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
-        x = x + gate * self.attention_out(attended.transpose(1, 2).flatten(2))
+        attended = self.attention_out(attended.transpose(1, 2).flatten(2))
+        x = x.addcmul(gate, attended)  # x + gate * attended, in one pass over memory
 
-        h = self.mlp_norm(x, 1 + mlp_scale) + mlp_shift
-        return x + mlp_gate * self.mlp_out(F.silu(self.mlp_gate(h)) * self.mlp_in(h))
+        h = self.mlp_norm(x, 1 + mlp_scale).add_(mlp_shift)
+        return x.addcmul(mlp_gate, self.mlp_out(F.silu(self.mlp_gate(h)) * self.mlp_in(h)))
 
 
 class JiT(nn.Module):

@@ -23,6 +23,11 @@ class FlowSampler:
     cfg: Any
     steps: int
 
+    @property
+    def name(self) -> str:
+        """What a message calls it."""
+        return self.solver.__name__
+
     @torch.no_grad()
     def trajectory(self, x: Tensor, noise: Noise, condition: Tensor | None = None) -> Iterator[tuple[Tensor, Tensor]]:
         """As `Sampler`'s. `x` is the first noise that the solver gets."""

@@ -50,9 +50,8 @@ class Drawing:
         sampler = self.sampler
         if type(sampler) is Sampler:
             return f"{sampler}{self.guidance_in_words}"
-        name = sampler.solver.__name__ if isinstance(sampler, FlowSampler) else type(sampler).__name__
         steps = f", {counted(self.trial.steps, 'step')}" if self.trial else ""
-        return f"{name}{steps}{self.guidance_in_words}"
+        return f"{sampler.name}{steps}{self.guidance_in_words}"
 
     def inputs(self, indices: range) -> tuple[Noise, Tensor | None]:
         """The noise and the conditions of these samples, on the device."""
@@ -191,13 +190,11 @@ def _sampler_for(net: Network, model: Model, cfg: SamplerOptions, default_method
 def _refuse_unused_flags(sampler: Sampler | FlowSampler, trial: Trial | None, cfg: SamplerOptions) -> None:
     """Or a table would compare settings that were all the same."""
     if isinstance(sampler, FlowSampler):
-        name = sampler.solver.__name__
         used = {"steps"} if trial is None or trial.steps == sampler.steps else set()
     else:
-        name = f"--sampler {sampler.method}" if type(sampler) is Sampler else type(sampler).__name__
         used = trial.settings_read if trial else set(SETTING_OF_FLAG.values())
     if type(sampler) is Sampler and cfg.computes_bound:
         used = used | {"variance"}
     for field, setting in SETTING_OF_FLAG.items():
         if getattr(cfg, field) and setting not in used:
-            raise InputError(f"{name} does not use {flag(field)}: leave it out")
+            raise InputError(f"{sampler.name} does not use {flag(field)}: leave it out")

@@ -63,7 +63,7 @@ def test_the_cache_holds_diffusers_posterior_and_goes_on_after_a_stop(tiny_vae, 
     x = images[[5]] / 127.5 - 1
     plain, mirrored = (theirs.encode(view).latent_dist for view in (x, x.flip(-1)))
     torch.testing.assert_close(images.clean([5]), 0.18215 * plain.mean, rtol=1e-3, atol=1e-5)
-    drawn = images.clean([5] * 4000, generators(range(4000), "test"), flip=True) / 0.18215
+    drawn = images.clean([5] * 4000, generators(range(4000), "test"), torch.arange(4000) % 2 == 1) / 0.18215
     torch.testing.assert_close(drawn.mean(0), (plain.mean + mirrored.mean)[0] / 2, rtol=0, atol=0.1)
     variance = (plain.var + mirrored.var) / 2 + (plain.mean - mirrored.mean) ** 2 / 4
     torch.testing.assert_close(drawn.var(0), variance[0], rtol=0.12, atol=0)

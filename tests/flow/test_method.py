@@ -143,3 +143,16 @@ def test_the_network_is_the_plain_one_and_starts_at_zero():
         torch.nn.init.normal_(parameter, std=0.2)
     torch.testing.assert_close(net(*inputs), plain_forward(net, *inputs, heads=2), rtol=1e-4, atol=1e-5)
     torch.testing.assert_close(net(*inputs[:2])[2], net(*inputs)[2])  # None is no class
+
+
+def test_the_weak_network_rests_outside_the_guidance_interval():
+    asked = []
+
+    def weak(z, t):
+        asked.append(t.tolist())
+        return z
+
+    net = guided(lambda z, t: z + 1, weak, 3, (0.25, 0.75))
+    for t in (0.125, 0.5, 1.0):
+        net(torch.zeros(1, 1, 2, 2), torch.tensor([t]))
+    assert asked == [[0.5]]

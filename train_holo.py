@@ -1,6 +1,6 @@
 """Neural holography (Peng et al. 2020): train a network that turns a photo into a hologram.
 
-    python train_holo.py generate photo.jpg --slm 1080 1920 --pitch 8 --distance 30 --channel rgb   # needs no training
+    python train_holo.py generate photo.jpg --slm 1080 1920 --pitch 8 --channel rgb   # needs no training
     python train_holo.py generate photo.jpg --depth depth.png --planes 5 --levels 16
     python train_holo.py --config demo                          # minutes on a CPU; the same command resumes
     python train_holo.py --config 1080p-green --data-dir DIV2K  # a rank per GPU; also under torchrun and srun
@@ -8,6 +8,7 @@
     python train_holo.py reconstruct holograms --focus 19 20 21
     python train_holo.py evaluate --checkpoint runs/demo/holo
     python train_holo.py export --checkpoint runs/demo/holo
+    python train_holo.py patterns --slm 1080 1920 --pitch 8     # then `calibrate`, for a real display: docs/bench.md
 
 A spatial light modulator (SLM) delays laser light by a phase at each pixel. Some centimetres on, the light should form
 the photo in a region of interest (ROI). The network proposes the phase, a simulation carries the light to the ROI, and
@@ -29,6 +30,7 @@ from torch import Tensor, nn
 from common import Batch, Draw, Run, RunConfig, World, option, rand, run_command
 from data.holo.photos import Photos, amplitude_of
 from models.holo.generators import Architecture, make_network
+from models.holo.on_bench import BenchPropagator
 from models.holo.optics import centred
 from models.holo.propagator import Propagator, unit_field
 from models.holo.scores import fitted_scale, score
@@ -67,6 +69,7 @@ class Config(Display, RunConfig):
     cache: Literal["ram", "disk"] | None = option(None, "where decoded photos stay (default: ram if few)", free=True)
     cache_dir: Path | None = option(None, "folder for decoded photos (default: ~/.cache/quintet)", free=True)
     displays: int = option(0, "made-up displays to train on, so that one network serves many", least=0, most=1000)
+    bench: Path | None = option(None, "the run folder of a `calibrate`, to train for that real display", free=True)
 
     # Network
     checkpoint: Path | None = option(None, "a model to fine-tune; its network replaces the one set here")
@@ -221,6 +224,8 @@ def training_batch(draw: Draw, photos: Photos, cfg: Config) -> Batch:
 
 def shown_amplitude(phase: Tensor, propagator: Propagator) -> Tensor:
     """|P(exp(i phase))|, where P carries the light from the SLM to the ROI: (B, 1, *slm) to (B, 1, *roi)."""
+    if isinstance(propagator, BenchPropagator):  # with --bench, through the faults of a real display
+        return propagator.amplitude(phase)
     field = propagator(unit_field(phase))  # complex
     return field.abs()
 
@@ -343,10 +348,27 @@ def export(cfg: commands.ExportConfig, world: World) -> None:
     commands.write_export(cfg, world, PARTS)
 
 
+def patterns(cfg: commands.PatternsConfig, world: World) -> None:
+    """Write the holograms that a lab shows to its camera, and a page that says how."""
+    commands.write_patterns(cfg, world)
+
+
+def calibrate(cfg: commands.CalibrateConfig, world: World) -> None:
+    """Fit a model of a real bench to the camera's frames of those patterns. --bench takes the result."""
+    commands.fit_bench(cfg, world)
+
+
+def simulate(cfg: commands.SimulateConfig, world: World) -> None:
+    """Be that lab: show the patterns, or holograms, on a made-up bench."""
+    commands.write_simulation(cfg, world)
+
+
 def main() -> None:
     """Read the command line, and run the command that it names (else `train`) on every rank."""
     # OLD_FLAGS accepts the flag names of the original code. Your own copy can leave it out.
-    run_command([train, generate, reconstruct, evaluate, export], PRESETS, commands.OLD_FLAGS)
+    run_command(
+        [train, generate, reconstruct, evaluate, export, patterns, calibrate, simulate], PRESETS, commands.OLD_FLAGS
+    )
 
 
 if __name__ == "__main__":

@@ -27,7 +27,8 @@ from models.holo.propagator import Propagator
 from models.holo.scores import score
 from models.holo.unrolled import Unrolled
 from pipelines import holo
-from pipelines.holo.apply import SETTLING, display
+from pipelines.holo.apply import display
+from pipelines.holo.methods import SETTLING
 from pipelines.holo.scene import PLANES, Scene, planes_on_roi
 from pipelines.report import new_figure, write_figure
 from tests.jobs import ROOT, Jobs, outside_path

@@ -35,7 +35,7 @@ def option(
 
 def inputs(help: str) -> Any:
     """A field of type tuple[Path, ...] that takes the command line's bare words."""
-    return field(default=(), metadata={"help": help, "positional": True})
+    return field(default=(), metadata={"help": help, "positional": True, "free": True})
 
 
 def flag(name: str) -> str:

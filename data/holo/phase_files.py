@@ -37,7 +37,7 @@ CONVENTION = (
     " grey = lut[level]. The field is exp(i phase), and light gains phase as it travels. Pairs are (rows, columns)."
     " Wavelength in nm, pitch in micrometres, distance in cm. The SLM is centred in the file, and any border is"
     " taken as dark. If the encoding has codes, phase = codes[grey] instead. Planes, if any, are the distances at which"
-    " the picture's parts are in focus."
+    " the picture's parts are in focus. With a bench, the greys allow for the faults of the calibration of that digest."
 )
 OUR_NAME = re.compile(r"(.*)_phase_([rgb])(?:_(\d+)of(\d+))?", re.DOTALL)  # the last two: which of how many frames
 LUT_COLUMNS = ("((phase|input)_)?(level|index)|input|in", "gr[ae]y(_?(level|value))?|output|out|value")  # patterns
@@ -109,6 +109,7 @@ class Hologram:
     encoding: Encoding
     scale: float = 0.0  # s*, which gives the reconstruction the photo's exposure; 0 if it is not known
     planes: tuple[float, ...] = ()  # in cm, for a picture in depth
+    bench: str = ""  # the digest of the calibration that it was made for
 
     def field(self) -> Tensor:
         """The light that leaves the SLM: complex (*slm), or (frames, *slm)."""
@@ -119,6 +120,8 @@ class Hologram:
         record = {"optics": asdict(self.optics), "encoding": asdict(self.encoding), "scale": self.scale, **notes}
         if self.planes:
             record["planes"] = self.planes
+        if self.bench:
+            record["bench"] = self.bench
         write_image(path, self.grey[None], open_file, note=json.dumps({"version": _version_of([record]), **record}))
         return record
 
@@ -164,7 +167,8 @@ def read_hologram(path: Path, channel: str) -> tuple[Tensor, Hologram | None]:
         codes = tuple(map(float, record["encoding"].get("codes") or ())) or None
         encoding = Encoding(bool(record["encoding"]["inverted"]), lut, panel, codes)
         planes = tuple(map(float, record.get("planes", ())))
-        return grey, Hologram(grey, Optics(**record["optics"]), encoding, float(record["scale"]), planes)
+        optics = Optics(**record["optics"])
+        return grey, Hologram(grey, optics, encoding, float(record["scale"]), planes, str(record.get("bench", "")))
     except (LookupError, TypeError, ValueError, OverflowError) as error:
         raise InputError(f"the record of {path} is damaged ({type(error).__name__}: {first_line(error)})") from None
 

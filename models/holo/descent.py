@@ -26,22 +26,28 @@ def seen_amplitude(arrived: Tensor, shape: torch.Size) -> Tensor:
     return intensity.clamp(min=1e-12).sqrt()
 
 
-def correction(field: Tensor, target: Tensor, propagator: Propagator, dark: float = 0.0) -> Tensor:
+def correction(field: Tensor, target: Tensor, propagator: Propagator, dark: float = 0.0, stray: complex = 0) -> Tensor:
     """The change that the unit `field` (..., *slm) would need, as a share of itself: complex (..., *slm).
 
     Its imaginary part turns the phase downhill. Its real part asks for another amplitude, which an SLM cannot give.
-    Light far below the amplitude `dark` counts less, since its phase is erratic.
+    Light far below the amplitude `dark` counts less, since its phase is erratic. `stray` is light that leaves the
+    SLM unmodulated.
     """
-    arrived = propagator(field)
+    arrived = propagator(field + stray if stray else field)
     amplitude = seen_amplitude(arrived, target.shape)
     scale = fitted_scale(amplitude.detach(), target)
     gain = (target / scale - amplitude) / (amplitude + dark)
     return propagator.back(arrived * gain) * field.conj()
 
 
+def momentum_for(steps: int) -> float:
+    """Less for a short run, which would end while it still overshoots."""
+    return min(max(1 - 4 / (steps + 1), 0.3), 0.95)
+
+
 def descend(target: Tensor, propagator: Propagator, phase: Tensor, steps: int, levels: Tensor | None = None) -> Tensor:
     """Gradient descent with momentum. With `levels`, it is for the phase as `quantised` will show it."""
-    momentum = min(max(1 - 4 / (steps + 1), 0.3), 0.95)  # a short run would end while it still overshoots
+    momentum = momentum_for(steps)
     velocity = torch.zeros_like(phase)
     for step in range(steps):
         if levels is None:

@@ -1,5 +1,6 @@
 """A picture in depth: each pixel comes into focus on one of a few planes (Choi et al., Neural 3D Holography, 2021)."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
@@ -30,14 +31,16 @@ class Layers(Propagator):
     Light that is out of focus is left free.
     """
 
-    def __init__(self, optics: Optics, distances: list[float], planes: Tensor) -> None:
-        """`planes` (*roi) holds each pixel's index into the `distances`, which are in cm."""
+    def __init__(
+        self, optics: Optics, distances: Sequence[float], planes: Tensor, flat: Callable[..., Propagator] = Propagator
+    ) -> None:
+        """`planes` (*roi) holds each pixel's index into the `distances`, which are in cm. `flat` makes one plane's."""
         self.optics = optics
         self.slm = optics.slm
         self.roi = optics.roi
         self.distances = distances
         self.layers = [
-            (planes == index, Propagator(replace(optics, distance=distances[index]), planes.device))
+            (planes == index, flat(replace(optics, distance=distances[index]), planes.device))
             for index in planes.unique().tolist()
         ]
 

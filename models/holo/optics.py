@@ -5,6 +5,7 @@ Pairs are (rows, columns). The SLM is the phase panel; the ROI is the centred re
 
 import math
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -36,13 +37,15 @@ class Optics:
     dc_stop: tuple[float, ...] = ()
     smooth_mask: bool = False
 
+    MOST_PIXELS: ClassVar[int] = MAX_PIXELS
+
     def __post_init__(self) -> None:
         for name, counts in {"pitch": (2,), "slm": (2,), "roi": (2,), "aperture": (0, 4), "dc_stop": (0, 4)}.items():
             values = tuple(getattr(self, name))
             object.__setattr__(self, name, values)  # lists, when they come from JSON
             if len(values) not in counts or not all(map(math.isfinite, values)) or min(values[:2], default=1) <= 0:
                 raise InputError(f"--{name.replace('_', '-')} cannot be {values}; see --help")
-        if not all(isinstance(side, int) for side in self.slm + self.roi) or math.prod(self.slm) > MAX_PIXELS:
+        if not all(isinstance(side, int) for side in self.slm + self.roi) or math.prod(self.slm) > self.MOST_PIXELS:
             raise InputError(f"--slm must be whole numbers, within the limit of {MAX_PIXELS:,} pixels")
         if any(inner > outer for inner, outer in zip(self.roi, self.slm, strict=True)):
             raise InputError(f"--roi {size_text(self.roi)} does not fit inside --slm {size_text(self.slm)}")

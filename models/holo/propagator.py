@@ -1,5 +1,6 @@
 """`optics.propagate` followed by the crop to the ROI: the same operator, without the work that the crop throws away."""
 
+from collections.abc import Sequence
 from itertools import count
 from typing import Any
 
@@ -15,11 +16,14 @@ BLOCK_VALUES = 2**17  # 1 MiB of complex64, which stays in a core's cache throug
 class Propagator:
     """Calling it takes a field from the SLM to the ROI; `back` is its exact adjoint. Both are differentiable."""
 
-    def __init__(self, optics: Optics, device: torch.device | str = "cpu") -> None:
+    distances: Sequence[float] = ()  # in cm, for one that has several planes in focus
+
+    def __init__(self, optics: Optics, device: torch.device | str = "cpu", transfer: Tensor | None = None) -> None:
+        """`transfer` takes the place of the optics' own `transfer_function`."""
         self.optics = optics
         self.slm = optics.slm
         self.roi = optics.roi
-        self.kernel = _roi_kernel(optics).to(device)
+        self.kernel = _roi_kernel(optics, transfer).to(device)
         self.adjoint = self.kernel.conj_physical()
 
     def __call__(self, field: Tensor) -> Tensor:
@@ -36,12 +40,12 @@ def unit_field(phase: Tensor) -> Tensor:
     return torch.complex(phase.cos(), phase.sin())
 
 
-def _roi_kernel(optics: Optics) -> Tensor:
+def _roi_kernel(optics: Optics, transfer: Tensor | None) -> Tensor:
     """The transposed spectrum of those taps of the impulse response that join an SLM pixel to an ROI pixel.
 
     An axis has N + R - 1 of them, so a shorter FFT than 2N will do. Sampling H on that grid would be another operator.
     """
-    response = torch.fft.ifft2(transfer_function(optics))
+    response = torch.fft.ifft2(transfer_function(optics) if transfer is None else transfer)
     for axis, (side, inner, margin) in enumerate(zip(optics.slm, optics.roi, optics.margins, strict=True)):
         length = smooth_size(side + inner - 1) if optics.padding else side
         lags = torch.arange(length)  # ROI index minus SLM index, with the negative ones wrapped to the end

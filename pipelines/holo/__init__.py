@@ -1,8 +1,8 @@
-"""A trained hologram network in a notebook, with no flags, files or process group.
+"""Holograms in a notebook, with no flags, files or process group.
 
 from pipelines import holo
 
-model = holo.load(slm=(1080, 1920), pitch=8, distance=30, channel="rgb")  # the shipped model; or give a run folder
+model = holo.load(slm=(1080, 1920), pitch=8, channel="rgb")  # or give a network's run folder, or bench="runs/bench"
 phase = model.generate(photo).phase  # uint8 (colours, rows, columns)
 """
 
@@ -15,26 +15,28 @@ import torch
 from common.config import convert, field_types
 from common.errors import InputError, did_you_mean
 from common.world import World
-from pipelines.holo.apply import Pipeline, Result, open_colours
+from data.made_up.bench import SimulatedBench
+from pipelines.holo.apply import Pipeline, Result
+from pipelines.holo.colours import chosen_method, open_colours
 from pipelines.holo.model import HOLO, LOADER, load_model
 from pipelines.holo.options import SHIPPED, MethodOptions
 from pipelines.isolation import isolated
 from pipelines.loading import Parts, device_named
 
-__all__ = ["SHIPPED", "Parts", "Pipeline", "Result", "load"]
+__all__ = ["SHIPPED", "Parts", "Pipeline", "Result", "SimulatedBench", "load"]
 
 
 @isolated
 def load(
-    checkpoint: str | Path | Sequence[str | Path] = SHIPPED,
+    checkpoint: str | Path | Sequence[str | Path] = (),
     device: str | torch.device = "cpu",
     *,
     parts: Parts | None = None,
     **display: Any,
 ) -> Pipeline:
-    """Load the shipped model, a run folder, a checkpoint or an export, or a list of them with one for each colour.
+    """Load a display, perhaps with a network: a run folder, a checkpoint or an export, or one for each colour.
 
-    The `display` is given as the flags of `generate` give it: slm, pitch, distance, channel, levels, frames and so on.
+    The `display` is given as the flags of `generate` give it: slm, pitch, distance, bench, ideal, levels and so on.
     For a checkpoint of your own copy of the script, pass that copy's `PARTS`.
     """
     paths = [checkpoint] if isinstance(checkpoint, str | Path) else checkpoint
@@ -42,7 +44,8 @@ def load(
     world = World(device=device_named(device))
     check = LOADER.check_without(parts)
     models = [load_model(path, world.device, parts or HOLO, check) for path in cfg.checkpoint]
-    return Pipeline(open_colours(cfg, True, world, models), cfg, world)
+    models = models or [load_model(Path(SHIPPED), world.device)]  # for the method "net"
+    return Pipeline(open_colours(cfg, chosen_method(None, cfg) == "net", world, models), cfg, world)
 
 
 def _converted(settings: dict[str, Any]) -> dict[str, Any]:

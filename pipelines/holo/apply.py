@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,45 +11,30 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.checkpoint_file import run_checkpoints
 from common.config import convert
-from common.errors import InputError, warn
+from common.errors import InputError, warn_once
+from common.pixels import MOST_DB, psnr
 from common.runtime.files import Opener, atomic_write
-from common.seeding import generator
 from common.world import World
 from data.holo.depth_maps import Kind, nearness_of
-from data.holo.levels import Levels, levels_of
+from data.holo.levels import Levels
 from data.holo.phase_files import Encoding, Hologram, phase_names
 from data.holo.photos import Fit, amplitude_of
 from data.images import Photo, as_rgb, write_image
-from models.holo.classical import double_phase, gerchberg_saxton, sgd
-from models.holo.descent import as_frames, descend, quantised, seen_amplitude
-from models.holo.displays import unlike_training
-from models.holo.layers import Layers
-from models.holo.optics import Optics
+from models.holo.descent import quantised, seen_amplitude
+from models.holo.on_bench import BenchPropagator
+from models.holo.optics import centred
+from models.holo.panel import ORDINARY
 from models.holo.propagator import Propagator
 from models.holo.scores import fitted_scale, jump_shares, score, to_srgb
-from pipelines.holo.model import LOADER, Model, load_model
+from pipelines.holo.bench.live import CAPTURES, Capture, refined
+from pipelines.holo.colours import Colour, checkpoints_of, chosen_method, open_colours
+from pipelines.holo.methods import find_phase, level_phases
+from pipelines.holo.model import LOADER, load_model
 from pipelines.holo.options import Fitting, GenerateConfig, MethodName, MethodOptions
 from pipelines.holo.scene import PLANES, Scene, planes_on_roi
 from pipelines.isolation import isolated
 from pipelines.loading import Parts, made_by_this_script
-
-ITERATIONS = {"net+sgd": 10, "gs": 100, "sgd": 200}
-UNTUNED_ITERATIONS = 500  # as in Peng et al. 2020
-SETTLING = {"net": 10, "net+sgd": 10, "double-phase": 10, "gs": 60, "sgd": 60}
-MOST_FRAME_PIXELS = 2**26  # over all frames of a colour: 32 frames at 1080p
-BYTES_A_FRAME_PIXEL = 70  # at the peak of `descend`
-
-
-@dataclass(frozen=True)
-class Colour:
-    """One laser: its channel of the photo, its optics, and its network if there is one."""
-
-    channel: str
-    propagator: Propagator
-    model: Model | None
-    levels: Levels | None = None  # if the panel has few
 
 
 @dataclass(frozen=True)
@@ -57,9 +42,10 @@ class Result:
     """The holograms of one photo."""
 
     holograms: dict[str, Hologram]  # by channel
-    photo: Tensor  # what they show, simulated: sRGB (1 or 3, *roi) in [0, 1]
+    photo: Tensor  # what they show on an ideal panel, or on their bench: sRGB (1 or 3, *roi) in [0, 1]
     scores: dict[str, float]
     seconds: float  # to find the phases
+    ordinary_photo: Tensor | None = None  # the same on an ordinary panel, unless they are for a bench
 
     @property
     def phase(self) -> Tensor:
@@ -92,13 +78,14 @@ class Pipeline:
     def identity(self) -> list[Any]:
         """All that tells this pipeline's results from another's with the same flags."""
         weights = [colour.model.net.state_dict() for colour in self.colours if colour.model]
-        return weights + [(colour.propagator.optics, colour.levels) for colour in self.colours]
+        benches = [colour.calibration.digest for colour in self.colours if colour.calibration]
+        return weights + benches + [(colour.propagator.optics, colour.levels) for colour in self.colours]
 
     @isolated
     def generate(
         self,
         photo: Photo,
-        method: MethodName = "net",
+        method: MethodName | None = None,
         *,
         fit: Fitting = "cover",
         offset: float | None = 0.0,
@@ -108,12 +95,18 @@ class Pipeline:
         depth_kind: Kind | None = None,
         planes: int = PLANES,
         depth_range: float | None = None,
+        capture: Capture | None = None,
+        captures: int = CAPTURES,
     ) -> Result:
         """The holograms that the `generate` command makes with these flags. An `offset` of None is its auto.
 
-        `depth` is the map itself, (H, W).
+        `depth` is the map itself, (H, W). With a bench, `capture(greys)` shows a hologram and returns the camera's
+        frame. It is called `captures` times, to mend what the calibration cannot predict.
         """
         given = GenerateConfig(method=method, depth_kind=depth_kind, planes=planes, depth_range=depth_range)
+        method = chosen_method(given.method, self.cfg)
+        if capture is not None:
+            self._check_live(depth is not None)
         offset = convert(offset, float | None, "offset")  # these refuse what the flags would
         cfg = self.cfg if iterations is None else replace(self.cfg, iterations=iterations)
         photo = as_rgb(photo)
@@ -124,7 +117,26 @@ class Pipeline:
             nearness = nearness_of(values, given.depth_kind, "the depth map")
             on_roi = planes_on_roi(nearness, given.planes, photo, Fit(self.optics.roi, fit))
             scene = Scene(on_roi.to(target.device), given.planes, given.depth_range)
-        return make(given.method, target, self.colours, encoding or Encoding(), offset, cfg, self.world, scene)
+        encoding = encoding or Encoding()
+
+        def find(picture: Tensor, colour: Colour) -> Tensor:
+            phase = find_phase(method, picture, colour, cfg, self.world)
+            if capture is None:
+                return phase
+            levels = level_phases(colour, picture.device)
+            assert levels is not None and colour.calibration and isinstance(colour.propagator, BenchPropagator)
+            count = convert(captures, int, "captures")
+            return refined(
+                phase, levels, picture, colour.calibration, colour.propagator, capture, count, encoding.panel
+            )
+
+        return make(method, target, self.colours, encoding, offset, find, scene)
+
+    def _check_live(self, has_depth: bool) -> None:
+        if not self.colours[0].calibration:
+            raise InputError("capture= must know the camera's mapping: run `calibrate`, and give `load` its bench=")
+        if len(self.colours) > 1 or self.cfg.frames > 1 or has_depth:
+            raise InputError("capture= refines one flat hologram of one colour: load each colour's bench by itself")
 
     def target(self, photo: Photo, fit: Fitting = "cover") -> Tensor:
         """The amplitude that should reach the ROI: (colours, *roi)."""
@@ -136,7 +148,7 @@ class Pipeline:
 def open_pipeline(cfg: MethodOptions, needs_net: bool, world: World, parts: Parts) -> Pipeline:
     """The display and the networks that a command's flags name."""
     check = made_by_this_script(cfg, world)
-    models = [load_model(path, world.device, parts, check) for path in _checkpoints(cfg)]
+    models = [load_model(path, world.device, parts, check) for path in checkpoints_of(cfg)]
     if needs_net and not models:
         models = [load_model(LOADER.chosen(None, world), world.device)]
     colours = open_colours(cfg, needs_net, world, models)
@@ -145,93 +157,55 @@ def open_pipeline(cfg: MethodOptions, needs_net: bool, world: World, parts: Part
     return Pipeline(colours, cfg, world)
 
 
-def _checkpoints(cfg: MethodOptions) -> Sequence[Path]:
-    if not cfg.checkpoint and cfg.run_dir and run_checkpoints(cfg.run_dir):
-        return [cfg.run_dir]
-    return cfg.checkpoint
-
-
-def open_colours(cfg: MethodOptions, needs_net: bool, world: World, models: Sequence[Model]) -> list[Colour]:
-    """The optics and the network of each colour. Flags overrule the optics that a checkpoint carries."""
-    by_channel = {model.channel: model for model in models}
-    if len(by_channel) < len(models):
-        raise InputError("two of the checkpoints were trained for the same colour: give one for each")
-    if needs_net and not models:
-        raise InputError("which network? Give --checkpoint, or use a method that needs none, such as sgd")
-
-    trained_channels = "".join(channel for channel in "rgb" if channel in by_channel)
-    colours = []
-    for channel in cfg.channel or trained_channels or "g":
-        model = by_channel.get(channel, models[0]) if models else None
-        own_optics = model.optics_of(channel) if model and not model.serves_any_display else None
-        optics = cfg.optics(channel, own_optics, speak=world.is_main)
-        _check_frames(cfg.frames, optics)
-        if model and needs_net and world.is_main:
-            _warn_of_other_optics(model, optics)
-        if model and cfg.compile:
-            model.net.compile()
-        levels = None if cfg.levels is None else levels_of(cfg.levels, channel)
-        colours.append(Colour(channel, Propagator(optics, world.device), model, levels))
-    if len({colour.propagator.roi for colour in colours}) > 1:
-        raise InputError("the checkpoints were trained for different ROIs: give --slm and --roi")
-    return colours
-
-
-def _check_frames(frames: int, optics: Optics) -> None:
-    """All frames are optimised together, so all are in memory."""
-    most = max(MOST_FRAME_PIXELS // math.prod(optics.slm), 1)
-    if frames > most:
-        need = frames * math.prod(optics.slm) * BYTES_A_FRAME_PIXEL / 1e9
-        raise InputError(f"--frames {frames} would need about {need:.0f} GB on this SLM, which takes at most {most}")
-
-
-def _warn_of_other_optics(model: Model, optics: Optics) -> None:
-    if not model.serves_any_display:
-        if optics != model.optics:
-            warn(f"{model.origin} was trained for other optics ({model.optics}), and may be far worse with these")
-        return
-    remarks = unlike_training(optics)
-    if remarks:
-        trained_for = f"at {optics.wavelength:g} nm, the network was trained only for {' and '.join(remarks)}"
-        warn(f"{trained_for}. It may be worse here: try --method net+sgd")
-
-
 def make(
     method: str,
     target: Tensor,
     colours: list[Colour],
     encoding: Encoding,
     offset: float | None,
-    cfg: MethodOptions,
-    world: World,
+    find: Callable[[Tensor, Colour], Tensor],
     scene: Scene | None = None,
 ) -> Result:
-    """The holograms of one target (colours, *roi), flat unless there is a `scene`. An offset of None is auto."""
+    """The holograms of one target (colours, *roi), flat unless there is a `scene`. An offset of None is auto.
+
+    `find` gives the phase for one colour's amplitude.
+    """
     check_encoding(colours[0].levels, encoding, offset)
     holograms = {}
     amplitudes = {}
+    ordinary = {}
     seconds = 0.0
     jumps = []
     for picture, flat in zip(target, colours, strict=True):
-        # One colour's planes at a time: each takes 110 MiB at 1080p.
-        colour = replace(flat, propagator=scene.layers(flat.propagator.optics)) if scene else flat
+        colour = flat.in_depth(scene) if scene else flat  # one colour's planes at a time: each takes 110 MiB at 1080p
         start = time.perf_counter()
-        phase = settled(solve(method, picture, colour, cfg, world), method, picture, colour, cfg)
+        phase = find(picture, colour)
         float(phase.flatten()[0])  # waits for the device
         seconds += time.perf_counter() - start
 
         frames = phase.reshape(-1, *phase.shape[-2:])
-        shift = _best_offset(frames) if offset is None else offset
-        jumps += [float(jump_shares(frame + shift)[0]) for frame in frames]
-        codes = colour.levels.phases if colour.levels and colour.levels.are_codes else encoding.codes
-        shown = display(phase + shift, picture, colour.propagator, replace(encoding, codes=codes))
+        is_unwrapped = method == "robust" or colour.calibration is not None
+        if is_unwrapped and offset:
+            warn_once("offset", "--offset is left out: this phase stays within the panel's range, and has no jumps")
+        shift = 0.0 if is_unwrapped else _best_offset(frames) if offset is None else offset
+        jumps += [0.0 if is_unwrapped else float(jump_shares(frame + shift)[0]) for frame in frames]
+
+        if colour.calibration:
+            shown = display_on_bench(phase, picture, colour, encoding.panel)
+        else:
+            codes = colour.levels.phases if colour.levels and colour.levels.are_codes else encoding.codes
+            shown = display(phase + shift, picture, colour.propagator, replace(encoding, codes=codes))
+            ordinary[colour.channel] = _on_ordinary_panel(phase + shift, picture, colour.propagator, codes)
         holograms[colour.channel], amplitudes[colour.channel] = shown
         del colour
 
     seen = torch.stack(list(amplitudes.values())).cpu()  # scores are in float64, which Metal lacks
     scores = score(seen, target.cpu()) | {"jumps": sum(jumps) / len(jumps)}
     photo = as_photo({channel: holograms[channel].scale * amplitude for channel, amplitude in amplitudes.items()})
-    return Result(holograms, photo, scores, seconds)
+    if not ordinary:
+        return Result(holograms, photo, scores, seconds)
+    scores["psnr_ordinary"] = min(float(psnr(torch.stack(list(ordinary.values())).cpu(), target.cpu())), MOST_DB)
+    return Result(holograms, photo, scores, seconds, as_photo(ordinary))
 
 
 def check_encoding(levels: Levels | None, encoding: Encoding, offset: float | None) -> None:
@@ -247,50 +221,41 @@ def _best_offset(frames: Tensor) -> float:
     return 2 * math.pi * int(shares.argmin()) / 256
 
 
-@torch.no_grad()
-def solve(method: str, target: Tensor, colour: Colour, cfg: MethodOptions, world: World) -> Tensor:
-    """Find the phase (*slm) for an amplitude (*roi)."""
-    propagator = colour.propagator
-    if colour.model and method.startswith("net"):
-        with world.autocast():
-            phase = colour.model.net(target[None, None], propagator)[0, 0]
-    elif cfg.tuned or method == "double-phase":
-        phase = double_phase(target, propagator)
-    else:
-        phase = (torch.rand(propagator.slm, generator=generator(cfg.seed, "phase")) - 0.5).to(world.device)
-    if method not in ITERATIONS:
-        return phase
-
-    tuned = cfg.tuned or method == "net+sgd"
-    steps = cfg.iterations
-    if steps is None:
-        steps = ITERATIONS[method] if tuned else UNTUNED_ITERATIONS
-    refine = gerchberg_saxton if method == "gs" else sgd
-    return refine(target, propagator, phase, steps, tuned)
-
-
-@torch.no_grad()
-def settled(phase: Tensor, method: str, target: Tensor, colour: Colour, cfg: MethodOptions) -> Tensor:
-    """Any method's phase, optimised further for the panel's levels and the frames: (*slm), or (frames, *slm).
-
-    A network's is also optimised for depth, as networks learn only flat pictures.
-    """
-    is_deep = method == "net" and isinstance(colour.propagator, Layers)
-    if colour.levels is None and cfg.frames == 1 and not is_deep:
-        return phase
-    levels = torch.tensor(colour.levels.phases, device=phase.device) if colour.levels else None
-    steps = SETTLING[method] if cfg.settle is None else cfg.settle
-    frames = as_frames(phase, cfg.frames, levels, generator(cfg.seed, "frames"))
-    frames = descend(target, colour.propagator, frames, steps, levels).squeeze(0)
-    return frames if levels is None else quantised(frames, levels)
-
-
 def display(phase: Tensor, target: Tensor, propagator: Propagator, encoding: Encoding) -> tuple[Hologram, Tensor]:
     """A phase as its file, and the amplitude that this file puts on the ROI. Every score is of that amplitude."""
     hologram = Hologram(encoding.encode(phase), propagator.optics, encoding)
     amplitude = seen_amplitude(propagator(hologram.field().to(phase.device)), target.shape)
-    planes = tuple(propagator.distances) if isinstance(propagator, Layers) else ()
+    planes = tuple(propagator.distances)
     return replace(hologram, scale=float(fitted_scale(amplitude, target)), planes=planes), amplitude
+
+
+@torch.no_grad()
+def display_on_bench(
+    phase: Tensor, target: Tensor, colour: Colour, panel: tuple[int, ...] | None = None
+) -> tuple[Hologram, Tensor]:
+    """`display`, for a calibrated colour. The amplitude is what the bench's model predicts."""
+    calibration = colour.calibration
+    bench = colour.propagator
+    assert calibration is not None and isinstance(bench, BenchPropagator)
+    grey = calibration.greys_of(phase)
+    amplitude = bench.amplitude(calibration.phase_of(grey, "the hologram").reshape(-1, *bench.slm))
+    amplitude = amplitude.square().mean(0).sqrt().view(target.shape)
+    encoding = replace(calibration.setting.encoding, panel=panel)
+    scale = float(fitted_scale(amplitude, target))
+    grey = centred(grey, panel) if panel else grey
+    return Hologram(grey, bench.optics, encoding, scale, tuple(bench.distances), calibration.digest), amplitude
+
+
+def _on_ordinary_panel(
+    phase: Tensor, target: Tensor, propagator: Propagator, codes: tuple[float, ...] | None
+) -> Tensor:
+    """The amplitude that the file's levels put on the ROI there, at the photo's exposure."""
+    if codes:
+        shown = quantised(phase, torch.tensor(codes, device=phase.device)) - (min(codes) + max(codes)) / 2
+    else:
+        shown = 2 * math.pi * (0.5 - Encoding().encode(phase).to(phase.device) / 255)
+    amplitude = seen_amplitude(propagator(ORDINARY.field(shown)), target.shape)
+    return fitted_scale(amplitude, target) * amplitude
 
 
 def as_photo(planes: Mapping[str, Tensor]) -> Tensor:

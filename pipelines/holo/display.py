@@ -7,6 +7,8 @@ from common.config import Options, flag, option
 from common.errors import InputError, warn
 from models.holo.optics import WAVELENGTHS, Optics
 
+SUITABLE_WALK_OFF = 1.17  # over the SLM's shorter side, as on the papers' display at 20 cm
+
 
 @dataclass(frozen=True, kw_only=True)
 class Display(Options):
@@ -16,7 +18,7 @@ class Display(Options):
     wavelength: tuple[float, ...] | None = option(
         None, "wavelength in nm: one, or one each for r, g and b (default: 638 520 450)", least=100, most=10**7
     )
-    distance: float | None = option(None, "distance from the SLM to the picture, in cm (default: 20)")
+    distance: float | None = option(None, "distance from the SLM to the picture, in cm (default: one that suits it)")
     pitch: tuple[float, ...] | None = option(
         None, "pixel pitch of the SLM, in micrometres (default: 6.4)", least=0.01, most=10**5
     )
@@ -43,6 +45,7 @@ class Display(Options):
 
     def optics(self, channel: str, base: Optics | None = None, speak: bool = False) -> Optics:
         """`base` with the flags laid over it. Impossible optics raise; if `speak`, ill-matched ones warn."""
+        chooses_distance = base is None and self.distance is None
         base = base or Optics(WAVELENGTHS[channel])
         given: dict[str, Any] = {
             "pitch": self.pair("pitch"),
@@ -59,6 +62,8 @@ class Display(Options):
         if given["slm"] not in (None, base.slm) and given["roi"] is None:
             given["roi"] = default_roi(given["slm"])
         optics = replace(base, **{name: value for name, value in given.items() if value is not None})
+        if chooses_distance:
+            optics = replace(optics, distance=suitable_distance(optics))
 
         warning = optics.check_distance()
         if warning and speak:
@@ -91,6 +96,13 @@ def default_roi(slm: tuple[int, ...]) -> tuple[int, ...]:
     if columns == 1920 and 1072 <= rows <= 1088:
         return Optics.roi
     return tuple(max(side * 13 // 16, 7) for side in slm)  # SSIM's window needs 7
+
+
+def suitable_distance(optics: Optics) -> float:
+    """In cm, to two digits. All visible lasers get green's, so that the colours of a picture meet in one plane."""
+    is_visible = 430 <= optics.wavelength <= 680
+    reference = replace(optics, wavelength=WAVELENGTHS["g"]) if is_visible else optics
+    return float(f"{SUITABLE_WALK_OFF * reference.matched_distance:.2g}")
 
 
 def _ellipse(values: tuple[float, ...] | None) -> tuple[float, ...] | None:

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any, get_args
 
 import torch
-from torch import Tensor
 
 from common.errors import InputError, counted
 from common.journal import journal
@@ -16,13 +15,14 @@ from data.holo.phase_files import add_records, read_records
 from data.holo.photos import find_photos, split_photos
 from data.images import check_images, open_rgb
 from data.inputs import unique_stems
-from pipelines.holo.apply import Pipeline, as_photo, check_encoding, open_pipeline, solve
+from pipelines.holo.apply import Pipeline, as_photo, check_encoding, open_pipeline
 from pipelines.holo.files import plan_files, without_holograms
+from pipelines.holo.methods import find_phase
 from pipelines.holo.model import Model
 from pipelines.holo.options import EvaluateConfig, MethodName
 from pipelines.holo.report import SHOWN, picture_row, score_table, summary
 from pipelines.loading import Parts, is_training_data
-from pipelines.report import claim_report, loss_plots, write_report
+from pipelines.report import Row, claim_report, loss_plots, write_report
 
 
 def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
@@ -33,7 +33,9 @@ def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
     encoding = cfg.encoding()
     check_encoding(pipeline.colours[0].levels, encoding, 0)
 
-    methods = list(dict.fromkeys(cfg.methods or get_args(MethodName)))
+    benches = {colour.channel: colour.calibration.digest for colour in pipeline.colours if colour.calibration}
+    every_method = [method for method in get_args(MethodName) if not (benches and method == "robust")]
+    methods = list(dict.fromkeys(cfg.methods or every_method))
     fit = cfg.fit or (model.training["fit"] if model else "cover")
     run_dir = model.run_dir if model else None
     output = cfg.output or cfg.run_dir or run_dir or Path("holograms")
@@ -62,21 +64,27 @@ def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
 
     _warm_up(pipeline, methods)
 
-    def score_photo(index: int) -> tuple[dict[str, dict[str, float]], dict[str, Tensor], dict[str, Any]]:
-        """Each method's scores, the photo's pictures for the report, and each method's records for optics.json."""
+    def score_photo(index: int) -> tuple[dict[str, dict[str, float]], list[Row], dict[str, Any]]:
+        """Each method's scores, the photo's rows of the report, and each method's records for optics.json."""
         photo = open_rgb(files[index])
         scores = {}
         records = {}
         pictures = {"target": as_photo(dict(zip(pipeline.channels, pipeline.target(photo, fit), strict=True)))}
+        ordinary = {"on an ordinary panel:": pictures["target"]}
         for method in methods:
             result = pipeline.generate(photo, method, fit=fit, encoding=encoding)
             scores[method] = result.scores | {"seconds": result.seconds}
             pictures[method] = result.photo
+            if result.ordinary_photo is not None:
+                ordinary[method] = result.ordinary_photo
             if method == methods[0]:
                 pictures[f"phase, {method}"] = result.phase.flatten(0, -3)[:1] / 255
             if cfg.save_all:
                 records[method] = planned[method][index].write(result, outputs)
-        return scores, pictures if index < SHOWN else {}, records
+        shown = [picture_row(pictures, scores, "psnr_amp")]
+        if not benches:
+            shown.append(picture_row(ordinary, scores, "psnr_ordinary"))
+        return scores, shown if index < SHOWN // len(shown) else [], records
 
     with journal(output, cfg, world, pipeline.identity, files) as once:
         rows, panels, records = zip(*world.map_items(once(score_photo), range(len(files)), "photos"), strict=True)
@@ -90,6 +98,7 @@ def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
         "version": 1,
         "weights": {colour.channel: colour.model.origin if colour.model else None for colour in pipeline.colours},
         "optics": {colour.channel: asdict(colour.propagator.optics) for colour in pipeline.colours},
+        "benches": benches,
         "settings": {
             "fit": fit,
             "tuned": cfg.tuned,
@@ -102,7 +111,7 @@ def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
         "items": [{"file": file.name, **row} for file, row in zip(files, rows, strict=True)],
     }
     caption = f"{counted(len(files), 'photo')}, {world}"
-    shown = [picture_row(pictures, scores) for pictures, scores in zip(panels[:SHOWN], rows, strict=False)]
+    shown = [row for of_photo in panels for row in of_photo]
     write_report(outputs, output, result, score_table(result), shown, loss_plots(run_dir), caption, "antialiased")
 
 
@@ -121,4 +130,4 @@ def _warm_up(pipeline: Pipeline, methods: list[MethodName]) -> None:
     white = torch.ones(pipeline.optics.roi, device=pipeline.world.device)
     for method in methods:
         for colour in pipeline.colours:
-            solve(method, white, colour, replace(pipeline.cfg, iterations=1), pipeline.world)
+            find_phase(method, white, colour, replace(pipeline.cfg, iterations=1, settle=0), pipeline.world)

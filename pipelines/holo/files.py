@@ -76,6 +76,8 @@ def _stays(file: Path, channel: str, pipeline: Pipeline, notes: dict[str, Any]) 
     then = record["optics"] | record
     now = json.loads(json.dumps(asdict(pipeline.optics) | notes))  # as a record has them
     differing = [name for name in SHARED if name in then and then[name] != now.get(name)]
+    if "bench" in then and pipeline.colours[0].calibration and "distance" in differing:
+        differing.remove("distance")  # each colour's was fitted by itself
     stem = file.name.rpartition("_phase_")[0]
     if file.name not in phase_names(stem, channel, pipeline.cfg.frames):
         differing.append("frames")

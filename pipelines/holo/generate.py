@@ -15,6 +15,7 @@ from data.images import check_images, open_rgb, upright_size
 from data.inputs import find_inputs, unique_stems
 from models.holo.optics import size_text
 from pipelines.holo.apply import check_encoding, open_pipeline
+from pipelines.holo.colours import chosen_method
 from pipelines.holo.files import list_photos, plan_files
 from pipelines.holo.options import GenerateConfig
 from pipelines.holo.report import score_table, summary
@@ -29,7 +30,8 @@ def write_holograms(cfg: GenerateConfig, world: World, parts: Parts) -> None:
     files = find_inputs(cfg.photos, list_photos, "photos")
     encoding = replace(cfg.encoding(), panel=cfg.pair("panel"))
     offset = None if cfg.offset == "auto" else convert(cfg.offset, float, "--offset, unless it is auto,")
-    pipeline = open_pipeline(cfg, cfg.method.startswith("net"), world, parts)
+    method = chosen_method(cfg.method, cfg)
+    pipeline = open_pipeline(cfg, method.startswith("net"), world, parts)
     check_encoding(pipeline.colours[0].levels, encoding, offset)
 
     slm = pipeline.optics.slm
@@ -49,11 +51,11 @@ def write_holograms(cfg: GenerateConfig, world: World, parts: Parts) -> None:
         meaning = "disparity, so larger is nearer" if kinds[0] == "disparity" else "depth, so larger is farther"
         world.print(f"{cfg.depth} is read as {meaning}; --depth-kind changes that")
     depth_planes = cfg.planes if maps else None
-    notes = {"method": cfg.method, "fit": cfg.fit, "depth_planes": depth_planes}
+    notes = {"method": method, "fit": cfg.fit, "depth_planes": depth_planes}
     planned = world.from_main(lambda: plan_files(output, files, stems, pipeline, **notes))
     outputs = claim({path: sources for one in planned for path, sources in one.plan.items()}, cfg, world)
     read_records(output)  # so that a foreign optics.json is refused before the work
-    world.print(f"{counted(len(files), 'photo')} by {cfg.method}, {world}: {output}")
+    world.print(f"{counted(len(files), 'photo')} by {method}, {world}: {output}")
     if cfg.dry_run:
         return
 
@@ -61,7 +63,7 @@ def write_holograms(cfg: GenerateConfig, world: World, parts: Parts) -> None:
         file = files[index]
         result = pipeline.generate(
             open_rgb(file),
-            cfg.method,
+            method,
             fit=cfg.fit,
             offset=offset,
             encoding=encoding,
@@ -76,7 +78,7 @@ def write_holograms(cfg: GenerateConfig, world: World, parts: Parts) -> None:
         results = world.map_items(once(convert_photo), range(len(files)), "holograms")
     if world.is_main:
         add_records(output, {name: record for records, _ in results for name, record in records.items()})
-        print(score_table(summary({cfg.method: [scores for _, scores in results]})))
+        print(score_table(summary({method: [scores for _, scores in results]})))
 
 
 def _check_map(path: Path, kind: Kind | None, photo: Path) -> None:

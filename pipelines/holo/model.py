@@ -12,10 +12,12 @@ from common.errors import InputError
 from models.holo.generators import Activation, Architecture, make_network
 from models.holo.optics import Optics
 from pipelines import loading
+from pipelines.holo.bench.calibration import FILE as BENCH_FILE
 from pipelines.holo.options import SHIPPED
 from pipelines.loading import Loader, Parts, ScriptCheck, reading_checkpoint
 
 LOADER = Loader("holo", "train_holo", SHIPPED, key="optics")
+BENCH_KEY = "the checksum of the bench"  # in a checkpoint's metadata
 HOLO = Parts(RunConfig, lambda arch, _cfg: make_network(arch))
 
 
@@ -35,6 +37,11 @@ class Model(loading.Model):
         """The colour that it was trained for: r, g or b."""
         return self.training["channel"]
 
+    @property
+    def bench_digest(self) -> str | None:
+        """Of the calibration that it was trained for, if any."""
+        return self.saved.metadata.get(BENCH_KEY) if self.saved else None
+
     def optics_of(self, channel: str) -> Optics:
         """The same display under that colour's laser."""
         return replace(self.optics, wavelength=self.training["wavelength"]["rgb".index(channel)])
@@ -49,6 +56,8 @@ def load_model(
     path: Path, device: torch.device | str = "cpu", parts: Parts = HOLO, check_script: ScriptCheck | None = None
 ) -> Model:
     """`path` is a checkpoint, an export, a shipped model's name, or a run folder: its best, else its last."""
+    if (path / BENCH_FILE).exists() or path.name == BENCH_FILE:
+        raise InputError(f"{path} is a calibration, not a network: give it as --bench")
     try:
         model = LOADER.load(path, _architecture_of, parts, check_script)
     except ForeignWeights:

@@ -11,7 +11,7 @@ from pipelines.holo.display import Display
 from pipelines.holo.scene import PLANES
 
 SHIPPED = "any-display-v1"
-MethodName = Literal["net", "net+sgd", "double-phase", "gs", "sgd"]
+MethodName = Literal["net", "net+sgd", "double-phase", "gs", "sgd", "robust"]
 Fitting = Literal["cover", "contain", "crop"]
 FITTING = "how a photo fills the ROI: cover resizes and crops it; contain adds black bars; crop keeps its pixels"
 
@@ -23,6 +23,9 @@ class FileOptions(Display):
     output: Path | None = option(None, "folder to write to (default: the run's folder, else holograms/)")
     invert: bool | None = option(None, "let the grey fall as the phase rises (default: yes)")
     lut: Path | None = option(None, "a text file with the panel's grey for each of the 256 phase levels")
+    bench: tuple[Path, ...] = option(
+        (), "the run folder of a `calibrate`, which brings its optics; repeat the flag to give each colour its own"
+    )
 
     def encoding(self, base: Encoding = Encoding()) -> Encoding:  # noqa: B008 (it is frozen)
         """`base` with the flags laid over it."""
@@ -36,17 +39,18 @@ class MethodOptions(FileOptions):
     """How phases are found."""
 
     checkpoint: tuple[Path, ...] = option(
-        (), f"a run folder, checkpoint or export; repeat the flag to give each colour its own (default: {SHIPPED})"
+        (), f"a network's run folder, checkpoint or export, or {SHIPPED}; repeat the flag to give each colour its own"
     )
     run_dir: Path | None = option(None, "a run folder, used if it has been trained and there is no --checkpoint")
+    ideal: bool = option(False, "aim at an ideal panel, as papers do: the default method is then the shipped network")
     iterations: int | None = option(
-        None, "steps of an iterative method (default: sgd 200, gs 100, net+sgd 10; with --no-tuned 500)", least=0
+        None, "steps of a method (default: robust 24, sgd 200, gs 100, net+sgd 10; with --no-tuned 500)", least=0
     )
     tuned: bool = option(True, "use our settings for gs and sgd; --no-tuned takes those of Peng et al. 2020")
     levels: str | None = option(None, "the panel's phases: a count of even ones, or a text file of them in radians")
     frames: int = option(1, "holograms of each colour that are shown in turn", least=1, most=MOST_FRAMES)
     settle: int | None = option(
-        None, "steps of sgd for --levels, --frames or a network's --depth (default: 10; 60 after gs and sgd)", least=0
+        None, "steps of sgd for --levels, --frames or a network's --depth (default: 10 to 60)", least=0
     )
 
 
@@ -54,12 +58,12 @@ class MethodOptions(FileOptions):
 class GenerateConfig(MethodOptions):
     """The flags of `generate`."""
 
-    MAIN_FLAGS = "output slm pitch distance channel method checkpoint"
+    MAIN_FLAGS = "output slm pitch distance channel bench ideal checkpoint"
 
     output: Path | None = option(None, "folder to write to (default: holograms/, or generated/ in the run's folder)")
     photos: tuple[Path, ...] = inputs("photos, or folders of them")
-    method: MethodName = option(
-        "net", "how to find the phase: net+sgd refines the network's; double-phase, gs and sgd use no network"
+    method: MethodName | None = option(
+        None, "how to find the phase (default: robust; net with --ideal or --checkpoint; sgd with --bench)"
     )
     fit: Fitting = option("cover", FITTING)
     offset: str = option("0", "radians to add to the phase, or auto: what leaves the fewest 2 pi jumps")
@@ -76,7 +80,7 @@ class GenerateConfig(MethodOptions):
 class ReconstructConfig(FileOptions):
     """The flags of `reconstruct`."""
 
-    MAIN_FLAGS = "output focus"
+    MAIN_FLAGS = "output focus bench"
     IDLE_FLAGS = "seed compile made_by colour_profiles"
 
     output: Path | None = option(None, "folder to write to (default: holograms/reconstructed/)")
@@ -88,7 +92,8 @@ class ReconstructConfig(FileOptions):
 class EvaluateConfig(MethodOptions):
     """The flags of `evaluate`."""
 
-    MAIN_FLAGS = "checkpoint data_dir methods count output"
+    MAIN_FLAGS = "checkpoint data_dir methods count output bench"
+    IDLE_FLAGS = "ideal"
 
     data_dir: Path | None = option(None, "photos to score: test split, else val, else all (default: those held out)")
     count: int | None = option(None, "photos to score, from the first on (default: all)", least=1)

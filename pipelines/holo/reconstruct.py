@@ -2,9 +2,9 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import lru_cache
 from pathlib import Path
 
 import torch
@@ -18,28 +18,40 @@ from data.holo.phase_files import Encoding, Hologram, find_holograms, frames_wit
 from data.images import check_images, read_image, write_image
 from data.images.grids import write_gif
 from models.holo.descent import seen_amplitude
-from models.holo.optics import WAVELENGTHS, Optics
+from models.holo.on_bench import BenchPropagator
+from models.holo.optics import WAVELENGTHS, Optics, centred
 from models.holo.propagator import Propagator
 from pipelines.holo.apply import as_photo
+from pipelines.holo.bench.calibration import Calibration, calibrations_of
 from pipelines.holo.display import default_roi
 from pipelines.holo.options import ReconstructConfig
 from pipelines.options import require_folder
 
 KEPT_PROPAGATORS = 12  # three colours at four distances
+KEPT_BENCH_PROPAGATORS = 3  # each is five times as large
 
 
 def write_reconstructions(cfg: ReconstructConfig, world: World) -> None:
     """Simulate what phase maps show, at their own distance or through a focal stack."""
-    found = find_holograms(cfg.files, cfg.channel or "g")
+    calibrations = calibrations_of(cfg, cfg.bench, world.device)
+    found = find_holograms(cfg.files, cfg.channel or "".join(calibrations) or "g")
     sources = {stem: [frame for file in files.values() for frame in frames_with(file)] for stem, files in found}
     usable = set(check_images([file for files in sources.values() for file in files], world, cfg.skip_unreadable))
     pictures = {stem: files for stem, files in found if set(sources[stem]) <= usable}
     require_folder(cfg.output)
     output = cfg.output or Path("holograms/reconstructed")
-    propagator_of = lru_cache(KEPT_PROPAGATORS)(partial(Propagator, device=world.device))
+
+    @lru_cache(KEPT_BENCH_PROPAGATORS if calibrations else KEPT_PROPAGATORS)
+    def propagator_of(optics: Optics, channel: str) -> Propagator:
+        return calibrations[channel].propagator(optics.distance) if calibrations else Propagator(optics, world.device)
+
+    def amplitude_of(hologram: Hologram, channel: str, distance: float | None) -> Tensor:
+        optics = hologram.optics if distance is None else replace(hologram.optics, distance=distance)
+        return _amplitude(hologram, propagator_of(optics, channel), calibrations.get(channel), world.device)
 
     def holograms_of(stem: str, speak: bool = False) -> dict[str, Hologram]:
-        holograms = {channel: _open_frames(file, channel, cfg, speak) for channel, file in pictures[stem].items()}
+        files = pictures[stem].items()
+        holograms = {channel: _open_frames(file, channel, cfg, calibrations, speak) for channel, file in files}
         if len({hologram.optics.roi for hologram in holograms.values()}) > 1:
             raise InputError(f"the colours of {stem} have different ROIs: give --slm and --roi")
         return holograms
@@ -61,9 +73,7 @@ def write_reconstructions(cfg: ReconstructConfig, world: World) -> None:
 
     def simulate(path: Path) -> Tensor:
         stem, distance = jobs[path]
-        return as_photo(
-            {channel: _amplitude(one, distance, propagator_of) for channel, one in holograms_of(stem).items()}
-        )
+        return as_photo({channel: amplitude_of(one, channel, distance) for channel, one in holograms_of(stem).items()})
 
     plan = {path: tuple(sources[stem]) for path, (stem, _) in jobs.items()}
     plan |= {path: plan[stack[0]] for path, stack in sweeps.items()}
@@ -95,9 +105,16 @@ def _write_sweep(path: Path, stack: list[Path], outputs: Outputs) -> None:
     write_gif(path, torch.cat([frames, frames[1:-1].flip(0)]), outputs.open, seconds=4, rest=False)
 
 
-def _open_frames(file: Path, channel: str, cfg: ReconstructConfig, speak: bool) -> Hologram:
+def _open_frames(
+    file: Path, channel: str, cfg: ReconstructConfig, calibrations: Mapping[str, Calibration], speak: bool
+) -> Hologram:
     """One colour's hologram, with all its frames."""
-    frames = [_open_hologram(frame, channel, cfg, speak and frame == file) for frame in frames_with(file)]
+    if not calibrations:
+        frames = [_open_hologram(frame, channel, cfg, speak and frame == file) for frame in frames_with(file)]
+    elif channel in calibrations:
+        frames = [_open_for_bench(frame, calibrations[channel]) for frame in frames_with(file)]
+    else:
+        raise InputError(f"{file} is of channel {channel}, and no --bench is: repeat the flag")
     if len({(frame.grey.shape, frame.optics, frame.encoding) for frame in frames}) > 1:
         raise InputError(f"the frames beside {file} differ in their size or optics: generate them again")
     return replace(frames[0], grey=torch.stack([frame.grey for frame in frames]))
@@ -106,6 +123,8 @@ def _open_frames(file: Path, channel: str, cfg: ReconstructConfig, speak: bool) 
 def _open_hologram(file: Path, channel: str, cfg: ReconstructConfig, speak: bool) -> Hologram:
     """A file as its record describes it, with the flags laid over that."""
     grey, recorded = read_hologram(file, channel)
+    if recorded and recorded.bench:
+        raise InputError(f"{file} was made for a calibrated bench: give that as --bench")
     if recorded:
         optics = cfg.optics(channel, recorded.optics)
         planes = tuple(plane - recorded.optics.distance + optics.distance for plane in recorded.planes)
@@ -116,12 +135,27 @@ def _open_hologram(file: Path, channel: str, cfg: ReconstructConfig, speak: bool
     return Hologram(grey, cfg.optics(channel, guessed, speak), cfg.encoding(Encoding()))
 
 
-def _amplitude(hologram: Hologram, distance: float | None, propagator_of: Callable[[Optics], Propagator]) -> Tensor:
-    """What reaches the ROI at that distance (default: the hologram's own), at the photo's exposure."""
-    optics = hologram.optics if distance is None else replace(hologram.optics, distance=distance)
-    propagator = propagator_of(optics)
-    arrived = propagator(hologram.field().to(propagator.kernel.device))
-    amplitude = seen_amplitude(arrived, arrived.shape[-2:])
+def _open_for_bench(file: Path, calibration: Calibration) -> Hologram:
+    """Any file's greys, with the bench's optics."""
+    setting = calibration.setting
+    grey, recorded = read_hologram(file, setting.channel)
+    if recorded and recorded.encoding.panel:
+        grey = centred(grey, recorded.optics.slm)
+    setting.levels_of(grey, file)  # refuses another SLM's file
+    scale = recorded.scale if recorded and recorded.bench == calibration.digest else 0.0
+    return Hologram(grey, calibration.rig.bench.optics, setting.encoding, scale, recorded.planes if recorded else ())
+
+
+def _amplitude(
+    hologram: Hologram, propagator: Propagator, calibration: Calibration | None, device: torch.device
+) -> Tensor:
+    """What reaches the ROI, at the photo's exposure."""
+    if calibration and isinstance(propagator, BenchPropagator):
+        phases = calibration.phase_of(hologram.grey, "the hologram")
+        amplitude = torch.stack([propagator.amplitude(phase) for phase in phases]).square().mean(0).sqrt()
+    else:
+        arrived = propagator(hologram.field().to(device))
+        amplitude = seen_amplitude(arrived, arrived.shape[-2:])
     if hologram.scale:
         return amplitude * hologram.scale
     white = amplitude.quantile(0.999).clamp(min=1e-6)  # without a recorded exposure, the brightest 0.1% become white

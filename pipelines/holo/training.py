@@ -4,6 +4,7 @@
 """
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,19 +12,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from common.checkpoint_file import run_checkpoints, run_of
+from common.config import RunConfig, convert
 from common.errors import InputError
+from common.runtime.config_file import read_config_file
 from common.seeding import generator
 from common.world import World
 from data.holo.phase_files import Encoding
 from data.holo.photos import Photos, amplitude_of, load_photos
 from data.images import write_image
+from models.holo.bounded import WIDEST
 from models.holo.displays import random_display
 from models.holo.generators import Activation, Architecture
+from models.holo.on_bench import BenchPropagator
 from models.holo.optics import centred
 from models.holo.propagator import Propagator
-from models.holo.scores import to_srgb
+from models.holo.scores import fitted_scale, to_srgb
 from pipelines.holo.apply import display
-from pipelines.holo.model import load_model, model_metadata
+from pipelines.holo.bench.calibration import calibrations_of
+from pipelines.holo.model import BENCH_KEY, load_model, model_metadata
 from pipelines.loading import Config, Parts, starting_point
 
 
@@ -47,12 +54,20 @@ class Setup:
 def set_up(cfg: Config, world: World, parts: Parts) -> tuple[Config, Setup]:
     """Load the photos and build the network, new or from --checkpoint. The config comes back with no blanks."""
     flags: Any = cfg
-    channel = flags.channel or "g"
+    bench = getattr(cfg, "bench", None)  # a copy of the script may not have that flag
+    calibrations = calibrations_of(flags, [bench] if bench else [], world.device)
+    channel = flags.channel or "".join(calibrations) or "g"
+    calibration = calibrations.get(channel)
+    if calibration and flags.displays:
+        raise InputError("a network learns either one --bench or many --displays: give one of the two")
     if channel == "rgb":
         raise InputError("a network learns one wavelength: train --channel r, g and b, and give generate all three")
     if flags.data_dir is None and not flags.builtin_data:
         raise InputError("there is no data: give --data-dir (or try --config demo)")
-    optics = flags.optics(channel, speak=world.is_main)  # rank 0 warns of a distance that does not suit the SLM
+    if flags.distance is None and not calibration:
+        flags = replace(flags, distance=_distance_so_far(cfg))
+    stated = calibration.setting.optics if calibration else None
+    optics = flags.optics(channel, stated, speak=world.is_main)  # rank 0 warns of a distance that does not suit the SLM
 
     pretrained = None
     if flags.checkpoint:
@@ -82,7 +97,19 @@ def set_up(cfg: Config, world: World, parts: Parts) -> tuple[Config, Setup]:
 
     metadata = photos.metadata | model_metadata(arch, optics)
     best_by = "val_loss" if photos.has_validation else None
-    return cfg, Setup(photos, net, Propagator(optics, world.device), made_up, metadata, best_by)
+    if calibration:
+        metadata[BENCH_KEY] = calibration.digest
+    propagator = calibration.propagator() if calibration else Propagator(optics, world.device)
+    return cfg, Setup(photos, net, propagator, made_up, metadata, best_by)
+
+
+def _distance_so_far(cfg: RunConfig) -> float | None:
+    """A resumed run, and a branch, keep the distance that was chosen when they began."""
+    for run in (cfg.run_dir, cfg.branch_from and (run_of(cfg.branch_from) or cfg.branch_from)):
+        if run and run_checkpoints(run):
+            with suppress(InputError):  # the checkpoint's own settings then say whether the distance fits
+                return convert(read_config_file(run / "config.yaml").get("distance"), float | None, "distance")
+    return None
 
 
 def in_steps(cfg: Any, items: int, ranks: int) -> Any:
@@ -104,10 +131,16 @@ def in_steps(cfg: Any, items: int, ranks: int) -> Any:
 
 def write_preview(path: Path, pixels: Tensor, phase: Tensor, propagator: Propagator) -> None:
     """Side by side: a uint8 photo (*roi), the 8-bit file of its phase (*slm), and what that file shows."""
-    hologram, amplitude = display(phase, amplitude_of(pixels), propagator, Encoding())
-    pictures = torch.stack([pixels / 255, to_srgb(hologram.scale * amplitude)])
+    target = amplitude_of(pixels)
+    if isinstance(propagator, BenchPropagator):
+        amplitude = propagator.amplitude(phase)
+        grey = Encoding().encode(phase.clamp(-WIDEST, WIDEST))
+    else:
+        hologram, amplitude = display(phase, target, propagator, Encoding())
+        grey = hologram.grey
+    pictures = torch.stack([pixels / 255, to_srgb(fitted_scale(amplitude, target) * amplitude)])
     photo, seen = centred(pictures, propagator.slm).cpu()
-    write_image(path, torch.cat([photo, hologram.grey / 255, seen], dim=1)[None])
+    write_image(path, torch.cat([photo, grey / 255, seen], dim=1)[None])
 
 
 class Plateau:

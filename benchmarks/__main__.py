@@ -12,8 +12,8 @@ from common.errors import Failure
 from common.runtime.devices import configure_torch
 
 NAMES = (
-    *("ddpm", "ddpm_size", "flow", "gifs", "gifs_scans", "gifs_size", "gvs", "holo", "holo_network", "inr", "latent"),
-    *("demos", "growth", "presets", "runtime", "scale", "soak"),
+    *("ddpm", "ddpm_size", "flow", "gifs", "gifs_scans", "gifs_size", "gvs", "holo", "holo_bench", "holo_network"),
+    *("inr", "latent", "demos", "growth", "presets", "runtime", "scale", "soak"),
 )
 
 

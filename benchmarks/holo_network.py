@@ -165,7 +165,7 @@ def in_depth(folder: Path, device: torch.device) -> tuple[float, float]:
     """A Middlebury scene's PSNR in focus, and that of a flat hologram with as many steps, on its best plane."""
     photo = open_rgb(folder / "im0.png")
     disparity = read_map(folder / "disp0GT.pfm")
-    model = holo.load(device=device, slm=FULL_HD)
+    model = holo.load(device=device, slm=FULL_HD, ideal=True)
     deep = model.generate(photo, depth=disparity, depth_kind="disparity").scores["psnr_amp"]
 
     planes = planes_on_roi(nearness_of(disparity, "disparity", folder), PLANES, photo, Fit(model.optics.roi))
@@ -192,8 +192,8 @@ def whole_command(flags: str, device: torch.device) -> Row:
 def run(device: torch.device) -> Iterator[Row]:
     """This benchmark's rows of the table."""
     yield from display_rows(device)
-    yield whole_command("--slm 1080 1920 --pitch 8 --distance 30 --channel rgb", device)
-    yield whole_command("--slm 2160 3840 --pitch 3.74 --distance 14", device)
+    yield whole_command("--ideal --slm 1080 1920 --pitch 8 --distance 30 --channel rgb", device)
+    yield whole_command("--ideal --slm 2160 3840 --pitch 3.74 --distance 14", device)
     yield from panel_rows(device)
     scenes = outside_path("rgbd")
     for folder in sorted(scenes.glob("*/")) if scenes else ():

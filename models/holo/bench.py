@@ -13,8 +13,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.fft import fft, ifft
 
-from models.holo.optics import CENTIMETRE, MAX_PIXELS, MICROMETRE, NANOMETRE, Optics, propagate, transfer_function
+from models.holo.optics import CENTIMETRE, MAX_PIXELS, MICROMETRE, NANOMETRE, Optics, transfer_function
 from models.holo.propagator import Propagator, unit_field
 
 KNOTS = 33  # of the response
@@ -81,6 +82,21 @@ class Light:
         return torch.addcmul(self.stray, self.source, unit_field(fine_phase))
 
 
+@dataclass(frozen=True)
+class Band:
+    """The fine transfer function at the stated distance, without the rows that pass no light: over half of them."""
+
+    rows: Tensor  # (kept,)
+    transfer: Tensor  # (kept, length_x)
+
+    @classmethod
+    def of(cls, optics: Optics, device: torch.device | str = "cpu") -> "Band":
+        """For a display as the lab states it."""
+        transfer = transfer_function(FineOptics.of(optics))
+        rows = transfer.any(1).nonzero()[:, 0]
+        return cls(rows.to(device), transfer[rows].to(device))
+
+
 class Bench(nn.Module):
     """Untrained, it is an ideal display whose levels have the phases `nominal` (L,) times `gain`."""
 
@@ -109,16 +125,25 @@ class Bench(nn.Module):
 
     def crosstalk_taps(self) -> Tensor:
         """The blur of the phase along each axis: (2, CROSSTALK_TAPS). Each row sums to 1."""
-        return with_unit_sum(self.crosstalk)
+        is_middle = torch.arange(CROSSTALK_TAPS, device=self.crosstalk.device) == CROSSTALK_TAPS // 2
+        return self.crosstalk + is_middle * (1 - self.crosstalk.sum(1, keepdim=True))
 
     def source_phase(self) -> Tensor:
         """The aberration, with no tilt or defocus: a camera cannot tell those from its own place and the distance."""
         phase = self.aberration()[0]
         y, x = (torch.linspace(-1, 1, side, device=phase.device) * side / max(phase.shape) for side in phase.shape)
-        radius2 = y[:, None] ** 2 + x**2
-        for shape in (y[:, None].expand_as(phase), x.expand_as(phase), radius2 - radius2.mean()):  # orthogonal
-            phase = phase - shape * ((phase * shape).sum() / shape.square().sum())
-        return phase
+        by_row = phase.mean(1)
+        by_column = phase.mean(0)
+
+        # Least squares. The three shapes are orthogonal, and each is a function of y plus one of x.
+        bowl_y = y**2 - y.square().mean()
+        bowl_x = x**2 - x.square().mean()
+        defocus = ((by_row * bowl_y).mean() + (by_column * bowl_x).mean()) / (
+            bowl_y.square().mean() + bowl_x.square().mean()
+        )
+        along_y = defocus * bowl_y + y * (by_row @ y) / (y @ y)
+        along_x = defocus * bowl_x + x * (by_column @ x) / (x @ x)
+        return phase - along_y[:, None] - along_x
 
     def light(self) -> Light:
         """The faults at the SLM."""
@@ -130,7 +155,8 @@ class Bench(nn.Module):
         beam = self.beam()[0].exp()
         source = beam / beam.square().mean().sqrt() * unit_field(self.source_phase())
         stray = torch.complex(*self.stray()) + source * torch.complex(*self.unmodulated)
-        return Light(crosstalk, 1 + self.depth()[0], source, stray)
+        depth = self.depth()[0]
+        return Light(crosstalk, 1 + depth - depth.mean(), source, stray)
 
     @property
     def cm_a_pixel(self) -> float:
@@ -142,31 +168,33 @@ class Bench(nn.Module):
         """With the distance that was found."""
         return replace(self.stated, distance=round(self.stated.distance + self.refocus.item() * self.cm_a_pixel, 6))
 
-    def _along_axes(self, refocus: Tensor | float) -> Tensor:
-        """What multiplies the fine transfer function: the falloff, and a little further distance."""
+    def _along_axes(self) -> list[Tensor]:
+        """What multiplies the fine transfer function along y and along x: the falloff, and the distance's error."""
         factors = []
         for axis, size in enumerate(FineOptics.of(self.stated).padded):
             frequency = 4 * torch.fft.fftfreq(size, device=self.falloff.device)  # 1 is the SLM's Nyquist frequency
-            walk_off = refocus * (min(self.stated.pitch) / self.stated.pitch[axis]) ** 2
+            walk_off = self.refocus * (min(self.stated.pitch) / self.stated.pitch[axis]) ** 2
             gain = (-self.falloff[axis] * frequency**2).exp()
             factors.append(gain * unit_field(-math.pi / 2 * walk_off * frequency**2))
-        return factors[0][:, None] * factors[1]
+        return factors
 
-    def forward(self, levels: Tensor, transfer: Tensor) -> Tensor:
-        """Each pixel's level (B, *slm) to the intensity (B, *fine roi). `transfer` is of the stated fine optics."""
-        field = self.light().leaving(self.response()[levels])
-        arrived = propagate(field, transfer * self._along_axes(self.refocus))
+    def forward(self, levels: Tensor, band: Band) -> Tensor:
+        """Each pixel's level (B, *slm) to the intensity (B, *fine roi)."""
         fine = FineOptics.of(self.stated)
-        (top, left), (rows, columns) = fine.margins, fine.roi
-        arrived = arrived[:, top : top + rows, left : left + columns]
-        return arrived.real.square() + arrived.imag.square()
+        (length_y, length_x), (top, left), (rows, columns) = fine.padded, fine.margins, fine.roi
+        along_y, along_x = self._along_axes()
+        field = self.light().leaving(self.response()[levels])
+
+        # The angular spectrum method, an axis at a time. `Propagator` is faster, but has no gradient for the distance.
+        spectrum = fft(field.mT, length_y).index_select(2, band.rows) * along_y[band.rows]  # (B, x, kept)
+        spectrum = fft(spectrum.mT, length_x) * along_x * band.transfer  # (B, kept, length_x)
+        spectrum = ifft(spectrum)[..., left : left + columns].mT  # (B, x, kept)
+        spectrum = spectrum.new_zeros(len(levels), columns, length_y).index_copy_(2, band.rows, spectrum)
+        arrived = ifft(spectrum)[..., top : top + rows]
+        return torch.view_as_real(arrived).square().sum(-1).mT.contiguous()
 
     def fine_propagator(self, fine: Optics, device: torch.device) -> Propagator:
-        """For a fitted bench, at any distance."""
-        return Propagator(fine, device, transfer_function(fine) * self._along_axes(0.0).cpu())
-
-
-def with_unit_sum(shares: Tensor) -> Tensor:
-    """Rows of filter taps, in which the middle one makes up the sum to 1."""
-    middle = torch.arange(shares.shape[-1], device=shares.device) == shares.shape[-1] // 2
-    return shares + middle * (1 - shares.sum(-1, keepdim=True))
+        """For a fitted bench. At the distance that was found it is `forward`'s, and it may be at any other."""
+        as_stated = replace(fine, distance=self.stated.distance + fine.distance - self.optics.distance)
+        along_y, along_x = (factor.cpu() for factor in self._along_axes())
+        return Propagator(fine, device, transfer_function(as_stated).mul_(along_y[:, None]).mul_(along_x))

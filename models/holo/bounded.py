@@ -10,6 +10,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from models.holo.classical import stripes
 from models.holo.propagator import Propagator
 
 Downhill = Callable[[Tensor, int], Tensor]  # (the phase that is shown, the step) to minus the loss's gradient
@@ -21,20 +22,15 @@ FEW_LEVELS = 64
 START_NOISE = 0.1  # radians
 
 
-def striped_start(target: Tensor, propagator: Propagator, rng: torch.Generator) -> Tensor:
-    """(*roi) to (*slm): double phase in stripes, about the middle grey.
+def striped_start(target: Tensor, propagator: Propagator, rng: torch.Generator | None = None) -> Tensor:
+    """(..., *roi) to (..., *slm): double phase in stripes, about the middle grey.
 
     The picture's own phase is then flat, so unmodulated light adds to it evenly and makes no rings.
     """
     amplitude = propagator.back(target).abs()
-    peak = amplitude[::3, ::3].quantile(0.99).clamp(min=1e-12)
-    rows, columns = propagator.slm
-
-    # Stripes throw their light across the SLM's shorter side, where it leaves the ROI soonest.
-    signs = 1 - 2 * (torch.arange(min(rows, columns), device=target.device) % 2)
-    signs = signs[:, None] if rows <= columns else signs
-    noise = START_NOISE * torch.randn(rows, columns, generator=rng).to(target.device)
-    return signs * (amplitude / peak).clamp(max=1).acos() + noise
+    peak = amplitude[..., ::3, ::3].flatten(-2).quantile(0.99, dim=-1)[..., None, None].clamp(min=1e-12)
+    phase = stripes(amplitude) * (amplitude / peak).clamp(max=1).acos()
+    return phase if rng is None else phase + START_NOISE * torch.randn(phase.shape, generator=rng).to(phase.device)
 
 
 def nearest_on_line(phase: Tensor, levels: Tensor) -> Tensor:

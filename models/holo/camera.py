@@ -1,15 +1,16 @@
 """A model of the camera that looks at a bench: where the ROI lies in its frame, and what it makes of the light."""
 
+import math
 from functools import cached_property
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from models.holo.bench import with_unit_sum
+from models.holo.propagator import smooth_size
 
 DEGREE = 5  # of the mapping along each axis: enough for a perspective and two terms of radial distortion
-BLUR_TAPS = 7  # along each axis, half a pixel of the SLM apart
+BORDER = 4  # half pixels of the SLM, which the blur may reach across
 FINEST_SAMPLING = 2.5  # camera pixels to a pixel of the SLM; a finer frame is binned first
 CLIPPED = 0.995  # of a frame's highest value
 TOE = 0.004  # of white. Added before the square root, which is infinitely steep at 0.
@@ -54,7 +55,7 @@ class Camera(nn.Module):
         self.register_buffer("first_mapping", mapping.float().clone())
         self.register_buffer("counts", torch.tensor([black, white]))
         self.warp = nn.Parameter(torch.zeros(2, DEGREE + 1, DEGREE + 1))  # in pixels of the SLM
-        self.blur = nn.Parameter(torch.zeros(2, BLUR_TAPS // 2))  # one side's taps
+        self.blur = nn.Parameter(torch.zeros(2))  # its variance along each axis, in half pixels of the SLM
         self.vignette = nn.Parameter(torch.zeros(3, 3))  # the logarithm of its gain
         self.dark = nn.Parameter(torch.zeros(()))  # as a share of white
         self.log_gamma = nn.Parameter(torch.zeros(()))  # 0 for a linear camera
@@ -82,20 +83,22 @@ class Camera(nn.Module):
         light = F.grid_sample(values, grid, "bicubic", "border", align_corners=False)[:, 0] - self.dark
         is_usable = F.grid_sample(1 - clipped, grid.detach(), align_corners=False)[:, 0] > 0.999  # 0 beyond the frame
 
-        light = light * (light.abs() + TOE).pow((-self.log_gamma).exp() - 1)
-        return light * surface(self.vignette, light.shape[1:]).exp(), is_usable.float()
+        log_gain = (light.abs() + TOE).log() * (-self.log_gamma).expm1() + surface(self.vignette, light.shape[1:])
+        return light * log_gain.exp(), is_usable.float()
 
     def blurred(self, intensity: Tensor) -> Tensor:
         """(B, *fine roi), through the lens and the pixels' own area."""
-        y, x = with_unit_sum(torch.cat([self.blur.flip(1), torch.zeros_like(self.blur[:, :1]), self.blur], dim=1))
-        for axis, taps in ((1, y), (2, x)):
-            border = BLUR_TAPS // 2
-            padded = F.pad(intensity, (0, 0, border, border) if axis == 1 else (border, border, 0, 0), "replicate")
-            length = intensity.shape[axis]
-            intensity = torch.zeros_like(intensity)
-            for index, tap in enumerate(taps):
-                intensity = intensity.addcmul(tap, padded.narrow(axis, index, length))
-        return intensity
+        _, rows, columns = intensity.shape
+        size = smooth_size(rows + 2 * BORDER), smooth_size(columns + 2 * BORDER)
+        padding = (BORDER, size[1] - columns - BORDER, BORDER, size[0] - rows - BORDER)
+        spectrum = torch.fft.rfft2(F.pad(intensity, padding, "replicate"))
+
+        # A Gaussian's transfer function, in a periodic form, so that it reaches only a few pixels.
+        y = torch.fft.fftfreq(size[0], device=intensity.device)[:, None]
+        x = torch.fft.rfftfreq(size[1], device=intensity.device)
+        for variance, frequency in zip(self.blur, (y, x), strict=True):
+            spectrum = spectrum * (variance * ((2 * math.pi * frequency).cos() - 1)).exp()
+        return torch.fft.irfft2(spectrum, size)[:, BORDER : BORDER + rows, BORDER : BORDER + columns]
 
 
 def exposed_like(reference: Tensor, pictures: Tensor, usable: Tensor) -> Tensor:

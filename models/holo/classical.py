@@ -19,6 +19,13 @@ def checkerboard(field: Tensor) -> Tensor:
     return (rows % 2 * 2.0 - 1)[:, None] * (1 - columns % 2 * 2.0)
 
 
+def stripes(field: Tensor) -> Tensor:
+    """-1 and 1 in turn, across the shorter side, where light leaves the ROI soonest. Crosstalk spares these more."""
+    board = checkerboard(field)
+    rows, columns = board.shape
+    return board[:, :1] if rows <= columns else board[:1]
+
+
 def wrap(phase: Tensor) -> Tensor:
     """The same angles, in [-pi, pi)."""
     return (phase + math.pi) % (2 * math.pi) - math.pi

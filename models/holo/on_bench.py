@@ -76,14 +76,16 @@ def downhill_on_bench(
 
     @torch.enable_grad()
     def downhill(phase: Tensor, _step: int) -> Tensor:
-        phase = phase.detach().requires_grad_()
+        is_training = phase.requires_grad  # an unrolled network learns through this gradient
+        phase = phase if is_training else phase.detach().requires_grad_()
         intensity = bench.intensity(phase)
         amplitude = _on_pixels(intensity.mean(0))
-        seen = amplitude.detach()
+        seen = amplitude
         if surprise is not None:
-            seen = _on_pixels((intensity.detach() + surprise(phase.detach(), intensity.detach())).mean(0))
-        wanted = target / fitted_scale(seen, target) - seen
-        return len(phase) * torch.autograd.grad(amplitude, phase, wanted)[0] / bench.stiffness
+            seen = _on_pixels((intensity + surprise(phase.detach(), intensity.detach())).mean(0))
+        wanted = target / fitted_scale(seen.detach(), target) - seen
+        (gradient,) = torch.autograd.grad(amplitude, phase, wanted, create_graph=is_training)
+        return len(phase) * gradient / bench.stiffness
 
     return downhill
 

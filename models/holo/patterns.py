@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from models.holo.bounded import WIDEST, descend_within
-from models.holo.classical import checkerboard, phase_gradient, wrap
+from models.holo.classical import checkerboard, phase_gradient, stripes, wrap
 from models.holo.propagator import Propagator, unit_field
 
 STEPS = 6
@@ -73,9 +73,8 @@ def hologram_of(target: Tensor, propagator: Propagator, white: float, rng: torch
     # A bent wavefront sends each part of the picture another way, so that a wrong distance shows as a shift.
     bend = u_bend * min(propagator.roi) / 25 * clouds(propagator.roi, 3, rng).to(device)
     field = propagator.back(math.sqrt(white) * target * unit_field(bend))
-    board = checkerboard(field)
-    stripes = board[:, :1] if rows <= columns else board[:1]
-    phase = field.angle() + (stripes if u_carrier < 0.6 else board) * field.abs().clamp(max=1).acos()
+    signs = stripes(field) if u_carrier < 0.6 else checkerboard(field)
+    phase = field.angle() + signs * field.abs().clamp(max=1).acos()
     noise = 0.6 * u_noise * torch.randn(rows, columns, generator=rng).to(device)
     phase = wrap(phase + noise + 2 * math.pi * (u_offset - 0.5))
 

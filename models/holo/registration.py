@@ -54,8 +54,8 @@ def standardised(series: Tensor) -> Tensor:
 def register(cells: Tensor, thumbnails: Tensor, frame_size: tuple[int, ...]) -> Registration | None:
     """`cells` (N, rows, columns) are what N patterns should show, and `thumbnails` (N, h, w) what the camera saw."""
     _, rows, columns = cells.shape
-    best = (standardised(cells.flatten(1)).T @ standardised(thumbnails.flatten(1))).argmax(dim=1)
-    found = torch.stack(torch.unravel_index(best, thumbnails.shape[1:]), dim=1) + 0.5
+    best = (standardised(cells.flatten(1)).T @ standardised(thumbnails.flatten(1))).numpy().argmax(1)
+    found = torch.from_numpy(np.stack(np.unravel_index(best, thumbnails.shape[1:]), axis=1)) + 0.5
     found = found.double() * torch.tensor(frame_size) / torch.tensor(thumbnails.shape[1:])  # (cells, 2)
     places = torch.cartesian_prod(centres(rows), centres(columns)).double()
 
@@ -67,8 +67,8 @@ def register(cells: Tensor, thumbnails: Tensor, frame_size: tuple[int, ...]) -> 
             require("skimage.transform", "scikit-image").ProjectiveTransform,
             min_samples=4,
             residual_threshold=TOLERANCE,
-            max_trials=500,
-            stop_probability=0.9999,
+            max_trials=300,
+            stop_probability=0.999,
             rng=0,
         )
     if inliers is None or inliers.sum() < 30:

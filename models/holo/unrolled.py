@@ -9,8 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from models.holo.bounded import striped_start
 from models.holo.classical import split_in_two
 from models.holo.descent import RATE, correction
+from models.holo.on_bench import BenchPropagator, downhill_on_bench
 from models.holo.propagator import Propagator, unit_field
 from models.holo.window import field_for
 
@@ -61,6 +63,8 @@ class Unrolled(nn.Module):
 
     def forward(self, target: Tensor, propagator: Propagator) -> Tensor:
         """(B, 1, *roi) to radians (B, 1, *slm). Under autocast only the CNNs leave float32."""
+        if isinstance(propagator, BenchPropagator):
+            return self._on_bench(target, propagator)
         picture = field_for(target, propagator.optics, WINDOW_STEPS)
         phase = split_in_two(propagator.back(picture), BRIGHTER)
 
@@ -70,3 +74,15 @@ class Unrolled(nn.Module):
             update = stage(correction(field, target, propagator, DARK), field, update)
             phase = phase + update
         return self.arch.act_last(phase)
+
+    def _on_bench(self, target: Tensor, bench: BenchPropagator) -> Tensor:
+        """As `sgd` does there, it starts from stripes, follows the whole model's gradient, and never wraps."""
+        downhills = [downhill_on_bench(picture[0], bench) for picture in target]
+        phase = striped_start(target, bench)
+        update = torch.zeros_like(phase)
+        for index, stage in enumerate(self.stages):
+            turn = torch.stack([downhill(one, index) for downhill, one in zip(downhills, phase, strict=True)])
+            # In the place of the change in amplitude it gets the phase itself, since -pi and pi differ here.
+            update = stage(torch.complex(phase / 16, turn), unit_field(phase), update)
+            phase = (phase + update).clamp(*bench.phases.aminmax())
+        return phase

@@ -31,8 +31,8 @@ from tests.holo.helpers import DEMO, PHOTOS, SMALL, mean_psnr, targets
 from tests.jobs import ROOT
 
 SCRIPT = ROOT / "train_holo.py"
-DISPLAY = {"slm": (135, 240), "distance": 2.5}
-FLAGS = ("--slm", 135, 240, "--distance", 2.5)
+DISPLAY = {"slm": (135, 240), "distance": 2.5, "ideal": True}
+FLAGS = ("--slm", 135, 240, "--distance", 2.5, "--ideal")
 PHOTO = open_rgb(PHOTOS[0])
 
 

@@ -130,7 +130,9 @@ def test_folders_are_split_over_ranks_and_nothing_is_overwritten(holo, runs, tmp
 def test_evaluate_scores_every_photo_of_a_folder_and_agrees_with_validation(holo, runs, tmp_path):
     holo("evaluate", "--checkpoint", runs["g"], "--output", "own").succeeds()
     result = json.loads((tmp_path / "own/eval.json").read_text())
-    assert list(result["scores"]) == list(result["seconds"]) == ["net", "net+sgd", "double-phase", "gs", "sgd"]
+    assert (
+        list(result["scores"]) == list(result["seconds"]) == ["net", "net+sgd", "double-phase", "gs", "sgd", "robust"]
+    )
     assert result["scores"]["net"]["psnr_amp"] == pytest.approx(metrics(runs["g"])[-1]["val_psnr"], abs=0.02)
 
     old = ("--weight", runs["g"], "--data", write_photos(tmp_path / "$p$", 6), "--project", "val", "--name", "x")

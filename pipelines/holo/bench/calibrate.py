@@ -10,9 +10,8 @@ from torch import Tensor
 from common import Batch, Draw, Run, World
 from common.errors import InputError
 from data.holo.bench_folder import BenchFolder, read_capture
-from models.holo.bench import Bench, FineOptics
+from models.holo.bench import Band, Bench
 from models.holo.camera import Camera, as_amplitude
-from models.holo.optics import transfer_function
 from models.holo.registration import CELLS, shrunk
 from pipelines.holo.bench.calibration import Calibration, Rig
 from pipelines.holo.bench.checks import Captures, checked_captures
@@ -35,7 +34,7 @@ RATES = {
     "bench.refocus": 0.05,
     "bench.falloff": 0.002,
     "camera.warp": 0.005,
-    "camera.blur": 0.002,
+    "camera.blur": 0.01,
     "camera.vignette": 0.002,
     "camera.dark": 0.0003,
     "camera.log_gamma": 0.001,
@@ -57,10 +56,10 @@ def fit_bench(cfg: CalibrateConfig, world: World) -> None:
     training = [name for name in captures.files if name not in held_out]
     cfg = cfg.resolved(len(training), world.size)
 
-    bench = Bench(optics, torch.tensor(folder.setting.phases), captures.gain)
+    bench = Bench(optics, torch.tensor(folder.setting.phases), float(captures.sign))
     camera = Camera(optics.roi, captures.mapping, captures.black, captures.white)
     rig = Rig(bench, camera).to(world.device)
-    transfer = transfer_function(FineOptics.of(optics)).to(world.device)
+    band = Band.of(optics, world.device)
     names = [name for name, _ in rig.named_parameters()]
     optimizer = torch.optim.Adam([{"params": [weight]} for weight in rig.parameters()], betas=(0.9, 0.99), eps=1e-12)
 
@@ -69,7 +68,7 @@ def fit_bench(cfg: CalibrateConfig, world: World) -> None:
 
     def held_out_pictures(name: str) -> tuple[Tensor, ...]:
         inputs = (tensor.to(world.device) for tensor in pairs([name], folder, captures))
-        return tuple(picture[0].cpu() for picture in rig(*inputs, transfer))
+        return tuple(picture[0].cpu() for picture in rig(*inputs, band))
 
     load = partial(training_batch, names=training, folder=folder, captures=captures)
     for step, micro_batches in run.batches_from(load, len(training)):
@@ -79,7 +78,7 @@ def fit_bench(cfg: CalibrateConfig, world: World) -> None:
             group["lr"] = cfg.lr * learning_rate(name, progress, cell)
 
         for levels, frames in micro_batches:
-            predicted, measured, usable = model(levels, frames, transfer)
+            predicted, measured, usable = model(levels, frames, band)
             loss = calibration_loss(predicted, measured, usable, cell)
             run.backward(loss)
             run.log(loss=loss)

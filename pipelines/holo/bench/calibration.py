@@ -20,7 +20,7 @@ from common.config import flag
 from common.errors import InputError, first_line, require
 from common.runtime.files import Opener, digest_of, must_exist
 from data.holo.bench_folder import PLAN, Setting
-from models.holo.bench import Bench
+from models.holo.bench import Band, Bench
 from models.holo.bounded import nearest_on_line
 from models.holo.camera import DEGREE, Camera, exposed_like
 from models.holo.on_bench import BenchPropagator
@@ -40,13 +40,13 @@ class Rig(nn.Module):
         self.bench = bench
         self.camera = camera
 
-    def forward(self, levels: Tensor, frames: Tensor, transfer: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(self, levels: Tensor, frames: Tensor, band: Band) -> tuple[Tensor, Tensor, Tensor]:
         """For patterns and their frames: the predicted light, the measured one, and where that is usable.
 
         Each is (B, *fine roi).
         """
         measured, usable = self.camera.rectified(frames)
-        predicted = self.camera.blurred(self.bench(levels, transfer))
+        predicted = self.camera.blurred(self.bench(levels, band))
         return exposed_like(measured, predicted, usable), measured, usable
 
 

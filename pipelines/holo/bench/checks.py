@@ -25,14 +25,13 @@ from models.holo.propagator import Propagator, unit_field
 from models.holo.registration import Registration, cells_of, register, standardised, thumbnail
 
 LEAST_CAPTURES = 24
-# A panel's range, in units of 2 pi. It is negative if the phase runs the other way than --invert says.
-FIRST_GAINS = (1, -1, 1.5, -1.5, 2, -2, 0.6, -0.6)
-GAINS = [sign * 1.12**power for sign in (1, -1) for power in range(-6, 9)]
+SIGNS = (1, -1)  # -1 if the panel's phase runs the other way than --invert says
 LAGS = (0, 1, -1, 2, -2)  # patterns by which the camera may be behind
 FOUND = 0.4  # the share of the ROI that must agree on one mapping
 LEAST_COUNTS = 30  # steps of the camera from black to white
 DIM_COUNTS = 100
-MOST_CLIPPED = 0.02  # of the ROI, in the typical frame; one frame may have five times that
+MOST_CLIPPED = 0.05  # of the ROI, in the typical frame; one frame may have four times that
+CHANCE = 0.35  # a correlation that a frame may have with some wrong pattern
 LEAST_SKEW = 0.7  # speckle's intensity has 2, less under a camera's blur; with a gamma of 2.2 it has under 0.55
 LEAST_REPEAT_DB = 24
 
@@ -45,7 +44,7 @@ class Captures:
     frame_size: tuple[int, ...]
     checksum: str  # of the patterns and the frames
     mapping: Tensor
-    gain: float
+    sign: int
     black: float  # counts
     white: float
     repeat_db: float | None  # the two frames of the chart against each other
@@ -99,13 +98,13 @@ def checked_captures(folder: BenchFolder, skip_unreadable: bool, world: World) -
     )
 
     _check_field_of_view(camera, frame_size, world)
-    badly_exposed = _badly_exposed(views, _visible_share(camera, frame_size))
+    badly_exposed = _badly_exposed(views, _visible_share(camera, frame_size), world)
     _leave_out(badly_exposed, "Capture each again, with the others' exposure", files, skip_unreadable, world)
     views = {name: views[name] for name in files}
-    gain = search.best_gain(views)
-    if gain < 0 and world.is_main:
+    sign = search.best_sign(views)
+    if sign < 0 and world.is_main:
         warn("this panel's phase runs the other way than --invert says. The calibration allows for that.")
-    out_of_step = _out_of_step(views, search.cells(gain), folder.patterns)
+    out_of_step = _out_of_step(views, search.cells(sign), folder.patterns)
     _leave_out(out_of_step, f"{_WAIT} Capture each again", files, skip_unreadable, world)
 
     black = median(views[name].black for name in files if folder.patterns[name] != "chart")
@@ -114,7 +113,7 @@ def checked_captures(folder: BenchFolder, skip_unreadable: bool, world: World) -
     _check_gamma([views[name].skew for name in files if folder.patterns[name] == "speckle"])
     digests = world.map_items(digest_of, [*map(folder.pattern_path, files), *files.values()])
     checksum = hashlib.sha256(str(digests).encode()).hexdigest()
-    return Captures(files, frame_size, checksum, registration.mapping, gain, black, white, repeat_db)
+    return Captures(files, frame_size, checksum, registration.mapping, sign, black, white, repeat_db)
 
 
 _WAIT = "Wait 0.3 s after showing a pattern, and drop the frames in the camera's buffer."
@@ -177,22 +176,21 @@ class _Search:
         self.propagator = Propagator(folder.setting.optics, world.device)
         self.cells = cache(self._cells)
 
-    def _expected(self, name: str, gains: Sequence[float]) -> Tensor:
+    def _expected(self, name: str, sign: int) -> Tensor:
         phase = torch.tensor(self.folder.setting.phases)[self.folder.levels(name)].to(self.world.device)
-        pictures = (self.propagator(unit_field(gain * phase)).abs().square().cpu() for gain in gains)
-        return torch.cat([cells_of(picture[None]) for picture in pictures])
+        return cells_of(self.propagator(unit_field(sign * phase)).abs().square().cpu()[None])[0]
 
-    def _cells(self, gain: float) -> dict[str, Tensor]:
+    def _cells(self, sign: int) -> dict[str, Tensor]:
         names = list(self.folder.patterns)
-        return dict(zip(names, self.world.map_items(lambda name: self._expected(name, [gain])[0], names), strict=True))
+        return dict(zip(names, self.world.map_items(lambda name: self._expected(name, sign), names), strict=True))
 
     def find(self) -> Registration:
-        """The mapping, whatever the panel's range, and even if the camera lagged."""
+        """The mapping, whatever the panel's sign, and even if the camera lagged."""
         order = list(self.folder.patterns)
-        for gain in FIRST_GAINS:
+        for sign in SIGNS:
             for lag in LAGS:
                 shown = [order[(order.index(name) - lag) % len(order)] for name in self.names]
-                cells = torch.stack([self.cells(gain)[name] for name in shown])
+                cells = torch.stack([self.cells(sign)[name] for name in shown])
                 registration = register(cells, self.thumbnails, self.frame_size)
                 if registration and registration.agreement >= FOUND:
                     if lag:
@@ -205,15 +203,14 @@ class _Search:
             " chart, 000, should look like expected.png: if not, check --distance, --pitch and --wavelength."
         )
 
-    def best_gain(self, views: Mapping[str, _View]) -> float:
-        """The range of the panel that explains a few of the frames best."""
+    def best_sign(self, views: Mapping[str, _View]) -> int:
+        """The one that explains the frames better. The fit can find any range, but cannot pass through 0."""
+        seen = standardised(torch.stack([view.cells.flatten() for view in views.values()]))
 
-        def likeness(name: str) -> Tensor:
-            expected = standardised(self._expected(name, GAINS).flatten(1).T)
-            return standardised(views[name].cells.flatten()) @ expected
+        def likeness(sign: int) -> float:
+            return float((seen * standardised(torch.stack([self.cells(sign)[name].flatten() for name in views]))).sum())
 
-        some = [name for name in views if self.folder.patterns[name] == "clouds"][:5]
-        return GAINS[int(torch.stack(self.world.map_items(likeness, some)).median(0).values.argmax())]
+        return max(SIGNS, key=likeness)
 
 
 # ----------------------------------------------------------------------------------------------------------------------
@@ -244,7 +241,7 @@ def _check_field_of_view(camera: Camera, frame_size: tuple[int, ...], world: Wor
         warn(f"{problem}, so the rest will be less well calibrated")
 
 
-def _badly_exposed(views: Mapping[str, _View], visible: float) -> dict[str, str]:
+def _badly_exposed(views: Mapping[str, _View], visible: float, world: World) -> dict[str, str]:
     clipped = {name: 1 - view.usable / visible for name, view in views.items()}
     typical = median(clipped.values())
     if typical > MOST_CLIPPED:
@@ -252,10 +249,12 @@ def _badly_exposed(views: Mapping[str, _View], visible: float) -> dict[str, str]
             f"the captures are clipped, typically in {typical:.0%} of the ROI. Lower the exposure, until their"
             " brightest parts reach 60% of full scale, and capture them again."
         )
+    if typical > MOST_CLIPPED / 5 and world.is_main:
+        warn(f"the captures are clipped in {typical:.0%} of the ROI, which is left out. A lower exposure is better.")
     usual_span = median(view.white - view.black for view in views.values())
     problems = {name: "is dark" for name, view in views.items() if view.white - view.black < 0.15 * usual_span}
     return problems | {
-        name: f"is clipped in {share:.0%}" for name, share in clipped.items() if share > 5 * MOST_CLIPPED
+        name: f"is clipped in {share:.0%}" for name, share in clipped.items() if share > 4 * MOST_CLIPPED
     }
 
 
@@ -272,7 +271,8 @@ def _out_of_step(
         return standardised(cells.flatten(1).T)
 
     order = list(expected)
-    likeness = details([view.cells - view.black for view in views.values()]).T @ details(list(expected.values()))
+    seen = details([view.cells - view.black for view in views.values()])
+    likeness = seen.T @ details(list(expected.values()))
     rows = dict(zip(views, likeness.tolist(), strict=True))
     clouds = [name for name in views if kinds[name] == "clouds"]
     usual = median(rows[name][order.index(name)] for name in clouds)
@@ -283,14 +283,16 @@ def _out_of_step(
         )
 
     problems = {}
-    for name, row in rows.items():
+    names = list(views)
+    for index, (name, row) in enumerate(rows.items()):
         own = row[order.index(name)]
-        others = [other for other in order if other != name and not kinds[other] == kinds[name] == "chart"]
+        # The charts are the same, and so is speckle in cells this large.
+        others = [other for other in order if other != name and (kinds[other] != kinds[name] or name in clouds)]
         likest = max(others, key=lambda other: row[order.index(other)])
-        if row[order.index(likest)] > 0.5 * usual:
-            problems[name] = f"is out of step, and shows {'also ' if own > 0.3 * usual else ''}pattern {likest}"
-        elif kinds[name] == "clouds" and own < 0.4 * usual:
-            problems[name] = "is out of step, or shows none of the patterns"
+        if index and seen[:, index] @ seen[:, index - 1] > 0.95:  # a poor panel may make nonsense of its pattern
+            problems[name] = f"is out of step, and shows pattern {names[index - 1]} again"
+        elif row[order.index(likest)] > max(0.5 * usual, CHANCE):
+            problems[name] = f"is out of step, and {'also ' if own > CHANCE else ''}shows pattern {likest}"
     return problems
 
 

@@ -165,7 +165,7 @@ def _draw(calibration: Calibration, shown: list[Any], table: str, cfg: Calibrate
         "beam: intensity": light.source.abs().square(),
         "aberration: radians, less tilt and defocus": bench.source_phase(),
         "stray light: amplitude": light.stray.abs(),
-        "phase range: against its mean": light.depth / light.depth.mean(),
+        "phase range: against its mean": light.depth,
     }
     for axes, (title, values) in zip(grid[0], maps.items(), strict=True):
         figure.colorbar(show(axes, title, values, "viridis"), ax=axes, location="bottom", shrink=0.8)

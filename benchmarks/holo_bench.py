@@ -53,7 +53,8 @@ def default_rows(device: torch.device) -> Iterator[Row]:
     ]
     for title, display, files, fit in cases:
         model = holo.load(device=device, **display)
-        methods: dict[Any, int | None] = {"robust": None, "net": None, "double-phase": None, "sgd": 24}
+        methods: dict[Any, int | None] = {"robust": None, "net": None, "double-phase": None}
+        methods["sgd"] = 24 if title == "1080p" else 72  # as many as robust takes
         results: dict[str, list[holo.Result]] = {method: [] for method in methods}
         for file in files:
             for method, steps in methods.items():
@@ -95,7 +96,7 @@ def calibrated(device: torch.device, **faults: Any) -> tuple[holo.SimulatedBench
         predicted = json.loads((jobs.folder / "runs/bench/eval.json").read_text())["scores"]["calibrated"]
     calibration = model.colours[0].calibration
     assert calibration is not None
-    bench = holo.SimulatedBench(calibration.setting.optics, **faults)
+    bench = holo.SimulatedBench(model.stated_optics, **faults)
     errors = mapping_errors(bench, calibration.rig.camera)
     mapping = f"mapping {errors.mean():.3f} px (at most {errors.max():.2f})"
     return bench, model, f"{minutes:.1f} min, {mapping}, captures {predicted:.1f} dB"

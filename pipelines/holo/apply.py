@@ -23,7 +23,7 @@ from data.holo.photos import Fit, amplitude_of
 from data.images import Photo, as_rgb, write_image
 from models.holo.descent import quantised, seen_amplitude
 from models.holo.on_bench import BenchPropagator
-from models.holo.optics import centred
+from models.holo.optics import Optics, centred
 from models.holo.panel import ORDINARY
 from models.holo.propagator import Propagator
 from models.holo.scores import fitted_scale, jump_shares, score, to_srgb
@@ -73,6 +73,12 @@ class Pipeline:
         self.channels = "".join(colour.channel for colour in colours)
         self.model = colours[0].model
         self.optics = colours[0].propagator.optics
+
+    @property
+    def stated_optics(self) -> Optics:
+        """`optics`; but for a bench, with the distance that the lab gave and not the one that was found."""
+        calibration = self.colours[0].calibration
+        return calibration.setting.optics if calibration else self.optics
 
     @property
     def identity(self) -> list[Any]:

@@ -1,5 +1,7 @@
 """Finding one colour's phase by each --method: for an ideal panel, for any ordinary one, or for a calibrated bench."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -13,9 +15,10 @@ from models.holo.panel import downhill_for_any_panel
 from pipelines.holo.colours import Colour
 from pipelines.holo.options import MethodOptions
 
-ITERATIONS = {"net+sgd": 10, "gs": 100, "sgd": 200, "robust": 24}
+ITERATIONS = {"net+sgd": 10, "gs": 100, "sgd": 200}
 UNTUNED_ITERATIONS = 500  # as in Peng et al. 2020
 SETTLING = {"net": 10, "net+sgd": 10, "double-phase": 10, "gs": 60, "sgd": 60, "robust": 24}
+ROBUST_STEPS = (24, 72)  # at 1080p and above, and on an SLM so small that steps cost little
 # Each of its steps pulls towards another panel, so it keeps less momentum, and slows down for longer.
 ROBUST_MOMENTUM = 0.72
 ROBUST_LANDING = 0.8
@@ -82,7 +85,8 @@ def _within_range(method: str, target: Tensor, colour: Colour, cfg: MethodOption
     levels = level_phases(colour, target.device)
     settling = SETTLING[method] if cfg.settle is None else cfg.settle
     if method in ("robust", "sgd", "net+sgd"):
-        steps = ITERATIONS[method] if cfg.iterations is None else cfg.iterations
+        usual = _robust_steps(propagator.slm) if method == "robust" else ITERATIONS[method]
+        steps = usual if cfg.iterations is None else cfg.iterations
     else:  # as in `_settled`
         steps = settling if cfg.frames > 1 or (method == "net" and propagator.distances) else 0
 
@@ -111,3 +115,9 @@ def _within_range(method: str, target: Tensor, colour: Colour, cfg: MethodOption
     if levels is not None:
         frames = settle_on(levels, frames, downhill, settling)
     return frames.squeeze(0)
+
+
+def _robust_steps(slm: tuple[int, ...]) -> int:
+    """A multiple of 4, so that each panel has its turn equally often."""
+    least, most = ROBUST_STEPS
+    return min(max(4 * round(least / 4 * 1080 * 1920 / math.prod(slm)), least), most)

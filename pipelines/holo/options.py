@@ -44,7 +44,7 @@ class MethodOptions(FileOptions):
     run_dir: Path | None = option(None, "a run folder, used if it has been trained and there is no --checkpoint")
     ideal: bool = option(False, "aim at an ideal panel, as papers do: the default method is then the shipped network")
     iterations: int | None = option(
-        None, "steps of a method (default: robust 24, sgd 200, gs 100, net+sgd 10; with --no-tuned 500)", least=0
+        None, "steps of a method (default: robust 24-72, sgd 200, gs 100, net+sgd 10; --no-tuned 500)", least=0
     )
     tuned: bool = option(True, "use our settings for gs and sgd; --no-tuned takes those of Peng et al. 2020")
     levels: str | None = option(None, "the panel's phases: a count of even ones, or a text file of them in radians")

@@ -296,7 +296,9 @@ def test_a_hologram_in_depth_reconstructs_as_a_focal_stack_and_a_gif(jobs):
 
 @pytest.mark.ci
 def test_the_shipped_model_says_when_it_is_out_of_its_range_and_can_be_tuned_and_exported(jobs):
-    output = jobs.start(SCRIPT, "generate", PHOTOS[0], "--slm", 135, 240, "--distance", 4.2).succeeds().output
+    output = (
+        jobs.start(SCRIPT, "generate", PHOTOS[0], "--slm", 135, 240, "--distance", 4.2, "--ideal").succeeds().output
+    )
     assert "trained only for a --distance from 1.91 to 3.83 cm" in output
     flags = ("--config", "any-display-smoke", "--checkpoint", holo.SHIPPED, "--steps", 2, "--lr", 1e-5)
     jobs.start(SCRIPT, *flags, "--run-dir", "run").succeeds()

@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import signal
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -26,7 +25,8 @@ from models.holo.optics import Optics
 from models.holo.propagator import Propagator
 from models.holo.scores import score, to_amplitude
 from pipelines import holo
-from pipelines.holo.bench.calibration import load_calibration
+from pipelines.holo.bench.calibrate import calibration_loss
+from pipelines.holo.bench.calibration import Rig, load_calibration
 from pipelines.holo.bench.checks import checked_captures
 from tests.holo.helpers import PHOTOS
 from tests.jobs import ROOT, Jobs, assert_identical, metrics, saved_steps, wait_until
@@ -376,9 +376,8 @@ def test_colours_of_a_panel_with_few_levels_are_calibrated_apart_and_shown_toget
     jobs.start(SCRIPT, "generate", PHOTOS[2], "--bench", "runs/r", "--bench", "runs/b").succeeds()
     for channel in "rb":
         model = holo.load(bench=tmp_path / "runs" / channel)
-        optics = replace(model.optics, distance=BenchFolder.read(tmp_path / channel).setting.optics.distance)
         codes = np.array(Image.open(tmp_path / f"holograms/chelsea_phase_{channel}.png"))
-        seen = holo.SimulatedBench(optics, faults=0.7, phases=MEMS_LEVELS).picture(codes)
+        seen = holo.SimulatedBench(model.stated_optics, faults=0.7, phases=MEMS_LEVELS).picture(codes)
         assert score(torch.from_numpy(seen).sqrt().float()[None], model.target(PHOTO))["psnr_amp"] > 26
 
 
@@ -388,3 +387,14 @@ def test_other_patterns_never_take_the_place_of_those_that_were_captured(folder,
     jobs.start(SCRIPT, "patterns", *FLAGS, "--count", 48, "--distance", 2.2).fails(2, "another input")
     rewrite(folder, lambda frames, i: frames[i] + 1)
     jobs.start(SCRIPT, "simulate", "bench").fails(2, "has changed")
+
+
+def test_a_calibration_step_never_waits_for_the_device():
+    camera = Camera((26, 32), load_calibration(FIXTURE).rig.camera.first_mapping, black=0, white=1)
+    setting = BenchFolder.read(FIXTURE).setting
+    assert camera.magnification > 1
+    rig = Rig(Bench(setting.optics, torch.tensor(setting.phases)), camera).to("meta")
+    levels = torch.zeros(2, 32, 40, dtype=torch.long, device="meta")
+    pictures = rig(levels, torch.zeros(2, 70, 60, device="meta"), Band.of(setting.optics, "meta"))
+    calibration_loss(*pictures, cell=2).backward()
+    assert all(parameter.grad is not None for parameter in rig.parameters())

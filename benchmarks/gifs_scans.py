@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,11 +15,16 @@ from data.meshes import read_mesh
 from data.meshes.clouds import Cloud, cloud_of, read_cloud
 from models.gifs.clouds import spacing
 from models.gifs.scores import score_mesh
+from models.gifs.solid import volume
 from models.surface import Mesh, normalised
 from pipelines import gifs
+from pipelines.gifs.apply import made_solid
 from tests.jobs import outside_path
 
 SHAPES = ("spot.obj", "camelhead.off", "beetle.obj", "lilium.obj", "truck.obj", "chair_model.obj")
+CLOSED = ("spot.obj", "featuretype.STL")
+OPEN = ("camelhead.off", "beetle.obj", "lilium.obj")
+EARLY = 4  # times a scan's distance, by which a ray must stop short to count as blocked
 NOISES = (0, 0.0025, 0.005)
 # The distance that each is scored at, in metres: about the gap to the next point that nine points in ten are within.
 SCANS = {"milk_cartoon_all_small_clorox.pcd": 0.003, "room_scan1.pcd": 0.05, "pumpAVisualReferenceImage.e57": 0.01}
@@ -94,22 +98,65 @@ def shape_rows(name: str, truth: Mesh, model: gifs.Pipeline) -> Iterator[Row]:
 
 
 def scan_rows(path: Path, distance: float, model: gifs.Pipeline) -> Iterator[Row]:
-    """Ours with no flag and with --max-gap, beside each peer."""
+    """Ours with no flag, beside each peer."""
     cloud = read_cloud(path)
     split = HeldOut(cloud.points)
-    mesher = partial(our_mesh, model, replace(cloud, points=split.given, colours=None))
+    assert cloud.sensors is not None
+    sensor = cloud.sensors[0]
 
-    def scored(mesh: Mesh) -> tuple[float, str]:
-        scores = split.scores(mesh, distance)
-        words = "F {f:.1f}, complete {complete:.1f}, supported {supported:.1f}".format(**scores)
-        return scores["f"], f"{words}, {len(mesh.triangles):,} triangles"
+    def scored(mesh: Mesh) -> str:
+        reached = split.scores(mesh, distance)["complete"]
+        blocked = split.blocked(mesh, sensor, EARLY * distance)
+        return f"reached {reached:.1f}%, blocked {blocked:.2f}%, {len(mesh.triangles):,} triangles"
 
-    ours = {"no flag": scored(mesher()), f"--max-gap {distance}": scored(mesher(distance))}
+    ours = scored(our_mesh(model, given_part(cloud, split)))
     for peer, tuned in peers_of_scan(path, distance).items():
-        their_score, theirs = scored(tuned.mesh)
-        for flags, (score, words) in ours.items():
-            baseline = f"{theirs}, {peer} {tuned.settings}"
-            yield Row(f"{path.name} at {distance} m, {flags}", words, baseline, f"{score - their_score:+.1f}")
+        yield Row(f"{path.name} at {distance} m", ours, f"{scored(tuned.mesh)}, {peer} {tuned.settings}", "")
+
+
+def given_part(cloud: Cloud, split: HeldOut) -> Cloud:
+    """The cloud without its held-out points."""
+    seen_from = None if cloud.seen_from is None else cloud.seen_from[split.is_given]
+    return replace(cloud, points=split.given, colours=None, seen_from=seen_from)
+
+
+def closing_rows(folder: Path, model: gifs.Pipeline) -> Iterator[Row]:
+    """Whether closed shapes come out closed and open ones open, from few points and from their own vertices."""
+    for name in (*CLOSED, *OPEN):
+        truth = normalised(read_mesh(folder / name))[0]
+        clouds = {f"{count:,} points": truth.sample(count, np.random.default_rng(0))[0] for count in (2000, 10_000)}
+        for title, points in (clouds | {"its vertices": truth.vertices}).items():
+            plain, solid = with_solid(model, points)
+            ratio = f"volume {volume(solid) / volume(truth):.3f}x" if name in CLOSED else ""
+            baseline = f"{'closed' if name in CLOSED else 'open'} in truth"
+            yield Row(f"{name}, {title}", quality(score_mesh(plain, truth)), baseline, ratio)
+
+
+def with_solid(model: gifs.Pipeline, points: np.ndarray) -> tuple[Mesh, Mesh]:
+    """What `generate` makes with no flag, and with --watertight."""
+    scan = scan_of(cloud_of(points), None, "the cloud")
+    how = model.extraction(scan)
+    plain = model.mesh_in_unit_frame(scan, how)
+    solid = made_solid(plain, scan, how, "the cloud")
+    return Mesh(scan.frame.to_file(plain.vertices), plain.triangles), Mesh(
+        scan.frame.to_file(solid.vertices), solid.triangles
+    )
+
+
+def cad_rows(folder: Path, model: gifs.Pipeline) -> Iterator[Row]:
+    """Noisy scans of machined parts, beside Poisson at its best on each."""
+    for path in sorted(folder.glob("*_scan.ply")):
+        truth, frame = normalised(read_mesh(path.with_name(path.name.replace("scan", "truth"))))
+        points = frame.to_unit(read_cloud(path).points)
+
+        def closeness(mesh: Mesh, truth: Mesh = truth) -> float:
+            return -score_mesh(mesh, truth)["chamfer"]
+
+        theirs = score_mesh(best_poisson(points, None, closeness, (30, 60, 120), (5, 6), [0.03]).mesh, truth)
+        for flags, mesh in zip(("no flag", "--watertight"), with_solid(model, points), strict=True):
+            ours = score_mesh(mesh, truth)
+            ratio = f"{ours['chamfer'] / theirs['chamfer']:.2f}x"
+            yield Row(f"{path.stem}, {flags}", quality(ours), f"{quality(theirs)}, Poisson", ratio)
 
 
 def run(device: torch.device) -> Iterator[Row]:
@@ -117,6 +164,10 @@ def run(device: torch.device) -> Iterator[Row]:
     model = gifs.load(device=device)
     for name, truth in scored_shapes().items():
         yield from shape_rows(name, truth, model)
+    for name, rows in (("meshes", closing_rows), ("cad_scans", cad_rows)):
+        folder = outside_path(name)
+        if folder is not None:
+            yield from rows(folder, model)
     folder = outside_path("scans")
     if folder is not None:
         for name, distance in SCANS.items():

@@ -103,22 +103,22 @@ def calibrated(device: torch.device, **faults: Any) -> tuple[holo.SimulatedBench
 
 
 def calibration_rows(device: torch.device) -> Iterator[Row]:
-    """Five benches, one with no faults, and one with dust that the model cannot express."""
+    """A bench with dust that the model cannot express, five others, and one with no faults."""
     plain = holo.load(device=device, **DISPLAY)
     pictures = [open_rgb(file) for file in kodak()]
 
     def mean(bench: holo.SimulatedBench, model: holo.Pipeline, **flags: Any) -> float:
         return fmean(true_psnr(bench, model, picture, **flags) for picture in pictures)
 
+    bench, model, how = calibrated(device, seed=SEEDS[0], dust=DUST)
+    live = mean(bench, model, capture=bench.capture)
+    yield Row(f"The live loop, {DUST} specks of dust", f"{live:.1f} dB", f"{mean(bench, model):.1f} dB without", how)
+
     cases: list[dict[str, Any]] = [*({"seed": seed} for seed in SEEDS), {"seed": SEEDS[0], "faults": 0}]
     for faults in cases:
         bench, model, how = calibrated(device, **faults)
         before = f"{mean(bench, plain):.1f} dB uncalibrated, {mean(bench, plain, method='sgd'):.1f} by sgd"
         yield Row(f"Bench {faults}", f"{mean(bench, model):.1f} dB", before, how)
-
-    bench, model, how = calibrated(device, seed=SEEDS[0], dust=DUST)
-    live = mean(bench, model, capture=bench.capture)
-    yield Row(f"The live loop, {DUST} specks of dust", f"{live:.1f} dB", f"{mean(bench, model):.1f} dB without", how)
 
 
 def calibration_step(slm: tuple[int, int], device: torch.device) -> Any:

@@ -99,3 +99,10 @@ class HeldOut:
         supported = np.mean(np.isfinite(self.all_points.query(samples, distance_upper_bound=distance)[0]))
         f_score = 2 * complete * supported / (complete + supported)
         return {"complete": 100 * float(complete), "supported": 100 * float(supported), "f": 100 * float(f_score)}
+
+    def blocked(self, mesh: Mesh, sensor: np.ndarray, margin: float) -> float:
+        """In percent: the held-out points' rays that the mesh stops at least `margin` too early."""
+        ranges = np.linalg.norm(self.held_out - sensor, axis=1)
+        rays = (self.held_out - sensor) / ranges[:, None]
+        triangles, lengths = Exact(mesh).first_hits(np.tile(sensor, (len(rays), 1)), rays)
+        return 100 * float(np.mean((triangles >= 0) & (lengths < ranges - margin)))

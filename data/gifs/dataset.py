@@ -36,6 +36,7 @@ class DataSpec:
 
     data_dir: Path | None
     builtin_shapes: int
+    builtin_parts: float
     input_data_glob: str | None
     prepared_dir: Path | None
     split_file: Path | None
@@ -135,7 +136,8 @@ def _made_up_splits(data: DataSpec) -> Splits:
     }
     splits = {}
     for split, size in sizes.items():
-        names = [f"{split}-{index:05d}" for index in range(size)]  # a name seeds its shape
+        parts = round(data.builtin_parts * size)
+        names = [f"{split}-{index:05d}{'-part' if index < parts else ''}" for index in range(size)]  # a name seeds it
         splits[split] = [Shape(name, folder / name, procedural=True) for name in names]
     return splits
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from scipy.spatial import ConvexHull, QhullError
 
 from common.errors import InputError
 from data.gifs.shapes import SCALED
@@ -11,11 +12,13 @@ from data.inputs import list_files
 from data.meshes import clouds
 from data.meshes.scanner_files import IN_DEGREES
 from models.gifs.clouds import isolation, spacing, strays
+from models.gifs.evidence import Normals, usable_normals
 from models.surface import Frame
 
 LEAST_POINTS = 50
 FAR = 200  # times the usual distance to its neighbours. Such a point is dropped even when strays are kept.
 LEAST_SPACING = 2e-6  # in the unit frame: the lattice can be no finer
+LEAST_FOOTING = 0.2
 FARTHEST_SENSOR = 5  # from the unit frame's centre. Further off, it is merely the origin of survey coordinates.
 
 
@@ -29,6 +32,9 @@ class Scan:
     colours: np.ndarray | None = None  # (N, 3) uint8
     sensors: np.ndarray | None = None  # (S, 3) in the unit frame: where the scanner stood
     up: tuple[float, float, float] = (0, 1, 0)  # as far as it can be told
+    seen_from: np.ndarray | None = None  # (N,): with sensors, each point's index into them, or -1
+    normals: Normals | None = None  # the file's, if they say which side is the outside
+    coordinate_system: str = ""
 
 
 def list_clouds(folder: Path) -> list[Path]:
@@ -42,9 +48,15 @@ def stem_of(path: Path) -> str:
     return path.absolute().parent.name if path.name.startswith("voxelized_point_cloud_") else path.stem
 
 
-def read_scan(path: Path, outliers: float | None, columns: str | None = None, keep_strays: bool = False) -> Scan:
+def read_scan(
+    path: Path,
+    outliers: float | None,
+    columns: str | None = None,
+    keep_strays: bool = False,
+    classes: str | None = None,
+) -> Scan:
     """A cloud file, cleaned and moved to the unit frame."""
-    return scan_of(clouds.read_cloud(path, columns), outliers, str(path), keep_strays)
+    return scan_of(clouds.read_cloud(path, columns, classes), outliers, str(path), keep_strays)
 
 
 def scan_of(cloud: clouds.Cloud, outliers: float | None, name: str, keep_strays: bool = False) -> Scan:
@@ -90,7 +102,10 @@ def scan_of(cloud: clouds.Cloud, outliers: float | None, name: str, keep_strays:
     sensors = None if cloud.sensors is None else frame.to_unit(cloud.sensors)
     if sensors is not None and np.abs(sensors).max() > FARTHEST_SENSOR:
         sensors = None
-    return Scan(points, frame, tuple(remarks), colours, sensors, _up(points, sensors, cloud.z_is_up))
+    seen_from = None if cloud.seen_from is None else cloud.seen_from[kept]
+    normals = usable_normals(points, None if cloud.normals is None else cloud.normals[kept])
+    up = _up(points, sensors, cloud.z_is_up)
+    return Scan(points, frame, tuple(remarks), colours, sensors, up, seen_from, normals, cloud.coordinate_system)
 
 
 def _looks_like_degrees(points: np.ndarray) -> bool:
@@ -100,7 +115,10 @@ def _looks_like_degrees(points: np.ndarray) -> bool:
 
 
 def _up(points: np.ndarray, sensors: np.ndarray | None, z_is_up: bool) -> tuple[float, float, float]:
-    """Surveys and rooms have z up, and are flat. Objects have y up, and so has a camera unless it looks along +z."""
+    """Surveys and rooms have z up, and are flat. A camera has y up unless it looks along +z.
+
+    An object has y up, unless it would stand much better with z up.
+    """
     if z_is_up:
         return (0, 0, 1)
     if sensors is not None:
@@ -109,4 +127,18 @@ def _up(points: np.ndarray, sensors: np.ndarray | None, z_is_up: bool) -> tuple[
             if (np.hypot(x, y) < 2 * side * z).all():  # within a camera's field of view
                 return (0, -side, 0)
     extents = np.diff(np.percentile(points, [1, 99], axis=0), axis=0)[0]
-    return (0, 0, 1) if extents[2] == extents.min() < 0.5 * extents.max() else (0, 1, 0)
+    if extents[2] == extents.min() < 0.5 * extents.max():
+        return (0, 0, 1)
+    return (0, 0, 1) if _footing(points, 2) > max(2 * _footing(points, 1), LEAST_FOOTING) else (0, 1, 0)
+
+
+def _footing(points: np.ndarray, axis: int) -> float:
+    """The area that its lowest points span with this axis up, as a share of its whole outline's."""
+    some = points[:: len(points) // 20_000 + 1]
+    heights = some[:, axis]
+    level = np.delete(some, axis, axis=1)
+    low, high = np.percentile(heights, [0.5, 99.5])
+    try:
+        return ConvexHull(level[heights < low + 0.02 * (high - low)]).volume / ConvexHull(level).volume
+    except (QhullError, ValueError):  # too few points, or all on a line
+        return 0.0

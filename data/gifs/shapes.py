@@ -24,6 +24,7 @@ from common.runtime.files import atomic_write, remove_leftovers, write_json
 from common.runtime.locks import exclusively
 from common.seeding import key
 from data.array_files import read_array, reading
+from data.made_up.parts import procedural_part
 from data.made_up.shapes import procedural_shape
 from data.meshes import read_mesh, write_mesh
 from models.gifs.samples import Pairs, labelled_pairs
@@ -114,7 +115,7 @@ class Shape:
     def mesh(self) -> tuple[Mesh, Frame]:
         """The mesh in the unit frame, and the way back to the source's."""
         if self.procedural:
-            return procedural_shape(self.name), Frame()
+            return (procedural_part if self.name.endswith("-part") else procedural_shape)(self.name), Frame()
         if self.record() is None or self.source is None:
             scaled = self._files(f"*{SCALED}")
             if scaled:

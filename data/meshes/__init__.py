@@ -19,14 +19,16 @@ from common.runtime.files import Opener, atomic_write
 from data.meshes.glb import glb_bytes
 from data.meshes.ply import TYPES, read_ply
 from data.text_lines import count_in, open_text
-from models.surface import EMPTY, Mesh, joined
+from models.surface import EMPTY, Mesh, joined, unit
 
 SUFFIXES = (".obj", ".off", ".ply", ".stl", ".glb", ".gltf")
 MAX_BYTES = 2**31
 HEADER_BYTES = 2**22  # read first, to check what a file claims
 MAX_ELEMENTS = 20_000_000  # vertices, points or triangles
 PLY_COLOURS = (("red", "green", "blue"), ("diffuse_red", "diffuse_green", "diffuse_blue"), ("r", "g", "b"))
+NORMALS = (("nx", "ny", "nz"), ("normal_x", "normal_y", "normal_z"))
 SPLAT_COLOURS = ("f_dc_0", "f_dc_1", "f_dc_2")  # a Gaussian splat's: the constant term of its spherical harmonics
+FARTHEST_STL = 30  # times its own size from the origin
 FIRST_HARMONIC = 0.28209479  # 1 / (2 sqrt(pi))
 
 
@@ -53,7 +55,7 @@ def read_geometry(path: Path) -> Mesh:
         elif suffix == ".off":
             vertices, triangles = _read_off(path)
         elif suffix == ".ply":
-            (vertices, triangles), _ = read_coloured_ply(path)
+            (vertices, triangles), _, _ = read_ply_scan(path)
         else:
             vertices, triangles = _read_with_trimesh(path)
         _check_count(max(len(vertices), len(triangles)))
@@ -149,8 +151,8 @@ def _read_off(path: Path) -> Mesh:
     return _mesh(coordinates, corners)
 
 
-def read_coloured_ply(path: Path) -> tuple[Mesh, np.ndarray | None]:
-    """The mesh, and its vertices' colours (V, 3) in the file's own range, if it has any. Raises ValueError."""
+def read_ply_scan(path: Path) -> tuple[Mesh, np.ndarray | None, np.ndarray | None]:
+    """The mesh, and its vertices' colours (in the file's own range) and normals, if it has any. Raises ValueError."""
     if path.stat().st_size > MAX_BYTES:
         raise ValueError(f"it is over the limit of {MAX_BYTES // 2**30} GiB")
     try:
@@ -175,13 +177,15 @@ def read_coloured_ply(path: Path) -> tuple[Mesh, np.ndarray | None]:
         corners = np.array([corner for polygon in polygons for corner in _fan(polygon)])
     mesh = Mesh(vertices, np.nan_to_num(corners, nan=-1).astype(np.int64).reshape(-1, 3))
 
-    for names in PLY_COLOURS:
-        if columns.keys() >= set(names):
-            return mesh, np.stack([np.asarray(columns[name]).ravel() for name in names], axis=1)
-    if columns.keys() >= set(SPLAT_COLOURS):
-        harmonics = np.stack([np.asarray(columns[name]).ravel() for name in SPLAT_COLOURS], axis=1)
-        return mesh, np.nan_to_num(0.5 + FIRST_HARMONIC * harmonics).clip(0, 1)
-    return mesh, None
+    def first_of(*choices: Sequence[str]) -> np.ndarray | None:
+        names = next((names for names in choices if columns.keys() >= set(names)), None)
+        return np.stack([np.asarray(columns[name]).ravel() for name in names], axis=1) if names else None
+
+    colours = first_of(*PLY_COLOURS)
+    harmonics = first_of(SPLAT_COLOURS)
+    if colours is None and harmonics is not None:
+        colours = np.nan_to_num(0.5 + FIRST_HARMONIC * harmonics).clip(0, 1)
+    return mesh, colours, first_of(*NORMALS)
 
 
 def _read_with_trimesh(path: Path) -> Mesh:
@@ -227,10 +231,10 @@ def write_mesh(
     up: tuple[float, float, float] = (0, 1, 0),
     open_file: Opener = atomic_write,
 ) -> None:
-    """As OBJ, OFF, binary PLY or GLB, by the suffix, and to a tiny share of the mesh's size however far out it lies.
+    """As OBJ, OFF, binary PLY, GLB or STL, by the suffix, and to a tiny share of the mesh's size.
 
     All but OFF start with the `note`, which is one line, and hold the vertices' `normals` and uint8 `colours`, (V, 3).
-    Only a GLB has an `up`.
+    An STL has no room for those two, and may be moved: see `stl_origin`. Only a GLB has an `up`.
     """
     vertices, triangles = mesh
     digits = _digits_needed(vertices)
@@ -240,6 +244,8 @@ def write_mesh(
             file.writelines(_binary_ply(mesh, note, normals, colours))
         elif path.suffix == ".glb":
             file.write(glb_bytes(mesh, note, normals, colours, up))
+        elif path.suffix == ".stl":
+            file.writelines(_binary_stl(mesh, note))
         elif path.suffix == ".off":
             file.write(f"OFF\n{len(vertices)} {len(triangles)} 0\n".encode())
             file.writelines(_rows(f"{point}\n", vertices))
@@ -247,6 +253,24 @@ def write_mesh(
         else:
             file.write(f"# {note}\n".encode())
             file.writelines(_obj_lines(mesh, point, normals, colours))
+
+
+def stl_origin(vertices: np.ndarray) -> np.ndarray:
+    """What is taken off the coordinates in an STL. It is 0, unless they are so far out that float32 would blur them."""
+    if not len(vertices) or np.abs(vertices).max() < FARTHEST_STL * np.ptp(vertices, axis=0).max():
+        return np.zeros(3)
+    digits = -int(np.floor(np.log10(np.ptp(vertices, axis=0).max())))
+    return vertices.min(0).round(digits)
+
+
+def _binary_stl(mesh: Mesh, note: str) -> list[bytes]:
+    origin = stl_origin(mesh.vertices)
+    if origin.any():
+        note = "{}: add {:.12g} {:.12g} {:.12g}".format(note.partition(":")[0], *origin)
+    facets = np.zeros(len(mesh.triangles), [("normal", "<f4", 3), ("corners", "<f4", (3, 3)), ("attribute", "<u2")])
+    facets["normal"] = unit(mesh.area_vectors())
+    facets["corners"] = (mesh.vertices - origin)[mesh.triangles]
+    return [note.encode()[:80].ljust(80), struct.pack("<I", len(facets)), facets.tobytes()]
 
 
 def _obj_lines(mesh: Mesh, point: str, normals: np.ndarray | None, colours: np.ndarray | None) -> Iterator[bytes]:

@@ -29,6 +29,7 @@ AXES = (
     tuple(f"(?!normal).*_{axis}" for axis in "xyz"),
 )
 RGB = ("(colou?r_)?r(ed|f)?", "(colou?r_)?g(reen|f)?", "(colou?r_)?b(lue|f)?")
+NORMAL = tuple(f"n(ormal)?_?{axis}" for axis in "xyz")
 NOT_AXES = r"|id|index|red|green|blue|intensity|n[xyz]|class|classification|label|time|timestamp"
 DEGREES = ("lat(itude)?(_.*)?", "(lon|long|lng|longitude)(_.*)?")
 TOTALS = {"total", "totals", "grand total", "sum", "mean", "average", "median", "min", "max", "count", "summe"}
@@ -48,11 +49,20 @@ class Cloud:
     sensors: np.ndarray | None = None  # (S, 3): where the scanner stood, if the format says
     z_is_up: bool = False  # if the format says so
     withheld: int = 0  # points that were dropped because the file marks them as deleted or as noise
+    normals: np.ndarray | None = None  # (N, 3), of any length
+    seen_from: np.ndarray | None = None  # (N,): each point's index into the sensors, or -1; None if there is just one
+    coordinate_system: str = ""
 
 
-def read_cloud(path: Path, columns: str | None = None) -> Cloud:
-    """Read a cloud. In a table, x, y and z are the `columns`, or those that its header names, or the first three."""
+def read_cloud(path: Path, columns: str | None = None, classes: str | None = None) -> Cloud:
+    """Read a cloud. In a table, x, y and z are the `columns`, or those that its header names, or the first three.
+
+    `classes` picks points of a LAS file, as in "ground,6".
+    """
     suffix = path.suffix.lower()
+    wanted = scanner_files.las_classes(classes)
+    if wanted and suffix not in (".las", ".laz"):
+        raise InputError(f"--classes is for LAS and LAZ files, and {path} is neither")
     prepared = False
     remarks: tuple[str, ...] = ()
     if suffix in TEXT:
@@ -60,19 +70,22 @@ def read_cloud(path: Path, columns: str | None = None) -> Cloud:
             found, remarks = _read_text(path, columns)
     elif suffix in scanner_files.SUFFIXES:
         with reading(path):
-            found = scanner_files.read_scanner_file(path, meshes.MAX_ELEMENTS)
+            found = scanner_files.read_scanner_file(path, meshes.MAX_ELEMENTS, wanted)
     elif suffix == ".ply":
         with reading(path):
-            mesh, colours = meshes.read_coloured_ply(path)
-        found = Points(mesh.vertices, None if colours is None else colour_bytes(colours))
+            mesh, colours, normals = meshes.read_ply_scan(path)
+        found = Points(mesh.vertices, None if colours is None else colour_bytes(colours), normals=normals)
     elif suffix == ".npy":
-        found = Points(_of_array(read_array(path, most_rows=meshes.MAX_ELEMENTS), path))
+        found = _of_array(read_array(path, most_rows=meshes.MAX_ELEMENTS), path)
     elif suffix == ".npz":
         keys = npz_keys(path)
         key = choose_array(keys, KEYS)
         if key is None:
             raise InputError(f"{path} has the arrays {', '.join(keys[:10]) or '(none)'}: name the cloud 'points'")
-        found = Points(_of_array(read_array(path, key, most_rows=meshes.MAX_ELEMENTS), path))
+        found = _of_array(read_array(path, key, most_rows=meshes.MAX_ELEMENTS), path)
+        if "normals" in keys:
+            normals = read_array(path, "normals", most_rows=meshes.MAX_ELEMENTS)
+            found = found._replace(normals=_normals_among(normals) if normals.shape == found.points.shape else None)
         prepared = "compressed_occupancies" in keys
     elif suffix in meshes.SUFFIXES:
         found = Points(meshes.read_geometry(path).vertices)
@@ -83,7 +96,7 @@ def read_cloud(path: Path, columns: str | None = None) -> Cloud:
 
 def cloud_of(values: np.ndarray) -> Cloud:
     """What `read_cloud` would give if this array were a .npy file."""
-    return _usable(Points(_of_array(values, "the cloud")), prepared=False)
+    return _usable(_of_array(values, "the cloud"), prepared=False)
 
 
 def _usable(found: Points, prepared: bool) -> Cloud:
@@ -99,10 +112,13 @@ def _usable(found: Points, prepared: bool) -> Cloud:
         sensors=found.sensors,
         z_is_up=found.z_is_up,
         withheld=found.withheld,
+        normals=None if found.normals is None else found.normals[finite[first]].astype(np.float64),
+        seen_from=None if found.seen_from is None else found.seen_from[finite[first]],
+        coordinate_system=found.coordinate_system,
     )
 
 
-def _of_array(values: np.ndarray, name: Path | str) -> np.ndarray:
+def _of_array(values: np.ndarray, name: Path | str) -> Points:
     """N x 3 or wider, 3 x N, an H x W x 3 range image, or records with fields x, y and z."""
     if {"x", "y", "z"} <= set(values.dtype.names or ()):
         values = np.stack([values[axis].ravel() for axis in "xyz"], axis=1)
@@ -111,7 +127,17 @@ def _of_array(values: np.ndarray, name: Path | str) -> np.ndarray:
         values = values.T
     if values.dtype.kind not in "fiu" or values.ndim not in (2, 3) or values.shape[-1] < 3:
         raise InputError(f"{name} holds {values.dtype} of shape {values.shape}, not N x 3 numbers")
-    return values[..., :3].reshape(-1, 3).astype(np.float64)
+    rows = values.reshape(-1, values.shape[-1])
+    return Points(rows[:, :3].astype(np.float64), normals=_normals_among(rows[:, 3:9]))
+
+
+def _normals_among(columns: np.ndarray) -> np.ndarray | None:
+    """The first three neighbouring columns in which most rows have length 1."""
+    for start in range(columns.shape[1] - 2 if columns.dtype.kind == "f" and len(columns) else 0):
+        run = columns[:, start : start + 3]
+        if np.mean(np.abs(np.linalg.norm(run[:: len(run) // 1000 + 1].clip(-2, 2), axis=1) - 1) < 0.02) > 0.9:
+            return run.astype(np.float64)
+    return None
 
 
 def _read_text(path: Path, columns: str | None) -> tuple[Points, tuple[str, ...]]:
@@ -129,7 +155,8 @@ def _read_text(path: Path, columns: str | None) -> tuple[Points, tuple[str, ...]
         if named is not None and len(named) != 3:
             raise ValueError(f"--columns must name three, as in --columns 2,3,4; {table.describe_columns()}")
         axes = named or _unnamed_axes(table)
-        others = _perhaps_colours(table, axes, path.suffix.lower())
+        colour_columns = _perhaps_colours(table, axes, path.suffix.lower())
+        others = colour_columns + _perhaps_normals(table, axes)
         if find_columns([title for index, title in enumerate(table.header) if index in axes], DEGREES):
             raise ValueError(IN_DEGREES)
         label = next(index for index in count() if index not in axes)  # the column that would name a row of totals
@@ -159,7 +186,8 @@ def _read_text(path: Path, columns: str | None) -> tuple[Points, tuple[str, ...]
     remarks = (f"left out the totals in {totals} of its rows",) if totals else ()
     rest = np.where(np.isfinite(points).all(1, keepdims=True), rest, 0)  # a missing point may have no colour
     is_named = bool(table.header) or path.suffix.lower() == ".xyzrgb"
-    return Points(points, _colours_among(rest, is_named)), remarks
+    colours, normals = np.hsplit(rest, [len(colour_columns)])
+    return Points(points, _colours_among(colours, is_named), normals=_normals_among(normals)), remarks
 
 
 def _ends_in_totals(points: np.ndarray) -> bool:
@@ -194,6 +222,14 @@ def _perhaps_colours(table: Table, axes: list[int], suffix: str) -> list[int]:
     if len(table.first_row) == 7:
         return [4, 5, 6] if suffix == ".pts" else [3, 4, 5, 6]  # an intensity comes before them or after
     return [3, 4, 5]
+
+
+def _perhaps_normals(table: Table, axes: list[int]) -> list[int]:
+    """The columns that a header names as normals. Without one: the last three of six or more."""
+    if table.header:
+        return table.find(NORMAL) or []
+    width = len(table.first_row)
+    return list(range(width - 3, width)) if axes == [0, 1, 2] and width >= 6 else []
 
 
 def _colours_among(columns: np.ndarray, is_named: bool) -> np.ndarray | None:

@@ -3,13 +3,14 @@
 import io
 import re
 import struct
+from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from common.errors import first_line, require
+from common.errors import InputError, first_line, require
 from data.meshes.scanner_place import is_camera_frame, is_scanned_from_origin
 
 SUFFIXES = (".pcd", ".las", ".laz", ".e57")
@@ -19,6 +20,13 @@ MOST_POINT_BYTES = 2**31
 PCD_KEYWORDS = ("VERSION", "FIELDS", "SIZE", "TYPE", "COUNT", "WIDTH", "HEIGHT", "VIEWPOINT", "POINTS", "DATA")
 NO_VIEWPOINT = (0, 0, 0, 1, 0, 0, 0)  # what a PCD has if nobody set one
 NOISE_CLASSES = (7, 18)  # of LAS
+LAS_CLASSES = {
+    **{"unclassified": 1, "ground": 2, "low-vegetation": 3, "medium-vegetation": 4, "high-vegetation": 5},
+    **{"building": 6, "water": 9, "rail": 10, "road": 11, "bridge": 17},
+}
+WKT_RECORD = 2112
+MOST_LATER_RECORDS = 100
+PROJECTION_KEY = 3072  # GeoTIFF's ProjectedCSTypeGeoKey
 GEOGRAPHIC_KEY = (1024, 2)  # GeoTIFF's GTModelTypeGeoKey, and its value for latitude and longitude
 IN_DEGREES = "latitude and longitude are degrees, not lengths: project them to metres first, as PDAL or QGIS can"
 
@@ -31,16 +39,22 @@ class Points(NamedTuple):
     sensors: np.ndarray | None = None  # (S, 3): where the scanner stood, if the format says
     z_is_up: bool = False  # if the format says so
     withheld: int = 0  # points that the file marks as deleted or as noise, which are not among these
+    normals: np.ndarray | None = None  # (N, 3), of any length
+    seen_from: np.ndarray | None = None  # (N,): each point's index into the sensors, or -1; None if there is just one
+    coordinate_system: str = ""  # as well-known text, or as EPSG:2992
 
 
-def read_scanner_file(path: Path, most_points: int) -> Points:
-    """By the suffix. A file that claims more than `most_points` is refused before they are read."""
+def read_scanner_file(path: Path, most_points: int, classes: Sequence[int] = ()) -> Points:
+    """By the suffix. A file that claims more than `most_points` is refused before they are read.
+
+    Of a LAS file, only the `classes` are taken if any are given.
+    """
     suffix = path.suffix.lower()
     if suffix == ".pcd":
         return _read_pcd(path, most_points)
     if suffix == ".e57":
         return _read_e57(path, most_points)
-    return _read_las(path, most_points)
+    return _read_las(path, most_points, classes)
 
 
 def colour_bytes(values: np.ndarray) -> np.ndarray | None:
@@ -94,7 +108,11 @@ def _read_pcd(path: Path, most_points: int) -> Points:
         colours = colour_bytes(np.stack([bits >> 16 & 255, bits >> 8 & 255, bits & 255], axis=1))
     is_set = tuple(header.viewpoint) != NO_VIEWPOINT
     has_sensor = is_set or is_camera_frame(points, header.width) or is_scanned_from_origin(points)
-    return Points(points, colours, sensors=np.array([header.viewpoint[:3]], np.float64) if has_sensor else None)
+    sensors = np.array([header.viewpoint[:3]], np.float64) if has_sensor else None
+    names = [f"normal_{axis}" for axis in "xyz"]
+    has_normals = set(names) <= set(records.dtype.names or ())
+    normals = np.stack([records[name] for name in names], axis=1) if has_normals else None
+    return Points(points, colours, sensors, normals=normals)
 
 
 def _pcd_header(file: IO[bytes]) -> list[str]:
@@ -110,7 +128,7 @@ def _pcd_header(file: IO[bytes]) -> list[str]:
     raise ValueError("it has no PCD header")
 
 
-def _read_las(path: Path, most_points: int) -> Points:
+def _read_las(path: Path, most_points: int, classes: Sequence[int]) -> Points:
     laspy = require("laspy", "laspy[lazrs]")
     _check_las_header(path)
     try:
@@ -121,24 +139,44 @@ def _read_las(path: Path, most_points: int) -> Points:
             room = path.stat().st_size - header.offset_to_point_data
             if not header.are_points_compressed and count * header.point_format.size > room:
                 raise ValueError(f"it is too short for the {count:,} points in its header; copy or download it again")
-            if any(map(_is_geographic, header.vlrs)):
+            system = _coordinate_system(header, path)
+            if _is_geographic(system, header):
                 raise ValueError(f"its coordinate system is geographic, and {IN_DEGREES}")
 
             channels = ("red", "green", "blue") if "red" in header.point_format.dimension_names else ()
             parts = [np.zeros((0, 3 + len(channels)))]
             withheld = 0
+            by_class = np.zeros(256, np.int64)
             for chunk in reader.chunk_iterator(2**25 // header.point_format.size):
                 rows = np.stack([np.asarray(chunk[name]) for name in ("x", "y", "z", *channels)], axis=1)
-                is_void = np.asarray(chunk.withheld, bool) | np.isin(np.asarray(chunk.classification), NOISE_CLASSES)
-                withheld += int(is_void.sum())
-                parts.append(rows[~is_void])
+                kinds = np.asarray(chunk.classification)
+                by_class += np.bincount(kinds, minlength=256)
+                is_wanted = np.isin(kinds, classes) if classes else np.ones(len(kinds), bool)
+                is_void = np.asarray(chunk.withheld, bool) | (np.isin(kinds, NOISE_CLASSES) & (not classes))
+                withheld += int((is_wanted & is_void).sum())
+                parts.append(rows[is_wanted & ~is_void])
     except laspy.LaspyException as error:
         raise ValueError(f"it is damaged, or not a LAS file ({first_line(error)})") from None
     rows = np.concatenate(parts)
-    found = len(rows) + withheld
+    found = int(by_class.sum())
     if found != count:
         raise ValueError(f"it has {found:,} points where its header counts {count:,}; copy or download it again")
-    return Points(rows[:, :3], colour_bytes(rows[:, 3:]) if channels else None, z_is_up=True, withheld=withheld)
+    if classes and not by_class[list(classes)].any():
+        names = {number: name for name, number in LAS_CLASSES.items()}
+        present = ", ".join(f"{names.get(int(kind), kind)} ({by_class[kind]:,})" for kind in np.flatnonzero(by_class))
+        raise ValueError(f"none of its points is of these --classes; it has {present}")
+    colours = colour_bytes(rows[:, 3:]) if channels else None
+    return Points(rows[:, :3], colours, z_is_up=True, withheld=withheld, coordinate_system=system)
+
+
+def las_classes(text: str | None) -> tuple[int, ...]:
+    """The numbers of what --classes names, such as "ground,6"."""
+    numbers = []
+    for word in (text or "").lower().replace(",", " ").split():
+        if word not in LAS_CLASSES and not (word.isdecimal() and int(word) < 256):
+            raise InputError(f"--classes takes numbers up to 255, or any of {', '.join(LAS_CLASSES)}; not {word!r}")
+        numbers.append(LAS_CLASSES[word] if word in LAS_CLASSES else int(word))
+    return tuple(numbers)
 
 
 def _check_las_header(path: Path) -> None:
@@ -151,13 +189,33 @@ def _check_las_header(path: Path) -> None:
             raise ValueError(f"it is damaged: its header claims {records:,} records in its first {first_point:,} bytes")
 
 
-def _is_geographic(record: Any) -> bool:
-    """Of one of a LAS file's records, which may give its coordinate system as well-known text or as GeoTIFF keys."""
-    text = getattr(record, "string", "").upper()
-    is_projected = re.search(r"PROJ(CS|CRS|ECTEDCRS)\s*\[", text)
-    if re.search(r"GEOG(CS|CRS|RAPHICCRS)\s*\[", text) and not is_projected:
+def _geo_keys(header: Any) -> dict[int, int]:
+    return {key.id: key.value_offset for record in header.vlrs for key in getattr(record, "geo_keys", ())}
+
+
+def _coordinate_system(header: Any, path: Path) -> str:
+    """A LAS file gives it as well-known text, before or after its points, or else as GeoTIFF keys."""
+    texts = [getattr(record, "string", "") for record in header.vlrs if record.record_id == WKT_RECORD]
+    with path.open("rb") as file:  # laspy would read all of the later records, which may hold gigabytes of waveforms
+        start = header.start_of_first_evlr
+        for _ in range(min(header.number_of_evlrs, MOST_LATER_RECORDS)):
+            if start + 60 > path.stat().st_size:
+                break
+            file.seek(start)
+            owner, kind, length = struct.unpack("<2x16sHQ32x", file.read(60))
+            if owner.startswith(b"LASF_Projection") and kind == WKT_RECORD:
+                texts.append(file.read(min(length, 2**16)).decode(errors="replace"))
+            start += 60 + length
+    text = next((text.strip("\0 \r\n") for text in texts if "[" in text), "")
+    code = _geo_keys(header).get(PROJECTION_KEY, 0)
+    return text or (f"EPSG:{code}" if 1024 <= code < 32767 else "")  # other codes are private
+
+
+def _is_geographic(system: str, header: Any) -> bool:
+    is_projected = re.search(r"PROJ(CS|CRS|ECTEDCRS)\s*\[", system.upper())
+    if re.search(r"GEOG(CS|CRS|RAPHICCRS)\s*\[", system.upper()) and not is_projected:
         return True
-    return any((key.id, key.value_offset) == GEOGRAPHIC_KEY for key in getattr(record, "geo_keys", ()))
+    return GEOGRAPHIC_KEY in _geo_keys(header).items()
 
 
 def _read_e57(path: Path, most_points: int) -> Points:
@@ -169,6 +227,8 @@ def _read_e57(path: Path, most_points: int) -> Points:
         try:
             headers = pye57.ScanHeader.from_data3d(file.root()["data3D"])
             _check_count(sum(header.point_count for header in headers), most_points)
+            root = file.root()
+            system = root["coordinateMetadata"].value().strip() if root.isDefined("coordinateMetadata") else ""
             scans = [_e57_scan(file, header) for header in headers if header.point_count]
         finally:
             file.close()
@@ -178,7 +238,12 @@ def _read_e57(path: Path, most_points: int) -> Points:
         raise ValueError("it has no scan with points")
 
     points, colours, sensors = map(np.concatenate, zip(*scans, strict=True))
-    return Points(points, colour_bytes(colours), sensors if len(sensors) else None, z_is_up=True)
+    found = Points(points, colour_bytes(colours), z_is_up=True, coordinate_system=system)
+    if not len(sensors):
+        return found
+    has_sensor = np.array([len(sensor) for _, _, sensor in scans])
+    indices = np.where(has_sensor, has_sensor.cumsum() - 1, -1).astype(np.int32)
+    return found._replace(sensors=sensors, seen_from=indices.repeat([len(points) for points, _, _ in scans]))
 
 
 def _e57_scan(file: Any, header: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

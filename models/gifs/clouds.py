@@ -10,8 +10,14 @@ from models.gifs.lattice import MOST_RESOLUTION, SIDE, STRIDES
 
 # Among random points on a surface, the disc out to the 16th neighbour has this median area, in areas per point.
 MEDIAN_DISC = 15.67
+WIDEST_DISC = 24.3  # and 97 in 100 of those discs are smaller than this
+SPARSE_CUBE = 0.55  # spacings. Smaller cubes leave cracks.
+NOISY_CUBE = 0.8  # times the noise. Smaller cubes find surfaces in it.
 MERGED_CELL = 0.6  # in cubes
+NOISY_CELL = 1.1  # times the noise, if that is more: a point's neighbours must reach right across the noise
 POINTS_A_CUBE = 2.5  # on average, among the cubes that hold any
+FLAT = 0.3  # a patch's thickness over its width
+FLATTER = 15  # per cent of the patches, which lie on no edge or thin part
 STRAY = 2.5  # times as far to its neighbours as they have to theirs
 STRAY_REACH = 4  # the neighbour that this is measured to
 STRAY_NEIGHBOURS = 12
@@ -29,6 +35,12 @@ def spacing(points: np.ndarray) -> float:
     """The square root of the surface's area per point, if they lie at random."""
     reach = KDTree(points, balanced_tree=False).query(points[:: max(len(points) // 2000, 1)], [17])[0]
     return float(np.median(reach)) * math.sqrt(math.pi / MEDIAN_DISC)
+
+
+def sparsest_spacing(points: np.ndarray) -> float:
+    """`spacing`, where the cloud is thin. On an even cloud the two are the same."""
+    reach = KDTree(points, balanced_tree=False).query(points[:: max(len(points) // 2000, 1)], [17])[0]
+    return float(np.percentile(reach, 97)) * math.sqrt(math.pi / WIDEST_DISC)
 
 
 def suited_resolution(points: np.ndarray) -> int:
@@ -67,9 +79,10 @@ def thinned(points: np.ndarray, cell: float) -> np.ndarray:
     return np.stack([np.bincount(cells, axis) for axis in points.T], axis=1) / np.bincount(cells)[:, None]
 
 
-def merged(points: np.ndarray, cube: float) -> np.ndarray:
+def merged(points: np.ndarray, cube: float, by_noise: bool = True) -> np.ndarray:
     """(M, 4): the cloud as the scan network reads it. Close points become their mean, and then their number."""
-    _, cells, counts = np.unique(cells_of(points, MERGED_CELL * cube), return_inverse=True, return_counts=True)
+    cell = max(MERGED_CELL * cube, NOISY_CELL * noise(points) if by_noise else 0)
+    _, cells, counts = np.unique(cells_of(points, cell), return_inverse=True, return_counts=True)
     return np.stack([*(np.bincount(cells, axis) / counts for axis in points.T), counts], axis=1)
 
 
@@ -115,26 +128,31 @@ def strays(points: np.ndarray) -> np.ndarray:
 def suited_cube(points: np.ndarray) -> float:
     """The side of a cube for this cloud, in the unit frame.
 
-    A large cloud gets about a triangle for each point. A small one can afford more: see `suited_resolution`.
+    A large cloud gets about a triangle for each point. A small one can afford more, unless it is sparse or noisy.
     """
     cube = 2 * spacing(points)
     for _ in range(4):  # the number of cubes on a surface falls with the square of their side
         cube = max(cube, SIDE / MOST_RESOLUTION)
         cube *= math.sqrt(len(np.unique(cells_of(points, cube))) * POINTS_A_CUBE / len(points))
-    cube = max(cube, 1.5 * noise(points), SIDE / MOST_RESOLUTION)  # smaller cubes would find surfaces in the noise
-    return min(cube, SIDE / suited_resolution(points))
+    thickness = noise(points)
+    cube = min(max(cube, 1.5 * thickness), SIDE / suited_resolution(points))
+    return max(cube, SPARSE_CUBE * spacing(points), NOISY_CUBE * thickness, SIDE / MOST_RESOLUTION)
 
 
 def noise(points: np.ndarray) -> float:
-    """The thickness of the flatter patches, at the smallest size of patch at which they are flat. 0 if none is."""
+    """The thickness of the flatter patches, at the smallest size at which they are flat, or else at their flattest."""
     tree = KDTree(points, balanced_tree=False)
-    probes = points[:: max(len(points) // 500, 1)]
-    for count in (32, 128, 512, 2048):
-        if count < len(points):
+    probes = points[:: max(len(points) // 200, 1)]
+    found: list[tuple[float, float]] = []
+    for count in (16, 32, 64, 128, 256, 512, 2048):
+        if count < len(points) / 10 or not found:
             deviations = np.sqrt(_principal_variances(points[tree.query(probes, count)[1]]))
-            if np.percentile(deviations[:, 0] / (deviations[:, 1] + 1e-300), 25) < 0.3:
-                return float(np.percentile(deviations[:, 0], 25))
-    return 0.0
+            ratio = np.percentile(deviations[:, 0] / (deviations[:, 1] + 1e-300), FLATTER)
+            by_chance = 1.2 / math.sqrt(count)  # few points look flat even in a ball
+            found.append((0 if ratio < FLAT else ratio + by_chance, float(np.percentile(deviations[:, 0], FLATTER))))
+            if ratio < FLAT:
+                break
+    return min(found)[1]
 
 
 def _principal_variances(patches: np.ndarray) -> np.ndarray:

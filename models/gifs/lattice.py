@@ -48,3 +48,13 @@ def find(cubes: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     """Where each wanted cube is among the sorted `cubes`; len(cubes) if it is not there."""
     places = np.searchsorted(cubes, wanted)
     return np.where(cubes.take(places, mode="clip") == wanted, places, len(cubes))
+
+
+def not_among(numbers: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """The distinct `numbers` that are not `known`, sorted. Several times as fast as np.setdiff1d, which hashes."""
+    numbers = np.sort(numbers, axis=None)
+    numbers = numbers[np.diff(numbers, prepend=numbers[:1] - 1) != 0]
+    if not len(known):
+        return numbers
+    known = np.sort(known, kind="stable")  # which is fast for a few sorted runs
+    return numbers[find(known, numbers) == len(known)]

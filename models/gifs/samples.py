@@ -94,13 +94,13 @@ def labelled_cubes(mesh: Mesh, count: int, rng: np.random.Generator) -> np.ndarr
 
 
 def labelled_scan_cubes(
-    points: np.ndarray, seen: Mesh, cube: float, count: int, rng: np.random.Generator
+    points: np.ndarray, seen: Mesh, cube: float, count: int, rng: np.random.Generator, by_noise: bool = True
 ) -> np.ndarray:
     """Like `labelled_cubes`, for the scan network: cubes of this side, near the `points` that show the mesh `seen`.
 
-    The distances have the sign of `ScanNet`'s heights.
+    The distances have the sign of `ScanNet`'s heights. `by_noise` is that of `merged`.
     """
-    cloud = merged(points, cube)
+    cloud = merged(points, cube, by_noise)
     around = Surroundings(np.ascontiguousarray(cloud[:, :3]), cloud[:, 3])
 
     # The extractor starts with the cubes that hold points, and follows the surface a few cubes further.

@@ -14,12 +14,15 @@ from torch import Tensor
 from models.gifs import labelling
 from models.gifs.cubes import CORNERS, FACES, PAIRS
 from models.gifs.extraction import DIRECTIONS, PAIR_DIRECTIONS, Extraction, finished, triangulate
-from models.gifs.lattice import CORNER_STEPS, MOST_RESOLUTION, STRIDES, Lattice, indices
+from models.gifs.lattice import CORNER_STEPS, MOST_RESOLUTION, STRIDES, Lattice, indices, not_among
 from models.surface import EMPTY, Mesh
 
 TILE = 192  # cubes along a side. A single object fits in one.
-GROWTH = 6  # cubes that the surface is followed for, from one that holds a point
-LIKELY = 0.2  # a flag above this on a cube's face leads on to the neighbour there
+LIKELY = 0.25  # a cube with no flag above this is not cut
+# A face leads on to the neighbour there if its second highest flag is above this: a cut parts three or four pairs.
+# Far from the points the network is unsure of everything, and a low bar would fill all of that space.
+ONWARDS = (0.25, 0.4, 0.5, 0.6, 0.7, 0.7)  # for each step away from the points
+GROWTH = len(ONWARDS)
 AGREEMENT_MARGIN = labelling.ROUNDS + 5  # a message goes one cube a round, and the rescue of wires looks 4 further
 
 FACE_STEPS = np.outer(STRIDES, (-1, 1)).ravel()  # to the neighbour at each of the FACES
@@ -128,8 +131,10 @@ def follow_surface(
         kept = tile.holds(cubes) & (flags.max(1) > LIKELY)
         found.append((cubes[kept], distances[kept].astype(np.float16), (255 * flags[kept]).round().astype(np.uint8)))
 
-        is_cut = flags[:, FACE_PAIRS].max(2) > LIKELY  # (N, 6)
-        cubes = np.setdiff1d((cubes[:, None] + FACE_STEPS)[is_cut], visited)
+        if not steps_left:
+            break
+        is_cut = (flags > ONWARDS[-steps_left])[:, FACE_PAIRS].sum(2) >= 2  # (N, 6)
+        cubes = not_among((cubes[:, None] + FACE_STEPS)[is_cut], visited)
         cubes = cubes[lattice.holds(cubes) & tile.holds(cubes, steps_left - 1)]  # no others can still reach the tile
         visited = np.concatenate([visited, cubes])
     cubes, distances, flags = map(np.concatenate, zip(*found, strict=True))
@@ -150,7 +155,7 @@ class _Answers:
     def about(self, cubes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """These cubes' distances (N, 8), in cubes, and their flags (N, 28)."""
         corner_nodes = cubes[:, None] + CORNER_STEPS
-        new = np.setdiff1d(corner_nodes, self.nodes)
+        new = not_among(corner_nodes, self.nodes)
         if len(new):
             features = self.reader.features(self.lattice.positions(new))
             self.nodes = np.concatenate([self.nodes, new])

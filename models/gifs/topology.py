@@ -67,11 +67,15 @@ def counts(mesh: Mesh) -> dict[str, int]:
     }
 
 
+def without_specks(mesh: Mesh) -> Mesh:
+    """Without its tiny pieces."""
+    piece = pieces(mesh)
+    return mesh.keeping(np.bincount(piece)[piece] >= LEAST_TRIANGLES)
+
+
 def cleaned(mesh: Mesh) -> Mesh:
     """Without tiny pieces, and with each small hole that has a simple rim closed by a fan about its centre."""
-    piece = pieces(mesh)
-    mesh = mesh.keeping(np.bincount(piece)[piece] >= LEAST_TRIANGLES)
-
+    mesh = without_specks(mesh)
     edges = Edges(mesh)
     count = len(mesh.vertices)
     starts = edges.starts[edges.rims]

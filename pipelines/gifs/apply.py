@@ -15,17 +15,21 @@ from data.gifs.scans import LEAST_POINTS, Scan, read_scan, scan_of
 from data.gifs.shapes import Shape
 from data.meshes.clouds import cloud_of
 from models.gifs.clouds import merged, spacing, suited_cube, thinned
+from models.gifs.decimation import decimated
 from models.gifs.encoders import encoder_of
+from models.gifs.evidence import facing_like, seen_through
 from models.gifs.extraction import Extraction, extract
 from models.gifs.lattice import MOST_RESOLUTION, SIDE, Lattice
 from models.gifs.network import CloudReader, PairNet
+from models.gifs.solid import MOST_CUBES, WALL, Grid, closed_if_whole, solid_of, volume
 from models.gifs.tiles import MapTiles, extract_near, one_by_one
-from models.gifs.topology import facing
+from models.gifs.topology import counts, facing, without_specks
 from models.surface import Mesh
 from pipelines.gifs.options import Data, GenerateConfig, ModelOptions, is_local
 from pipelines.isolation import isolated
 from pipelines.loading import Model, is_training_data
 
+MOST_UNSEEN = 0.01  # of a solid's area, without a word
 LEAST_RESOLUTION = 12
 MOST_GRID_RESOLUTION = 1024
 
@@ -51,20 +55,32 @@ class Pipeline:
         agreement: bool = True,
         clean: bool = True,
         refine: int = 0,
+        watertight: bool = False,
+        triangles: int | None = None,
+        classes: str | None = None,
     ) -> Mesh:
         """(vertices, triangles) in the frame of the `points`, (N, 3) or a file: what `generate` makes of them."""
         cfg = replace(self.cfg, resolution=resolution, agreement=agreement, clean=clean, refine=refine)
-        GenerateConfig(cube_size=cube_size, max_gap=max_gap, outliers=outliers)  # refuses what the flags would
+        GenerateConfig(
+            cube_size=cube_size, max_gap=max_gap, outliers=outliers, watertight=watertight, triangles=triangles
+        )  # refuses
         if isinstance(points, Tensor):
             points = points.detach().cpu().double().numpy()
         if isinstance(points, str | Path):
-            scan = read_scan(Path(points).expanduser(), outliers, keep_strays=keep_strays)
+            scan = read_scan(Path(points).expanduser(), outliers, keep_strays=keep_strays, classes=classes)
+        elif classes:
+            raise InputError("classes= is for the path of a LAS or LAZ file")
         else:
             scan = scan_of(cloud_of(np.asarray(points)), outliers, "the cloud", keep_strays)
         for remark in scan.remarks:
             warn(remark)
         pipeline = Pipeline(self.model, cfg, self.world)
-        mesh = pipeline.mesh_in_unit_frame(scan, pipeline.extraction(scan, cube_size, max_gap))
+        how = pipeline.extraction(scan, cube_size, max_gap)
+        mesh = pipeline.mesh_in_unit_frame(scan, how)
+        if watertight:
+            mesh = made_solid(mesh, scan, how, "the cloud")
+        if triangles:
+            mesh = decimated(mesh, triangles)
         return Mesh(scan.frame.to_file(mesh.vertices), mesh.triangles)
 
     def extraction(self, scan: Scan, cube_size: float | None = None, max_gap: float | None = None) -> Extraction:
@@ -87,16 +103,49 @@ class Pipeline:
         return how
 
     def mesh_in_unit_frame(self, scan: Scan, how: Extraction | None = None, map_tiles: MapTiles = one_by_one) -> Mesh:
-        """The mesh of a scan of any density. It faces the scanner, if that is known, and else upwards or outwards."""
+        """The mesh of a scan of any density. It faces as its normals do, or the scanner, or upwards or outwards."""
         net = self.model.net
         cloud = scan.points
         if encoder_of(net.arch) == "grid":  # it knows only the density that it was trained on
             count = self.model.training.get("num_points", self.cfg.num_points)
             cloud = np.random.default_rng(self.cfg.seed).permutation(cloud)[:count]
-        mesh = mesh_of(net, cloud, how or self.extraction(scan), self.world, map_tiles)
+        how = how or self.extraction(scan)
+        mesh = mesh_of(net, cloud, how, self.world, map_tiles)
+        cube = Lattice(how.resolution).step
+        if how.clean and len(mesh.triangles) and scan.sensors is not None:
+            seen_from = np.zeros(len(scan.points), int) if scan.seen_from is None else scan.seen_from
+            mesh = without_specks(mesh.keeping(~seen_through(mesh, scan.points, scan.sensors, seen_from, cube)))
+        if how.clean and how.max_gap is None and is_local(net) and (scan.sensors is None or len(scan.sensors) > 1):
+            mesh = closed_if_whole(mesh, scan.points, cube, scan.normals)
+
+        if scan.normals is not None:
+            return facing_like(mesh, scan.normals)
         if scan.sensors is not None:
             return facing(mesh, scan.sensors)
         return facing(mesh, np.array([[0, 0, 1000.0]])) if scan.up[2] else mesh
+
+
+def made_solid(mesh: Mesh, scan: Scan, how: Extraction, name: object) -> Mesh:
+    """The closed solid of a scan's mesh, in the unit frame. It says how much of that nothing measured."""
+    if not len(mesh.triangles):
+        return mesh
+    faults = counts(mesh)
+    if faults["pieces"] == 1 and not any(faults[name] for name in faults if name.endswith("edges")):
+        return mesh if volume(mesh) > 0 else Mesh(mesh.vertices, mesh.triangles[:, ::-1])
+
+    cube = Lattice(how.resolution).step
+    solid = solid_of(mesh, cube, scan.normals)
+    areas = solid.mesh.areas()
+    invented, thickened = (areas[kind].sum() / (areas.sum() or 1) for kind in (solid.is_invented, solid.is_thickened))
+    step = Grid.round(mesh, cube).step
+    if invented > MOST_UNSEEN:
+        warn(f"{name}: {invented:.0%} of the solid's surface is invented, as the scan does not show it")
+    if thickened > MOST_UNSEEN:
+        thickness = 2 * WALL * step * scan.frame.scale
+        warn(f"{name}: {thickened:.0%} of the solid's surface is on sheets, which were made {thickness:.2g} thick")
+    if step > 1.1 * cube:
+        warn(f"{name}: a solid has at most {MOST_CUBES} cubes along a side, so it is coarser than the open mesh")
+    return solid.mesh
 
 
 def mesh_of(net: PairNet, cloud: np.ndarray, how: Extraction, world: World, map_tiles: MapTiles = one_by_one) -> Mesh:

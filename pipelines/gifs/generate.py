@@ -15,13 +15,15 @@ from common.world import World
 from data.gifs.scans import Scan, list_clouds, read_scan, stem_of
 from data.images import write_image
 from data.inputs import find_inputs, readable, unique_stems
-from data.meshes import write_mesh
+from data.meshes import stl_origin, write_mesh
 from models.gifs.clouds import colours_at
+from models.gifs.decimation import decimated
 from models.gifs.lattice import Lattice
+from models.gifs.solid import volume
 from models.gifs.tiles import JOINING, MapTiles
 from models.gifs.topology import counts
 from models.surface import Mesh
-from pipelines.gifs.apply import Pipeline, chosen_shapes, each_shape
+from pipelines.gifs.apply import Pipeline, chosen_shapes, each_shape, made_solid
 from pipelines.gifs.model import open_model
 from pipelines.gifs.options import GenerateConfig, is_local
 from pipelines.gifs.scan_preview import draw_scan
@@ -36,11 +38,13 @@ def write_meshes(cfg: GenerateConfig, world: World, parts: Parts) -> None:
     model = open_model(cfg, world, parts)
     pipeline = Pipeline(model, cfg, world)
     # Each file is read to check it, and again for the work. A lone one, which may be huge, is read only once.
-    read = lru_cache(1)(partial(read_scan, outliers=cfg.outliers, columns=cfg.columns, keep_strays=cfg.keep_strays))
+    read = lru_cache(1)(lambda file: read_scan(file, cfg.outliers, cfg.columns, cfg.keep_strays, cfg.classes))
 
-    def check(scan: Scan) -> None:
+    def check(scan: Scan) -> bool:
+        """Returns whether it has a coordinate system."""
         if cfg.cube_size or cfg.resolution:
             pipeline.extraction(scan, cfg.cube_size)
+        return bool(scan.coordinate_system)
 
     if cfg.clouds:
         files = find_inputs(
@@ -51,20 +55,25 @@ def write_meshes(cfg: GenerateConfig, world: World, parts: Parts) -> None:
         files = [file for file, _ in checked]
         stems = [stem_of_file[file] for file in files]
         inputs: list[Path | str] = [*files]
+        located = {file for file, has_system in checked if has_system}
     else:
         shapes, data = chosen_shapes(cfg, model, world)
         stems = unique_stems(shape.stem for shape in shapes)
         inputs = [shape.source or shape.name for shape in shapes]
+        located = set()
 
     output = cfg.output or (model.run_dir / "generated" if model.run_dir else Path("generated"))
     paths = [output / f"{stem}.{cfg.format}" for stem in stems]
-    only_file = named_file(cfg.output, (".obj", ".ply", ".glb"), len(paths))
+    only_file = named_file(cfg.output, (".obj", ".ply", ".glb", ".stl"), len(paths))
     if only_file:
         if cfg.format != GenerateConfig.format and only_file.suffix != f".{cfg.format}":
             raise InputError(f"--format {cfg.format} does not fit --output {only_file}")
         output = only_file.parent
         paths = [only_file]
     plan = {file: (source,) for path, source in zip(paths, inputs, strict=True) for file in (path, preview_of(path))}
+    plan |= {
+        path.with_suffix(".prj"): (source,) for path, source in zip(paths, inputs, strict=True) if source in located
+    }
     outputs = claim(plan, cfg, world)
     world.print(f"{counted(len(paths), 'cloud')} by {model.origin}, {world}: {only_file or output}")
     if cfg.dry_run:
@@ -89,6 +98,10 @@ def write_meshes(cfg: GenerateConfig, world: World, parts: Parts) -> None:
         team.print(f"{inputs[index]}: {len(scan.points):,} points, --cube-size {cube_size:.3g}")
         mesh = pipeline.mesh_in_unit_frame(scan, how, map_tiles)
         if team.is_main:
+            if cfg.watertight:
+                mesh = made_solid(mesh, scan, how, paths[index])
+            if cfg.triangles:
+                mesh = decimated(mesh, cfg.triangles)
             print(f"{paths[index]}: {write_result(paths[index], scan, mesh, outputs)}", flush=True)
             if not len(mesh.triangles):
                 warn(f"{paths[index]} is empty: the model found no surface. Is it trained, and on clouds like this?")
@@ -134,11 +147,19 @@ def preview_of(mesh: Path) -> Path:
 
 def write_result(path: Path, scan: Scan, mesh: Mesh, outputs: Outputs) -> str:
     """Write the mesh in the scan's own frame, and its preview. Returns a description of it."""
-    description = ", ".join(
-        counted(count, name.replace("_", " ").removesuffix("s")) for name, count in counts(mesh).items()
-    )
-    colours = None if scan.colours is None else colours_at(mesh.vertices, scan.points, scan.colours)
+    tally = counts(mesh)
+    description = ", ".join(counted(count, name.replace("_", " ").removesuffix("s")) for name, count in tally.items())
     in_own_frame = Mesh(scan.frame.to_file(mesh.vertices), mesh.triangles)
+    if len(mesh.triangles) and not any(count for name, count in tally.items() if name.endswith("edges")):
+        description += f"; volume {abs(volume(in_own_frame)):.5g}, area {in_own_frame.areas().sum():.5g}"
+
+    colours = None if scan.colours is None else colours_at(mesh.vertices, scan.points, scan.colours)
     write_mesh(path, in_own_frame, f"{SIGNATURE}: {description}", mesh.vertex_normals(), colours, scan.up, outputs.open)
+    if path.suffix == ".stl" and stl_origin(in_own_frame.vertices).any():
+        origin = ", ".join(f"{value:.12g}" for value in stl_origin(in_own_frame.vertices))
+        warn(f"{path}: an STL has too few digits for these coordinates, so ({origin}) was taken off them")
+    if scan.coordinate_system:
+        with outputs.open(path.with_suffix(".prj")) as file:
+            file.write(scan.coordinate_system.encode())
     write_image(preview_of(path), draw_scan(scan, mesh, colours), outputs.open)
     return description

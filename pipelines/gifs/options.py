@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from common.config import OnCpu, Options, inputs, option
+from common.errors import InputError
 from data.gifs.dataset import DataSpec
 from models.gifs.clouds import suited_cube, suited_resolution
 from models.gifs.extraction import Extraction
@@ -32,6 +33,7 @@ class Data(Options, DataSpec):
 
     data_dir: Path | None = option(None, "a folder of meshes, or of shapes that the original prepared", free=True)
     builtin_shapes: int = option(0, "made-up shapes to train on if there is no --data-dir", least=0, most=10**5)
+    builtin_parts: float = option(0.0, "share of those shapes that are closed, machined parts", least=0, most=1)
     input_data_glob: str | None = option(None, "pattern of the meshes in --data-dir, such as /*/model.obj", free=True)
     prepared_dir: Path | None = option(
         None, "folder for the prepared files (default: `prepare` uses --data-dir, and training --cache-dir)", free=True
@@ -99,7 +101,7 @@ class ModelOptions(CheckpointOptions, Data):
 class GenerateConfig(ModelOptions):
     """The flags of `generate`."""
 
-    MAIN_FLAGS = "output format cube_size max_gap columns checkpoint"
+    MAIN_FLAGS = "output format watertight triangles cube_size classes columns checkpoint"
 
     output: Path | None = option(
         None, "a folder, or one cloud's mesh file (default: generated/, here or in the run's folder)"
@@ -108,7 +110,10 @@ class GenerateConfig(ModelOptions):
         ".pcd, .las, .laz, .e57, .ply, .xyz, .csv, .npy or .npz files, or folders (default: the test split)"
     )
     columns: str | None = option(None, "a table's x, y and z, as names or numbers from 1, such as 2,3,4")
-    format: Literal["obj", "ply", "glb"] = option("obj", "file format of the meshes; ply is smaller and faster")
+    classes: str | None = option(None, "the classes of a LAS file to take, as names or numbers, such as ground,6")
+    format: Literal["obj", "ply", "glb", "stl"] = option("obj", "file format of the meshes; ply is smaller and faster")
+    watertight: bool = option(False, "make a closed solid, as for printing, and print its volume and area")
+    triangles: int | None = option(None, "simplify each mesh to about this many triangles", least=4)
     cube_size: float | None = option(
         None, "side of a cube in the scan's units (default: by its spacing)", least=1e-12, unsets="resolution"
     )
@@ -122,6 +127,11 @@ class GenerateConfig(ModelOptions):
     outliers: float | None = option(
         None, "a stricter rule for strays, for even clouds: neighbours this many times as far as usual; try 2", least=1
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.watertight and self.max_gap is not None:
+            raise InputError("--watertight closes the gaps that --max-gap would open: give one of the two")
 
 
 @dataclass(frozen=True, kw_only=True)

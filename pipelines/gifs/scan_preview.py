@@ -9,15 +9,18 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from PIL import Image, ImageDraw
 from scipy.spatial.transform import Rotation
 from torch import Tensor
 
 from data.gifs.scans import Scan
 from models.gifs.exact import Exact
+from models.gifs.topology import Edges
 from models.surface import Mesh, unit
 
 SIZE = 448  # pixels along a side of a panel
 CLAY = np.array([205, 200, 190])
+RIM = np.array([220, 50, 40])
 LIGHT = unit(np.array([-0.4, 0.6, 0.7]))  # its direction, as the camera sees it
 MOST_DRAWN_POINTS = 500_000
 
@@ -37,13 +40,26 @@ def draw_scan(scan: Scan, mesh: Mesh, colours: np.ndarray | None) -> Tensor:
     points = scan.points[::every]
     point_colours = None if scan.colours is None else scan.colours[::every]
     normals = mesh.vertex_normals()
+    edges = Edges(mesh)
+    is_at_rim = np.zeros(len(mesh.triangles), bool)
+    is_at_rim[edges.triangles[edges.rims]] = True
     rows = []
-    for camera in _cameras(points, scan):
-        panels = [_draw_points(points, point_colours, camera), *_draw_mesh(mesh, normals, colours, camera)]
+    cameras = _cameras(points, scan)
+    for camera in cameras:
+        panels = [_draw_points(points, point_colours, camera), *_draw_mesh(mesh, normals, colours, is_at_rim, camera)]
         rows.append(np.concatenate(panels, axis=1))
-    sharp = np.concatenate(rows)
-    pixels = sharp.reshape(sharp.shape[0] // 2, 2, sharp.shape[1] // 2, 2, 3).mean((1, 3))  # four rays a pixel
-    return torch.from_numpy(pixels.round().astype(np.uint8)).permute(2, 0, 1)
+    picture = Image.fromarray(np.concatenate(rows)).reduce(2)  # four rays a pixel
+
+    views = ("from outside", "from the other side" if scan.sensors is None else "from the scanner")
+    rims = "red is the rim of a hole" if len(edges.rims) else "closed"
+    contents = (f"{len(scan.points):,} points", f"{len(mesh.triangles):,} triangles; {rims}", "in the scan's colours")
+    draw = ImageDraw.Draw(picture)
+    for row, view in enumerate(views):
+        for column, content in enumerate(contents[: picture.width // SIZE]):
+            caption = content if column else f"{content}, {view}"
+            corner = (column * SIZE + 8, row * SIZE + 6)
+            draw.text(corner, caption, fill="black", font_size=15, stroke_width=2, stroke_fill="white")
+    return torch.from_numpy(np.array(picture)).permute(2, 0, 1)
 
 
 def _cameras(points: np.ndarray, scan: Scan) -> list[Camera]:
@@ -101,12 +117,16 @@ def _draw_points(points: np.ndarray, colours: np.ndarray | None, camera: Camera)
     return pixels.repeat(2, axis=0).repeat(2, axis=1)
 
 
-def _draw_mesh(mesh: Mesh, normals: np.ndarray, colours: np.ndarray | None, camera: Camera) -> list[np.ndarray]:
+def _draw_mesh(
+    mesh: Mesh, normals: np.ndarray, colours: np.ndarray | None, is_at_rim: np.ndarray, camera: Camera
+) -> list[np.ndarray]:
     """One panel (2 SIZE, 2 SIZE, 3) of bare clay, and another in the `colours` if there are any."""
     triangles = mesh.triangles
     if camera.sees_inside:
         towards = camera.place - mesh.vertices[triangles[:, 0]]
-        triangles = triangles[(mesh.area_vectors() * towards).sum(1) > 0]
+        faces_it = (mesh.area_vectors() * towards).sum(1) > 0
+        triangles = triangles[faces_it]
+        is_at_rim = is_at_rim[faces_it]
     panels = np.full((1 if colours is None else 2, (2 * SIZE) ** 2, 3), 255, np.uint8)
     if len(triangles):
         across = ((np.arange(2 * SIZE) + 0.5) / SIZE - 1) * camera.reach
@@ -124,7 +144,8 @@ def _draw_mesh(mesh: Mesh, normals: np.ndarray, colours: np.ndarray | None, came
         normal = unit(np.einsum("pc,pcx->px", shares, normals[corners]))
         facing = -(normal * rays[shown]).sum(1, keepdims=True)
         lit = (np.sign(facing) * normal @ camera.axes.T @ LIGHT).clip(0)[:, None]
-        panels[0, shown] = CLAY * (0.35 + 0.4 * np.abs(facing) + 0.4 * lit)
+        paint = np.where(is_at_rim[hits[shown], None], RIM, CLAY)
+        panels[0, shown] = paint * (0.35 + 0.4 * np.abs(facing) + 0.4 * lit)
         if colours is not None:  # they have the scene's own light in them already
             panels[1, shown] = np.einsum("pc,pcx->px", shares, colours[corners]) * (0.8 + 0.2 * lit)
     return list(panels.reshape(-1, 2 * SIZE, 2 * SIZE, 3))

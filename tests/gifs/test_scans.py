@@ -2,7 +2,6 @@
 
 import json
 import signal
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,7 +11,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from scipy.spatial import KDTree
 
-from benchmarks.gifs_scans import SCANS, our_mesh, sampled
+from benchmarks.gifs_scans import SCANS, given_part, our_mesh, sampled
 from benchmarks.meshing_peers import HeldOut
 from common.errors import InputError
 from data.made_up.scans import scanned_view
@@ -228,5 +227,5 @@ def test_the_room_is_ahead_of_poisson(model, outside_data):
     cloud = read_cloud(outside_data("scans") / "room_scan1.pcd")
     split = HeldOut(cloud.points)
     distance = SCANS["room_scan1.pcd"]
-    mesh = our_mesh(model, replace(cloud, points=split.given), distance)
+    mesh = our_mesh(model, given_part(cloud, split), distance)
     assert split.scores(mesh, distance)["f"] > POISSON_ROOM

@@ -46,7 +46,7 @@ class CalibrateConfig(RunConfig):
     lr: float = option(1.0, "factor on the learning rates of all parts of the model", least=0)
 
     run_dir: Path = Path("runs/bench")
-    steps: int = 800
+    steps: int = 600
     global_batch: int = 2
     micro_batch: int | None = 1
     log_every: int = 50

@@ -1,0 +1,80 @@
+"""What a file may know beyond its points: their normals, and where the scanner stood."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from scipy.spatial import KDTree
+
+from models.gifs.topology import pieces
+from models.surface import Mesh, unit
+
+LEAST_AGREEING = 0.9  # of neighbouring normals. Tools that estimate normals often leave their signs to chance.
+RAYS = 2  # nearest to a triangle, which must all pass through it
+PASSED = 2.0  # cubes by which a ray must end behind a triangle's plane
+MOST_CONTRADICTED = 0.1  # of the surface at the points themselves
+
+
+class Normals(NamedTuple):
+    """Places on the surface, and the direction of the outside at each."""
+
+    points: np.ndarray
+    directions: np.ndarray
+
+    def at(self, places: np.ndarray) -> np.ndarray:
+        """The nearest one's direction: (N, 3)."""
+        tree = KDTree(self.points, balanced_tree=False)
+        return self.directions[tree.query(places, workers=torch.get_num_threads())[1]]
+
+
+def usable_normals(points: np.ndarray, directions: np.ndarray | None) -> Normals | None:
+    """A file's normals, if most points have one and neighbours agree on the outside."""
+    if directions is None:
+        return None
+    is_known = np.isfinite(directions).all(1) & directions.any(1)
+    if is_known.mean() < 0.5:
+        return None
+    normals = Normals(points[is_known], unit(directions[is_known]))
+    probes = np.arange(0, len(normals.points), max(len(normals.points) // 2000, 1))
+    neighbours = KDTree(normals.points, balanced_tree=False).query(normals.points[probes], 2)[1][:, 1]
+    cosines = (normals.directions[probes] * normals.directions[neighbours]).sum(1)
+    return normals if np.mean(cosines > -0.5) >= LEAST_AGREEING else None
+
+
+def facing_like(mesh: Mesh, normals: Normals) -> Mesh:
+    """An oriented mesh, with each piece turned to agree with the cloud's normals."""
+    if not len(mesh.triangles):
+        return mesh
+    piece = pieces(mesh)
+    agreement = (mesh.area_vectors() * normals.at(mesh.vertices[mesh.triangles[:, 0]])).sum(1)
+    turn = np.bincount(piece, agreement)[piece] < 0
+    return Mesh(mesh.vertices, np.where(turn[:, None], mesh.triangles[:, ::-1], mesh.triangles))
+
+
+def seen_through(mesh: Mesh, points: np.ndarray, sensors: np.ndarray, seen_from: np.ndarray, cube: float) -> np.ndarray:
+    """(T,): the triangles away from all points, which the scanner's rays passed through to reach something behind.
+
+    `seen_from` (N,) is each point's index into the `sensors`, or -1.
+    """
+    workers = torch.get_num_threads()
+    centres = mesh.vertices[mesh.triangles].mean(1)
+    normals = unit(mesh.area_vectors())
+    gaps = KDTree(points, balanced_tree=False).query(centres, distance_upper_bound=cube, workers=workers)[0]
+    is_measured = np.isfinite(gaps)
+
+    is_passed = np.zeros(len(centres), bool)
+    for index, sensor in enumerate(sensors):
+        ends = points[seen_from == index]
+        if len(ends) < 10:
+            continue
+        rays = KDTree(unit(ends - sensor), balanced_tree=False)
+        angles, nearest = rays.query(unit(centres - sensor), RAYS, workers=workers)  # each (T, RAYS)
+        away = normals * np.sign(((centres - sensor) * normals).sum(1, keepdims=True))
+        behind = np.einsum("trx,tx->tr", ends[nearest] - centres[:, None], away)
+        is_on_a_ray = angles[:, 0] * np.linalg.norm(centres - sensor, axis=1) < cube
+        passes = is_on_a_ray[:, None] & (behind > PASSED * cube)
+
+        # A cloud that was merged from several places may name just one, from which its own points hide each other.
+        if (passes[:, 0] & is_measured).sum() <= MOST_CONTRADICTED * is_measured.sum():
+            is_passed |= passes.all(1)
+    return is_passed & ~is_measured

@@ -35,7 +35,7 @@ SCRIPT = ROOT / "train_holo.py"
 DISPLAY: dict[str, Any] = {"slm": (192, 256), "pitch": 8, "wavelength": 532}
 FLAGS = ("--slm", 192, 256, "--pitch", 8, "--wavelength", 532)
 SEEDS = (11, 12, 13, 14, 15)  # nothing was tuned on these benches
-DUST = 12
+DUST = (12, 36)  # specks
 
 
 def kodak() -> list[Path]:
@@ -103,16 +103,19 @@ def calibrated(device: torch.device, **faults: Any) -> tuple[holo.SimulatedBench
 
 
 def calibration_rows(device: torch.device) -> Iterator[Row]:
-    """A bench with dust that the model cannot express, five others, and one with no faults."""
+    """Two benches with dust that the model cannot express, five others, and one with no faults."""
     plain = holo.load(device=device, **DISPLAY)
     pictures = [open_rgb(file) for file in kodak()]
 
     def mean(bench: holo.SimulatedBench, model: holo.Pipeline, **flags: Any) -> float:
         return fmean(true_psnr(bench, model, picture, **flags) for picture in pictures)
 
-    bench, model, how = calibrated(device, seed=SEEDS[0], dust=DUST)
-    live = mean(bench, model, capture=bench.capture)
-    yield Row(f"The live loop, {DUST} specks of dust", f"{live:.1f} dB", f"{mean(bench, model):.1f} dB without", how)
+    for dust in DUST:
+        bench, model, how = calibrated(device, seed=SEEDS[0], dust=dust)
+        live = mean(bench, model, capture=bench.capture)
+        yield Row(
+            f"The live loop, {dust} specks of dust", f"{live:.1f} dB", f"{mean(bench, model):.1f} dB without", how
+        )
 
     cases: list[dict[str, Any]] = [*({"seed": seed} for seed in SEEDS), {"seed": SEEDS[0], "faults": 0}]
     for faults in cases:

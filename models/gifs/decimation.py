@@ -14,7 +14,9 @@ def decimated(mesh: Mesh, triangles: int) -> Mesh:
     faults = counts(mesh)
     if faults["boundary_edges"] or faults["non_manifold_edges"] or faults["clashing_edges"]:
         simplify = require("fast_simplification", "fast-simplification").simplify
-        vertices, kept = simplify(mesh.vertices, mesh.triangles, target_count=triangles)
+        # Free rims shrink, so they are held unless they alone would take most of the triangles.
+        holds_rims = faults["boundary_edges"] < triangles / 2
+        vertices, kept = simplify(mesh.vertices, mesh.triangles, target_count=triangles, preserve_border=holds_rims)
     else:  # libigl's is far slower and takes only a manifold, but it keeps one
         qslim = require("igl", "libigl").qslim
         vertices, kept, _, _ = qslim(

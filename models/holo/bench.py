@@ -98,17 +98,18 @@ class Band:
 
 
 class Bench(nn.Module):
-    """Untrained, it is an ideal display whose levels have the phases `nominal` (L,) times `gain`."""
+    """At first its levels have the phases `nominal` (L,) times `gain`, and its only fault is that much `crosstalk`."""
 
     nominal: Tensor
 
-    def __init__(self, optics: Optics, nominal: Tensor, gain: float = 1.0) -> None:
+    def __init__(self, optics: Optics, nominal: Tensor, gain: float = 1.0, crosstalk: float = 0.0) -> None:
         super().__init__()
         self.stated = optics  # with the distance that the lab measured
         self.register_buffer("nominal", nominal.clone())
         self.gain = nn.Parameter(torch.tensor(gain))
         self.bends = nn.Parameter(torch.zeros(len(nominal) if len(nominal) <= 2 * KNOTS else KNOTS))  # radians
         self.crosstalk = nn.Parameter(torch.zeros(2, CROSSTALK_TAPS))
+        self.crosstalk.data[:, [CROSSTALK_TAPS // 2 - 1, CROSSTALK_TAPS // 2 + 1]] = crosstalk
         self.depth = Map(1, optics.slm, min(optics.slm) / 12)
         self.beam = Map(1, optics.slm, FINEST_CELL)  # the logarithm of its amplitude
         self.aberration = Map(1, optics.slm, FINEST_CELL)  # radians

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from models.holo.propagator import smooth_size
 
 DEGREE = 5  # of the mapping along each axis: enough for a perspective and two terms of radial distortion
-HIGHER_TERM = 0.5  # how fast a term of the mapping moves, against one of the degree below
+HIGHER_TERM = 0.4  # how fast a term of the mapping beyond the cubic moves, against one of the degree below
 BORDER = 4  # half pixels of the SLM, which the blur may reach across
 FINEST_SAMPLING = 2.5  # camera pixels to a pixel of the SLM; a finer frame is binned first
 CLIPPED = 0.995  # of a frame's highest value
@@ -71,7 +71,7 @@ class Camera(nn.Module):
         """Where the cells of a grid over the ROI lie in the frame: (2, *size)."""
         # Real lenses have little of the higher terms, and free ones would let a corner wander off.
         degrees = torch.arange(DEGREE + 1, device=self.warp.device)
-        freedom = HIGHER_TERM ** (degrees[:, None] + degrees - 1).clamp(min=0)
+        freedom = HIGHER_TERM ** (degrees[:, None] + degrees - 3).clamp(min=0)
         return surface(self.first_mapping + self.magnification * freedom * self.warp, size)
 
     def rectified(self, frames: Tensor) -> tuple[Tensor, Tensor]:

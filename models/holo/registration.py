@@ -16,6 +16,7 @@ from common.errors import require
 from models.holo.camera import DEGREE, centres, legendre
 
 CELLS = 24  # along the ROI's shorter side
+REFITS = 6
 THUMBNAIL = 256  # pixels along a frame's longer side
 TOLERANCE = 0.8  # cells by which a match may miss a plain perspective, through the lens's distortion
 
@@ -77,6 +78,12 @@ def register(cells: Tensor, thumbnails: Tensor, frame_size: tuple[int, ...]) -> 
     # A cubic holds a perspective and a lens's distortion well enough to start from.
     is_cubic = torch.arange(DEGREE + 1)[:, None] + torch.arange(DEGREE + 1) <= 3
     terms = (legendre(places[:, 0])[:, :, None] * legendre(places[:, 1])[:, None])[:, is_cubic]
+    agreement = float(np.mean(inliers))
+    is_inlier = torch.from_numpy(inliers)
+    for _ in range(REFITS):  # a lens bends the corners away from the perspective, so their matches join in only now
+        solution = torch.linalg.lstsq(terms[is_inlier], found[is_inlier]).solution
+        misses = (terms @ solution - found).norm(dim=1)
+        is_inlier = misses < 4 * misses[is_inlier].median()
     mapping = torch.zeros(2, DEGREE + 1, DEGREE + 1, dtype=torch.float64)
-    mapping[:, is_cubic] = torch.linalg.lstsq(terms[inliers], found[inliers]).solution.T
-    return Registration(mapping.float(), float(np.mean(inliers)))
+    mapping[:, is_cubic] = solution.T
+    return Registration(mapping.float(), agreement)

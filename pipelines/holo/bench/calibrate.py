@@ -19,6 +19,9 @@ from pipelines.holo.bench.options import CalibrateConfig, only_folder
 from pipelines.holo.bench.report import compare, write_results
 
 HOLD_OUT_EVERY = 8
+# The fit starts from a usual panel. An ideal one's pictures are too unlike the frames to steer the camera by.
+USUAL_GAIN = 0.93
+USUAL_CROSSTALK = 0.13  # the share from half a pixel away, on each side
 SHARPENING = 0.35  # the share of the run over which the loss goes from coarse cells to half pixels
 
 # Adam's rates, by the start of a parameter's name. Each is in its parameter's own unit.
@@ -56,7 +59,7 @@ def fit_bench(cfg: CalibrateConfig, world: World) -> None:
     training = [name for name in captures.files if name not in held_out]
     cfg = cfg.resolved(len(training), world.size)
 
-    bench = Bench(optics, torch.tensor(folder.setting.phases), float(captures.sign))
+    bench = Bench(optics, torch.tensor(folder.setting.phases), USUAL_GAIN * captures.sign, USUAL_CROSSTALK)
     camera = Camera(optics.roi, captures.mapping, captures.black, captures.white)
     rig = Rig(bench, camera).to(world.device)
     band = Band.of(optics, world.device)

@@ -68,7 +68,7 @@ def register(cells: Tensor, thumbnails: Tensor, frame_size: tuple[int, ...]) -> 
             require("skimage.transform", "scikit-image").ProjectiveTransform,
             min_samples=4,
             residual_threshold=TOLERANCE,
-            max_trials=300,
+            max_trials=500,
             stop_probability=0.999,
             rng=0,
         )

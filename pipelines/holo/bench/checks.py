@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import product
 from pathlib import Path
 from statistics import median
 
@@ -26,8 +27,9 @@ from models.holo.registration import Registration, cells_of, register, standardi
 
 LEAST_CAPTURES = 24
 SIGNS = (1, -1)  # -1 if the panel's phase runs the other way than --invert says
+RANGES = (1, 0.6)  # in units of 2 pi. The patterns of a panel with far less than 2 pi look quite different.
 LAGS = (0, 1, -1, 2, -2)  # patterns by which the camera may be behind
-FOUND = 0.4  # the share of the ROI that must agree on one mapping
+FOUND = 0.25  # the share of the ROI that must agree on one mapping
 LEAST_COUNTS = 30  # steps of the camera from black to white
 DIM_COUNTS = 100
 MOST_CLIPPED = 0.05  # of the ROI, in the typical frame; one frame may have four times that
@@ -176,21 +178,21 @@ class _Search:
         self.propagator = Propagator(folder.setting.optics, world.device)
         self.cells = cache(self._cells)
 
-    def _expected(self, name: str, sign: int) -> Tensor:
+    def _expected(self, name: str, gain: float) -> Tensor:
         phase = torch.tensor(self.folder.setting.phases)[self.folder.levels(name)].to(self.world.device)
-        return cells_of(self.propagator(unit_field(sign * phase)).abs().square().cpu()[None])[0]
+        return cells_of(self.propagator(unit_field(gain * phase)).abs().square().cpu()[None])[0]
 
-    def _cells(self, sign: int) -> dict[str, Tensor]:
+    def _cells(self, gain: float) -> dict[str, Tensor]:
         names = list(self.folder.patterns)
-        return dict(zip(names, self.world.map_items(lambda name: self._expected(name, sign), names), strict=True))
+        return dict(zip(names, self.world.map_items(lambda name: self._expected(name, gain), names), strict=True))
 
     def find(self) -> Registration:
-        """The mapping, whatever the panel's sign, and even if the camera lagged."""
+        """The mapping, whatever the panel's range and sign, and even if the camera lagged."""
         order = list(self.folder.patterns)
-        for sign in SIGNS:
+        for share, sign in product(RANGES, SIGNS):
             for lag in LAGS:
                 shown = [order[(order.index(name) - lag) % len(order)] for name in self.names]
-                cells = torch.stack([self.cells(sign)[name] for name in shown])
+                cells = torch.stack([self.cells(share * sign)[name] for name in shown])
                 registration = register(cells, self.thumbnails, self.frame_size)
                 if registration and registration.agreement >= FOUND:
                     if lag:

@@ -8,7 +8,9 @@
     python train_holo.py reconstruct holograms --focus 19 20 21
     python train_holo.py evaluate --checkpoint runs/demo/holo
     python train_holo.py export --checkpoint runs/demo/holo
-    python train_holo.py patterns --slm 1080 1920 --pitch 8     # then `calibrate`, for a real display: docs/bench.md
+    python train_holo.py patterns --slm 192 256 --pitch 8       # to calibrate a real display: docs/bench.md
+    python train_holo.py simulate bench                         # stands in for the lab and its camera
+    python train_holo.py calibrate bench --run-dir runs/bench
 
 A spatial light modulator (SLM) delays laser light by a phase at each pixel. Some centimetres on, the light should form
 the photo in a region of interest (ROI). The network proposes the phase, a simulation carries the light to the ROI, and

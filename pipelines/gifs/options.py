@@ -101,7 +101,7 @@ class ModelOptions(CheckpointOptions, Data):
 class GenerateConfig(ModelOptions):
     """The flags of `generate`."""
 
-    MAIN_FLAGS = "output format watertight triangles cube_size classes columns checkpoint"
+    MAIN_FLAGS = "output format watertight triangles cube_size columns checkpoint"
 
     output: Path | None = option(
         None, "a folder, or one cloud's mesh file (default: generated/, here or in the run's folder)"

@@ -58,7 +58,7 @@ class MethodOptions(FileOptions):
 class GenerateConfig(MethodOptions):
     """The flags of `generate`."""
 
-    MAIN_FLAGS = "output slm pitch distance channel bench ideal checkpoint"
+    MAIN_FLAGS = "output slm pitch distance channel bench checkpoint"
 
     output: Path | None = option(None, "folder to write to (default: holograms/, or generated/ in the run's folder)")
     photos: tuple[Path, ...] = inputs("photos, or folders of them")

@@ -128,10 +128,11 @@ PRESETS: dict[str, Mapping[str, Any]] = {
         "save_every": 2000,
     },
     "scans-smoke": {**SMOKE, "encoder": "scan", "widths": (8, 16), "cubes": 600, "samples": 8},
-    "scans": {  # the shipped model, given a --checkpoint to start from
+    "scans": {  # to fine-tune the shipped model, with --checkpoint scans-v1
         **CPU,
         "builtin_shapes": 3200,
         "builtin_parts": 0.35,
+        "hard_clouds": True,
         "cubes": 800_000,
         "n_val": 24,
         "encoder": "scan",

@@ -128,7 +128,8 @@ def load_training_data(
             return PairSamples(shapes, data.num_points), digest
         each = math.ceil(total / len(shapes))
         folder = cache_folder(data.cache_dir)
-        return CubeSamples(shapes, cached_cubes(shapes, digest, each, folder, data.processes, scans)), digest
+        labelled = cached_cubes(shapes, digest, each, folder, data.processes, scans, data.hard_clouds)
+        return CubeSamples(shapes, labelled), digest
 
     for_training, digest = samples(train, cubes)
     for_validation, _ = samples(val, None if cubes is None else min(cubes, VALIDATION_CUBES))

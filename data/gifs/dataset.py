@@ -37,6 +37,7 @@ class DataSpec:
     data_dir: Path | None
     builtin_shapes: int
     builtin_parts: float
+    hard_clouds: bool
     input_data_glob: str | None
     prepared_dir: Path | None
     split_file: Path | None

@@ -8,7 +8,6 @@ import numpy as np
 from scipy.spatial import KDTree
 from scipy.spatial.transform import Rotation
 
-from common.runtime.reading import settings
 from models.gifs.exact import Exact
 from models.gifs.samples import log_uniform
 from models.surface import Mesh, unit
@@ -26,12 +25,12 @@ class View(NamedTuple):
     cube: float  # a side that suits the points' spacing
 
 
-def random_view(mesh: Mesh, rng: Rng) -> View:
-    """A cloud of any of the kinds below."""
+def random_view(mesh: Mesh, rng: Rng, hard: bool = False) -> View:
+    """A scanner's cloud or an even one; or with `hard`, one of any of the kinds below."""
     kinds: dict[Callable[[Mesh, Rng], View | None], float]
     kinds = {scanned_view: 0.25, even_view: 0.27, merged_view: 0.28, sparse_view: 0.1, uneven_view: 0.1}
     noisy_share, stray_share = 0.35, 0.25
-    if settings.data_version == 1:  # a stored run keeps the samples that it began with
+    if not hard:
         kinds = {scanned_view: 0.5, even_view: 0.5}
         noisy_share, stray_share = 0.5, 0.3
     kind = list(kinds)[rng.choice(len(kinds), p=list(kinds.values()))]

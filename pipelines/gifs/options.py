@@ -34,6 +34,7 @@ class Data(Options, DataSpec):
     data_dir: Path | None = option(None, "a folder of meshes, or of shapes that the original prepared", free=True)
     builtin_shapes: int = option(0, "made-up shapes to train on if there is no --data-dir", least=0, most=10**5)
     builtin_parts: float = option(0.0, "share of those shapes that are closed, machined parts", least=0, most=1)
+    hard_clouds: bool = option(False, "let the scan network also learn from sparse, uneven and very noisy clouds")
     input_data_glob: str | None = option(None, "pattern of the meshes in --data-dir, such as /*/model.obj", free=True)
     prepared_dir: Path | None = option(
         None, "folder for the prepared files (default: `prepare` uses --data-dir, and training --cache-dir)", free=True

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from common.config import OnCpu, RunConfig, inputs, option
+from common.config import Options, RunConfig, inputs, option
 from common.errors import InputError
 from pipelines.holo.display import Display
 
@@ -22,7 +22,7 @@ class PatternsConfig(Display):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SimulateConfig(OnCpu):
+class SimulateConfig(Options):
     """The flags of `simulate`."""
 
     MAIN_FLAGS = "seed faults show"
@@ -33,6 +33,10 @@ class SimulateConfig(OnCpu):
     dust: int = option(0, "specks of dust between the SLM and the picture, which no calibration fits", least=0, most=99)
     show: Path | None = option(None, "holograms, or a folder of them, to show instead of the patterns")
     output: Path | None = option(None, "folder for what --show shows (default: seen/ in the bench's folder)")
+
+    def uses_gpu(self) -> bool:
+        """The simulator is written in NumPy."""
+        return False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,8 +9,12 @@ Version 1 is a safetensors file of one network's state dict. Its metadata has "q
 """
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from torch import Tensor
 
 from common.checkpoint_file import SavedCheckpoint
 from common.config import RunConfig, field_types
@@ -24,16 +28,30 @@ SUFFIX = ".safetensors"
 def read_weights_file(path: Path) -> SavedCheckpoint:
     """The file, as a checkpoint whose state is one network, "net"."""
     must_exist(path, "--checkpoint")
+    with opened_tensors(path, "weights", VERSION, "holds other weights than this script's `export` writes") as contents:
+        about, tensors = contents
+        state = {"net": tensors}
+        return SavedCheckpoint(path, about["script"], about["step"], about["config"], about["metadata"], state)
+
+
+@contextmanager
+def opened_tensors(
+    path: Path, kind: str, version: int, foreign: str
+) -> Iterator[tuple[dict[str, Any], dict[str, Tensor]]]:
+    """The JSON and the tensors of a file of this `kind`. If they make no sense in here, it is called damaged.
+
+    `foreign` is what to say of any other file.
+    """
     safetensors = require("safetensors")
     try:
         with safetensors.safe_open(path, "pt") as file:
             about = json.loads((file.metadata() or {}).get("quintet", "{}"))
-            if about.get("format") != "weights":
-                raise InputError(f"{path} holds other weights than this script's `export` writes")
-            if about["version"] > VERSION:
-                raise InputError(f"{path} has format version {about['version']}, above {VERSION}: upgrade Quintet")
-            state = {"net": {name: file.get_tensor(name) for name in file.keys()}}  # noqa: SIM118 (it is no dict)
-        return SavedCheckpoint(path, about["script"], about["step"], about["config"], about["metadata"], state)
+            if about.get("format") != kind:
+                raise InputError(f"{path} {foreign}")
+            if about["version"] > version:
+                raise InputError(f"{path} has format version {about['version']}, above {version}: upgrade Quintet")
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
+        yield about, tensors
     except (safetensors.SafetensorError, OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise InputError(f"{path} is damaged ({first_line(error)})") from None
 

@@ -20,9 +20,9 @@ from common.errors import InputError, first_line, require
 from common.runtime.files import must_exist
 from data.array_files import read_array, reading
 from data.holo.levels import Levels
-from data.holo.phase_files import Encoding, read_hologram
+from data.holo.phase_files import Encoding, Hologram, read_hologram
 from data.images import MAX_PIXELS, opened
-from models.holo.optics import Optics, size_text
+from models.holo.optics import Optics, centred, size_text
 
 VERSION = 1
 PLAN = "bench.json"
@@ -72,6 +72,14 @@ class Setting:
                 "this bench was not calibrated on these --levels: give them to `patterns`, or leave them out"
             )
         return [self.greys.index(grey) for grey in wanted.greys]
+
+    def read_greys(self, path: Path) -> tuple[Tensor, Hologram | None]:
+        """`read_hologram`, without any border round the SLM. A file for another SLM is refused."""
+        grey, recorded = read_hologram(path, self.channel)
+        if recorded and recorded.encoding.panel:
+            grey = centred(grey, recorded.optics.slm)
+        self.levels_of(grey, path)
+        return grey, recorded
 
     def levels_of(self, grey: Tensor, name: object) -> Tensor:
         """A file's greys (..., *slm) as indices into the levels."""

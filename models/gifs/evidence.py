@@ -68,10 +68,12 @@ def seen_through(mesh: Mesh, points: np.ndarray, sensors: np.ndarray, seen_from:
         if len(ends) < 10:
             continue
         rays = KDTree(unit(ends - sensor), balanced_tree=False)
-        angles, nearest = rays.query(unit(centres - sensor), RAYS, workers=workers)  # each (T, RAYS)
-        away = normals * np.sign(((centres - sensor) * normals).sum(1, keepdims=True))
+        to_centres = centres - sensor
+        directions = unit(to_centres)
+        angles, nearest = rays.query(directions, RAYS, workers=workers)  # each (T, RAYS)
+        away = normals * np.sign((to_centres * normals).sum(1, keepdims=True))
         behind = np.einsum("trx,tx->tr", ends[nearest] - centres[:, None], away)
-        is_on_a_ray = angles[:, 0] * np.linalg.norm(centres - sensor, axis=1) < cube
+        is_on_a_ray = angles[:, 0] * np.linalg.norm(to_centres, axis=1) < cube
         passes = is_on_a_ray[:, None] & (behind > PASSED * cube)
 
         # A cloud that was merged from several places may name just one, from which its own points hide each other.

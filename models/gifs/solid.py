@@ -92,7 +92,9 @@ def solid_of(mesh: Mesh, cube: float, normals: Normals | None = None, thicken: b
     """
     grid = Grid.round(mesh, cube)
     exact = Exact(mesh)
-    samples, _ = mesh.sample(round(SAMPLES * mesh.areas().sum() / grid.step**2), np.random.default_rng(0))
+    count = round(SAMPLES * mesh.areas().sum() / grid.step**2)
+    rng = np.random.default_rng(0)
+    samples, _ = mesh.sample(count, rng)
     is_near = grid.near(np.concatenate([mesh.vertices, samples]), 1)
     crossings = _crossings(grid, exact, mesh, np.flatnonzero(is_near))
     outwards = _outwards_by_sight(grid, exact, crossings) if normals is None else _outwards_by(normals, grid, crossings)
@@ -135,7 +137,8 @@ def _crossings(grid: Grid, exact: Exact, mesh: Mesh, nodes: np.ndarray) -> Cross
     low = np.tile(nodes, 3)
     axis = np.arange(3).repeat(len(nodes))
     directions = np.eye(3)[axis]
-    triangles, lengths = exact.first_hits(grid.positions(low), directions)
+    starts = grid.positions(low)
+    triangles, lengths = exact.first_hits(starts, directions)
     crosses = (triangles >= 0) & (lengths < grid.step)
     normals = unit(mesh.area_vectors())[triangles[crosses]]
     normals *= np.sign((normals * directions[crosses]).sum(1, keepdims=True))

@@ -19,7 +19,7 @@ from data.images import check_images, read_image, write_image
 from data.images.grids import write_gif
 from models.holo.descent import seen_amplitude
 from models.holo.on_bench import BenchPropagator
-from models.holo.optics import WAVELENGTHS, Optics, centred
+from models.holo.optics import WAVELENGTHS, Optics
 from models.holo.propagator import Propagator
 from pipelines.holo.apply import as_photo
 from pipelines.holo.bench.calibration import Calibration, calibrations_of
@@ -138,10 +138,7 @@ def _open_hologram(file: Path, channel: str, cfg: ReconstructConfig, speak: bool
 def _open_for_bench(file: Path, calibration: Calibration) -> Hologram:
     """Any file's greys, with the bench's optics."""
     setting = calibration.setting
-    grey, recorded = read_hologram(file, setting.channel)
-    if recorded and recorded.encoding.panel:
-        grey = centred(grey, recorded.optics.slm)
-    setting.levels_of(grey, file)  # refuses another SLM's file
+    grey, recorded = setting.read_greys(file)
     scale = recorded.scale if recorded and recorded.bench == calibration.digest else 0.0
     return Hologram(grey, calibration.rig.bench.optics, setting.encoding, scale, recorded.planes if recorded else ())
 

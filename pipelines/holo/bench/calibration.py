@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from common.checkpoint_file import run_checkpoints
 from common.config import flag
-from common.errors import InputError, first_line, require
+from common.errors import InputError, require
 from common.runtime.files import Opener, digest_of, must_exist
 from data.holo.bench_folder import PLAN, Setting
 from models.holo.bench import Band, Bench
@@ -27,6 +27,7 @@ from models.holo.on_bench import BenchPropagator
 from models.holo.propagator import Propagator
 from pipelines.holo.display import Display
 from pipelines.loading import trained_network
+from pipelines.weights_file import opened_tensors
 
 VERSION = 1
 FILE = "bench.safetensors"
@@ -109,15 +110,7 @@ def calibrations_of(cfg: Display, paths: Sequence[Path], device: torch.device) -
 def load_calibration(path: Path, device: torch.device | str = "cpu") -> Calibration:
     """`path` is the run folder of a `calibrate`, or the file in it. The rig is frozen."""
     path = _file_in(path)
-    safetensors = require("safetensors")
-    try:
-        with safetensors.safe_open(path, "pt") as file:
-            about = json.loads((file.metadata() or {}).get("quintet", "{}"))
-            if about.get("format") != "bench":
-                raise InputError(f"{path} is not a bench that `calibrate` wrote")
-            if about["version"] > VERSION:
-                raise InputError(f"{path} has format version {about['version']}, above {VERSION}: upgrade Quintet")
-            weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
+    with opened_tensors(path, "bench", VERSION, "is not a bench that `calibrate` wrote") as (about, weights):
         setting = Setting.from_record(about)
         frame_size = tuple(map(int, about["frame_size"]))
 
@@ -127,8 +120,6 @@ def load_calibration(path: Path, device: torch.device | str = "cpu") -> Calibrat
             return Rig(Bench(setting.optics, torch.tensor(setting.phases)), camera)
 
         rig = trained_network(build, weights, str(path))
-    except (safetensors.SafetensorError, OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-        raise InputError(f"{path} is damaged ({first_line(error)})") from None
     return Calibration(setting, rig.to(device), frame_size, str(digest_of(path)))
 
 

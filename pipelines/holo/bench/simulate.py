@@ -10,10 +10,9 @@ from common.errors import InputError, counted
 from common.outputs import claim
 from common.world import World
 from data.holo.bench_folder import BenchFolder
-from data.holo.phase_files import find_holograms, frames_with, read_hologram
+from data.holo.phase_files import find_holograms, frames_with
 from data.images import write_image
 from data.made_up.bench import SimulatedBench
-from models.holo.optics import centred
 from models.holo.scores import to_srgb
 from pipelines.holo.bench.options import SimulateConfig, only_folder
 from pipelines.options import require_folder
@@ -46,10 +45,7 @@ def write_simulation(cfg: SimulateConfig, world: World) -> None:
     bench = SimulatedBench(setting.optics, cfg.seed, cfg.faults, cfg.dust, phases.tolist())
 
     def greys_of(file: Path) -> np.ndarray:
-        grey, recorded = read_hologram(file, setting.channel)
-        if recorded and recorded.encoding.panel:
-            grey = centred(grey, recorded.optics.slm)
-        setting.levels_of(grey, file)  # refuses another SLM's file
+        grey, _ = setting.read_greys(file)
         return grey.numpy()
 
     def write_frame(path: Path) -> None:

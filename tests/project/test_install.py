@@ -14,7 +14,7 @@ from tests.venvs import call, copy_project, make_venv
 pytestmark = [pytest.mark.ci, pytest.mark.xdist_group("install")]
 COMMANDS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scripts"]
 SOURCES = [*ROOT.glob("*.py"), *(file for name in (*PACKAGES, "examples") for file in (ROOT / name).rglob("*.py"))]
-WEIGHTS = list(ROOT.glob("pipelines/*/weights/*"))
+ASSETS = [*ROOT.glob("pipelines/*/weights/*"), *ROOT.glob("pipelines/**/*.html")]
 
 
 @pytest.fixture(scope="module")
@@ -52,9 +52,9 @@ def start(jobs):
     return lambda *words: jobs.start(*words, env={"PYTHONPATH": ""})
 
 
-def test_the_wheel_holds_the_source_and_the_weights_and_nothing_else(wheel):
+def test_the_wheel_holds_the_source_the_weights_and_the_pages_and_nothing_else(wheel):
     held = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
-    assert WEIGHTS and held == {str(file.relative_to(ROOT)) for file in SOURCES + WEIGHTS}
+    assert ASSETS and held == {str(file.relative_to(ROOT)) for file in SOURCES + ASSETS}
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,7 @@ def test_a_git_url_installs_the_same(project, from_wheel, start, tmp_path):
         for venv in (from_git.parent, from_wheel.parent)
     )
     assert (
-        ours == theirs and len(ours) == len(SOURCES + WEIGHTS) and all((from_git / name).exists() for name in COMMANDS)
+        ours == theirs and len(ours) == len(SOURCES + ASSETS) and all((from_git / name).exists() for name in COMMANDS)
     )
     start(from_git / "train-gvs", "render", ROOT / "examples/street.png", "--frames", 1).succeeds()
 

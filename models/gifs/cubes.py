@@ -73,3 +73,10 @@ def _case_table() -> np.ndarray:
 
 
 TRIANGLES = _case_table()  # (128, 6, 3): indices into EDGES, padded with -1
+
+
+def cut_edges(labellings: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For the three vertices of each triangle in turn: the index of its cube, and its edge's lower and upper corner."""
+    owners, rows = np.nonzero(TRIANGLES[labellings, :, 0] >= 0)
+    low, high = np.array(EDGES, np.int8)[TRIANGLES[labellings[owners], rows].ravel()].T
+    return owners.repeat(3), low, high

@@ -9,9 +9,10 @@ import torch
 from scipy.spatial import KDTree
 
 from models.gifs.clouds import remoteness
-from models.gifs.cubes import CORNERS, EDGES, PAIRS, TRIANGLES
+from models.gifs.cubes import CORNERS, PAIRS, cut_edges
 from models.gifs.labelling import agreed_labellings, own_labellings
 from models.gifs.lattice import CORNER_STEPS, STRIDES, Lattice
+from models.gifs.octree import centres_of, leaves_of
 from models.gifs.polish import polished
 from models.gifs.topology import cleaned, oriented, trimmed, with_smooth_rims
 from models.surface import EMPTY, Mesh, unit
@@ -37,6 +38,7 @@ class Extraction:
     agreement: bool = True  # whether neighbouring cubes agree on their common face
     clean: bool = True
     refine: int = 0  # steps
+    adaptive: bool = False  # whether `extract_near` takes larger cubes where the cloud is sparse
     polish: bool = False  # whether cleaning also opens voids, draws in rims and irons out ripples
     max_gap: float | None = None  # no surface is kept that is further than this from the cloud
 
@@ -129,22 +131,32 @@ def read_cubes(field: Field, lattice: Lattice, cubes: np.ndarray) -> tuple[np.nd
     return cubes, distances[corners], flags[pairs]
 
 
-def triangulate(lattice: Lattice, cubes: np.ndarray, distances: np.ndarray, labellings: np.ndarray) -> Mesh:
-    """A vertex on each lattice edge that is cut, shared by the cubes around that edge."""
-    owners, rows = np.nonzero(TRIANGLES[labellings, :, 0] >= 0)
-    low, high = np.array(EDGES)[TRIANGLES[labellings[owners], rows].ravel()].T  # corners, three for each triangle
-    owners = owners.repeat(3)
-    names = 8 * (cubes[owners] + CORNER_STEPS[low]) + (low ^ high)  # an edge is its lower node and its axis
+def triangulate(
+    lattice: Lattice, cubes: np.ndarray, distances: np.ndarray, labellings: np.ndarray, sizes: np.ndarray | None = None
+) -> Mesh:
+    """A vertex on each edge that is cut, shared by the cubes around that edge. `sizes` are of leaves (octree.py)."""
+    sizes = np.ones((len(cubes), 8), np.uint8) if sizes is None else sizes
+    owners, low, high = cut_edges(labellings)
+
+    # An edge is named by its smaller end and its direction from there, in which that has just one neighbour.
+    from_high = sizes[owners, high] < sizes[owners, low]
+    end = np.where(from_high, high, low)
+    direction = np.where(from_high, 7 - (low ^ high), low ^ high)
+    names = 8 * leaves_of(cubes[owners] + CORNER_STEPS[end], sizes[owners, end]) + direction
     _, first, triangles = np.unique(names, return_index=True, return_inverse=True)
     owners = owners[first]
-    low = low[first]
-    high = high[first]
 
-    # The vertex divides its edge as the distances at the two ends do. It is never on a node, so no triangle is flat.
-    u = distances[owners, low] + 1e-4 * lattice.step
-    v = distances[owners, high] + 1e-4 * lattice.step
-    along = (CORNERS[high] - CORNERS[low]) * (lattice.step * u / (u + v))[:, None]
-    return Mesh(lattice.positions(cubes[owners] + CORNER_STEPS[low]) + along, triangles.reshape(-1, 3))
+    def at(corners: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        size = sizes[owners, corners]
+        place = centres_of(lattice, leaves_of(cubes[owners] + CORNER_STEPS[corners], size), size)
+        return place, distances[owners, corners] + 1e-4 * lattice.step  # so no vertex is on a node
+
+    # The vertex divides its edge as the distances at the two ends do.
+    p, u = at(low[first])
+    q, v = at(high[first])
+    mesh = Mesh(p + (q - p) * (u / (u + v))[:, None], triangles.reshape(-1, 3))
+    a, b, c = mesh.triangles.T
+    return mesh.keeping((a != b) & (b != c) & (c != a))  # where corners fell together, so did some vertices
 
 
 def refined(mesh: Mesh, field: Field, steps: int, cube_side: float) -> Mesh:

@@ -28,11 +28,9 @@ class Lattice:
         """(..., 3) in the unit frame, of nodes given by their numbers."""
         return indices(nodes) * self.step - SIDE / 2 + SHIFT
 
-    def cubes_at(self, points: np.ndarray) -> np.ndarray:
-        """The cube that holds each point (N, 3). Points outside the domain are left out."""
-        places = np.floor((points + SIDE / 2 - SHIFT) / self.step)
-        inside = ((places >= 0) & (places < self.resolution)).all(1)
-        return places[inside].astype(np.int64) @ STRIDES
+    def places(self, points: np.ndarray) -> np.ndarray:
+        """The reverse: points (..., 3) as indices, which need not be whole."""
+        return (points + SIDE / 2 - SHIFT) / self.step
 
     def holds(self, cubes: np.ndarray) -> np.ndarray:
         """Whether each cube is in the domain. An index below 0 wraps round to a large one."""
@@ -50,10 +48,15 @@ def find(cubes: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     return np.where(cubes.take(places, mode="clip") == wanted, places, len(cubes))
 
 
-def not_among(numbers: np.ndarray, known: np.ndarray) -> np.ndarray:
-    """The distinct `numbers` that are not `known`, sorted. Several times as fast as np.setdiff1d, which hashes."""
+def distinct(numbers: np.ndarray) -> np.ndarray:
+    """As np.unique, but several times as fast, since that hashes."""
     numbers = np.sort(numbers, axis=None)
-    numbers = numbers[np.diff(numbers, prepend=numbers[:1] - 1) != 0]
+    return numbers[np.diff(numbers, prepend=numbers[:1] - 1) != 0]
+
+
+def not_among(numbers: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """The distinct `numbers` that are not `known`, sorted."""
+    numbers = distinct(numbers)
     if not len(known):
         return numbers
     known = np.sort(known, kind="stable")  # which is fast for a few sorted runs

@@ -13,7 +13,7 @@ from scipy.sparse.linalg import splu
 from scipy.spatial import KDTree
 
 from models.gifs.clouds import sparsest_spacing
-from models.gifs.cubes import CORNERS, EDGES, TRIANGLES
+from models.gifs.cubes import CORNERS, cut_edges
 from models.gifs.evidence import Normals
 from models.gifs.exact import Exact
 from models.gifs.extraction import VOID
@@ -227,9 +227,8 @@ def _surface(grid: Grid, exact: Exact, crossings: Crossings, inside: np.ndarray,
     labels = filled.ravel()[cubes[:, None] + corner_steps]
     labellings = (labels[:, 1:] != labels[:, :1]) @ 2 ** np.arange(7)  # as cubes.py numbers them
 
-    owners, rows = np.nonzero(TRIANGLES[labellings, :, 0] >= 0)
-    low, high = np.array(EDGES)[TRIANGLES[labellings[owners], rows].ravel()].T
-    edges = 3 * (cubes[owners.repeat(3)] + corner_steps[low]) + 2 - np.log2(low ^ high).astype(int)
+    owners, low, high = cut_edges(labellings)
+    edges = 3 * (cubes[owners] + corner_steps[low]) + 2 - np.log2(low ^ high).astype(int)
     edges, triangles = np.unique(edges, return_inverse=True)  # an edge is its lower node and its axis
     lower, axis = np.divmod(edges, 3)
     upper = lower + grid.strides[axis]

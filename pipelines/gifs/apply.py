@@ -153,7 +153,7 @@ def mesh_of(net: PairNet, cloud: np.ndarray, how: Extraction, world: World, map_
     step = Lattice(how.resolution).step
     if encoder_of(net.arch) == "scan":
         cloud = merged(cloud, step)
-        how = replace(how, polish=True)
+        how = replace(how, adaptive=True, polish=True)
     elif (
         encoder_of(net.arch) == "nearest" and spacing(cloud) < 0.55 * step
     ):  # it has not seen cubes that span many points

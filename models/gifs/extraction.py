@@ -38,7 +38,7 @@ class Extraction:
     agreement: bool = True  # whether neighbouring cubes agree on their common face
     clean: bool = True
     refine: int = 0  # steps
-    adaptive: bool = False  # whether `extract_near` takes larger cubes where the cloud is sparse
+    adaptive: bool = False  # whether `extract_near` takes larger cubes where the cloud is sparse or flat
     polish: bool = False  # whether cleaning also opens voids, draws in rims and irons out ripples
     max_gap: float | None = None  # no surface is kept that is further than this from the cloud
 

@@ -1,56 +1,83 @@
-"""Larger cubes where a cloud is sparse, with no seam between sizes: dual marching cubes (Schaefer and Warren 2004).
+"""Larger cubes where a cloud is sparse or flat, with no seam: dual marching cubes (Schaefer and Warren 2004).
 
-An aligned block of 2³, 4³ or 8³ nodes with few points near it acts as one node, a leaf, which stands at its centre.
+An aligned block of 2³, 4³ or 8³ nodes may act as one node, a leaf, which stands at the block's centre.
 A cube keeps its number and its eight corners, but each corner moves to its leaf, so some of them may fall together.
 Cubes still meet face to face, so all that works on a lattice works here. Most cubes in a large leaf shrink to a point
 or a line, and are never visited.
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from scipy.spatial import KDTree
 
-from models.gifs.clouds import spacing
+from models.gifs.clouds import noise, spacing
 from models.gifs.cubes import FACES, PAIRS
 from models.gifs.lattice import CORNER_STEPS, STRIDES, Lattice
 
 SIZES = (8, 4, 2)  # of the larger leaves, in nodes along a side
 REACH = 2.0  # sides of a block, from its centre
-THINNER = 2.5  # a block is a leaf if that reach holds this many times fewer points than a block of 2³ usually has
-FEWEST = 6  # points. With fewer it is always a leaf, as smaller cubes would leave cracks,
+THINNER = 2.5  # a block is sparse if that reach holds this many times fewer points than is usual for a block of 2³
+FEWEST = 6  # points. With fewer it is always sparse, as smaller cubes would leave cracks,
 MOST = 16  # and with more never.
+PATCH = 32  # points that must be flat
+FLAT = (0.03, 0.3)  # cubes: how far they may be from a plane in a clean cloud, and in a noisy one
+OFF_CENTRE = 0.7  # standard deviations of a patch. Further from its middle, a block may hold a rim.
 FACE_STEPS = np.outer(STRIDES, (-1, 1)).ravel()  # to the neighbour at each of the FACES
 FACE_PAIRS = np.array([np.flatnonzero(np.isin(PAIRS, face).all(1)) for face in FACES])  # (6, 6), into PAIRS
 NO_NEIGHBOUR = -1
 
 
-class Octree:
-    """The leaves that suit a cloud (N, 3). With no cloud, each node is a leaf."""
+class Coarsening:
+    """Which blocks hold nothing that smaller cubes could find in a cloud (N, 3)."""
 
-    def __init__(self, lattice: Lattice, cloud: np.ndarray | None = None) -> None:
-        self.lattice = lattice
-        self.tree = None
-        if cloud is not None:
-            self.tree = KDTree(cloud, balanced_tree=False)
-            usual = math.pi * (REACH * 2 * lattice.step / spacing(cloud)) ** 2
-            self.few = round(np.clip(usual / THINNER, FEWEST, MOST))
+    def __init__(self, cloud: np.ndarray, step: float) -> None:
+        self.tree = KDTree(cloud, balanced_tree=False)
+        self.step = step
+        usual = math.pi * (REACH * 2 * step / spacing(cloud)) ** 2
+        self.few = round(np.clip(usual / THINNER, FEWEST, MOST))
+        self.flat = min(FLAT[0] * step + 4 * noise(cloud), FLAT[1] * step)
+
+    def allows(self, centres: np.ndarray, size: int) -> np.ndarray:
+        """Whether each block of this size may be a leaf."""
+        reach = REACH * size * self.step
+        lengths, _ = self.tree.query(centres, [self.few], distance_upper_bound=reach, workers=torch.get_num_threads())
+        is_leaf = np.isinf(lengths[:, 0])
+        if size == 2 and self.tree.n >= PATCH:  # a network that sees 64 dense points cannot span more
+            is_leaf[~is_leaf] = self._is_flat(centres[~is_leaf])
+        return is_leaf
+
+    def _is_flat(self, centres: np.ndarray) -> np.ndarray:
+        """Whether the points near each centre lie in a plane, and all round it: so there is no edge, rim or wire."""
+        _, nearest = self.tree.query(centres, PATCH, workers=torch.get_num_threads())
+        offsets = self.tree.data[nearest] - centres[:, None]  # (P, PATCH, 3)
+        centroids = offsets.mean(1, keepdims=True)
+        spread = offsets - centroids
+        variances, axes = np.linalg.eigh(spread.transpose(0, 2, 1) @ spread / PATCH)  # the normal comes first
+        heights = np.abs(spread @ axes[:, :, :1]).max((1, 2))
+        sideways = np.square(centroids @ axes[:, :, 1:]).sum((1, 2))
+        return (heights < self.flat) & (sideways < OFF_CENTRE**2 * variances[:, 1])
+
+
+class Octree(NamedTuple):
+    """A lattice's leaves. With no `coarsening`, each node is one."""
+
+    lattice: Lattice
+    coarsening: Coarsening | None = None
 
     def sizes_at(self, nodes: np.ndarray) -> np.ndarray:
         """(N,) uint8: the size of each node's leaf."""
         sizes = np.ones(len(nodes), np.uint8)
-        if self.tree is None:
+        if self.coarsening is None:
             return sizes
         for size in SIZES:
             undecided = np.flatnonzero(sizes == 1)
             blocks, block_of = np.unique(leaves_of(nodes[undecided], size), return_inverse=True)
-            places = centres_of(self.lattice, blocks, size)
-            reach = REACH * size * self.lattice.step
-            lengths, _ = self.tree.query(
-                places, [self.few], distance_upper_bound=reach, workers=torch.get_num_threads()
-            )
-            sizes[undecided[np.isinf(lengths[block_of, 0])]] = size
+            parts = np.array_split(centres_of(self.lattice, blocks, size), len(blocks) // 2**14 + 1)
+            is_leaf = np.concatenate([self.coarsening.allows(part, size) for part in parts])
+            sizes[undecided[is_leaf[block_of]]] = size
         return sizes
 
     def cubes_at(self, points: np.ndarray) -> np.ndarray:

@@ -94,7 +94,7 @@ class ScanNet(PairNet):
 
         # A second round, in which attention picks the neighbours that lie on the same surface as the point's foot.
         shared, queries = self.shared(f).split([h.shape[2], HEADS * h.shape[2]], dim=1)
-        h = (self.second(h) + shared[:, None]).relu_()
+        h = self.second(h).add_(shared[:, None]).relu_()
         scores = (queries.unflatten(1, (HEADS, -1)) @ h.mT).float() / 2  # (P, HEADS, K)
         attention = (scores + windows[:, 1:].log()).softmax(2)
         pooled = torch.cat([weights, attention], dim=1) @ h

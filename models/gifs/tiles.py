@@ -15,7 +15,7 @@ from models.gifs import labelling
 from models.gifs.cubes import PAIRS
 from models.gifs.extraction import Extraction, finished, triangulate
 from models.gifs.lattice import CORNER_STEPS, STRIDES, Lattice, distinct, find, indices, not_among
-from models.gifs.octree import FACE_PAIRS, NO_NEIGHBOUR, Octree, centres_of, leaves_of, neighbours_of
+from models.gifs.octree import FACE_PAIRS, NO_NEIGHBOUR, Coarsening, Octree, centres_of, leaves_of, neighbours_of
 from models.surface import EMPTY, Mesh
 
 TILE = 192  # cubes along a side. A single object fits in one.
@@ -62,12 +62,12 @@ def extract_near(
 ) -> Mesh:
     """An oriented mesh of the surface near the `cloud` (N, 3), in the unit frame."""
     lattice = Lattice(how.resolution)
-    octree = Octree(lattice, cloud if how.adaptive else None)
-    seeds = distinct(octree.cubes_at(cloud))
-    tiles = tiles_of(seeds, tile_side)
+    octree = Octree(lattice, Coarsening(cloud, lattice.step) if how.adaptive else None)
+    tiles = tiles_of(lattice.places(cloud).astype(np.int64), tile_side)
 
     def read_tile(index: int) -> list[Tensor]:
-        return [torch.from_numpy(part) for part in follow_surface(reader, octree, seeds[tiles[index]])]
+        seeds = distinct(octree.cubes_at(cloud[tiles[index]]))
+        return [torch.from_numpy(part) for part in follow_surface(reader, octree, seeds)]
 
     parts = map_tiles(read_tile, len(tiles), FINDING)
     if not sum(len(part[0]) for part in parts):
@@ -90,11 +90,8 @@ def extract_near(
     return finished(mesh, field, how, cloud)
 
 
-def tiles_of(cubes: np.ndarray, side: int) -> list[np.ndarray]:
-    """For each tile that holds any of the `cubes`, their indices in rising order."""
-    if not len(cubes):
-        return []
-    places = indices(cubes)
+def tiles_of(places: np.ndarray, side: int) -> list[np.ndarray]:
+    """For each tile that holds any of these places (N, 3) of the lattice: which ones, in rising order."""
     tiles = ((places - places.min(0)) // side) @ STRIDES  # so a flat scene is one tile deep
     order = np.argsort(tiles, kind="stable")
     return np.split(order, np.flatnonzero(np.diff(tiles[order])) + 1)
@@ -173,7 +170,7 @@ class _Answers:
 
 def _labellings(cubes: Cubes, agreement: bool, map_tiles: MapTiles, tile_side: int) -> np.ndarray:
     """Each cube's labelling. The cubes are sorted."""
-    tiles = tiles_of(cubes.numbers, tile_side)
+    tiles = tiles_of(indices(cubes.numbers), tile_side)
 
     def label_tile(index: int) -> tuple[Tensor, Tensor]:
         tile = tiles[index]

@@ -1,10 +1,11 @@
 """A user's cloud on its way to a network."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-from scipy.spatial import ConvexHull, QhullError
+from scipy.spatial import ConvexHull, KDTree, QhullError
 
 from common.errors import InputError
 from data.gifs.shapes import SCALED
@@ -13,12 +14,13 @@ from data.meshes import clouds
 from data.meshes.scanner_files import IN_DEGREES
 from models.gifs.clouds import isolation, spacing, strays
 from models.gifs.evidence import Normals, usable_normals
-from models.surface import Frame
+from models.surface import Frame, Mesh
 
 LEAST_POINTS = 50
 FAR = 200  # times the usual distance to its neighbours. Such a point is dropped even when strays are kept.
 LEAST_SPACING = 2e-6  # in the unit frame: the lattice can be no finer
 LEAST_FOOTING = 0.2
+FACE_SAMPLES = 30_000  # on a whole mesh, of which those near a vertex are left out
 FARTHEST_SENSOR = 5  # from the unit frame's centre. Further off, it is merely the origin of survey coordinates.
 
 
@@ -56,7 +58,35 @@ def read_scan(
     classes: str | None = None,
 ) -> Scan:
     """A cloud file, cleaned and moved to the unit frame."""
-    return scan_of(clouds.read_cloud(path, columns, classes), outliers, str(path), keep_strays)
+    cloud = with_faces_sampled(clouds.read_cloud(path, columns, classes))
+    return scan_of(cloud, outliers, str(path), keep_strays)
+
+
+def with_faces_sampled(cloud: clouds.Cloud) -> clouds.Cloud:
+    """A mesh's vertices, and more points on its large faces: a CAD model has vertices only at its edges."""
+    vertices, triangles = cloud.faces
+    usable = np.flatnonzero((np.abs(vertices) < 1e100).all(1))
+    faces = Mesh(vertices, triangles[np.isin(triangles, usable).all(1)])
+    area = faces.areas().sum()
+    if not area:
+        return cloud
+
+    samples, directions = faces.sample(FACE_SAMPLES, np.random.default_rng(0))
+    gaps, nearest = KDTree(cloud.points, balanced_tree=False).query(samples)
+    is_new = gaps > math.sqrt(area / FACE_SAMPLES)
+    if not is_new.any():
+        return cloud
+    directions = directions[is_new]
+    nearest = nearest[is_new]
+
+    colours = None if cloud.colours is None else np.concatenate([cloud.colours, cloud.colours[nearest]])
+    normals = cloud.normals
+    if normals is not None:
+        sides = np.sign((directions * normals[nearest]).sum(1, keepdims=True))
+        normals = np.concatenate([normals, sides * directions])
+    points = np.concatenate([cloud.points, samples[is_new]])
+    remarks = (*cloud.remarks, f"added {len(nearest):,} points on the mesh's large faces")
+    return replace(cloud, points=points, colours=colours, normals=normals, remarks=remarks, duplicates=0)
 
 
 def scan_of(cloud: clouds.Cloud, outliers: float | None, name: str, keep_strays: bool = False) -> Scan:

@@ -17,6 +17,7 @@ from data.meshes import scanner_files
 from data.meshes.scanner_files import IN_DEGREES, Points, colour_bytes
 from data.tables import MISSING, MOST_TITLE_LINES, Table, find_columns, is_number, plain_name, read_table
 from data.text_lines import count_in, open_text
+from models.surface import EMPTY, Mesh
 
 TEXT = (".xyz", ".csv", ".tsv", ".txt", ".pts", ".asc", ".xyzn", ".xyzrgb")
 SUFFIXES = (".ply", *scanner_files.SUFFIXES, ".npy", ".npz", *TEXT)
@@ -52,6 +53,7 @@ class Cloud:
     normals: np.ndarray | None = None  # (N, 3), of any length
     seen_from: np.ndarray | None = None  # (N,): each point's index into the sensors, or -1; None if there is just one
     coordinate_system: str = ""
+    faces: Mesh = EMPTY  # if the file is a mesh, whose vertices the points are
 
 
 def read_cloud(path: Path, columns: str | None = None, classes: str | None = None) -> Cloud:
@@ -64,6 +66,7 @@ def read_cloud(path: Path, columns: str | None = None, classes: str | None = Non
     if wanted and suffix not in (".las", ".laz"):
         raise InputError(f"--classes is for LAS and LAZ files, and {path} is neither")
     prepared = False
+    mesh = EMPTY
     remarks: tuple[str, ...] = ()
     if suffix in TEXT:
         with reading(path):
@@ -88,10 +91,11 @@ def read_cloud(path: Path, columns: str | None = None, classes: str | None = Non
             found = found._replace(normals=_normals_among(normals) if normals.shape == found.points.shape else None)
         prepared = "compressed_occupancies" in keys
     elif suffix in meshes.SUFFIXES:
-        found = Points(meshes.read_geometry(path).vertices)
+        mesh = meshes.read_geometry(path)
+        found = Points(mesh.vertices)
     else:
         raise InputError(f"{path} is not a point cloud: use one of {', '.join(SUFFIXES)}")
-    return replace(_usable(found, prepared), remarks=remarks)
+    return replace(_usable(found, prepared), remarks=remarks, faces=mesh if len(mesh.triangles) else EMPTY)
 
 
 def cloud_of(values: np.ndarray) -> Cloud:

@@ -17,7 +17,7 @@ from models.gifs.cubes import CORNERS, cut_edges
 from models.gifs.evidence import Normals
 from models.gifs.exact import Exact
 from models.gifs.extraction import VOID
-from models.gifs.topology import counts, neighbour_mean, oriented, pieces
+from models.gifs.topology import counts, is_closed, neighbour_mean, oriented, pieces
 from models.surface import EMPTY, Mesh, unit
 
 MOST_CUBES = 256  # along the longest side. The lattice is dense, so its memory grows with the cube of this.
@@ -29,7 +29,11 @@ RAYS = 6  # from each side of the surface, to see which is the more open
 INVENTING = 8  # the cost of a cut with no surface. SciPy's flows are whole numbers.
 EVIDENCE = 24  # the most that a crossing's two nodes pay for lying on its wrong sides
 WALL = 0.6  # half the thickness that a sheet gets, in cubes
-MOST_LOST = 0.01  # of the points, which a solid may leave behind and still be the whole object
+LEAST_BURIED = 0.002  # of the mesh. Less is not worth a second cut.
+MOUTH = 3  # cubes round a buried wall,
+SKIN = 0.25  # where the surface's evidence is cut to this share, so that it costs less than INVENTING
+FEW_POINTS = 60  # which show no layer or sheet, so a solid may leave them behind and still be the whole object
+MOST_LOST = (0.01, 0.04)  # but that is kept between these shares of the cloud
 LEAST_TRIANGLES = 50  # that are not invented, in each piece
 ANCHOR = 0.01  # how firmly an invented vertex keeps its place, or a film would sag through the surface behind it
 NEAR_A_NODE = 0.02  # cubes. No vertex is nearer, so that none meet when they are rounded to float32.
@@ -69,10 +73,14 @@ class Grid(NamedTuple):
         """(N,) to (N, 3)."""
         return self.origin + self.step * np.stack(np.unravel_index(nodes, self.shape), axis=1)
 
+    def nearest(self, points: np.ndarray) -> tuple[np.ndarray, ...]:
+        """The three indices of each point's nearest node."""
+        return tuple(np.round((points - self.origin) / self.step).astype(int).T)
+
     def near(self, points: np.ndarray, reach: int) -> np.ndarray:
         """For each node, whether a point's nearest node is within `reach` along every axis."""
         is_nearest = np.zeros(self.shape, bool)
-        is_nearest[*np.round((points - self.origin) / self.step).astype(int).T] = True
+        is_nearest[self.nearest(points)] = True
         return ndimage.maximum_filter(is_nearest, 2 * reach + 1)
 
 
@@ -99,6 +107,8 @@ def solid_of(mesh: Mesh, cube: float, normals: Normals | None = None, thicken: b
     crossings = _crossings(grid, exact, mesh, np.flatnonzero(is_near))
     outwards = _outwards_by_sight(grid, exact, crossings) if normals is None else _outwards_by(normals, grid, crossings)
     inside = _minimum_cut(grid, is_near, crossings, outwards)
+    if normals is None:
+        inside &= ~_tunnels(grid, mesh, is_near, crossings, outwards, inside)
     walls = _walls(grid, exact, crossings, inside) if thicken else np.zeros_like(inside)
     if not (inside.any() or walls.any()):
         return Solid(EMPTY, np.zeros(0, bool), np.zeros(0, bool))
@@ -112,8 +122,7 @@ def closed_if_whole(mesh: Mesh, cloud: np.ndarray, cube: float, normals: Normals
     """
     if not len(mesh.triangles) or np.ptp(mesh.vertices, axis=0).max() > MOST_CUBES * cube:
         return mesh
-    faults = counts(mesh)
-    if not (faults["boundary_edges"] or faults["non_manifold_edges"]):
+    if is_closed(counts(mesh)):
         return mesh
     solid = solid_of(mesh, cube, normals, thicken=False)
     if not len(solid.mesh.triangles):
@@ -121,7 +130,7 @@ def closed_if_whole(mesh: Mesh, cloud: np.ndarray, cube: float, normals: Normals
 
     probes = cloud[:: max(len(cloud) // 20_000, 1)]
     further = Exact(solid.mesh).distances(probes) - Exact(mesh).distances(probes)
-    loses_surface = np.mean(further > 1.5 * cube) > MOST_LOST
+    loses_surface = np.mean(further > 1.5 * cube) > np.clip(FEW_POINTS / len(cloud), *MOST_LOST)
     invented = solid.mesh.vertices[solid.mesh.triangles[solid.is_invented]].mean(1)
     spans_opening = KDTree(cloud).query(invented)[0].max(initial=0) > VOID * sparsest_spacing(cloud) + cube / 2
     return mesh if loses_surface or spans_opening else solid.mesh
@@ -206,6 +215,34 @@ def _minimum_cut(grid: Grid, is_near: np.ndarray, crossings: Crossings, outwards
     is_inside = np.ones(count, bool)
     is_inside[csgraph.breadth_first_order(left, outside, return_predecessors=False)] = False
     return is_inside[names]
+
+
+def _tunnels(
+    grid: Grid, mesh: Mesh, is_near: np.ndarray, crossings: Crossings, outwards: np.ndarray, inside: np.ndarray
+) -> np.ndarray:
+    """The nodes of drilled holes and pockets that the first cut filled, because no ray escapes from their walls.
+
+    Those walls are looked at with all else taken away: the side that they enclose is air. Then comes a second cut.
+    """
+    is_deep = ndimage.binary_erosion(inside, np.ones((3, 3, 3)))
+    is_buried = is_deep.ravel()[crossings.low]
+    buried_mesh = mesh.keeping(is_deep[grid.nearest(mesh.vertices[mesh.triangles].mean(1))])
+    if is_buried.mean() < LEAST_BURIED or not len(buried_mesh.triangles):
+        return np.zeros_like(inside)
+    buried = Crossings(*(values[is_buried] for values in crossings))
+
+    # The mesh may have a skin over a hole's mouth, which must give way.
+    is_at_a_mouth = grid.near(_places(grid, buried), MOUTH).ravel()[crossings.low]
+    outwards = np.where(is_at_a_mouth, SKIN * outwards, outwards)
+    outwards[is_buried] = -_outwards_by_sight(grid, Exact(buried_mesh), buried)
+    air = ~_minimum_cut(grid, is_near, crossings, outwards)
+
+    # Where the parts of a model overlap there are hollows too, but at most a crack leads into them.
+    wide_air = ndimage.binary_erosion(air, border_value=1)
+    names, _ = ndimage.label(wide_air, np.ones((3, 3, 3)))
+    hollows, _ = ndimage.label(air & inside)
+    entered = np.unique(hollows[names == names[0, 0, 0]])
+    return np.isin(hollows, entered[entered > 0])
 
 
 def _walls(grid: Grid, exact: Exact, crossings: Crossings, inside: np.ndarray) -> np.ndarray:

@@ -67,6 +67,11 @@ def counts(mesh: Mesh) -> dict[str, int]:
     }
 
 
+def is_closed(tally: dict[str, int]) -> bool:
+    """Whether the mesh with these `counts` has triangles, and no faulty edge."""
+    return tally["triangles"] > 0 and not any(count for name, count in tally.items() if name.endswith("edges"))
+
+
 def without_specks(mesh: Mesh) -> Mesh:
     """Without its tiny pieces."""
     piece = pieces(mesh)

@@ -23,7 +23,7 @@ from models.gifs.lattice import MOST_RESOLUTION, SIDE, Lattice
 from models.gifs.network import CloudReader, PairNet
 from models.gifs.solid import MOST_CUBES, WALL, Grid, closed_if_whole, solid_of, volume
 from models.gifs.tiles import MapTiles, extract_near, one_by_one
-from models.gifs.topology import counts, facing, without_specks
+from models.gifs.topology import counts, facing, is_closed, without_specks
 from models.surface import Mesh
 from pipelines.gifs.options import Data, GenerateConfig, ModelOptions, is_local
 from pipelines.isolation import isolated
@@ -129,8 +129,8 @@ def made_solid(mesh: Mesh, scan: Scan, how: Extraction, name: object) -> Mesh:
     """The closed solid of a scan's mesh, in the unit frame. It says how much of that nothing measured."""
     if not len(mesh.triangles):
         return mesh
-    faults = counts(mesh)
-    if faults["pieces"] == 1 and not any(faults[name] for name in faults if name.endswith("edges")):
+    tally = counts(mesh)
+    if tally["pieces"] == 1 and is_closed(tally):
         return mesh if volume(mesh) > 0 else Mesh(mesh.vertices, mesh.triangles[:, ::-1])
 
     cube = Lattice(how.resolution).step
@@ -154,10 +154,8 @@ def mesh_of(net: PairNet, cloud: np.ndarray, how: Extraction, world: World, map_
     if encoder_of(net.arch) == "scan":
         cloud = merged(cloud, step)
         how = replace(how, adaptive=True, polish=True)
-    elif (
-        encoder_of(net.arch) == "nearest" and spacing(cloud) < 0.55 * step
-    ):  # it has not seen cubes that span many points
-        coarse = thinned(cloud, step)
+    elif encoder_of(net.arch) == "nearest" and spacing(cloud) < 0.55 * step:
+        coarse = thinned(cloud, step)  # it has not seen cubes that span many points
         cloud = coarse if len(coarse) >= LEAST_POINTS else cloud
 
     if not is_local(net):

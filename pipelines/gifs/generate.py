@@ -21,7 +21,7 @@ from models.gifs.decimation import decimated
 from models.gifs.lattice import Lattice
 from models.gifs.solid import volume
 from models.gifs.tiles import JOINING, MapTiles
-from models.gifs.topology import counts
+from models.gifs.topology import counts, is_closed
 from models.surface import Mesh
 from pipelines.gifs.apply import Pipeline, chosen_shapes, each_shape, made_solid
 from pipelines.gifs.model import open_model
@@ -150,7 +150,7 @@ def write_result(path: Path, scan: Scan, mesh: Mesh, outputs: Outputs) -> str:
     tally = counts(mesh)
     description = ", ".join(counted(count, name.replace("_", " ").removesuffix("s")) for name, count in tally.items())
     in_own_frame = Mesh(scan.frame.to_file(mesh.vertices), mesh.triangles)
-    if len(mesh.triangles) and not any(count for name, count in tally.items() if name.endswith("edges")):
+    if is_closed(tally):
         description += f"; volume {abs(volume(in_own_frame)):.5g}, area {in_own_frame.areas().sum():.5g}"
 
     colours = None if scan.colours is None else colours_at(mesh.vertices, scan.points, scan.colours)

@@ -3,6 +3,7 @@
 import math
 
 import torch
+from models.holo.propagator import Propagator
 from torch import Tensor
 
 from common.seeding import generator
@@ -90,15 +91,15 @@ def _within_range(method: str, target: Tensor, colour: Colour, cfg: MethodOption
     else:  # as in `_settled`
         steps = settling if cfg.frames > 1 or (method == "net" and propagator.distances) else 0
 
-    if method in ("robust", "sgd"):
-        middle = 0 if levels is None else (levels.min() + levels.max()) / 2
-        phase = middle + striped_start(target, propagator, generator(cfg.seed, "phase"))
-        if method == "sgd":
-            assert isinstance(propagator, BenchPropagator)
-            smoothing = round(SMOOTHING * steps)
-            steps -= smoothing
-            downhill = downhill_to_smooth_field(target, propagator)
-            phase = descend_within(levels, phase[None], downhill, smoothing, momentum_for(smoothing), BENCH_LANDING)[0]
+    if method == "robust":
+        phase = _striped_in_range(target, propagator, levels, cfg.seed)
+    elif method == "sgd":
+        assert isinstance(propagator, BenchPropagator)
+        smoothing = round(SMOOTHING * steps)
+        steps -= smoothing
+        start = _striped_in_range(target, propagator, levels, cfg.seed)
+        downhill = downhill_to_smooth_field(target, propagator)
+        phase = descend_within(levels, start[None], downhill, smoothing, momentum_for(smoothing), BENCH_LANDING)[0]
     else:
         phase = solve(method.removesuffix("+sgd"), target, colour, cfg, world)
         knows_the_bench = method.startswith("net") and colour.model and colour.model.bench_digest
@@ -115,6 +116,11 @@ def _within_range(method: str, target: Tensor, colour: Colour, cfg: MethodOption
     if levels is not None:
         frames = settle_on(levels, frames, downhill, settling)
     return frames.squeeze(0)
+
+
+def _striped_in_range(target: Tensor, propagator: Propagator, levels: Tensor | None, seed: int) -> Tensor:
+    middle = 0 if levels is None else (levels.min() + levels.max()) / 2
+    return middle + striped_start(target, propagator, generator(seed, "phase"))
 
 
 def _robust_steps(slm: tuple[int, ...]) -> int:

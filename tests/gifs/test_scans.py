@@ -75,13 +75,14 @@ def test_following_the_surface_finds_what_a_search_of_all_space_does():
 def test_a_tiled_mesh_equals_the_untiled_one(model):
     points = points_on(lopsided(), 1500, noise=0.008)
     reader = CloudReader(model.model.net, merged(points, 1.2 / 70))
+    how = Extraction(70, adaptive=True)
     tiles = []
 
     def counted(work, count, _label):
         tiles.append(count)
         return [work(index) for index in range(count)]
 
-    tiled, whole = (extract_near(reader, points, Extraction(70), counted, side) for side in (40, 192))
+    tiled, whole = (extract_near(reader, points, how, counted, side) for side in (40, 192))
     assert min(tiles[:2]) >= 4 and tiles[2:] == [1, 1] and len(whole.triangles) > 5000
     np.testing.assert_array_equal(tiled.triangles, whole.triangles)
     np.testing.assert_allclose(tiled.vertices, whole.vertices, atol=1e-4)

@@ -98,6 +98,20 @@ def test_a_dome_gets_a_floor_and_a_sheet_a_thickness():
     assert judged(slab.mesh).volume == pytest.approx(0.012, rel=0.1) and slab.is_thickened.all()
 
 
+def test_a_long_drilled_hole_stays_open_even_with_a_skin_over_its_mouths():
+    drilled = of_trimesh(trimesh.creation.annulus(0.05, 0.3, 1, sections=48).subdivide_to_size(0.03))
+    skins = [sheet(0.12, 6, height) for height in (-0.499, 0.499)]
+    theirs = judged(solid_of(joined([drilled, *skins]), 0.0125).mesh)
+    assert theirs.euler_number == 0 and theirs.volume == pytest.approx(volume(drilled), rel=0.01)
+
+
+def test_overlapping_parts_become_their_union():
+    small = sphere(0.3)
+    pair = joined([Mesh(small.vertices + np.array([shift, 0, 0]), small.triangles) for shift in (-0.15, 0.15)])
+    lens = math.pi * (4 * 0.3 + 0.3) * 0.3**2 / 12
+    assert judged(solid_of(pair, 0.0125).mesh).volume == pytest.approx(2 * volume(small) - lens, rel=0.01)
+
+
 def test_a_sealed_hollow_is_filled_unless_normals_show_it():
     inner = sphere(0.3)
     shell = joined([BALL, Mesh(inner.vertices, inner.triangles[:, ::-1])])
@@ -133,6 +147,19 @@ def test_the_noise_is_found_even_on_a_thin_plate(sigma):
 
 # ----------------------------------------------------------------------------------------------------------------------
 # What the file knows
+
+
+@pytest.mark.parametrize("suffix", [".stl", ".ply"])
+def test_a_box_of_eight_vertices_is_found_from_its_faces(model, tmp_path, suffix):
+    box = trimesh.creation.box((4, 2, 1))
+    box.visual.vertex_colors = (200, 30, 30)
+    box.export(tmp_path / f"box{suffix}", **({"vertex_normal": True} if suffix == ".ply" else {}))
+    assert judged(model.reconstruct(tmp_path / f"box{suffix}", cube_size=0.06)).volume == pytest.approx(8, rel=0.01)
+
+
+def test_a_damaged_face_does_not_spoil_a_cloud(tmp_path):
+    write_mesh(tmp_path / "a.ply", Mesh(sampled(BALL, 500)[0], np.array([[0, 1, 900]])))
+    assert len(read_scan(tmp_path / "a.ply", None, keep_strays=True).points) == 500
 
 
 def test_normals_are_read_from_each_format_unless_their_signs_are_random(tmp_path):

@@ -107,9 +107,9 @@ def solid_of(mesh: Mesh, cube: float, normals: Normals | None = None, thicken: b
     crossings = _crossings(grid, exact, mesh, np.flatnonzero(is_near))
     outwards = _outwards_by_sight(grid, exact, crossings) if normals is None else _outwards_by(normals, grid, crossings)
     inside = _minimum_cut(grid, is_near, crossings, outwards)
+    walls = _walls(grid, exact, crossings, inside) if thicken else np.zeros_like(inside)
     if normals is None:
         inside &= ~_tunnels(grid, mesh, is_near, crossings, outwards, inside)
-    walls = _walls(grid, exact, crossings, inside) if thicken else np.zeros_like(inside)
     if not (inside.any() or walls.any()):
         return Solid(EMPTY, np.zeros(0, bool), np.zeros(0, bool))
     return _surface(grid, exact, crossings, inside, walls)

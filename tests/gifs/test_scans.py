@@ -82,7 +82,7 @@ def test_a_tiled_mesh_equals_the_untiled_one(model):
         tiles.append(count)
         return [work(index) for index in range(count)]
 
-    tiled, whole = (extract_near(reader, points, how, counted, side) for side in (40, 192))
+    tiled, whole = (extract_near(reader, points, how, counted, side) for side in (25, 192))
     assert min(tiles[:2]) >= 4 and tiles[2:] == [1, 1] and len(whole.triangles) > 5000
     np.testing.assert_array_equal(tiled.triangles, whole.triangles)
     np.testing.assert_allclose(tiled.vertices, whole.vertices, atol=1e-4)

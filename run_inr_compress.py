@@ -1,9 +1,10 @@
-"""COMBINER (Guo et al., arXiv 2305.19185): compress an image as a sample of a small network's weights.
+"""COMBINER (Guo et al., arXiv 2305.19185): compress an image, or any signal, as a sample of a small network's weights.
 
     python run_inr_compress.py encode photo.jpg --bpp 0.3        # with the shipped prior: no training
     python run_inr_compress.py decode encoded/photo.inr
     python run_inr_compress.py --config demo                     # learn a prior; the same command resumes
     python run_inr_compress.py --config kodak --data-dir CLIC    # a rank per GPU; also under torchrun and srun
+    python run_inr_compress.py --config audio                    # for WAV files; --config volume is for .npy arrays
     python run_inr_compress.py encode photos --checkpoint runs/demo/inr --bpp 0.5 --output coded
     python run_inr_compress.py decode coded --checkpoint runs/demo/inr --output decoded
     python run_inr_compress.py evaluate --checkpoint runs/demo/inr --bpp 0.3 0.5 0.8
@@ -31,7 +32,7 @@ from torch import Tensor
 
 from common import Run, RunConfig, World, generator, option, run_command
 from models.inr.decoder import draw
-from models.inr.network import Architecture, PriorNet, on_grid, render, sample_grid
+from models.inr.network import Architecture, PriorNet, as_images, on_grid, render, sample_grid
 from models.inr.posteriors import Posteriors
 from models.inr.prior import MOST_WIDTH
 from models.inr.recombiner import Extended, RecombinerNet
@@ -52,18 +53,23 @@ class Config(Blocks, RunConfig):
     """The flags of `train`. `Blocks` adds how the weights are coded."""
 
     # Data
-    data_dir: Path | None = option(None, "a folder of images, CIFAR-10, or a .npz file", free=True)
-    builtin_data: bool = option(False, "use scikit-image's photos if there is no --data-dir", free=True)
-    tile: tuple[int, ...] = option((32, 32), "rows and columns of a training tile", least=2, most=4096)
+    data_dir: Path | None = option(None, "a folder of images, sounds or arrays, CIFAR-10, or a .npz file", free=True)
+    builtin_data: bool = option(False, "with no --data-dir, use scikit-image's photos or made-up speech", free=True)
+    axes: int | None = option(
+        None, "of WAV files (1) or .npy arrays, before any channels; else images", least=1, most=3
+    )
+    tile: tuple[int, ...] = option((32, 32), "a training tile's length along each axis", least=2, most=4096)
     val_images: int = option(8, "tiles to validate on", least=1, most=4096)
 
     # Rate
     bytes: int | None = option(None, "the rate, as the bytes of one tile's whole file", least=10, unsets="bpp")
-    bpp: float | None = option(None, "the rate in bits per pixel; with no rate, --beta decides it", unsets="bytes")
+    bpp: float | None = option(
+        None, "the rate in bits per pixel or sample; with no rate, --beta decides it", unsets="bytes"
+    )
 
     # Network
     whole: bool = option(False, "code an image of any size with one network, instead of tile by tile")
-    features: int = option(48, "Fourier features of the network, a multiple of 4", least=4, most=MOST_WIDTH)
+    features: int = option(48, "Fourier features of the network, in pairs for each axis", least=2, most=MOST_WIDTH)
     frequencies: tuple[float, ...] = option(
         (0.5, 12.0), "lowest and highest Fourier frequency, in cycles a tile", least=1e-3, most=2**16
     )
@@ -158,6 +164,18 @@ PRESETS: dict[str, Mapping[str, Any]] = {
         "eval_every": 1600,
         "save_every": 1600,
     },
+    "audio": {
+        **CPU,
+        "builtin_data": True,
+        "axes": 1,
+        "tile": (128,),
+        "features": 128,
+        "frequencies": (0.5, 48),
+        "hidden": 4,
+        "w0": 1,
+        "bpp": 1,
+    },
+    "volume": {**CPU, "axes": 3, "tile": (8,), "frequencies": (0.25, 3), "features": 36, "hidden": 16, "bpp": 0.5},
     "recombiner-smoke": {
         **SMOKE,
         **RECOMBINER,
@@ -300,9 +318,8 @@ def train(cfg: Config, world: World) -> None:
 
     q = shard.q
     mine = slice(shard.tiles.start, shard.tiles.stop)
-    pixels = tiles.train[mine].to(world.device)  # uint8 (B, 3, H, W)
-    row_features = arch.features(cfg.tile[0], world.device)  # (features / 2, H)
-    column_features = arch.features(cfg.tile[1], world.device)  # (features / 2, W)
+    pixels = as_images(tiles.train[mine]).to(world.device)  # (B, channels, H, W), from 0 to 255; a sound has H = 1
+    row_features, column_features = arch.grid_features(cfg.tile, world.device)  # (*, H) and (*, W)
 
     for step in run.steps():
         factor = lr_factor(cfg, step)
@@ -315,7 +332,7 @@ def train(cfg: Config, world: World) -> None:
         rng = generator(cfg.seed, "step", step)
         numbers = torch.randn(cfg.global_batch + arch.weights, generator=rng).to(world.device, non_blocking=True)
         noise = numbers.unfold(0, arch.weights, 1)[mine]  # (B, weights)
-        grid = sample_grid(cfg.tile, cfg.pixel_share, rng)  # the rows and columns that this step sees
+        grid = sample_grid(pixels.shape[2:], cfg.pixel_share, rng)  # the rows and columns that this step sees
         targets, rows, columns = on_grid(grid, pixels, row_features, column_features)
 
         # One backward gives the error's gradient for the prior, and for each tile's sample u.
@@ -363,12 +380,12 @@ def train(cfg: Config, world: World) -> None:
 
 
 def encode(cfg: commands.EncodeConfig, world: World) -> None:
-    """Compress images to .inr files of an exact size. The same command goes on where it stopped."""
+    """Compress images, sounds or arrays to .inr files. The same command goes on where it stopped."""
     commands.write_encoded(cfg, world, PARTS)
 
 
 def decode(cfg: commands.DecodeConfig, world: World) -> None:
-    """Turn .inr files into PNGs. That takes the prior and nothing else, and gives the same pixels everywhere."""
+    """Turn .inr files into PNG, WAV or .npy files. That takes only the prior, and gives the same everywhere."""
     commands.write_decoded(cfg, world, PARTS)
 
 

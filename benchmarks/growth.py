@@ -59,7 +59,7 @@ def hologram(folder: Path, pixels: int) -> list[Any]:
 def combiner(folder: Path, pixels: int) -> list[Any]:
     """COMBINER on a photo of so many pixels, in few steps: their number costs no memory."""
     prior = folder / "prior.safetensors"
-    PriorFile(untrained(SHALLOW, (32, 32), 32), LinearModel(32)).write(prior)
+    PriorFile(untrained(SHALLOW, (32, 32), 32), LinearModel((32, 32))).write(prior)
     flags = ("--checkpoint", prior, "--fit-steps", 5, "--refine-steps", 0)
     return ["run_inr_compress.py", "encode", photo(folder, pixels), *flags]
 

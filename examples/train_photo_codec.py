@@ -31,7 +31,9 @@ from torch import Generator, Tensor
 sys.path.append(str(Path(__file__).resolve().parent.parent))  # finds Quintet from examples/; not needed once installed
 
 from common import Batch, Draw, Run, RunConfig, World, generators, option, rand, randn, run_command
-from models.codec.context.network import ContextNet
+from models.codec.context.network import ContextNet, TunedNet
+from models.codec.context.tuning import Aim
+from models.codec.eye import distortion_by_eye
 from models.codec.latent.decoder import decode_region
 from models.codec.latent.network import LatentNet
 from models.codec.latent.transform import centred, gains_at
@@ -61,6 +63,8 @@ class Config(RunConfig):
 
     # Network
     context: bool = option(False, "predict each coefficient from those before: better for photos, and slower")
+    tuned: bool = option(False, "with --context: learn to code for the eye as well as for PSNR, and to decode faster")
+    checkpoint: Path | None = option(None, "with --tuned: a context prior of the same --width to start from")
     width: int = option(48, "channels of the networks", least=2, most=256)
     depth: int = option(3, "residual layers of the last filter", least=0, most=16)
 
@@ -90,7 +94,7 @@ SMOKE = {
     "save_every": 5,
 }
 
-# The shipped prior's: hours on a CPU.
+# The shipped priors': hours on a CPU.
 CONTEXT = {
     "context": True,
     "width": 96,
@@ -119,6 +123,15 @@ PRESETS: dict[str, Mapping[str, Any]] = {
     },
     "context-smoke": {**CONTEXT, **SMOKE, "width": 6},
     "context-photo": CONTEXT,
+    "tuned-smoke": {**CONTEXT, **SMOKE, "width": 6, "tuned": True},
+    "tuned-photo": {
+        **CONTEXT,
+        "tuned": True,
+        "checkpoint": "photo-v1",
+        "tile": (160, 160),
+        "global_batch": 2,
+        "steps": 24_000,
+    },
 }
 
 # ----------------------------------------------------------------------------------------------------------------------
@@ -127,7 +140,12 @@ PRESETS: dict[str, Mapping[str, Any]] = {
 # What every command takes from this script. The latent model's decoder exists in floats, `LatentNet`, and in integers,
 # `decode_region`, so that a file decodes alike on every machine. If you change one, change the other. `ContextNet`
 # needs no integer twin, as long as it keeps to the operations in models/codec/context/layers.py.
-PARTS = Parts(build_latent_network=LatentNet, decode_region=decode_region, build_context_network=ContextNet)
+PARTS = Parts(
+    build_latent_network=LatentNet,
+    decode_region=decode_region,
+    build_context_network=ContextNet,
+    build_tuned_network=TunedNet,
+)
 
 
 SHIFT = 2  # most pixels by which a tile is moved
@@ -139,9 +157,16 @@ def training_batch(draw: Draw, tiles: Tensor, gains: Tensor, noise_size: int, cf
     `draw.items` are this rank's indices into them. Each has a random generator of its own in `draw.rngs`, so any split
     over the ranks sees the same batch.
     """
-    padded = F.pad(tiles[draw.items] / 255, (SHIFT,) * 4, mode="reflect")
-    images = torch.stack([varied(tile, rng, cfg) for tile, rng in zip(padded, draw.rngs, strict=True)])
-    return network_inputs(images, gains[draw.items], draw.rngs, noise_size, cfg)
+
+    def inputs_of(items: Tensor) -> Batch:
+        padded = F.pad(tiles[items] / 255, (SHIFT,) * 4, mode="reflect")
+        images = torch.stack([varied(tile, rng, cfg) for tile, rng in zip(padded, draw.rngs, strict=True)])
+        return network_inputs(images, gains[items], draw.rngs, noise_size, cfg)
+
+    if not cfg.tuned:
+        return inputs_of(draw.items)
+    partners = (draw.items + len(tiles) // 2) % len(tiles)
+    return inputs_of(draw.items) + inputs_of(partners)  # one tile for PSNR, and another for the eye
 
 
 def varied(padded: Tensor, rng: Generator, cfg: Config) -> Tensor:
@@ -174,10 +199,10 @@ def varied(padded: Tensor, rng: Generator, cfg: Config) -> Tensor:
 
 
 def network_inputs(images: Tensor, gains: Tensor, rngs: list[Generator], noise_size: int, cfg: Config) -> Batch:
-    """The images (B, 3, H, W), less their means and over their gains; those gains (B,); and the samples' noise."""
+    """The images (B, 3, H, W), centred and over their gains; those gains (B,); and the samples' noise."""
     gains = gains * cfg.gain_spread ** (2 * rand(rngs) - 1)
-    x = centred(images) / gains.view(-1, 1, 1, 1)
-    return x, gains, randn(rngs, noise_size)
+    x = images - 0.5 if cfg.tuned else centred(images)  # the eye minds errors more in the dark, so it sees brightness
+    return x / gains.view(-1, 1, 1, 1), gains, randn(rngs, noise_size)
 
 
 def distortion_and_rate(x: Tensor, decoded: Tensor, nats: Tensor) -> tuple[Tensor, Tensor]:
@@ -189,6 +214,24 @@ def distortion_and_rate(x: Tensor, decoded: Tensor, nats: Tensor) -> tuple[Tenso
     pixels = x.shape[2] * x.shape[3]
     squared_error = (decoded - x).square().sum(dim=(1, 2, 3))
     return squared_error / (2 * pixels), nats / pixels
+
+
+def losses(model: Any, batch: Batch, cfg: Config, world: World) -> tuple[Tensor, Tensor, Tensor]:
+    """Each image's distortion, rate and gain. With --tuned there are twice as many, and the later are for the eye."""
+    if not cfg.tuned:
+        x, gain, noise = batch
+        with world.autocast():
+            decoded, nats = model(x, noise)  # (B, 3, H, W) and (B,)
+        return *distortion_and_rate(x, decoded, nats), gain
+
+    x, gain, noise = (torch.cat(pair) for pair in zip(batch[:3], batch[3:], strict=True))
+    half = len(x) // 2
+    aim = Aim(gain.view(-1, 1, 1, 1), for_psnr=half)
+    with world.autocast():
+        decoded, nats = model(x, noise, aim)
+    distortion, rate = distortion_and_rate(x, decoded, nats)
+    by_eye = distortion_by_eye(x[half:], decoded[half:], aim.gain[half:])
+    return torch.cat([distortion[:half], by_eye]), rate, gain
 
 
 def make_optimizer(net: LatentNet | ContextNet) -> AdamAndMuon:
@@ -222,8 +265,7 @@ def train(cfg: Config, world: World) -> None:
     gains = gains_at(tiles.train, setup.bpp, each=bool(cfg.bytes))  # (N,): at which they cost about that rate
     val_gains = gains_at(tiles.val, setup.bpp, each=bool(cfg.bytes))
 
-    build_network = PARTS.build_context_network if cfg.context else PARTS.build_latent_network
-    net: Any = build_network(cfg.width, cfg.depth)
+    net: Any = setup.network()  # from PARTS, and with the weights of --checkpoint
     net.to(world.device, memory_format=torch.channels_last)
     optimizer = make_optimizer(net)
 
@@ -240,10 +282,8 @@ def train(cfg: Config, world: World) -> None:
         rotations["lr"] = 2 * cfg.lr * factor
         kernels["muon_lr"] = cfg.muon_lr * factor
 
-        for x, gain, noise in micro_batches:  # just one, unless --micro-batch splits the batch
-            with world.autocast():
-                decoded, nats = model(x, noise)  # (B, 3, H, W) and (B,); plain `net` would skip DDP
-            distortion, rate = distortion_and_rate(x, decoded, nats)
+        for batch in micro_batches:  # just one, unless --micro-batch splits the batch
+            distortion, rate, gain = losses(model, batch, cfg, world)  # plain `net` would skip DDP
             # An image's loss is about inverse to its gain. With --context, each is weighted by its gain over a typical
             # one, 0.05, so that low rates count as much as high ones.
             weight = gain / 0.05 if cfg.context else 1
@@ -274,11 +314,10 @@ def validate(net: Any, tiles: Tensor, gains: Tensor, cfg: Config, world: World) 
         mine = list(indices)
         rngs = generators(indices, "validation")
         inputs = network_inputs(tiles[mine] / 255, gains[mine], rngs, net.noise_size(*cfg.tile), cfg)
-        x, gain, noise = (tensor.to(world.device) for tensor in inputs)
-        with world.autocast():
-            decoded, nats = net(x, noise)
-        distortion, rate = distortion_and_rate(x, decoded, nats)
-        mse = (decoded - x).square().mean(dim=(1, 2, 3)) * gain**2  # of the tile itself
+        batch = tuple(tensor.to(world.device) for tensor in inputs)
+        distortion, rate, gain = losses(net, batch * 2 if cfg.tuned else batch, cfg, world)
+        distortion, rate, gain = (values[: len(mine)] for values in (distortion, rate, gain))  # those for PSNR
+        mse = 2 / 3 * distortion * gain**2  # of the tile itself
         psnr = -10 * mse.clamp(min=1e-10).log10()
         return torch.stack([distortion + rate, psnr, rate / math.log(2)], dim=1).cpu()
 
@@ -292,7 +331,7 @@ def validate(net: Any, tiles: Tensor, gains: Tensor, cfg: Config, world: World) 
 
 
 def encode(cfg: commands.EncodeConfig, world: World) -> None:
-    """Compress images to .inr files of an exact size. The same command goes on where it stopped."""
+    """Compress images to .inr files. The same command goes on where it stopped."""
     commands.write_encoded(cfg, world, PARTS)
 
 

@@ -10,7 +10,7 @@ from common.errors import InputError
 # An --output that ends in one of these means a file. Any other, such as out/lr0.01, is a folder.
 FILE_SUFFIXES = {
     *(".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".mp4"),
-    *(".obj", ".ply", ".glb", ".gltf", ".stl", ".inr", ".safetensors"),
+    *(".obj", ".ply", ".glb", ".gltf", ".stl", ".inr", ".safetensors", ".wav", ".npy"),
 }
 
 

@@ -71,6 +71,12 @@ def in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
     return converted
 
 
+def is_srgb(profile: bytes) -> bool:
+    """Whether converting from it would change next to nothing."""
+    transform = _transform(profile)
+    return transform is not None and _changes_nothing(transform)
+
+
 @lru_cache(maxsize=32)
 def _transform(profile: bytes) -> Any:
     """None if the profile cannot be used."""
@@ -123,14 +129,15 @@ def _colour_codes(image: Image.Image) -> tuple[int, int] | None:
     """(primaries, transfer curve). Pillow reports them neither for AVIF nor for PNG."""
     if "nclx_profile" in image.info:  # from pillow-heif
         return image.info["nclx_profile"]["color_primaries"], image.info["nclx_profile"]["transfer_characteristics"]
-    found = CODES.search(_first_bytes(image)) if image.format in ("AVIF", "PNG") else None
+    found = CODES.search(first_bytes(image)) if image.format in ("AVIF", "PNG") else None
     if found is None:
         return None
     primaries, curve = b"".join(found.groups(b""))
     return primaries, curve
 
 
-def _first_bytes(image: Any) -> bytes:
+def first_bytes(image: Any) -> bytes:
+    """The header of an image's file, which is not decoded yet."""
     if isinstance(image.fp, io.BytesIO):
         return image.fp.getvalue()[:MOST_HEADER_BYTES]
     if not Path(image.filename).is_file():  # a notebook's, from elsewhere

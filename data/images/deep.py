@@ -53,7 +53,7 @@ def deep_colour(image: Image.Image, contents: Callable[[], bytes], bits: int | N
         _refuse_sliver(256 * upper_bits + 255, name)
     if bits is None or bits == 16:
         return image
-    samples = _all_bits(contents(), image.format)  # (H, W, 2 to 4), where the last of 2 or 4 is alpha
+    samples = all_bits(contents(), image.format)  # (H, W, 2 to 4), where the last of 2 or 4 is alpha
     colour = samples[..., :3] if samples.shape[2] > 2 else samples[..., [0, 0, 0]]
     if colour.max() >= 2**bits:
         raise InputError(f"the values of {name} lie outside black to white; see --image-bits")
@@ -66,11 +66,12 @@ def deep_colour(image: Image.Image, contents: Callable[[], bytes], bits: int | N
     return shallow
 
 
-def _all_bits(contents: bytes, kind: str | None) -> np.ndarray:
+def all_bits(contents: bytes, kind: str | None, page_number: int = 0) -> np.ndarray:
+    """The samples of a PNG or a TIFF file, as they are stored: (H, W, channels)."""
     if kind == "PNG":
         return require("imagecodecs").png_decode(contents)
     with require("tifffile").TiffFile(io.BytesIO(contents)) as file:
-        page = file.pages[0]
+        page = file.pages[page_number]
         return np.moveaxis(page.asarray(), page.axes.index("S"), -1)
 
 

@@ -1,6 +1,10 @@
-"""The .inr file, version 1. It knows no model: the payload is opaque, and the checksum names the prior.
+"""The .inr file. It knows no model: the payload and the extras are opaque, and the checksum names the prior.
 
-version (1 byte) | height, width (LEB128 varints) | payload | 3 bytes of SHA-256(prior's fingerprint + all before)
+version 1:  1 | height, width | payload | checksum
+version 2:  2 | the number of axes (1 byte) | each one's length | the length of the extras | extras | payload | checksum
+
+Lengths are LEB128 varints. The checksum is 3 bytes of SHA-256(prior's fingerprint + all before). A picture with no
+extras (signals.py) is written as version 1, which is two bytes shorter.
 """
 
 import hashlib
@@ -13,54 +17,69 @@ import numpy as np
 from common.errors import InputError
 from data.images import MAX_PIXELS
 
-VERSION = 1
 CHECK_BYTES = 3
 MAX_BYTES = 2**26
 
 
 @dataclass(frozen=True)
 class Stream:
-    """The contents of a file: the image's rows and columns, and the codec's bytes."""
+    """The contents of a file: the size of its planes, the model's bytes, and all else."""
 
     size: tuple[int, ...]
     payload: bytes
+    extras: bytes = b""
 
     def to_bytes(self, fingerprint: bytes) -> bytes:
         """The whole file, for the prior with this fingerprint."""
-        body = bytes([VERSION]) + b"".join(map(_varint, self.size)) + self.payload
+        sides = b"".join(map(varint, self.size))
+        if self.extras:
+            body = bytes([2, len(self.size)]) + sides + varint(len(self.extras)) + self.extras + self.payload
+        else:
+            body = bytes([1]) + sides + self.payload
         return body + hashlib.sha256(fingerprint + body).digest()[:CHECK_BYTES]
 
 
-def overhead(size: tuple[int, ...]) -> int:
+def overhead(size: tuple[int, ...], extras: bytes = b"") -> int:
     """Bytes of a file besides its payload."""
-    return len(Stream(size, b"").to_bytes(b""))
+    return len(Stream(size, b"", extras).to_bytes(b""))
 
 
-def _varint(number: int) -> bytes:
+def varint(number: int) -> bytes:
     """Seven bits to a byte, the lowest first. The eighth says that another byte follows."""
     if number < 128:
         return bytes([number])
-    return bytes([(number & 127) | 128]) + _varint(number >> 7)
+    return bytes([(number & 127) | 128]) + varint(number >> 7)
+
+
+def read_varint(contents: bytes, position: int) -> tuple[int, int]:
+    """The number there, of at most five bytes, and the position after it. Raises ValueError."""
+    number = 0
+    for place, digit in enumerate(contents[position : position + 5]):
+        number |= (digit & 127) << 7 * place
+        if digit < 128:
+            return number, position + place + 1
+    raise ValueError("its header is damaged, or it ends early")
 
 
 def parse(contents: bytes) -> Stream:
     """Raises ValueError with the cause. The file is whole and of a prior only if `to_bytes` gives it back."""
     if len(contents) <= overhead((1, 1)):
         raise ValueError(f"it has only {len(contents)} bytes; copy it again")
-    if contents[0] != VERSION:
-        raise ValueError(f"it is not an .inr file, or one of version {contents[0]}, which needs a newer Quintet")
+    version = contents[0]
+    if version not in (1, 2):
+        raise ValueError(f"it is not an .inr file, or one of version {version}, which needs a newer Quintet")
+    axes, position = (2, 1) if version == 1 else (contents[1], 2)
     size = []
-    position = 1
-    for _ in range(2):
-        digits = contents[position : position + 5]
-        length = next((count for count, digit in enumerate(digits, 1) if digit < 128), len(contents))
-        size.append(sum((digit & 127) << (7 * place) for place, digit in enumerate(digits[:length])))
-        position += length
-    if position >= len(contents) - CHECK_BYTES:
+    for _ in range(min(axes, 3)):
+        side, position = read_varint(contents, position)
+        size.append(side)
+    length, position = (0, position) if version == 1 else read_varint(contents, position)
+    end = position + length
+    if not 1 <= axes <= 3 or end >= len(contents) - CHECK_BYTES:
         raise ValueError("its header is damaged, or it ends early")
     if not 0 < math.prod(size) <= MAX_PIXELS:
-        raise ValueError(f"its header claims {size[0]} x {size[1]} pixels, and the limit is {MAX_PIXELS:,}")
-    return Stream(tuple(size), contents[position:-CHECK_BYTES])
+        raise ValueError(f"its header claims {' x '.join(map(str, size))} pixels, and the limit is {MAX_PIXELS:,}")
+    return Stream(tuple(size), contents[end:-CHECK_BYTES], contents[position:end])
 
 
 def read_stream(path: Path) -> tuple[bytes, Stream]:

@@ -1,4 +1,4 @@
-"""The images that the codec trains on, encodes and is scored on."""
+"""The images that the codec trains on; and those, or the other signals, that it encodes and is scored on."""
 
 import hashlib
 import re
@@ -12,7 +12,6 @@ from typing import Any, Self
 import numpy as np
 import torch
 from PIL import Image, ImageOps
-from PIL.ImageFile import ImageFile
 from torch import Tensor
 
 from common.errors import InputError, warn
@@ -20,8 +19,12 @@ from common.seeding import generator, shuffled
 from common.world import World
 from data.image_sets.layouts import detect_layout
 from data.image_sets.sources import Source
-from data.images import FORMATS, MAX_PIXELS, SUFFIXES, check_images, open_rgb, opened
+from data.images import SUFFIXES, check_images, open_rgb
 from data.inputs import readable, unique_stems
+from data.inr.bitstream import overhead
+from data.inr.picture_files import has_location
+from data.inr.signal_files import Reading
+from data.inr.signals import Kind, Signal
 from data.inr.varied_crops import shrunken, varied_crop
 from data.made_up.builtin import scikit_image_files
 
@@ -33,13 +36,29 @@ BUILTIN = {  # inside scikit-image's wheel
 
 @dataclass(frozen=True)
 class Picture:
-    """An image to encode, which is read only when its turn comes. `source` names it in messages."""
+    """An image or another signal to encode, which is read only when its turn comes. `source` names it in messages."""
 
     stem: str
     source: str
-    size: tuple[int, ...]
-    read: Callable[[], np.ndarray]  # uint8 (3, H, W)
+    size: tuple[int, ...]  # of its planes
+    read: Callable[[], Signal]
     file: Path | None = None  # if it has one to itself
+    extra_bytes: int = 0  # that its extras add to its file
+    kind: Kind = "picture"
+
+    @classmethod
+    def of(cls, stem: str, source: Path | str, signal: Signal, read: Callable[[], Signal], channels: int) -> Self:
+        """For a model of so many channels. `signal` is what `read` gives, and is not kept."""
+        size = signal.planes(channels).shape[1:]
+        extra_bytes = overhead(size, signal.extras()) - overhead(size)
+        return cls(
+            stem, str(source), size, read, source if isinstance(source, Path) else None, extra_bytes, signal.kind
+        )
+
+    @property
+    def overhead(self) -> int:
+        """Bytes of its file besides the payload."""
+        return overhead(self.size) + self.extra_bytes
 
     @property
     def name(self) -> str:
@@ -66,13 +85,13 @@ class Choice:
         return cls(dataset, config.get("skip_unreadable", False))
 
 
-def checked_tile(tile: Sequence[int], data_dir: Path | None, builtin_data: bool) -> tuple[int, int]:
-    """--tile as (rows, columns), if there is data to cut such tiles from."""
+def checked_tile(tile: Sequence[int], data_dir: Path | None, builtin_data: bool, axes: int = 2) -> tuple[int, ...]:
+    """--tile with a number for each axis, if there is data to cut such tiles from."""
     if data_dir is None and not builtin_data:
         raise InputError("there is no data: give --data-dir (or try --config demo)")
-    if len(tile) not in (1, 2):
-        raise InputError("--tile takes one number or two")
-    return tile[0], tile[-1]
+    if len(tile) not in (1, axes):
+        raise InputError(f"--tile takes one number, or one for each of the {axes} axes")
+    return tuple(tile) * (axes // len(tile))
 
 
 def natural_order(files: Sequence[Path]) -> list[Path]:
@@ -80,25 +99,22 @@ def natural_order(files: Sequence[Path]) -> list[Path]:
     return sorted(files, key=lambda path: re.sub(r"[0-9]+", lambda number: number[0].zfill(30), str(path)))
 
 
-def read_pixels(path: Path) -> np.ndarray:
-    """An image file as uint8 (3, H, W)."""
-    return np.array(open_rgb(path)).transpose(2, 0, 1)
-
-
-def pictures_of(named: Sequence[tuple[Path, str]], world: World, skip_unreadable: bool = False) -> list[Picture]:
+def pictures_of(
+    named: Sequence[tuple[Path, str]], reading: Reading, world: World, skip_unreadable: bool = False
+) -> list[Picture]:
     """The pictures of (file, stem) pairs. Each is read once here, so that a bad one is found before the long work."""
-    sizes = readable(named, lambda pair: open_rgb(pair[0]).size[::-1], world, skip_unreadable)
-    converted = {}
-    for (file, _), _ in sizes:
-        with opened(file, FORMATS, MAX_PIXELS, "an image") as image:
-            is_deep = isinstance(image, ImageFile) and ";16" in str(image.tile)
-            kind = "16-bit RGB" if image.mode == "RGB" and is_deep else image.mode
-            if kind != "RGB" or image.has_transparency_data:
-                converted[file] = kind
-    if converted and world.is_main:
-        some = ", ".join(f"{file.name} ({kind})" for file, kind in islice(converted.items(), 5))
-        warn(f"{len(converted)} of the images are coded as 8-bit RGB, with transparency over white: {some}")
-    return [Picture(stem, str(file), size, partial(read_pixels, file), file) for (file, stem), size in sizes]
+
+    def look_at(pair: tuple[Path, str]) -> tuple[Picture, bool]:
+        file, stem = pair
+        signal = reading.signal_of(file)
+        return Picture.of(stem, file, signal, partial(reading.signal_of, file), reading.channels), has_location(signal)
+
+    found = [result for _, result in readable(named, look_at, world, skip_unreadable)]
+    located = [picture.name for picture, is_located in found if is_located]
+    if located and world.is_main:
+        which = located[0] if len(located) == 1 else f"{len(located)} images, such as {located[0]},"
+        warn(f"the metadata of {which} says where it was taken, and is kept; --strip leaves it out")
+    return [picture for picture, _ in found]
 
 
 def _splits(path: Path | None, choice: Choice) -> dict[str, Source]:
@@ -116,6 +132,7 @@ def _splits(path: Path | None, choice: Choice) -> dict[str, Source]:
 def pictures_to_score(
     path: Path | None,
     count: int | None,
+    reading: Reading,
     world: World,
     held_out: int | None = None,
     choice: Choice | None = None,
@@ -134,26 +151,30 @@ def pictures_to_score(
         source = source.without_unreadable()
     if source.read is None:
         files = natural_order(source.files if unseen is None else [source.files[number] for number in unseen])[:count]
-        return pictures_of(
-            list(zip(files, unique_stems(file.stem for file in files), strict=True)), world, skip_unreadable
-        )
+        named = list(zip(files, unique_stems(file.stem for file in files), strict=True))
+        return pictures_of(named, reading, world, skip_unreadable)
     wanted = ((i, x) for i, (x, _) in enumerate(source.read()) if unseen is None or i in unseen)
     arrays = {i: np.broadcast_to(x, (*x.shape[:2], 3)).transpose(2, 0, 1) for i, x in islice(wanted, count)}
-    return [Picture(f"{i:06d}", f"{source.files[0].name}, image {i}", x.shape[1:], x.copy) for i, x in arrays.items()]
+    return [
+        Picture(f"{i:06d}", f"{source.files[0].name}, image {i}", x.shape[1:], partial(Signal, "picture", x.copy()))
+        for i, x in arrays.items()
+    ]
 
 
 @dataclass(frozen=True)
 class Tiles:
-    """The tiles that a prior is trained and validated on: uint8 (N, 3, *tile)."""
+    """The tiles that a prior is trained and validated on: (N, channels, *tile), from 0 to 255."""
 
     name: str
     train: Tensor
     val: Tensor
     images: int  # that the training tiles were cut from
+    noun: str = "images"
 
     def __str__(self) -> str:
         size = " x ".join(map(str, self.train.shape[2:]))
-        return f"{self.name}: {len(self.train):,} tiles of {size} from {self.images:,} images; {len(self.val)} held out"
+        sources = f"{self.images:,} {self.noun}"
+        return f"{self.name}: {len(self.train):,} tiles of {size} from {sources}; {len(self.val)} held out"
 
     @property
     def metadata(self) -> dict[str, str]:

@@ -5,6 +5,7 @@ block of each kind, but it takes each value from another patch: so patches share
 """
 
 import heapq
+import math
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
@@ -97,34 +98,33 @@ class Plan:
 
 @dataclass(frozen=True)
 class Patching:
-    """An image of `size` as patches of `patch`, row by row. Those at the far edges reach beyond it."""
+    """A signal of `size` as patches of `patch`, row by row. Those at the far edges reach beyond it."""
 
     size: tuple[int, ...]
     patch: tuple[int, ...]
 
     @property
-    def across(self) -> int:
-        """Patches in a row."""
-        return ceil_div(self.size[1], self.patch[1])
+    def counts(self) -> tuple[int, ...]:
+        """Patches along each axis."""
+        return tuple(map(ceil_div, self.size, self.patch))
 
     def __len__(self) -> int:
-        return ceil_div(self.size[0], self.patch[0]) * self.across
+        return math.prod(self.counts)
 
     def view(self, image: np.ndarray, number: int) -> np.ndarray:
-        """The part of an image (..., H, W) that lies in this patch."""
-        row, column = divmod(number, self.across)
-        height, width = self.patch
-        return image[..., row * height : (row + 1) * height, column * width : (column + 1) * width]
+        """The part of a signal (channels, *size) that lies in this patch."""
+        starts = np.multiply(np.unravel_index(number, self.counts), self.patch)
+        return image[:, *map(slice, starts, starts + self.patch)]
 
     def cut(self, image: np.ndarray, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Patches (N, C, *patch), with the image's edges repeated outwards, and the size (N, 2) of what is inside."""
+        """Patches (N, C, *patch), with the edges repeated outwards, and the size (N, axes) of what is inside."""
         views = [self.view(image, number) for number in numbers]
         inside = np.array([view.shape[1:] for view in views])
-        margins = (((0, 0), (0, rows), (0, columns)) for rows, columns in self.patch - inside)
+        margins = ([(0, more) for more in (0, *missing)] for missing in self.patch - inside)
         return np.stack([np.pad(view, margin, "edge") for view, margin in zip(views, margins, strict=True)]), inside
 
     def paste(self, image: np.ndarray, numbers: np.ndarray, patches: np.ndarray) -> None:
         """The inverse of `cut`: write these patches into the image, less what lies outside it."""
         for number, patch in zip(numbers, patches, strict=True):
             view = self.view(image, number)
-            view[...] = patch[:, : view.shape[1], : view.shape[2]]
+            view[...] = patch[*map(slice, view.shape)]

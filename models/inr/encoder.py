@@ -13,7 +13,7 @@ from torch import Tensor
 from common.seeding import generator
 from models.inr.blocks import GROUP, Plan
 from models.inr.candidates import log_arrival_times
-from models.inr.network import on_grid, sample_grid
+from models.inr.network import as_images, on_grid, sample_grid
 from models.inr.posteriors import Posteriors
 from models.inr.prior import Prior
 from models.inr.sharing import Rows
@@ -43,12 +43,12 @@ class Job:
 
     plan: Plan
     group: np.ndarray
-    pixels: np.ndarray  # (patches, 3, h, w) uint8
-    inside: np.ndarray  # (patches, 2): the rows and columns that lie in the image
+    pixels: np.ndarray  # (patches, channels, *patch), from 0 to 255
+    inside: np.ndarray  # (patches, axes): how much of each lies in the image
 
 
 def jobs_of(prior: Prior, image: np.ndarray, payload: int) -> Iterator[Job]:
-    """The jobs of an image (3, H, W) that is to take `payload` bytes."""
+    """The jobs of a signal (channels, *size) from 0 to 255, which is to take `payload` bytes."""
     patching = prior.patching(image.shape[1:])
     plan = prior.plan(image.shape[1:], payload)
     image = image.transpose(0, 2, 1) if prior.is_transposed(image.shape[1:]) else image
@@ -82,15 +82,20 @@ class Fitting:
         self.autocast = autocast
         self.draw = draw or prior.renderer(device)
         self.rows = Rows([(job.plan, job.group) for job in jobs], device)
-        self.pixels = tensor(np.concatenate([job.pixels for job in jobs]))
-        patches, _, *size = self.pixels.shape
-        self.size = tuple(size)
-        self.features = [prior.arch.features(side, device) for side in size]
+        pixels = tensor(np.concatenate([job.pixels for job in jobs]))
+        patches, _, *size = pixels.shape
+        self.pixels = as_images(pixels)
+        self.size = tuple(self.pixels.shape[2:])
+        self.features = prior.arch.grid_features(size, device)
 
         # A patch at the image's edge counts only its pixels inside.
-        inside = tensor(np.concatenate([job.inside for job in jobs]))
-        down, across = (torch.arange(side, device=device) < inside[:, axis, None] for axis, side in enumerate(size))
-        self.mask = None if down.all() and across.all() else (down[:, None, :, None] & across[:, None, None]).float()
+        inside = np.concatenate([job.inside for job in jobs])
+        self.mask = None
+        if (inside < size).any():
+            mask = torch.zeros(patches, 1, *size)
+            for of_patch, sides in zip(mask, inside, strict=True):
+                of_patch[:, *map(slice, sides)] = 1
+            self.mask = as_images(mask).to(device)
 
         self.open = tensor(self.rows.plan.coded)  # the weights that are not coded yet
         self.centre = tensor(prior.centre)[self.open]
@@ -186,7 +191,7 @@ def encode(
     tick: Callable[[float], Any] = lambda _: None,
     **how: Any,
 ) -> list[np.ndarray]:
-    """The indices (rows, blocks) of each image (3, H, W). `tick` gets the number of patches that each step finishes."""
+    """The indices (rows, blocks) of each image. `tick` gets the number of patches that each step finishes."""
     results = [
         np.zeros_like(prior.plan(image.shape[1:], size).bits) for image, size in zip(images, payloads, strict=True)
     ]

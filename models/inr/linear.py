@@ -1,10 +1,10 @@
 """The baseline with no network: Gaussian DCT coefficients, closed-form posteriors, and the same blocks and coder."""
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
+from scipy import fft
 from torch import Tensor, nn
 
 from common.pixels import ceil_div
@@ -14,42 +14,45 @@ from models.inr.sharing import Rows
 
 
 class LinearModel(nn.Module):
-    """The orthonormal DCT of the three principal colours of square patches, with a variance for each coefficient."""
+    """The orthonormal DCT of a patch's principal colours, with a variance for each coefficient."""
 
     colour: Tensor
     axes: Tensor
     variances: Tensor
 
-    def __init__(self, side: int) -> None:
+    def __init__(self, patch: Sequence[int], channels: int = 3) -> None:
         super().__init__()
-        self.register_buffer("colour", torch.zeros(3, 1, 1))
-        self.register_buffer("axes", torch.zeros(3, 3))
-        self.register_buffer("variances", torch.zeros(3, side, side))
-        self.side = side
-        angles = math.pi / side * torch.arange(side)[:, None] * (torch.arange(side) + 0.5)
-        self.dct = angles.cos() * math.sqrt(2 / side)
-        self.dct[0] /= math.sqrt(2)
+        self.register_buffer("colour", torch.zeros(channels, *[1] * len(patch)))
+        self.register_buffer("axes", torch.zeros(channels, channels))
+        self.register_buffer("variances", torch.zeros(channels, *patch))
+        self.patch = tuple(patch)
 
     def fit(self, images: Tensor) -> "LinearModel":
-        """Fit to the patches of uint8 images (N, 3, H, W), or to an even few thousand of them."""
-        windows = images.unfold(2, self.side, self.side).unfold(3, self.side, self.side).movedim(1, 3).flatten(0, 2)
+        """Fit to the patches of images (N, channels, *size) from 0 to 255, or to an even few thousand of them."""
+        for axis, side in enumerate(self.patch, 2):
+            images = images.unfold(axis, side, side)
+        windows = images.movedim(1, 1 + len(self.patch)).flatten(0, len(self.patch))
         patches = windows[:: ceil_div(len(windows), 4096)] / 255
-        self.colour.copy_(patches.mean((0, 2, 3)).view(3, 1, 1))
-        self.axes.copy_(torch.linalg.eigh(patches.movedim(1, 0).flatten(1).double().cov()).eigenvectors.T)
+        by_channel = patches.movedim(1, 0).flatten(1)
+        self.colour.copy_(by_channel.mean(1).view(self.colour.shape))
+        self.axes.copy_(torch.linalg.eigh(by_channel.double().cov().view(self.axes.shape)).eigenvectors.T)
         self.variances.copy_(self.analyse(patches).square().mean(0).clamp(min=1e-12))
         return self
 
     def analyse(self, patches: Tensor) -> Tensor:
-        """Patches (N, 3, side, side) in [0, 1] to their coefficients, of the same shape."""
-        return self.dct @ torch.einsum("kc,nchw->nkhw", self.axes, patches - self.colour) @ self.dct.T
+        """Patches (N, channels, *patch) in [0, 1] to their coefficients, of the same shape."""
+        x = torch.einsum("kc,nc...->nk...", self.axes, patches - self.colour)
+        return torch.from_numpy(fft.dctn(x.numpy(), axes=range(2, x.ndim), norm="ortho"))
 
     def synthesise(self, coefficients: Tensor) -> Tensor:
         """The inverse of `analyse`."""
-        return torch.einsum("kc,nkhw->nchw", self.axes, self.dct.T @ coefficients @ self.dct) + self.colour
+        x = torch.from_numpy(fft.idctn(coefficients.numpy(), axes=range(2, coefficients.ndim), norm="ortho"))
+        return torch.einsum("kc,nk...->nc...", self.axes, x) + self.colour
 
     def transmit(self, image: np.ndarray, payload: int, penalty: Tensor | None = None) -> np.ndarray:
-        """What a decoder would make of an image (3, H, W) that was coded in `payload` bytes."""
-        patching = Patching(image.shape[1:], (self.side, self.side))
+        """What a decoder would make of planes, uint8 or uint16 (channels, *size), coded in `payload` bytes."""
+        white = np.iinfo(image.dtype).max
+        patching = Patching(image.shape[1:], self.patch)
         variances = self.variances.flatten()
 
         # Reverse water-filling: a coefficient costs log2(variance / level) / 2 bits, or nothing.
@@ -64,11 +67,11 @@ class LinearModel(nn.Module):
         decoded = np.empty_like(image)
         for group in plan.groups:
             patches, _ = patching.cut(image, group)
-            x = self.analyse(torch.from_numpy(patches) / 255).flatten(1)[:, plan.coded]
+            x = self.analyse(torch.from_numpy(patches).float() / white).flatten(1)[:, plan.coded]
             indices = _code(Rows([(plan, group)], gains.device), x, gains[plan.coded], penalty)
             coefficients = torch.from_numpy(plan.values(indices.numpy())).float() * gains
-            pixels = self.synthesise(coefficients.view(-1, *self.variances.shape)) * 255
-            patching.paste(decoded, group, pixels.round().clamp(0, 255).byte().numpy())
+            pixels = self.synthesise(coefficients.view(-1, *self.variances.shape)) * white
+            patching.paste(decoded, group, pixels.round().clamp(0, white).numpy())
         return decoded
 
 

@@ -1,11 +1,16 @@
-"""COMBINER's network, from a pixel's position to its colour, for a whole batch of images with their own weights."""
+"""COMBINER's network, from a pixel's position to its colour, for a whole batch of images with their own weights.
+
+Any signal on a grid is an image to it: the last axis gives the columns, and all the others together the rows. So a
+sound is one row, and a volume is its slices one under another.
+"""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, asdict, dataclass
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -20,13 +25,22 @@ class Architecture:
     frequencies: tuple[float, ...]
     hidden: int
     layers: int
+    _: KW_ONLY
+    axes: int = 2
+    channels: int = 3
+    for_signals: bool = False  # sounds or arrays, which are decoded to 16 bits
+
+    def settings(self) -> dict[str, Any]:
+        """What a file stores of it."""
+        implied = () if self.for_signals else ("axes", "channels", "for_signals")
+        return {name: value for name, value in asdict(self).items() if name not in implied}
 
     @property
     def shapes(self) -> list[tuple[int, int]]:
         """Of the pieces of a weight vector: layer 1's matrices for the row and the column, and its bias; and so on."""
-        by_axis = (self.hidden, 2 * len(self.frequencies))
-        shapes = [by_axis, by_axis, (self.hidden, 1)]
-        for inputs, outputs in pairwise([self.hidden] * (self.layers - 1) + [3]):
+        features = 2 * len(self.frequencies)  # of one axis
+        shapes = [(self.hidden, (self.axes - 1) * features), (self.hidden, features), (self.hidden, 1)]
+        for inputs, outputs in pairwise([self.hidden] * (self.layers - 1) + [self.channels]):
             shapes += [(outputs, inputs), (outputs, 1)]
         return shapes
 
@@ -40,6 +54,23 @@ class Architecture:
         centres = (2 * torch.arange(side, dtype=torch.float64) + 1) / side - 1  # float32 would blur f = 1024
         angles = math.pi * torch.tensor(self.frequencies, dtype=torch.float64)[:, None] * centres
         return torch.cat([angles.cos(), angles.sin()]).float().to(device)
+
+    def grid_features(self, size: Sequence[int], device: torch.device | None = None) -> tuple[Tensor, Tensor]:
+        """Those of the rows (*, all rows), and of the columns (*, size[-1])."""
+        *leading, width = size
+        places = places_of_rows(leading, np.arange(math.prod(leading)))
+        by_axis = [self.features(side, device)[:, place] for side, place in zip(leading, places, strict=True)]
+        return torch.cat([torch.zeros(0, math.prod(leading), device=device), *by_axis]), self.features(width, device)
+
+
+def places_of_rows(leading: Sequence[int], rows: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Where these rows lie along each of the axes before the last."""
+    return np.unravel_index(rows, leading) if leading else ()
+
+
+def as_images(signals: Tensor) -> Tensor:
+    """(B, C, *size) to (B, C, rows, columns)."""
+    return signals.reshape(*signals.shape[:2], math.prod(signals.shape[2:-1]), signals.shape[-1])
 
 
 def geometric(lowest: float, highest: float, count: int) -> tuple[float, ...]:
@@ -63,7 +94,7 @@ def pointwise(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def render(arch: Architecture, weights: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-    """Weights (B, n) and the features of h rows and w columns to colours (B, 3, h, w).
+    """Weights (B, n) and the features of h rows and w columns to colours (B, channels, h, w).
 
     Layer 1 is a(row) + c(column), so it costs h + w products, not h w.
     """
@@ -76,9 +107,9 @@ def render(arch: Architecture, weights: Tensor, rows: Tensor, columns: Tensor) -
 
     # The same network four ways, each the fastest for its case. The last is the plain one.
     if arch.layers == 2:  # sin(a + c) = sin a cos c + cos a sin c, so no sine is taken per pixel either
-        left = _SinCos.apply(a.mT.contiguous())[:, None] * later[0].repeat(1, 1, 2)[:, :, None]  # (B, 3, h, 2 hidden)
+        left = _SinCos.apply(a.mT.contiguous())[:, None] * later[0].repeat(1, 1, 2)[:, :, None]  # (B, C, h, 2 hidden)
         right = _SinCos.apply((math.pi / 2 - c).mT.contiguous())  # (B, w, 2 hidden): cos c, sin c
-        x = torch.bmm(left.flatten(1, 2), right.mT).view(len(a), 3, -1) + later[1]
+        x = torch.bmm(left.flatten(1, 2), right.mT).view(len(a), arch.channels, -1) + later[1]
     elif len(a) == 1:  # a large image
         x = (a[0].T.contiguous()[:, None] + c[0].T.contiguous()).flatten(0, 1)  # (h w, hidden)
         for matrix, bias in zip(later[::2], later[1::2], strict=True):
@@ -136,13 +167,13 @@ class PriorNet(nn.Module):
         self.render = render
 
         # SIREN's ranges (arXiv 2006.09661), times w0 wherever a sine follows.
-        first = w0 / (4 * len(arch.frequencies))
+        first = w0 / (2 * arch.axes * len(arch.frequencies))
         later = math.sqrt(c / arch.hidden)
         ranges = [first] * 3 + [later] * 2 * (arch.layers - 2) + [later / w0] * 2  # for each of arch.shapes
         reach = torch.cat([torch.full((math.prod(shape),), r) for shape, r in zip(arch.shapes, ranges, strict=True)])
         self.centre = nn.Parameter(reach * (2 * torch.rand(arch.weights) - 1))
         self.log_scale = nn.Parameter((reach * spread).log())
-        self.centre.data[-3:] = 0.47  # mid-grey
+        self.centre.data[-arch.channels :] = 0.5 if arch.for_signals else 0.47  # silence, or a photo's mean grey
 
     def forward(self, u: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
         return self.render(self.arch, torch.addcmul(self.centre, self.log_scale.exp(), u), rows, columns)

@@ -52,14 +52,14 @@ class Prior:
             raise Failure(
                 f"the prior has weights beyond {MOST_WEIGHT}: its training diverged. Lower the learning rates."
             )
-        width = max(self.arch.hidden, 4 * len(self.arch.frequencies))
+        width = max(self.arch.hidden, 2 * self.arch.axes * len(self.arch.frequencies))
         if width > MOST_WIDTH or not 1 <= self.scheme.block_bits <= 20:
             raise ValueError("its network or its blocks are too wide")
 
     @cached_property
     def fingerprint(self) -> bytes:
         """SHA-256 of all that decides the pixels."""
-        settings = [*asdict(self.arch).values(), *asdict(self.scheme).values(), self.tile, self.whole, self.payload]
+        settings = [*self.arch.settings().values(), *asdict(self.scheme).values(), self.tile, self.whole, self.payload]
         shared = (self.shared[name] for name in sorted(self.shared))
         arrays = (array.astype("<f4").tobytes() for array in (self.centre, self.scale, *shared))
         return hashlib.sha256(json.dumps(settings).encode() + b"".join(arrays)).digest()

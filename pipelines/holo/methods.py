@@ -3,7 +3,6 @@
 import math
 
 import torch
-from models.holo.propagator import Propagator
 from torch import Tensor
 
 from common.seeding import generator
@@ -13,6 +12,7 @@ from models.holo.classical import double_phase, gerchberg_saxton, sgd, wrap
 from models.holo.descent import as_frames, descend, momentum_for, quantised
 from models.holo.on_bench import BenchPropagator, downhill_on_bench, downhill_to_smooth_field
 from models.holo.panel import downhill_for_any_panel
+from models.holo.propagator import Propagator
 from pipelines.holo.colours import Colour
 from pipelines.holo.options import MethodOptions
 

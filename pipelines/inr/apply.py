@@ -2,21 +2,27 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import fields, replace
+from functools import cache, partial
 from math import prod
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 from common.errors import InputError, warn
 from common.outputs import Outputs
 from common.runtime.progress import Progress
 from common.world import World
-from data.images import Photo, as_rgb
+from data.images import Photo
+from data.images.colour_profiles import in_srgb
 from data.inr.bitstream import Stream, pack, parse
+from data.inr.picture_files import has_location, with_alpha
 from data.inr.pictures import Picture
+from data.inr.signal_files import as_in_file
+from data.inr.signals import Signal, in_8_bits, in_grey_levels
 from models.codec.context import encoder as context
 from models.codec.context.prior import ContextPrior
 from models.codec.latent.encoder import SHORTFALL_DB, Encoder, Search
@@ -25,11 +31,11 @@ from models.inr import encoder
 from models.inr.blocks import GROUP
 from models.inr.encoder import Effort
 from models.inr.prior import Prior
+from pipelines.inr import screenshots
 from pipelines.inr.files import Task, decode_file, decode_stream, encode_batch, payload_of, prior_of_stream
-from pipelines.inr.model import AnyPrior
-from pipelines.inr.options import EffortName, EncodeConfig, EncoderOptions
-from pipelines.inr.rate_control import Coder, Tick, check_aim, reaching_psnr
-from pipelines.inr.screenshots import drawn_if_better
+from pipelines.inr.model import AnyPrior, reading_for
+from pipelines.inr.options import EffortName, EncodeConfig, EncoderOptions, TuneName
+from pipelines.inr.rate_control import Coder, Tick, check_aim, is_by_eye, quality_of, reaching_psnr
 from pipelines.isolation import isolated
 
 # What each --effort means to COMBINER, to the latent model, and to the context model.
@@ -69,29 +75,56 @@ class Pipeline:
         bpp: float | None = None,
         psnr: float | None = None,
         quality: int | None = None,
+        tune: TuneName | None = None,
+        strip: bool = False,
+        frame: int | None = None,
+        as_rgb: bool = False,
         effort: EffortName = "normal",
         seed: int = 0,
     ) -> bytes:
-        """The contents of an .inr file: of exactly `size` bytes, within `bpp`, just reaching `psnr`, or of a `quality`.
+        """The contents of an .inr file: of a `quality`, of exactly `size` bytes, within `bpp`, or just reaching `psnr`.
 
-        With none of them it has the prior's own rate.
+        The keywords are the flags of `encode`. A prior for signals takes an array, or the path of one or of a sound.
         """
         if size is not None and bpp is not None:
             raise InputError("give size or bpp, not both")
         check_aim(self.prior, {"size": size, "bpp": bpp, "psnr": psnr, "quality": quality})
-        cfg = EncodeConfig(bytes=size, bpp=bpp, psnr=psnr, quality=quality, effort=effort, seed=seed)
-        pixels = np.array(as_rgb(image)).transpose(2, 0, 1)
-        picture = Picture("image", "the image", pixels.shape[1:], lambda: pixels)
-        task = Task(picture, payload_of(self.prior, picture, cfg.bytes, cfg.bpp), Path("the image"), psnr, quality)
+        is_by_eye(self.prior, tune)  # refuses
+        cfg = EncodeConfig(
+            bytes=size, bpp=bpp, psnr=psnr, quality=quality, tune=tune, frame=frame, effort=effort, seed=seed
+        )
+        reading = reading_for(self.prior, frame=frame, strip=strip, as_rgb=as_rgb)
+        signal = reading.signal_of(image)
+        if has_location(signal):
+            warn("the picture's metadata says where it was taken, and is kept; strip=True leaves it out")
+
+        picture = Picture.of("image", "the image", signal, lambda: signal, reading.channels)
+        length = payload_of(self.prior, picture, cfg.bytes, cfg.bpp)
+        task = Task(picture, length, Path("the image"), psnr, quality_of(self.prior, cfg))
         coder, _ = coder_for(self.prior, cfg, self.world)
-        (payload,) = coder([task], [pixels], lambda _pixels: None)
-        return Stream(picture.size, payload).to_bytes(self.prior.fingerprint)
+        (payload,) = coder([task], [signal.planes(reading.channels)], lambda _pixels: None)
+        return Stream(picture.size, payload, signal.extras()).to_bytes(self.prior.fingerprint)
 
     @isolated
     def decode(self, contents: bytes | str | Path) -> Tensor:
-        """The image in an .inr file, given its path or its contents: uint8 (3, H, W), the same on every machine."""
+        """The pixels in an .inr file, given its path or its contents. They are the same on every machine.
+
+        A picture is uint8 or uint16 (C, H, W): grey or RGB, and then alpha if it has any. 8-bit colours are converted
+        to sRGB. A sound or an array has the shape that it had.
+        """
+        signal = self.decode_whole(contents)
+        if signal.kind != "picture":
+            return torch.from_numpy(as_in_file(signal))
+        if "icc" in signal.notes and len(signal.samples) == 3 and not signal.is_deep:
+            converted = in_srgb(Image.fromarray(signal.samples.transpose(1, 2, 0)), signal.notes["icc"])
+            signal = replace(signal, samples=np.array(converted).transpose(2, 0, 1))
+        return torch.from_numpy(np.ascontiguousarray(with_alpha(signal)))
+
+    @isolated
+    def decode_whole(self, contents: bytes | str | Path) -> Signal:
+        """All that is in an .inr file: its `samples` in their own colour space, its `alpha` and its `notes`."""
         if isinstance(contents, str | Path):
-            return torch.from_numpy(decode_file(Path(contents).expanduser(), [self.prior]))
+            return decode_file(Path(contents).expanduser(), [self.prior])
         if not isinstance(contents, bytes | bytearray | memoryview):
             raise InputError(f"decode takes the path or the bytes of an .inr file, not a {type(contents).__name__}")
         contents = bytes(contents)
@@ -99,8 +132,7 @@ class Pipeline:
             stream = parse(contents)
         except ValueError as error:
             raise InputError(f"cannot decode the file: {error}") from None
-        prior = prior_of_stream(contents, stream, [self.prior], "the file")
-        return torch.from_numpy(decode_stream(prior, stream))
+        return decode_stream(prior_of_stream(contents, stream, [self.prior], "the file"), stream, "the file")
 
 
 def encode_tasks(
@@ -118,7 +150,7 @@ def coder_for(prior: AnyPrior, cfg: EncoderOptions, world: World) -> tuple[Coder
         return reaching_psnr(latent_coder(prior, search, world), prior), repr(search)
     if isinstance(prior, ContextPrior):
         search = _with_flags(CONTEXT_SEARCHES[cfg.effort], cfg)
-        return reaching_psnr(context_coder(prior, search, world), prior), repr(search)
+        return reaching_psnr(context_coder(prior, search, cfg.tune, world), prior), f"{search} {cfg.tune}"
     effort = _with_flags(replace(EFFORTS[cfg.effort], lr=prior.lr), cfg)
     return reaching_psnr(combiner_coder(prior, effort, world, cfg.compile), prior), repr(effort)
 
@@ -157,6 +189,7 @@ def combiner_coder(prior: Prior, effort: Effort, world: World, compile: bool) ->
         plans = [prior.plan(task.picture.size, task.payload) for task in tasks]
         per_patch = _pixels(tasks) / sum(plan.patches for plan in plans)
         how: dict[str, Any] = {"tick": lambda done: tick(done * per_patch), "autocast": world.autocast, "draw": draw}
+        images = [in_grey_levels(image) for image in images]
         indices = encoder.encode(prior, images, [task.payload for task in tasks], effort, world.device, **how)
         return [pack(own, plan.bits) for own, plan in zip(indices, plans, strict=True)]
 
@@ -168,7 +201,7 @@ def latent_coder(prior: LatentPrior, search: Search, world: World) -> Coder:
     latent = Encoder(prior, search, world.device, world.autocast)
 
     def code(tasks: Sequence[Task], images: list[np.ndarray], tick: Tick) -> list[bytes]:
-        results = [latent.encode(image, task.payload, tick) for task, image in zip(tasks, images, strict=True)]
+        results = [latent.encode(in_8_bits(x), task.payload, tick) for task, x in zip(tasks, images, strict=True)]
         for task, result in zip(tasks, results, strict=True):
             if result.shortfall > SHORTFALL_DB:
                 warn(
@@ -180,21 +213,20 @@ def latent_coder(prior: LatentPrior, search: Search, world: World) -> Coder:
     return code
 
 
-def context_coder(prior: ContextPrior, search: context.Search, world: World) -> Coder:
+def context_coder(prior: ContextPrior, search: context.Search, tune: TuneName | None, world: World) -> Coder:
     """The context model's encoder."""
-    coder = context.Encoder(prior, search, world.device, world.autocast)
 
-    def code(tasks: Sequence[Task], images: list[np.ndarray], tick: Tick) -> list[bytes]:
-        payloads = []
-        for task, image in zip(tasks, images, strict=True):
-            if task.quality is None:
-                payload = coder.encode(image, task.payload, tick)
-            else:
-                payload = coder.encode_at(image, task.quality, tick)
-            payloads.append(drawn_if_better(prior, coder.encode, image, payload))
-        return payloads
+    @cache
+    def encoder_for(by_eye: bool) -> context.Encoder:
+        return context.Encoder(prior, search, world.device, world.autocast, by_eye)
 
-    return code
+    def code_one(task: Task, image: np.ndarray, tick: Tick) -> bytes:
+        coder = encoder_for(is_by_eye(prior, tune, image.dtype == np.uint16, task.psnr is not None))
+        if task.quality is None:
+            return screenshots.in_length(prior, partial(coder.encode, tick=tick), image, task.payload)
+        return screenshots.at_quality(prior, partial(coder.encode_at, quality=task.quality, tick=tick), image)
+
+    return lambda tasks, images, tick: [code_one(task, x, tick) for task, x in zip(tasks, images, strict=True)]
 
 
 def encode_all(

@@ -1,22 +1,19 @@
-"""What `evaluate` sets our files beside: the usual codecs, published curves, and the BD-rate between two curves."""
+"""What `evaluate` sets our files beside: the usual codecs, and the BD-rate between two curves."""
 
 import io
-import json
 import math
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from functools import cache
-from importlib.util import find_spec
-from pathlib import Path
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 from PIL import Image, features
 from scipy.interpolate import PchipInterpolator
 
-from common.errors import InputError, first_line, require, warn
-from common.runtime.files import must_exist
-from common.world import World
+from common.errors import require
+from data.inr.signal_files import rate_of
+from data.inr.signals import Signal
 from pipelines.inr.files import score
 
 AVIF_SPEED = 3
@@ -27,6 +24,12 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "AVIF": {"speed": AVIF_SPEED, "subsampling": "4:4:4", "advanced": {"tune": "psnr"}, "max_threads": 1},
     "JPEG XL": {"effort": 7, "numthreads": 1},  # tuned for the eye, and imagecodecs has no other way
 }
+AVIF_BY_EYE = {"tune": "iq"}  # libaom's tuning for photos, which is made for SSIMULACRA 2 and the eye
+SOUND_FORMATS = {"Opus": ("OGG", "OPUS"), "MP3": ("MP3", "MPEG_LAYER_III")}  # as libsndfile names them
+SOUND_RATES = {
+    "Opus": (8000, 12_000, 16_000, 24_000, 48_000),
+    "MP3": (8000, 11_025, 12_000, 16_000, 22_050, 24_000, 32_000, 44_100, 48_000),
+}
 LONGEST_SIDE = {"JPEG": 65500, "WebP": 16383, "AVIF": 16384, "JPEG XL": 2**18}
 
 
@@ -36,15 +39,12 @@ class Point:
 
     size: int  # bytes
     psnr: float
-    decoded: np.ndarray
+    decoded: np.ndarray  # planes
 
 
 def available(codec: str, image: np.ndarray) -> bool:
     """Whether the codec is installed, and the image is small enough for it."""
-    if codec == "JPEG XL":
-        built = find_spec("imagecodecs") is not None
-    else:
-        built = codec == "JPEG" or (codec.lower() in features.get_supported_modules())
+    built = codec.startswith("JPEG") or codec.lower() in features.get_supported_modules()
     return built and max(image.shape) <= LONGEST_SIDE[codec]
 
 
@@ -71,15 +71,37 @@ def sweep(codec: str, image: np.ndarray, **settings: Any) -> Callable[[int], Poi
     return at
 
 
-def at_size(at: Callable[[int], Point], size: int, gap: int = 1) -> tuple[float | None, Point]:
-    """The PSNR at `size` bytes, between two qualities at most `gap` apart, and the file of the lower one.
+def sound_sweeps(sound: Signal) -> dict[str, Callable[[int], Point]]:
+    """As `sweep`, for each codec that takes this sound."""
+    soundfile = require("soundfile")
+    planes = sound.planes(1)
 
-    If no file is that small, the PSNR is None and the file is the smallest.
+    def at(codec: str, quality: int) -> Point:
+        container, subtype = SOUND_FORMATS[codec]
+        level = 0.99 * (1 - (quality / 100) ** 2)  # it is linear in the bit rate, and MP3 refuses 1
+        mode = "AVERAGE" if codec == "MP3" else None
+        file = io.BytesIO()
+        settings = {"format": container, "compression_level": level, "bitrate_mode": mode}
+        soundfile.write(file, sound.samples.T, rate_of(sound), subtype, **settings)
+        length = sound.samples.shape[1]
+        values, _ = soundfile.read(io.BytesIO(file.getvalue()), length, fill_value=0, always_2d=True)
+        values *= 2**15 if sound.samples.dtype == np.int16 else 1
+        decoded = replace(sound, samples=values.T).planes(1, sound.ranges())
+        return Point(len(file.getvalue()), score(decoded, planes), decoded)
+
+    codecs = [codec for codec, rates in SOUND_RATES.items() if rate_of(sound) in rates and len(sound.samples) <= 2]
+    return {codec: cache(partial(at, codec)) for codec in codecs}
+
+
+def bracket(at: Callable[[int], Point], size: int, gap: int = 1) -> list[tuple[float, Point]]:
+    """The files on either side of `size` bytes, at most `gap` qualities apart, with their weights in log size.
+
+    There are none if no file is that small.
     """
     low = 0
     high = 100
     if at(low).size > size:
-        return None, at(low)
+        return []
     while high - low > gap:
         middle = (low + high) // 2
         if at(middle).size <= size:
@@ -90,38 +112,15 @@ def at_size(at: Callable[[int], Point], size: int, gap: int = 1) -> tuple[float 
     below = at(low)
     above = at(high)
     if above.size <= size:
-        return above.psnr, above
-    gained = (above.psnr - below.psnr) * math.log(size / below.size) / math.log(above.size / below.size)
-    return below.psnr + gained, below
+        return [(1, above)]
+    share = math.log(size / below.size) / math.log(above.size / below.size)
+    return [(1 - share, below), (share, above)]
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Other people's rate-distortion curves, for `evaluate --published`. The file is JSON:
-#
-# {"VTM": {"images": ["kodim01", "kodim02"], "bpp": [0.15, 0.3], "psnr": [29.4, 32.0]}, ...}
-#
-# `images` are the stems of the files that the means are over. Sets of photos differ by several dB, so a curve is drawn
-# only beside scores on the very same ones.
-
-
-def read_published(path: Path, stems: Sequence[str], world: World) -> dict[str, list[tuple[float, float]]]:
-    """(bpp, PSNR) of each codec in the file that was measured on these images. The others get a warning."""
-    must_exist(path, "--published")
-    curves = {}
-    left_out = []
-    try:
-        for codec, entry in json.loads(path.read_bytes()).items():
-            points = [(float(bpp), float(psnr)) for bpp, psnr in zip(entry["bpp"], entry["psnr"], strict=True)]
-            if points and sorted(entry.get("images", [])) == sorted(stems):
-                curves[codec] = points
-            else:
-                left_out.append(codec)
-    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-        expected = 'JSON with "images", "bpp" and "psnr" for each codec'
-        raise InputError(f"--published {path} must be {expected} ({first_line(error)})") from None
-    if left_out and world.is_main:
-        warn(f'not drawn, as their "images" are not the {len(stems)} that are scored: {", ".join(left_out)}')
-    return curves
+def at_size(at: Callable[[int], Point], size: int, gap: int = 1) -> tuple[float | None, Point]:
+    """The PSNR at `size` bytes, and the file just below. If there is none, None and the smallest file."""
+    points = bracket(at, size, gap)
+    return (sum(weight * point.psnr for weight, point in points), points[0][1]) if points else (None, at(0))
 
 
 # ----------------------------------------------------------------------------------------------------------------------

@@ -1,17 +1,15 @@
-"""The `decode` command: .inr files to PNGs."""
+"""The `decode` command: .inr files to PNG, WAV or .npy files."""
 
 from pathlib import Path
-
-import torch
 
 from common.errors import counted
 from common.journal import journal
 from common.outputs import claim
 from common.world import World
-from data.images import write_image
 from data.inputs import find_inputs, readable, unique_stems
 from data.inr.pictures import natural_order
-from pipelines.inr.files import decode_file, match_prior
+from data.inr.signal_files import SUFFIX_OF, file_of
+from pipelines.inr.files import decode_file, kind_of, match_prior
 from pipelines.inr.model import LOADER, Parts, PriorFile, load_prior, priors_in, read_prior
 from pipelines.inr.options import DecodeConfig, chosen
 from pipelines.inr.two_scripts import prior_check
@@ -19,23 +17,29 @@ from pipelines.options import named_file
 
 
 def write_decoded(cfg: DecodeConfig, world: World, parts: Parts) -> None:
-    """Turn .inr files into PNGs. Every file is checked before any is decoded."""
+    """Turn .inr files into what they hold. Every file is checked before any is decoded."""
     found = find_inputs(cfg.inputs, lambda folder: natural_order(list(folder.rglob("[!.]*.inr"))), ".inr files")
     files = list(chosen(cfg, found))
     scripts = {file.prior: file.script for file in _priors_to_try(cfg, files, parts)}
     priors = list(scripts)
     check_script = prior_check(cfg, world)
     stem_of = dict(zip(files, unique_stems(path.stem for path in files), strict=True))
-    matched = readable(files, lambda path: priors.index(match_prior(path, priors)[0]), world, cfg.skip_unreadable)
-    for path, index in matched:
+
+    def look_at(path: Path) -> tuple[int, str]:
+        prior, stream = match_prior(path, priors)
+        return priors.index(prior), SUFFIX_OF[kind_of(stream, path)]
+
+    matched = readable(files, look_at, world, cfg.skip_unreadable)
+    suffix_of = {path: suffix for path, (_, suffix) in matched}
+    for path, (index, _) in matched:
         check_script(scripts[priors[index]], f"the prior of {path}")
     files = [path for path, _ in matched]
 
     output = cfg.folder("decoded") if cfg.checkpoint or cfg.run_dir else cfg.output or Path("decoded")
-    only_file = named_file(cfg.output, [".png"], len(stem_of))
+    only_file = named_file(cfg.output, sorted(set(suffix_of.values())), len(stem_of))
     if only_file:
         output = only_file.parent
-    targets = {path: only_file or output / f"{stem_of[path]}.png" for path in files}
+    targets = {path: only_file or output / f"{stem_of[path]}{suffix_of[path]}" for path in files}
     outputs = claim({target: (path,) for path, target in targets.items()}, cfg, world)
     world.print(f"{counted(len(files), 'file')}, {world}: {only_file or output}")
     if cfg.dry_run:
@@ -43,7 +47,9 @@ def write_decoded(cfg: DecodeConfig, world: World, parts: Parts) -> None:
 
     def decode_one(index: int) -> None:
         path = files[index]
-        write_image(targets[path], torch.from_numpy(decode_file(path, priors)), outputs.open)
+        contents = file_of(decode_file(path, priors))
+        with outputs.open(targets[path], durable=False) as file:
+            file.write(contents)
 
     with journal(output, cfg, world, files) as once:
         world.map_items(once(decode_one), range(len(files)), "decoding")

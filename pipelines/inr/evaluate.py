@@ -13,12 +13,13 @@ from common.journal import journal
 from common.runtime import reading
 from common.world import World
 from data.inr.pictures import Choice, Picture, pictures_to_score
+from data.inr.signal_sets import signals_to_score
 from pipelines.inr.apply import encode_tasks
-from pipelines.inr.baselines import read_published
 from pipelines.inr.encode import open_model
 from pipelines.inr.files import planned_files, tasks_of
-from pipelines.inr.model import Parts, PriorFile, load_prior, training_config
+from pipelines.inr.model import Parts, PriorFile, load_prior, reading_for, training_config
 from pipelines.inr.options import EvaluateConfig, chosen
+from pipelines.inr.published import read_published
 from pipelines.inr.report import SHOWN, compare, score_table, show_rate_curves, summary
 from pipelines.inr.two_scripts import prior_check
 from pipelines.loading import is_training_data
@@ -36,6 +37,8 @@ def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
         raise InputError("--beside scores two priors at the same sizes: give --bpp or --bytes, not --quality")
     if cfg.beside:
         other = load_prior(cfg.beside, parts, check_script)
+        if reading_for(other.prior) != reading_for(file.prior):
+            raise InputError(f"--beside {cfg.beside} is a prior for another kind of signal")
         files[other.model if other.model != file.model else "other"] = other
 
     output = cfg.folder(".")
@@ -46,10 +49,11 @@ def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
     for rate, (size, bpp, quality) in rates.items():
         tasks[rate] = [tasks_of(picture, files, size, bpp, output, rate, quality) for picture in pictures]
     all_tasks = [task for by_picture in tasks.values() for by_model in by_picture for task in by_model.values()]
-    plan = planned_files(all_tasks, with_png=True)
+    plan = planned_files(all_tasks, with_decoded=True)
     sources = (run_of(cfg.source) or cfg.source, cfg.data_dir or "the held-out images")
     outputs = claim_report(output, sources, cfg, world, plan)
-    world.print(f"{counted(len(pictures), 'image')} at {', '.join(rates)}, {world}: {output / 'report.png'}")
+    noun = "image" if pictures[0].kind == "picture" else pictures[0].kind
+    world.print(f"{counted(len(pictures), noun)} at {', '.join(rates)}, {world}: {output / 'report.png'}")
     if cfg.dry_run:
         return
 
@@ -62,7 +66,7 @@ def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
     def score_picture(index: int) -> tuple[list[dict[str, Any]], dict[str, Any], dict[str, Tensor]]:
         """The picture's entries in eval.json, the other codecs' curves, and its crops for the report."""
         by_rate = [tasks[rate][index] for rate in rates]
-        items, curves, panels = compare(by_rate, files, outputs, index < SHOWN, cfg.avif_speed)
+        items, curves, panels = compare(by_rate, files, outputs, index < SHOWN, cfg)
         for rate, item in zip(rates, items, strict=True):
             record = records[rate, file.model][index]
             item["rate"] = rate
@@ -99,13 +103,16 @@ def _pictures(cfg: EvaluateConfig, file: PriorFile, world: World) -> list[Pictur
     training = file.training or {}
     if not training and (run_checkpoints(cfg.source) or not cfg.data_dir):
         training = training_config(cfg.source)
-    if cfg.data_dir and not is_training_data(cfg.data_dir, training):
-        return pictures_to_score(cfg.data_dir, cfg.count, world, skip_unreadable=cfg.skip_unreadable)
-    data_dir = Path(training["data_dir"]) if training["data_dir"] else None
-    reading.settings.as_in_training(cfg, training)
-    return pictures_to_score(
-        data_dir, cfg.count, world, training["val_images"], Choice.of(training), cfg.skip_unreadable
-    )
+    how = reading_for(file.prior, frame=cfg.frame, as_rgb=cfg.as_rgb, for_scores=True)
+    is_new = cfg.data_dir is not None and not is_training_data(cfg.data_dir, training)
+    data_dir = cfg.data_dir if is_new else Path(training["data_dir"]) if training["data_dir"] else None
+    held_out = None if is_new else training["val_images"]
+    if how.axes:
+        return signals_to_score(data_dir, cfg.count, how, world, held_out, cfg.skip_unreadable)
+    if not is_new:
+        reading.settings.as_in_training(cfg, training)
+    choice = None if is_new else Choice.of(training)
+    return pictures_to_score(data_dir, cfg.count, how, world, held_out, choice, cfg.skip_unreadable)
 
 
 def _rates(cfg: EvaluateConfig) -> dict[str, tuple[int | None, float | None, int | None]]:

@@ -21,7 +21,8 @@ from torch import Tensor
 from common.checkpoint_file import ForeignWeights, open_checkpoint, run_checkpoints
 from common.errors import InputError, first_line, require, warn
 from common.runtime.files import atomic_write, must_exist
-from models.codec.context.network import ContextNet
+from data.inr.signal_files import Reading
+from models.codec.context.network import ContextNet, TunedNet
 from models.codec.context.prior import ContextPrior
 from models.codec.latent.decoder import decode_region
 from models.codec.latent.network import LatentNet
@@ -40,6 +41,7 @@ VERSION = 1
 NAME = "prior.safetensors"  # in a run folder
 SHIPPED = "photo-v1"  # the prior that the commands take if none is named
 LOADER = Loader("inr", COMBINER, SHIPPED)
+MODELS = ("combiner", "recombiner", "signals", "latent", "context", "tuned")  # as a prior file names them
 AnyPrior = Prior | LatentPrior | ContextPrior
 
 
@@ -56,13 +58,14 @@ class Parts:
     build_latent_network: BuildNetwork = LatentNet
     decode_region: Callable[[LatentPrior, Sequence[int], bytes], np.ndarray] = decode_region  # in whole numbers
     build_context_network: Callable[[int, int], ContextNet] = ContextNet  # this one needs no second form
+    build_tuned_network: Callable[[int, int], ContextNet] = TunedNet  # nor does this
 
     def given_to(self, prior: AnyPrior) -> AnyPrior:
         """The prior, with this code for its network."""
         if isinstance(prior, LatentPrior):
             return replace(prior, build_network=self.build_latent_network, decode_region=self.decode_region)
         if isinstance(prior, ContextPrior):
-            return replace(prior, build_network=self.build_context_network)
+            return replace(prior, build_network=self.build_tuned_network if prior.tuned else self.build_context_network)
         return replace(prior, render=self.render, draw=self.draw)
 
 
@@ -114,15 +117,21 @@ class PriorFile:
             file.write(self.to_bytes())
 
 
+def reading_for(prior: AnyPrior, **how: Any) -> Reading:
+    """How files are read for this prior."""
+    if isinstance(prior, Prior) and prior.arch.for_signals:
+        return Reading(prior.arch.axes, prior.arch.channels)
+    return Reading(**how)
+
+
 def prior_of(
     config: Mapping[str, Any], metadata: Mapping[str, Any], state: Mapping[str, Any], parts: Parts = CODECS
 ) -> PriorFile:
     """The prior that a checkpoint's contents amount to."""
     linear = _linear(state["linear"])
     if config.get("context"):
-        context = ContextPrior.of(
-            config["width"], config["depth"], state["net"], metadata["bpp"], parts.build_context_network
-        )
+        build_network = parts.build_tuned_network if config.get("tuned") else parts.build_context_network
+        context = ContextPrior.of(config["width"], config["depth"], state["net"], metadata["bpp"], build_network)
         return PriorFile(context, linear)
     if "posteriors" not in state:
         latent = LatentPrior.of(
@@ -162,21 +171,21 @@ def _with_prefix(values: Mapping[str, Any], prefix: str) -> dict[str, Any]:
 
 
 def _linear(state: Mapping[str, Tensor]) -> LinearModel:
-    linear = LinearModel(state["variances"].shape[1])
+    linear = LinearModel(state["variances"].shape[1:], len(state["variances"]))
     linear.load_state_dict(state)
     return linear
 
 
 def _stored(prior: AnyPrior) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     if not isinstance(prior, Prior):
-        model = "latent" if isinstance(prior, LatentPrior) else "context"
+        model = "latent" if isinstance(prior, LatentPrior) else "tuned" if prior.tuned else "context"
         return dict(prior.arrays), {"model": model, "width": prior.width, "depth": prior.depth, "bpp": prior.bpp}
     arrays = {name: getattr(prior, name) for name in ("centre", "scale", "log_std")}
     arrays["loads"] = np.array(prior.scheme.loads, np.int32)
     arrays |= {f"shared.{name}": x for name, x in prior.shared.items()}
     return arrays, {
-        "model": "recombiner" if prior.shared else "combiner",
-        "architecture": asdict(prior.arch),
+        "model": "recombiner" if prior.shared else "signals" if prior.arch.for_signals else "combiner",
+        "architecture": prior.arch.settings(),
         "blocks": {name: value for name, value in asdict(prior.scheme).items() if name != "loads"},
         "settings": {name: getattr(prior, name) for name in ("tile", "whole", "payload", "beta", "lr", "pixel_share")},
     }
@@ -185,7 +194,7 @@ def _stored(prior: AnyPrior) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
 def _restored(arrays: dict[str, np.ndarray], stored: Mapping[str, Any]) -> AnyPrior:
     if stored["model"] == "latent":
         return LatentPrior(stored["width"], stored["depth"], arrays, stored["bpp"])
-    if stored["model"] == "context":
+    if stored["model"] in ("context", "tuned"):
         return ContextPrior(stored["width"], stored["depth"], arrays, stored["bpp"])
     return Prior(
         architecture_of(stored["architecture"]),
@@ -203,7 +212,7 @@ def read_prior(path: Path, parts: Parts = CODECS) -> PriorFile:
     try:
         with require("safetensors").safe_open(path, "numpy") as file:
             stored = json.loads(file.metadata()["quintet"])
-            if stored["version"] > VERSION or stored["model"] not in ("combiner", "recombiner", "latent", "context"):
+            if stored["version"] > VERSION or stored["model"] not in MODELS:
                 raise InputError(f"{path} has format version {stored['version']} and a newer model: upgrade Quintet")
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
         linear = {name: torch.from_numpy(arrays.pop(f"linear.{name}")) for name in ("colour", "axes", "variances")}

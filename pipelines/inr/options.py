@@ -11,6 +11,8 @@ from pipelines.inr.model import LOADER, SHIPPED
 from pipelines.options import CheckpointOptions
 
 EffortName = Literal["fast", "normal", "high", "paper"]
+TuneName = Literal["eye", "psnr"]
+USUAL_QUALITY = 60
 
 # The flags of `EncoderOptions` that only one of the models has.
 COMBINER_FLAGS = (
@@ -76,6 +78,9 @@ class EncoderOptions(Blocks, ModelOptions):
     """How hard the encoder tries."""
 
     effort: EffortName = option("normal", "how long to work on an image; each takes about 4 times the one before")
+    tune: TuneName | None = option(None, "what to be best at (default: eye, but psnr for --psnr and for 16 bits)")
+    frame: int | None = option(None, "the page or frame to take of a file that has several, counted from 1", least=1)
+    as_rgb: bool = option(False, "code any picture as 8-bit sRGB over white, with no metadata")
     fit_steps: int | None = option(None, "steps of fitting an image's posterior (default: by --effort)", least=1)
     count: int | None = option(None, "images to take, from the first on (default: all)", least=1)
     batch_size: int = option(64, "most small images that a rank fits at a time", least=1)
@@ -102,16 +107,22 @@ class EncoderOptions(Blocks, ModelOptions):
 class EncodeConfig(EncoderOptions):
     """The flags of `encode`."""
 
-    MAIN_FLAGS = "bpp bytes psnr quality output effort checkpoint"
+    MAIN_FLAGS = "quality bpp bytes tune strip output checkpoint"
 
     output: Path | None = option(
         None, "a folder, or one image's .inr file (default: encoded/, here or in the run's folder)"
     )
-    inputs: tuple[Path, ...] = inputs("images, or folders of them")
-    bytes: int | None = option(None, "exact size of each file, in bytes (default: by the prior's rate)", unsets="bpp")
-    bpp: float | None = option(None, "bits per pixel of each file with its header, instead of --bytes", unsets="bytes")
+    inputs: tuple[Path, ...] = inputs("images, sounds or arrays, or folders of them")
+    bytes: int | None = option(None, "exact size of each file, in bytes, instead of a quality", unsets="bpp")
+    bpp: float | None = option(None, "bits per pixel or sample of each whole file, instead of --bytes", unsets="bytes")
     psnr: float | None = option(None, "the PSNR to reach, in dB, instead of a size; it takes a few encodings", least=5)
-    quality: int | None = option(None, "a context prior's quality, instead of a size", least=0, most=100)
+    quality: int | None = option(
+        None,
+        f"from 0 to 100 (default: {USUAL_QUALITY}; other priors than a context one have a rate instead)",
+        least=0,
+        most=100,
+    )
+    strip: bool = option(False, "leave out EXIF and XMP, with any date and location")
     shard: str = option("0/1", "I/N takes only every Nth image, from the Ith; in a job array, {task}/{tasks}")
 
 
@@ -123,7 +134,7 @@ class DecodeConfig(ModelOptions, OnCpu):
     IDLE_FLAGS = "colour_profiles image_bits"
 
     output: Path | None = option(
-        None, "a folder, or one image's .png file (default: decoded/, here or in the run's folder)"
+        None, "a folder, or one .png, .wav or .npy file (default: decoded/, here or in the run's folder)"
     )
     inputs: tuple[Path, ...] = inputs(
         ".inr files, or folders of them. With no --checkpoint, the shipped prior and those beside them are tried"
@@ -142,6 +153,8 @@ class EvaluateConfig(EncoderOptions):
     quality: tuple[int, ...] | None = option(
         None, "a context prior's qualities to score at, instead of sizes, as papers do", least=0, most=100
     )
-    published: Path | None = option(None, "JSON of published curves; those on these very images join the plot")
+    published: Path | None = option(
+        None, "published curves to plot: a file of CompressAI's or Cool-Chic's, or a folder"
+    )
     beside: Path | None = option(None, "another prior or run, to score at the same sizes")
     avif_speed: int = option(3, "AVIF's speed; 6 is five times as fast as 3, and a little worse", least=0, most=10)

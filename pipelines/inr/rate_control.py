@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from common.errors import InputError, warn
-from data.inr.bitstream import MAX_BYTES, Stream, overhead
+from data.inr.bitstream import MAX_BYTES, Stream
+from data.inr.signals import in_8_bits
 from models.codec.context.prior import ContextPrior
-from pipelines.inr.files import Task, decode_stream, score
+from pipelines.inr.files import Task, decode_planes, score
 from pipelines.inr.model import AnyPrior
+from pipelines.inr.options import USUAL_QUALITY, EncodeConfig
 
 WINDOW_DB = 0.1  # the search ends with a file that is at most so far above the PSNR
 MOST_TRIES = 10
@@ -30,6 +32,20 @@ def check_aim(prior: AnyPrior, aims: Mapping[str, Any]) -> None:
         raise InputError(f"{given[0]} needs a context prior, such as the shipped one; give a size instead")
 
 
+def quality_of(prior: AnyPrior, cfg: EncodeConfig) -> int | None:
+    """The one that is asked for. With no aim at all a context prior takes the usual one, and the others their rate."""
+    has_aim = any(aim is not None for aim in (cfg.bytes, cfg.bpp, cfg.psnr, cfg.quality))
+    return cfg.quality if has_aim or not isinstance(prior, ContextPrior) else USUAL_QUALITY
+
+
+def is_by_eye(prior: AnyPrior, tune: str | None, is_deep: bool = False, has_psnr: bool = False) -> bool:
+    """As asked, or else if the prior can. A 16-bit picture is often a measurement, where all errors count alike."""
+    is_able = isinstance(prior, ContextPrior) and prior.tuned
+    if tune == "eye" and not is_able:
+        raise InputError("tuning for the eye needs a prior that was trained with --tuned, such as the shipped one")
+    return tune == "eye" or (tune is None and is_able and not is_deep and not has_psnr)
+
+
 def reaching_psnr(coder: Coder, prior: AnyPrior) -> Coder:
     """The same coder, which also takes tasks with a `psnr`."""
 
@@ -46,11 +62,12 @@ def _smallest(coder: Coder, prior: AnyPrior, task: Task, image: np.ndarray) -> b
     assert task.psnr is not None
     size = task.picture.size
     least, length, most = prior.payloads(size)
-    most = min(most, MAX_BYTES - overhead(size))
+    most = min(most, MAX_BYTES - task.picture.overhead)
     tried: dict[int, tuple[float, bytes]] = {}  # by length
     while length not in tried and len(tried) < MOST_TRIES:
         (payload,) = coder([replace(task, payload=length)], [image], lambda _pixels: None)
-        psnr = score(decode_stream(prior, Stream(size, payload)), image)
+        decoded = decode_planes(prior, Stream(size, payload), image.dtype)
+        psnr = score(decoded, in_8_bits(image) if decoded.dtype == np.uint8 else image)
         tried[length] = (psnr, payload)
         if task.psnr <= psnr <= task.psnr + WINDOW_DB:
             break

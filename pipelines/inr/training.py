@@ -4,7 +4,7 @@
 """
 
 import math
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +19,14 @@ from data.images import write_image
 from data.images.grids import grid
 from data.inr.bitstream import Stream, overhead
 from data.inr.pictures import Choice, Tiles, checked_tile, load_tiles
+from data.inr.signal_sets import load_signal_tiles
+from data.inr.signals import as_picture, in_grey_levels
 from models.codec.context import encoder as context
+from models.codec.context.network import ContextNet
 from models.codec.context.prior import ContextPrior
 from models.codec.latent.encoder import Encoder, Search
 from models.codec.latent.layout import REGION
+from models.codec.latent.network import LatentNet
 from models.codec.latent.prior import LatentPrior
 from models.codec.latent.transform import PATCH
 from models.inr import decoder
@@ -31,8 +35,8 @@ from models.inr.linear import LinearModel
 from models.inr.network import Architecture, geometric
 from models.inr.prior import Prior
 from models.inr.recombiner import CELL, Extended
-from pipelines.inr.files import decode_stream
-from pipelines.inr.model import NAME, Parts, PriorFile, prior_of
+from pipelines.inr.files import decode_planes
+from pipelines.inr.model import NAME, Parts, PriorFile, load_prior, prior_of
 from pipelines.inr.two_scripts import with_stored_runs
 from pipelines.loading import Config
 
@@ -43,7 +47,7 @@ SHOWN = 8  # tiles in a preview
 class Setup:
     """What a run of either script starts from."""
 
-    tiles: Tiles  # `train` and `val` are uint8 (N, 3, H, W)
+    tiles: Tiles  # `train` and `val` are (N, channels, *tile), from 0 to 255
     linear: LinearModel  # a baseline, which `evaluate` scores beside us. Give it to `Run`, so that it is saved.
     metadata: dict[str, Any]  # for `Run`
     cfg: RunConfig
@@ -68,7 +72,8 @@ def _refuse_shard(cfg: RunConfig) -> None:
 
 
 def _write_preview(path: Path, tiles: Tensor, decoded: Tensor) -> None:
-    write_image(path, grid(torch.cat([tiles, decoded]), columns=len(tiles)))
+    pictures = [as_picture(planes.byte().numpy()) for planes in (*tiles, *decoded)]
+    write_image(path, grid(torch.from_numpy(np.stack(pictures)), columns=len(tiles)))
 
 
 # ----------------------------------------------------------------------------------------------------------------------
@@ -87,43 +92,60 @@ def set_up_combiner(cfg: Config, world: World, parts: Parts) -> tuple[Config, Co
     """Load the tiles, and work out the network's sizes. The config comes back with no blanks."""
     _refuse_shard(cfg)
     flags: Any = cfg
-    flags = replace(flags, tile=checked_tile(flags.tile, flags.data_dir, flags.builtin_data))
-    arch, payload = _combiner_sizes(flags)
+    axes = flags.to_dict().get("axes")
+    flags = replace(flags, tile=checked_tile(flags.tile, flags.data_dir, flags.builtin_data, axes or 2))
 
     # Training is full-batch: an epoch is one step, and the size of the data set is the global batch.
     flags = replace(flags, steps=math.ceil(cfg.epochs or cfg.steps), epochs=None)
     flags = flags.resolved(flags.global_batch, world.size)
-    choice = Choice.of(flags.to_dict())
-    tiles = load_tiles(flags.data_dir, flags.tile, flags.global_batch, flags.val_images, choice=choice)
+    arch = _architecture(flags, axes)
+    if axes:
+        tiles = load_signal_tiles(flags.data_dir, flags.tile, flags.global_batch, flags.val_images)
+        arch = replace(arch, channels=tiles.train.shape[1])
+        payload = _payload(flags, arch)
+        linear = LinearModel(flags.tile, arch.channels)
+    else:
+        payload = _payload(flags, arch)
+        choice = Choice.of(flags.to_dict())
+        tiles = load_tiles(flags.data_dir, flags.tile, flags.global_batch, flags.val_images, choice=choice)
+        linear = LinearModel([min(32, *flags.tile)] * 2)
     rate = f"{payload} bytes a tile" if payload else f"beta {flags.beta:g}"
     world.print(f"{tiles}\n{arch.weights:,} weights at {rate}")
 
-    linear = LinearModel(min(32, *flags.tile)).fit(tiles.train)
-    metadata = tiles.metadata | {"architecture": asdict(arch), "payload": payload}
-    return flags, CombinerSetup(tiles, linear, metadata, flags, parts, arch, payload)
+    metadata = tiles.metadata | {"architecture": arch.settings(), "payload": payload}
+    return flags, CombinerSetup(tiles, linear.fit(tiles.train), metadata, flags, parts, arch, payload)
 
 
-def _combiner_sizes(cfg: Any) -> tuple[Architecture, int | None]:
-    """The network that the flags ask for, and the bytes that a tile may cost. With no rate, those are None."""
-    if cfg.features % 4 or len(cfg.frequencies) != 2:
-        raise InputError("--features must be a multiple of 4, and --frequencies two numbers")
-    frequencies = geometric(min(cfg.frequencies), max(cfg.frequencies), cfg.features // 4)  # sin and cos of x and y
-    arch = Architecture(frequencies, cfg.hidden, cfg.layers)
-    if cfg.linear_map or cfg.encodings:
-        if cfg.whole or cfg.tile[0] % CELL or cfg.tile[1] % CELL:
-            raise InputError(f"--linear-map and --encodings need a --tile that is a multiple of {CELL}, and no --whole")
-        arch = Extended(frequencies, cfg.hidden, cfg.layers, cfg.linear_map, cfg.encodings, cfg.latents, cfg.tile)
+def _architecture(cfg: Any, axes: int | None) -> Architecture:
+    """The network that the flags ask for, if it had three channels."""
+    pair = 2 * (axes or 2)  # a sine and a cosine of each axis
+    if cfg.features % pair or len(cfg.frequencies) != 2:
+        raise InputError(f"--features must be a multiple of {pair}, and --frequencies two numbers")
+    frequencies = geometric(min(cfg.frequencies), max(cfg.frequencies), cfg.features // pair)
+    is_extended = cfg.linear_map or cfg.encodings
+    if axes:
+        if is_extended or cfg.whole:
+            raise InputError("--linear-map, --encodings and --whole are for images, not for signals with --axes")
+        return Architecture(frequencies, cfg.hidden, cfg.layers, axes=axes, for_signals=True)
+    if not is_extended:
+        return Architecture(frequencies, cfg.hidden, cfg.layers)
+    if cfg.whole or cfg.tile[0] % CELL or cfg.tile[1] % CELL:
+        raise InputError(f"--linear-map and --encodings need a --tile that is a multiple of {CELL}, and no --whole")
+    return Extended(frequencies, cfg.hidden, cfg.layers, cfg.linear_map, cfg.encodings, cfg.latents, cfg.tile)
 
+
+def _payload(cfg: Any, arch: Architecture) -> int | None:
+    """The bytes that a tile may cost, or None with no rate."""
     if cfg.bpp is not None:
         payload = round(cfg.bpp * math.prod(cfg.tile) / 8)
     elif cfg.bytes:
         payload = cfg.bytes - overhead(cfg.tile)
     else:
-        return arch, None
+        return None
     if not 2 <= payload <= arch.weights:
         problem = f"this network can carry 2 to {arch.weights} bytes a tile, not {payload}"
         raise InputError(f"{problem}: see --bpp and --hidden")
-    return arch, payload
+    return payload
 
 
 def validate_combiner(file: PriorFile, tiles: Tensor, cfg: Any, preview: Path, world: World) -> dict[str, float]:
@@ -138,7 +160,7 @@ def validate_combiner(file: PriorFile, tiles: Tensor, cfg: Any, preview: Path, w
         fitting.fit()
         estimates = torch.stack([-10 * fitting.errors.log10(), fitting.q.kl().sum(1) / math.log(256)], dim=1).cpu()
         decoded = [decoder.decode(prior, prior.tile, prior.payload, row[None]) for row in fitting.code()]
-        return estimates, torch.from_numpy(np.stack(decoded))
+        return estimates, torch.from_numpy(in_grey_levels(np.stack(decoded)))
 
     batches = world.map(measure, len(tiles), cfg.micro_batch or len(tiles))
     estimates, decoded = map(torch.cat, zip(*batches, strict=True))
@@ -158,6 +180,22 @@ class PhotoSetup(Setup):
 
     bpp: float  # bits per pixel, without a file's header
 
+    def network(self) -> LatentNet | ContextNet:
+        """The network that the flags ask for, to be trained."""
+        cfg: Any = self.cfg
+        if (cfg.tuned and not cfg.context) or (cfg.checkpoint and not cfg.tuned):
+            raise InputError("--checkpoint needs --tuned, and that needs --context")
+        if not cfg.tuned:
+            build_network = self.parts.build_context_network if cfg.context else self.parts.build_latent_network
+            return build_network(cfg.width, cfg.depth)
+        net: Any = self.parts.build_tuned_network(cfg.width, cfg.depth)
+        if cfg.checkpoint:
+            start = load_prior(cfg.checkpoint, self.parts).prior
+            if not isinstance(start, ContextPrior) or (start.width, start.depth) != (cfg.width, cfg.depth):
+                raise InputError(f"--checkpoint {cfg.checkpoint} is no context prior of this --width and --depth")
+            net.start_from(start.trainable())
+        return net
+
 
 def set_up_photo_codec(cfg: Config, world: World, parts: Parts) -> tuple[Config, PhotoSetup]:
     """Load the tiles, and work out the rate. The config comes back with no blanks."""
@@ -171,7 +209,7 @@ def set_up_photo_codec(cfg: Config, world: World, parts: Parts) -> tuple[Config,
     flags = flags.resolved(len(tiles.train), world.size)
     world.print(f"{tiles}\nrates around {bpp:.3g} bpp")
 
-    linear = LinearModel(PATCH).fit(tiles.train)
+    linear = LinearModel((PATCH, PATCH)).fit(tiles.train)
     return flags, PhotoSetup(tiles, linear, tiles.metadata | {"bpp": bpp}, flags, parts, bpp)
 
 
@@ -197,6 +235,6 @@ def _coded(prior: LatentPrior | ContextPrior, tile: np.ndarray, world: World) ->
     payload = prior.payloads(size)[1]
     if isinstance(prior, ContextPrior):
         coder = context.Encoder(prior, context.Search(fit_steps=0, beam=16), world.device, world.autocast)
-        return decode_stream(prior, Stream(size, coder.encode(tile, payload)))
+        return decode_planes(prior, Stream(size, coder.encode(tile, payload)))
     encoder = Encoder(prior, Search(side_steps=0, fit_steps=0, beam=16), world.device, world.autocast)
-    return decode_stream(prior, Stream(size, encoder.encode(tile, payload).payload))
+    return decode_planes(prior, Stream(size, encoder.encode(tile, payload).payload))

@@ -164,7 +164,7 @@ def test_the_linear_model_reaches_its_known_figures(outside_data):
     train, test = (
         np.load(outside_data("cifar10") / f"{name}.npz")["images"].transpose(0, 3, 1, 2) for name in ("train", "test")
     )
-    model = LinearModel(32).fit(torch.from_numpy(train))
+    model = LinearModel((32, 32)).fit(torch.from_numpy(train))
     penalties = None, log_arrival_times(16, rng())
     means = [np.mean([score(model.transmit(x, 122, penalty), x) for x in test]) for penalty in penalties]
     assert means == pytest.approx([26.97, 26.71], abs=0.1)  # greedy, A*

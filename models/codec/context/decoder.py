@@ -1,6 +1,7 @@
 """A payload to pixels, identically on every machine.
 
-payload:  the gain (1 byte) | the regions, row by row | at high rates, remainder.py's code | zeros, to fill the file
+payload:  the gain (1 byte) | of a tuned prior, 1 by eye or 0 (1 byte) | the regions, row by row
+          | at high rates, remainder.py's code | zeros, to fill the file
 region:   the spectra of the patches' means (3 bytes) | a packet for those means | a packet for each turn of each level
 
 The networks are the encoder's, with the convolutions of exact.py. The transforms run on whole numbers in float64, where
@@ -14,6 +15,7 @@ from functools import lru_cache
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import DTypeLike
 from torch import Tensor
 
 from models.codec.context import packets
@@ -23,6 +25,7 @@ from models.codec.context.network import ContextNet, Latents
 from models.codec.context.prior import ContextPrior
 from models.codec.context.regions import Region, one_at_a_time
 from models.codec.context.remainder import add_remainder
+from models.codec.context.tuning import Aim
 from models.codec.latent import layout
 from models.codec.latent.decoder import dct_matrix
 from models.codec.latent.transform import BANDS, BLOCK
@@ -116,7 +119,7 @@ class Decoder:
     @torch.inference_mode()
     @torch.autocast("cpu", enabled=False)
     def send(
-        self, region: Region, spectra: bytes, carry: Carry, means: np.ndarray | None, wanted: Latents
+        self, region: Region, spectra: bytes, carry: Carry, means: np.ndarray | None, wanted: Latents, aim: Aim
     ) -> tuple[Tensor, Tensor]:
         """A region's coefficients as received, and its features. `means` is the wanted DCT of the patches' means."""
         levels = layout.mean_levels(spectra, *region.patches)
@@ -128,24 +131,25 @@ class Decoder:
         def to_block_means(planes: Tensor) -> Tensor:
             return _unlapped(_whole(planes[0]).contiguous(), self.prior.arrays["coarse"])[None].float() / ONE
 
-        t, features, _ = self.net.send(received, wanted, CodedChannel(carry), to_block_means)
-        return t, features
+        sent = self.net.send(received, wanted, CodedChannel(carry), to_block_means, aim)
+        return sent.blocks, sent.features
 
     @torch.inference_mode()
     @torch.autocast("cpu", enabled=False)
-    def draw(self, t: Tensor, features: Tensor, gain: float) -> Tensor:
-        """The pixels of received coefficients: uint8 (3, H, W)."""
+    def draw(self, t: Tensor, features: Tensor, gain: float, aim: Aim, white: int) -> Tensor:
+        """The pixels of received coefficients (3, H, W): whole numbers up to `white`, in float32."""
         planes = _unlapped(_whole(F.pixel_shuffle(t.contiguous(), BLOCK)[0]), self.prior.arrays["fine"])
         y = (_on_grid(self.prior.arrays["colour"]) @ planes.flatten(1)).float().view(1, *planes.shape) / ONE
-        x = self.net.after(y, features)[0]
-        return x.mul_(255 * gain).round_().add_(GREY).clamp_(0, 255).byte()
+        x = self.net.filtered(y, features, aim)[0]
+        return x.mul_(white * gain).round_().add_(GREY * white // 255).clamp_(0, white)
 
 
-def decode(prior: ContextPrior, size: Sequence[int], payload: bytes) -> np.ndarray:
-    """A payload to its image: uint8 (3, *size)."""
+def decode(prior: ContextPrior, size: Sequence[int], payload: bytes, dtype: DTypeLike = np.uint8) -> np.ndarray:
+    """A payload to its image (3, *size), in uint8 or uint16."""
     decoder = Decoder(prior)
     source = io.BytesIO(payload)
     gain = layout.gain_of(int.from_bytes(source.read(1)))
+    aim = Aim.of(gain, by_eye=prior.tuned and source.read(1) == b"\1")
 
     def read(_wanted: np.ndarray | None, levels: np.ndarray) -> np.ndarray:
         return packets.read_packet(source, levels)
@@ -155,13 +159,13 @@ def decode(prior: ContextPrior, size: Sequence[int], payload: bytes) -> np.ndarr
     features = torch.empty(1, prior.width, *t.shape[2:], memory_format=torch.channels_last)
     for region in one_at_a_time(size):
         spectra = source.read(3).ljust(3, b"\0")
-        region.blocks(t)[:], region.blocks(features)[:] = decoder.send(region, spectra, read, None, Latents())
+        region.blocks(t)[:], region.blocks(features)[:] = decoder.send(region, spectra, read, None, Latents(), aim)
 
-    image = torch.empty(3, rows, columns, dtype=torch.uint8)
+    image = np.empty((3, rows, columns), dtype)
     for region in one_at_a_time(size):
         outer = region.with_margin(size)
-        drawn = decoder.draw(outer.blocks(t), outer.blocks(features), gain)
-        region.pixels(image)[:] = region.within(outer).pixels(drawn)
-    pixels = image[:, : size[0], : size[1]].contiguous().numpy()
+        drawn = decoder.draw(outer.blocks(t), outer.blocks(features), gain, aim, np.iinfo(image.dtype).max)
+        region.pixels(image)[:] = region.within(outer).pixels(drawn).numpy()
+    pixels = np.ascontiguousarray(image[:, : size[0], : size[1]])
     add_remainder(pixels, source)
     return pixels

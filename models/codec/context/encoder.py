@@ -18,8 +18,9 @@ from models.codec.context.decoder import Decoder, decode
 from models.codec.context.fitting import SIDE_TOLERANCE, Autocast, Noise, Part
 from models.codec.context.network import ContextNet, Latents, to_blocks
 from models.codec.context.prior import ContextPrior
-from models.codec.context.regions import one_at_a_time, regions
+from models.codec.context.regions import Region, one_at_a_time, regions
 from models.codec.context.remainder import gain_byte_within, write_remainder
+from models.codec.context.tuning import Aim
 from models.codec.latent import layout
 from models.codec.latent.encoder import BYTE
 
@@ -60,12 +61,18 @@ def gain_byte_of(quality: int) -> int:
 
 
 class Encoder:
-    """A prior's networks on a device, ready to encode images."""
+    """A prior's networks on a device, ready to encode images: uint8 or uint16."""
 
     def __init__(
-        self, prior: ContextPrior, search: Search, device: torch.device, autocast: Autocast = nullcontext
+        self,
+        prior: ContextPrior,
+        search: Search,
+        device: torch.device,
+        autocast: Autocast = nullcontext,
+        by_eye: bool = False,
     ) -> None:
         self.prior = prior
+        self.by_eye = by_eye  # which only a tuned prior can
         self.search = search
         self.device = device
         self.autocast = autocast
@@ -94,22 +101,23 @@ class Encoder:
         code = self.send(_padded(image), max(gain_byte, GAIN_BYTES[0]), None, [], tick).code
         if gain_byte < GAIN_BYTES[0]:
             code += write_remainder(self.errors(image, code), gain_byte, self.search.beam)
-        least, _, most = self.prior.payloads(image.shape[1:])
-        return code.ljust(least, b"\0") if len(code) <= most else self.encode(image, most)
+        _, _, most = self.prior.payloads(image.shape[1:])
+        return code if len(code) <= most else self.encode(image, most)
 
     def errors(self, image: np.ndarray, code: bytes) -> np.ndarray:
-        """The image less what its code decodes to."""
-        return image.astype(np.int16) - decode(self.prior, image.shape[1:], code)
+        """The image less what its code decodes to, in grey levels."""
+        errors = image.astype(np.float32) - decode(self.prior, image.shape[1:], code, image.dtype)
+        return errors * np.float32(255 / np.iinfo(image.dtype).max)
 
     def send(self, pixels: Tensor, gain_byte: int, length: int | None, costs: Sequence[float], tick: Tick) -> Coded:
         """Fit and send each region. They share the `length` by their `costs`; with none, each gets what it needs."""
         gain = layout.gain_of(gain_byte)
         noise = self.noise_for(pixels)
         decoder = Decoder(self.prior)
-        code = bytes([gain_byte])
+        code = bytes([gain_byte, self.by_eye] if self.prior.tuned else [gain_byte])
         error = expected = 0.0
         for number, region in enumerate(one_at_a_time(pixels.shape[1:])):
-            part = Part(self.net, pixels, region, gain, noise, self.autocast)
+            part = self.part(pixels, region, gain, noise)
             if self.search.fit_steps:
                 part.fit(self.search.fit_steps)
 
@@ -117,12 +125,16 @@ class Encoder:
             room = None if length is None else round((length - len(code)) * costs[number] / sum(costs[number:]))
             sender = Sender(part.needs, part.tolerances, room, self.search.beam)
             wanted = Latents(*(latent.detach().cpu() for latent in part.wanted if latent is not None))
-            decoder.send(region, part.spectra, sender, part.spectrum.ravel(), wanted)
+            decoder.send(region, part.spectra, sender, part.spectrum.ravel(), wanted, Aim.of(gain, self.by_eye))
             code += sender.code
             error += sender.error
             expected += part.error
             tick(region.pixels(pixels[0]).numel())
         return Coded(error * gain**2, error / expected, code)
+
+    def part(self, pixels: Tensor, region: Region, gain: float, noise: Noise) -> Part:
+        """A region's latents at this gain."""
+        return Part(self.net, pixels, region, gain, self.by_eye, noise, self.autocast)
 
     def noise_for(self, pixels: Tensor) -> Noise:
         """Enough for the largest region of this image."""
@@ -151,7 +163,7 @@ class Encoder:
         byte = guess(budget)
         for _ in range(MOST_TRIES):
             gain = layout.gain_of(byte)
-            costs = [sum(Part(self.net, pixels, region, gain, noise, self.autocast).needs) for region in parts]
+            costs = [sum(self.part(pixels, region, gain, noise).needs) for region in parts]
             tried = byte
             byte = guess(rough_cost(tried) * budget / sum(costs))
             if byte == tried or abs(math.log(sum(costs) / budget)) < NEAR:
@@ -160,7 +172,8 @@ class Encoder:
 
 
 def _padded(image: np.ndarray) -> Tensor:
-    """uint8, with its last row and column repeated up to whole patches."""
+    """In grey levels, with its last row and column repeated up to whole patches."""
+    image = image if image.dtype == np.uint8 else image / np.float32(257)
     rows, columns = layout.padded(image.shape[1:])
     return torch.from_numpy(np.pad(image, [(0, 0), (0, rows - image.shape[1]), (0, columns - image.shape[2])], "edge"))
 

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from models.codec.context.chains import Chain, ExactChain, FastChain, has_fast_chains
+
 STEP = 2.0**-6  # of the inputs' grid
 MOST = 32.0  # and its end
 ROUNDER = 1.5 * 2**23 * STEP  # a float32 of this size has no digits finer than STEP
@@ -40,10 +42,12 @@ class ExactConv(nn.Module):
 
 
 def make_exact(module: nn.Module, dtype: torch.dtype) -> None:
-    """Replace every convolution inside the module by an `ExactConv`."""
+    """Replace every convolution inside the module by an `ExactConv`, and every `Chain` likewise."""
     for name, child in module.named_children():
         if isinstance(child, nn.Conv2d):
             setattr(module, name, ExactConv(child, dtype))
+        elif isinstance(child, Chain):
+            setattr(module, name, FastChain(child) if has_fast_chains() else ExactChain(child, dtype))
         else:
             make_exact(child, dtype)
 

@@ -12,8 +12,10 @@ from torch import Generator, Tensor
 from models.codec.context import packets
 from models.codec.context.decoder import GREY, split_turn
 from models.codec.context.level import SIDE_LATENTS, Received
-from models.codec.context.network import ContextNet, Latents, NoisyChannel, to_blocks, to_picture, unlapped
+from models.codec.context.network import ContextNet, Delivery, Latents, NoisyChannel, to_blocks, to_picture, unlapped
 from models.codec.context.regions import Region
+from models.codec.context.tuning import Aim
+from models.codec.eye import distortion_by_eye
 from models.codec.latent import layout
 from models.codec.latent.encoder import BYTE, best_spectra
 from models.codec.latent.transform import BLOCK, PATCH, dct
@@ -89,10 +91,19 @@ class Part:
 
     @torch.no_grad()
     def __init__(
-        self, net: ContextNet, pixels: Tensor, region: Region, gain: float, noise: Noise, autocast: Autocast
+        self,
+        net: ContextNet,
+        pixels: Tensor,
+        region: Region,
+        gain: float,
+        by_eye: bool,
+        noise: Noise,
+        autocast: Autocast,
     ) -> None:
         self.net = net
         self.gain = gain
+        self.by_eye = by_eye
+        self.aim = Aim.of(gain, by_eye, noise.pool.device)
         self.noise = noise
         self.autocast = autocast
         self.colour, self.fine, self.coarse = net.transform()
@@ -101,7 +112,7 @@ class Part:
         self.x = (outer.pixels(pixels)[None].to(self.colour) - GREY) / (255 * gain)  # with its margin
         with autocast():
             filtered = net.before(self.x)
-        self.means, self.wanted = net.latents(self.analyse(filtered), self.coarse)
+        self.means, self.wanted = net.latents(self.analyse(filtered), self.coarse, self.aim)
 
         # The patches' means go through a DCT, and three bytes say how that falls off.
         down, across = (dct(side) for side in region.patches)
@@ -111,7 +122,7 @@ class Part:
         of_means = sum(packets.needed_nats(self.spectrum.ravel(), levels.ravel())) + 5 * BYTE
 
         channel = CountingChannel(noise())
-        _, _, self.wanted = self.send(self.means, self.wanted, channel)  # with its side latents
+        self.wanted = self.send(self.means, self.wanted, channel).wanted  # with its side latents
         self.needs = [of_means, *channel.needs]  # about the nats of each packet
         self.tolerances = [packets.TOLERANCE, *channel.tolerances]
         self.error = channel.error + self.spectrum.size  # that a perfect coder would leave, squared
@@ -120,11 +131,11 @@ class Part:
         """From a picture with its margin, the region's coefficients as the whole image has them."""
         return self.inside.blocks(to_blocks(x, self.colour, self.fine))
 
-    def send(self, means: Tensor, wanted: Latents, channel: NoisyChannel) -> tuple[Tensor, Tensor, Latents]:
+    def send(self, means: Tensor, wanted: Latents, channel: NoisyChannel) -> Delivery:
         """As `ContextNet.send`, with the means received through the channel too."""
         means = means + channel.noise_like(means)
         with self.autocast():
-            return self.net.send(means, wanted, channel, lambda y: unlapped(y, self.coarse))
+            return self.net.send(means, wanted, channel, lambda y: unlapped(y, self.coarse), self.aim)
 
     def fit(self, steps: int) -> None:
         """Move the latents down the gradient of distortion plus rate, through the context and the last filter."""
@@ -149,22 +160,29 @@ class Part:
         ceiling = torch.where(x > white, 0, math.inf)
 
         coarse, fine, *sides = (latent.clone().requires_grad_() for latent in wanted if latent is not None)
-        # A coefficient's loss has a curvature of about 1, so plain descent suits it. A side latent's varies.
+        # A coefficient's loss has a curvature of about 1 in units of its step, so plain descent suits it.
+        # A side latent's varies.
         optimizers = [
             torch.optim.SGD([coarse, fine]),
             torch.optim.Adam(sides, betas=(0.5, 0.9), eps=1),
         ]
         for step in range(steps):
             channel = FittingChannel(self.noise())
-            t, features, _ = self.send(means, Latents(coarse, fine, *sides), channel)
-            y = to_picture(t, self.colour, self.fine)
+            sent = self.send(means, Latents(coarse, fine, *sides), channel)
+            y = to_picture(sent.blocks, self.colour, self.fine)
             with self.autocast():
-                decoded = self.net.after(y, features)
+                decoded = self.net.filtered(y, sent.features, self.aim)
             error = (decoded - x).clamp(floor, ceiling)  # beyond black and white is no error
-            loss = error.square().sum() / 2 + channel.nats.sum()
-            (loss - channel.control).backward()
-            # Where later turns are predicted from a coefficient, as along an edge, its curvature is far above 1.
-            torch.nn.utils.clip_grad_value_([coarse, fine], MOST_GRADIENT)
+            if self.by_eye:
+                distortion = x[0, 0].numel() * distortion_by_eye(x, x + error, self.aim.gain).sum()
+            else:
+                distortion = error.square().sum() / 2
+            (distortion + channel.nats.sum() - channel.control).backward()
+
+            for latent, unit in zip((coarse, fine), sent.steps, strict=True):
+                assert latent.grad is not None
+                # Where later turns are predicted from a coefficient, as along an edge, its curvature is far above 1.
+                latent.grad.mul_(unit).clamp_(-MOST_GRADIENT, MOST_GRADIENT).mul_(unit)
             for optimizer, lr in zip(optimizers, (FIT_LR, SIDE_LR), strict=True):
                 optimizer.param_groups[0]["lr"] = lr * min(steps ** (1 / 3), 2) * (1 - step / steps)
                 optimizer.step()

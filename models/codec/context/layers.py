@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from models.codec.context.chains import Chain
 from models.codec.latent.network import channels_last, conv
 
 
@@ -16,11 +17,11 @@ def squashed(x: Tensor) -> Tensor:
     return x / (1 + x.abs() / 4)
 
 
-def unfolded(x: Tensor) -> Tensor:
-    """(B, 4 C, H, W) to (B, C, 2 H, 2 W). Unlike pixel_shuffle it moves runs of channels, which is faster."""
+def unfolded(x: Tensor, side: int = 2) -> Tensor:
+    """(B, side² C, H, W) to (B, C, side H, side W). Unlike pixel_shuffle it moves runs of channels, which is faster."""
     batch, _, rows, columns = x.shape
-    corners = x.permute(0, 2, 3, 1).reshape(batch, rows, columns, 2, 2, -1)
-    return corners.transpose(2, 3).reshape(batch, 2 * rows, 2 * columns, -1).permute(0, 3, 1, 2)
+    squares = x.permute(0, 2, 3, 1).reshape(batch, rows, columns, side, side, -1)
+    return squares.transpose(2, 3).reshape(batch, side * rows, side * columns, -1).permute(0, 3, 1, 2)
 
 
 class Edges(nn.Module):
@@ -66,6 +67,18 @@ class Bottleneck(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return x + self.widen(F.relu(self.mix(F.relu(self.narrow(x)))))
+
+
+class QuickBottleneck(nn.Module):
+    """The same on 8-bit numbers."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        narrow = width // 3
+        self.chain = Chain([conv(width, narrow), conv(narrow, narrow, 3), conv(narrow, width, start=0.3)])
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.chain(x)
 
 
 class Residual(nn.Module):
@@ -114,3 +127,21 @@ class LastFilter(nn.Module):
         v = squashed(self.edges(y)) + unfolded(self.from_context(features))  # (B, width / 2, H/4, W/4)
         v = self.layers(F.relu(v))
         return self.correction(y, unfolded(self.to_half(v)))
+
+
+class QuickFilter(nn.Module):
+    """A cheaper `LastFilter`: all at a quarter of the resolution, and mostly on 8-bit numbers."""
+
+    def __init__(self, width: int, depth: int) -> None:
+        super().__init__()
+        inner = 2 * width // 3
+        self.edges = Edges(inner, stride=4, unit=8)
+        self.from_context = conv(width, 4 * inner, start=0)
+        layers = [conv(inner, inner, 3, start=2) for _ in range(depth)]
+        self.chain = Chain([*layers, conv(inner, 2 * inner, start=0.3)])
+        self.last = conv(inner, 3 * 4 * 4, start=0)
+
+    def forward(self, y: Tensor, features: Tensor) -> Tensor:
+        edges = self.edges(y)  # (B, inner, H/4, W/4)
+        gate, rest = self.chain(edges + unfolded(self.from_context(features))).chunk(2, dim=1)
+        return y + unfolded(self.last(gate * edges + rest), 4)  # so a correction can grow with its edge's contrast

@@ -5,14 +5,15 @@ come side latents, which say what the context cannot. Then turn k sends group k 
 the black ones, whose four neighbours have it by then. The last group goes on all squares at once.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from models.codec.context.layers import Bottleneck, Edges, squashed
+from models.codec.context.layers import Bottleneck, Edges, QuickBottleneck, squashed
+from models.codec.context.tuning import Aim, Tuning
 from models.codec.latent.network import channels_last, conv, enlarged
 from models.codec.latent.transform import BLOCK, PATCH
 
@@ -43,6 +44,7 @@ class Sent(NamedTuple):
     details: Tensor  # (B, bands, rows, columns), as received
     features: Tensor  # (B, width, rows, columns)
     side: Tensor | None  # the side latents that were wanted; the decoder does not know them
+    steps: Tensor  # the coding noise in each detail, which is 1 unless the level is tuned
 
 
 class SideEncoder(nn.Module):
@@ -70,18 +72,22 @@ class SideEncoder(nn.Module):
 class Turn(nn.Module):
     """The layers round one turn: the prior of its bands, and what they add to the features."""
 
-    def __init__(self, width: int, usual_log_scales: Tensor) -> None:
+    def __init__(self, width: int, usual_log_scales: Tensor, block: Callable[[int], nn.Module]) -> None:
         super().__init__()
         bands = len(usual_log_scales)
         self.to_prior = conv(width, 2 * bands, start=0.3)
         self.to_prior.weight.data[bands:] = 0
         self.to_prior.bias = nn.Parameter(torch.cat([usual_log_scales, torch.zeros(bands)]))
         self.of_received = conv(2 * bands, width, 3 if bands < FEW_BANDS else 1)
-        self.block = Bottleneck(width)
+        self.block = block(width)
 
-    def forward(self, features: Tensor, channel: Channel, wanted: Tensor | None, mask: Tensor) -> tuple[Tensor, Tensor]:
-        """The values as received, and the features that know them."""
+    def forward(
+        self, features: Tensor, channel: Channel, wanted: Tensor | None, mask: Tensor, log_steps: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """The values as received, and the features that know them. Both kinds of value are in units of their steps."""
         log_scale, shift = self.to_prior(features).float().chunk(2, dim=1)
+        if log_steps is not None:
+            log_scale = log_scale - log_steps
         received = channel(wanted, log_scale.clamp(*LOG_SCALES), shift, mask)
         news = torch.cat([squashed(received.relative), received.surprise], dim=1)
         return received.values, self.block(features + self.of_received(news))
@@ -96,8 +102,9 @@ class Level(nn.Module):
     order: Tensor
     back: Tensor
 
-    def __init__(self, width: int, brightness_groups: Sequence[int], colour_groups: Sequence[int]) -> None:
+    def __init__(self, width: int, brightness_groups: Sequence[int], colour_groups: Sequence[int], tuned: bool) -> None:
         super().__init__()
+        block = QuickBottleneck if tuned else Bottleneck
         band = torch.arange(len(brightness_groups) + 1)
         is_fine = len(band) == BLOCK
         ring = torch.maximum(band[:, None], band).flatten()
@@ -118,13 +125,14 @@ class Level(nn.Module):
         if is_fine:
             self.of_above = conv(width, width)
             self.by_place = nn.Parameter(torch.zeros(width, PATCH // BLOCK, PATCH // BLOCK))
-        self.first = Bottleneck(width)
+        self.first = block(width)
         self.side_encoder = SideEncoder(width, usual)
         self.to_side_prior = conv(width, SIDE_LATENTS, start=0.3)
         self.to_side_prior.bias = nn.Parameter(torch.ones(SIDE_LATENTS))
         self.of_side = conv(SIDE_LATENTS, width, 3)
-        self.after_side = Bottleneck(width)
-        self.turns = nn.ModuleList(Turn(width, torch.cat(by_group[pair])) for pair in self.pairs())
+        self.after_side = block(width)
+        self.turns = nn.ModuleList(Turn(width, torch.cat(by_group[pair]), block) for pair in self.pairs())
+        self.tuning = Tuning(width, self.sizes, BLOCK if is_fine else PATCH) if tuned else None
 
     def pairs(self) -> list[slice]:
         """The groups of each turn."""
@@ -139,17 +147,24 @@ class Level(nn.Module):
         return torch.cat([lowest, details * self.step], dim=1).contiguous().index_select(1, self.back)
 
     def forward(
-        self, lowest: Tensor, above: Tensor | None, channel: Channel, details: Tensor | None, side: Tensor | None
+        self,
+        lowest: Tensor,
+        above: Tensor | None,
+        channel: Channel,
+        details: Tensor | None,
+        side: Tensor | None,
+        aim: Aim,
     ) -> Sent:
         """Send `details`, after the side latents `side` or else the encoder's own. The decoder has neither.
 
         `lowest` is (B, 3, rows, columns), as received, and `above` the features of the coarser level if there is one.
         """
-        rows, columns = lowest.shape[2:]
         edges = squashed(self.edges(lowest) / 4)
         features = self.of_edges(torch.cat([edges, edges.abs()], dim=1))
         if above is not None:
             features = features + enlarged(self.of_above(above)) + self.by_place.repeat(1, *above.shape[2:])
+        if self.tuning:
+            features = features + self.tuning.cues(lowest, aim)
         features = self.first(features)
 
         if side is None and details is not None:
@@ -158,17 +173,31 @@ class Level(nn.Module):
         h = channel(side, log_scale, torch.zeros_like(log_scale), torch.ones_like(log_scale[:1])).values
         features = self.after_side(features + self.of_side(h / 4))
 
-        black = (torch.arange(rows, device=h.device)[:, None] + torch.arange(columns, device=h.device)) % 2
+        if not self.tuning:
+            return Sent(*self.in_turns(features, channel, details, None), side, h.new_ones(()))
+        steps = self.tuning.steps(features, aim)
+        in_steps = None if details is None else details / steps.sizes
+        received, features = self.in_turns(features, channel, in_steps, steps.logs)
+        return Sent(received * steps.sizes, features, side, steps.sizes.detach())
+
+    def in_turns(
+        self, features: Tensor, channel: Channel, details: Tensor | None, log_steps: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """The details as received, and the features after the last turn."""
+        rows, columns = (torch.arange(side, device=features.device) for side in features.shape[2:])
+        black = ((rows[:, None] + columns) % 2).float()
         by_group = None if details is None else details.split(self.sizes, dim=1)
         received: list[Tensor] = []
         for turn, pair in zip(self.turns, self.pairs(), strict=True):
             wanted = None if by_group is None else torch.cat(by_group[pair], dim=1)
-            values, features = turn(features, channel, wanted, self.mask(pair, black.float()))
+            bands = slice(sum(self.sizes[: pair.start]), sum(self.sizes[: pair.stop]))
+            own_steps = None if log_steps is None else log_steps[:, bands]
+            values, features = turn(features, channel, wanted, self.mask(pair, black), own_steps)
             *rest_of_older, newer = values.split(self.sizes[pair], dim=1)
             if rest_of_older:
                 received[-1] = received[-1] + rest_of_older[0]
             received.append(newer)
-        return Sent(torch.cat(received, dim=1), features, side)
+        return torch.cat(received, dim=1), features
 
     def mask(self, pair: slice, black: Tensor) -> Tensor:
         """(1, bands, rows, columns): 1 where the turn with these groups sends."""

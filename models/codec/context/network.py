@@ -12,11 +12,13 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from models.codec.context.layers import Correction, LastFilter
+from models.codec.context.layers import Bottleneck, Correction, LastFilter, QuickFilter, squashed
 from models.codec.context.level import Channel, Level, Received
+from models.codec.context.tuning import Aim, about_exp
 from models.codec.latent.network import coefficient_nats, in_fp32
 from models.codec.latent.transform import BLOCK, PATCH, Transform, lapped
 
@@ -30,6 +32,15 @@ class Latents(NamedTuple):
     fine: Tensor | None = None  # (B, 189, H/8, W/8)
     coarse_side: Tensor | None = None  # if None, the side encoder's
     fine_side: Tensor | None = None
+
+
+class Delivery(NamedTuple):
+    """Both levels, after their last turns."""
+
+    blocks: Tensor  # (B, 192, H/8, W/8): the coefficients as received
+    features: Tensor  # of the context
+    wanted: Latents  # with its side latents
+    steps: tuple[Tensor, Tensor]  # of the coarse and of the fine latents
 
 
 class NoisyChannel:
@@ -67,55 +78,97 @@ class NoisyChannel:
 class ContextNet(nn.Module):
     """All of the codec's networks. The equations are at the top of this file."""
 
+    tuned = False
+
     def __init__(self, width: int, depth: int) -> None:
         super().__init__()
         self.transform = Transform()  # T
         self.before = Correction(width // 6, 1)  # A
-        self.coarse = Level(width, brightness_groups=(0, 1, 1), colour_groups=(1, 2, 2))
-        self.fine = Level(width, brightness_groups=(0, 1, 2, 3, 4, 5, 5), colour_groups=(2, 3, 4, 6, 6, 6, 6))
+        self.coarse = Level(width, (0, 1, 1), (1, 2, 2), self.tuned)
+        self.fine = Level(width, (0, 1, 2, 3, 4, 5, 5), (2, 3, 4, 6, 6, 6, 6), self.tuned)
         self.after = LastFilter(width, depth)  # S
+
+    def mean_steps(self, aim: Aim) -> Tensor:
+        """The steps of the patches' means."""
+        return torch.ones_like(aim.gain)
+
+    def filtered(self, y: Tensor, features: Tensor, aim: Aim) -> Tensor:
+        """S: from the received pictures to the decoded ones."""
+        return self.after(y, features)
 
     def kernels(self) -> list[nn.Parameter]:
         """The weights that Muon trains: those that touch neither a side latent nor a prior."""
-        for_adam = ("to_prior", "to_side", "of_side", "shortcut", "by_place")
+        for_adam = ("to_prior", "to_side", "of_side", "shortcut", "by_place", "tuning", "by_colour")
         named = self.named_parameters()
         return [kernel for name, kernel in named if kernel.dim() == 4 and not any(part in name for part in for_adam)]
 
-    def latents(self, t: Tensor, coarse_stages: Tensor) -> tuple[Tensor, Latents]:
+    def latents(self, t: Tensor, coarse_stages: Tensor, aim: Aim) -> tuple[Tensor, Latents]:
         """The blocks' coefficients (B, 192, H/8, W/8) as the patches' means (B, 3, H/32, W/32), and the rest."""
         of_patches = F.pixel_unshuffle(lapped(t[:, :: BLOCK**2], coarse_stages), ACROSS)
-        return of_patches[:, :: ACROSS**2], Latents(self.coarse.details(of_patches), self.fine.details(t))
+        means = of_patches[:, :: ACROSS**2] / self.mean_steps(aim)
+        return means, Latents(self.coarse.details(of_patches), self.fine.details(t))
 
     def send(
-        self, means: Tensor, wanted: Latents, channel: Channel, to_block_means: Callable[[Tensor], Tensor]
-    ) -> tuple[Tensor, Tensor, Latents]:
-        """Send both levels, given the patches' `means` as received. `to_block_means` inverts the coarse transform.
-
-        Returns the blocks' coefficients as received, the context's features, and `wanted` with its side latents.
-        """
-        coarse = self.coarse(means, None, channel, wanted.coarse, wanted.coarse_side)
+        self, means: Tensor, wanted: Latents, channel: Channel, to_block_means: Callable[[Tensor], Tensor], aim: Aim
+    ) -> Delivery:
+        """Send both levels, given the patches' `means` as received. `to_block_means` inverts the coarse transform."""
+        means = means * self.mean_steps(aim)
+        coarse = self.coarse(means, None, channel, wanted.coarse, wanted.coarse_side, aim)
         block_means = to_block_means(F.pixel_shuffle(self.coarse.joined(means, coarse.details), ACROSS))
-        fine = self.fine(block_means, coarse.features, channel, wanted.fine, wanted.fine_side)
+        fine = self.fine(block_means, coarse.features, channel, wanted.fine, wanted.fine_side, aim)
         wanted = wanted._replace(coarse_side=coarse.side, fine_side=fine.side)
-        return self.fine.joined(block_means, fine.details), fine.features, wanted
+        blocks = self.fine.joined(block_means, fine.details)
+        return Delivery(blocks, fine.features, wanted, (coarse.steps, fine.steps))
 
     @staticmethod
     def noise_size(rows: int, columns: int) -> int:
         """Enough normal numbers for a sample, for so many pixels. Most bands are in two turns, and draw in both."""
         return 5 * math.prod((rows, columns))
 
-    def forward(self, x: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, x: Tensor, noise: Tensor, aim: Aim | None = None) -> tuple[Tensor, Tensor]:
         """A decoded sample of each image (B, 3, H, W), and its KL in nats (B,). `noise` is (B, `noise_size`).
 
-        The patches' means arrive with the usual noise, and cost nothing here: no network decides their scales.
+        No network decides the scales of the patches' means, so only what their steps add to their cost is counted.
         """
+        aim = aim or Aim.of(1, False, x.device)  # only a tuned network looks at it
         channel = NoisyChannel(noise)
         filtered = self.before(x)
         with in_fp32(x):
             colour, fine, coarse = self.transform()
-            means, wanted = self.latents(to_blocks(filtered, colour, fine), coarse)
-        t, features, _ = self.send(means + channel.noise_like(means), wanted, channel, lambda y: unlapped(y, coarse))
-        return self.after(to_picture(t, colour, fine), features), channel.nats
+            means, wanted = self.latents(to_blocks(filtered, colour, fine), coarse, aim)
+        sent = self.send(means + channel.noise_like(means), wanted, channel, lambda y: unlapped(y, coarse), aim)
+        of_means = -self.mean_steps(aim).log().expand_as(means).sum((1, 2, 3))
+        return self.filtered(to_picture(sent.blocks, colour, fine), sent.features, aim), channel.nats + of_means
+
+
+class TunedNet(ContextNet):
+    """A `ContextNet` that follows an `Aim` (tuning.py), and is made for a fast decoder (chains.py)."""
+
+    tuned = True
+
+    def __init__(self, width: int, depth: int) -> None:
+        super().__init__(width, depth)
+        self.quick = QuickFilter(width, depth)
+        self.by_colour = nn.Parameter(torch.zeros(1, 2 * 3, 1, 1))
+
+    def mean_steps(self, aim: Aim) -> Tensor:
+        """(B, 3, 1, 1)."""
+        return about_exp(squashed(aim.chosen(self.by_colour)))
+
+    def filtered(self, y: Tensor, features: Tensor, aim: Aim) -> Tensor:
+        """The eye is content with the quick filter. For PSNR the slow one follows, and about doubles the time."""
+        y = self.quick(y, features)
+        count = aim.for_psnr
+        return torch.cat([self.after(y[:count], features[:count]), y[count:]]) if count else y
+
+    def start_from(self, other: ContextNet) -> None:
+        """Take over all the weights that another has."""
+        for name, module in other.named_modules():
+            if isinstance(module, Bottleneck):
+                convs = self.get_submodule(f"{name}.chain.convs").children()
+                for ours, theirs in zip(convs, module.children(), strict=True):
+                    ours.load_state_dict(theirs.state_dict())
+        self.load_state_dict(other.state_dict(), strict=False)
 
 
 def to_blocks(x: Tensor, colour: Tensor, stages: Tensor) -> Tensor:

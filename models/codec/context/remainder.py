@@ -51,9 +51,10 @@ def write_remainder(errors: np.ndarray, gain_byte: int, beam: int) -> bytes:
 
 
 def add_remainder(image: np.ndarray, source: io.BytesIO) -> None:
-    """Read a code, if one comes next, and add it to the uint8 image (3, H, W) in place."""
+    """Read a code, if one comes next, and add it to the image (3, H, W) in place."""
+    white = np.iinfo(image.dtype).max
     gain_byte = int.from_bytes(source.read(1))
     for part in _parts(image) if gain_byte else []:
         level = int.from_bytes(source.read(1), signed=True)
         values = packets.read_packet(source, np.full(part.size, level)).reshape(part.shape)
-        part[:] = (part + np.rint(values * np.float32(255 * gain_of(gain_byte)))).clip(0, 255)
+        part[:] = (part + np.rint(values * np.float32(white * gain_of(gain_byte)))).clip(0, white)

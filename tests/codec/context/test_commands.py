@@ -14,7 +14,7 @@ from skimage.metrics import peak_signal_noise_ratio
 from common.errors import InputError
 from common.world import World
 from pipelines import inr as api
-from pipelines.inr.baselines import read_published
+from pipelines.inr.published import read_published
 from pipelines.inr.rate_control import WINDOW_DB
 from tests.conformance.scripts import LATENT
 from tests.inr.test_commands import FIXTURES, SCRIPT, photo, pixels, record

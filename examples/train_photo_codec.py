@@ -131,6 +131,8 @@ PRESETS: dict[str, Mapping[str, Any]] = {
         "tile": (160, 160),
         "global_batch": 2,
         "steps": 24_000,
+        "lr": 2e-3,
+        "muon_lr": 0.005,
     },
 }
 

@@ -13,8 +13,11 @@ from torch import Tensor, nn
 
 INPUT_STEP = 1 / 16  # from -128 to 127 of these
 STEP = 1 / 32  # from 0 to 255 of these, between the layers. That is a ReLU too.
+ROUNDER = 2.0**23  # a float32 of this size has no fraction, and its lowest bits count on from it
 MOST_WEIGHT = 63  # steps
-MOST_BIAS = 2**20
+MOST_SUM = 3 * 2**22  # of products. The rest of float32's 24 bits is for the bias.
+MOST_BIAS = 2**22
+LEAST_WEIGHT_STEP = 2**-13  # so that there is room for a large bias beside small weights
 
 
 def rounded(x: Tensor) -> Tensor:
@@ -25,7 +28,9 @@ def rounded(x: Tensor) -> Tensor:
 def whole_weights(conv: nn.Conv2d, input_step: float) -> tuple[Tensor, Tensor, Tensor]:
     """The kernel as whole numbers, each output's step (a power of two), and a bias on the grid of the sums."""
     assert conv.bias is not None
-    least = (conv.weight.detach().abs().amax((1, 2, 3)) / MOST_WEIGHT).clamp(min=2**-20)
+    sizes = conv.weight.detach().abs().flatten(1)
+    most_weight = min(MOST_WEIGHT, MOST_SUM // (255 * sizes.shape[1]))
+    least = (sizes.amax(1) / most_weight).clamp(min=LEAST_WEIGHT_STEP)
     steps = least / torch.frexp(least).mantissa
     grid = steps * input_step
     bias = rounded(conv.bias / grid).clamp(-MOST_BIAS, MOST_BIAS) * grid
@@ -52,6 +57,11 @@ class Chain(nn.Module):
             kernel, steps, bias = whole_weights(conv, step)
             x = F.conv2d(x, kernel * steps.view(-1, 1, 1, 1), bias, padding=conv.padding)
         return x
+
+
+def in_8_bits(conv: nn.Conv2d, is_wanted: bool) -> nn.Module:
+    """A chain of just this convolution, if that is wanted."""
+    return Chain([conv]) if is_wanted else conv
 
 
 class ExactChain(nn.Module):
@@ -87,8 +97,8 @@ class FastChain(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         convolve = torch.ops.onednn.qconv2d_pointwise
-        whole = (x / INPUT_STEP).round_().add_(128).clamp_(0, 255)
-        x = torch.from_numpy(whole.numpy().astype("u1"))  # several times as fast as torch's cast
+        whole = torch.add(ROUNDER + 128, x, alpha=1 / INPUT_STEP).clamp_(ROUNDER, ROUNDER + 255)
+        x = torch.from_numpy(whole.numpy().view("u4").astype("u1"))  # its lowest byte, far faster than torch's cast
         for layer in self.layers[:-1]:
             x = convolve(x, *layer, STEP, 0, None, "none", [], "")
         return convolve(x, *self.layers[-1], 1.0, 0, torch.float32, "none", [], "")

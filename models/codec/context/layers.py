@@ -136,7 +136,7 @@ class QuickFilter(nn.Module):
         super().__init__()
         inner = 2 * width // 3
         self.edges = Edges(inner, stride=4, unit=8)
-        self.from_context = conv(width, 4 * inner, start=0)
+        self.from_context = Chain([conv(width, 4 * inner, start=0)])
         layers = [conv(inner, inner, 3, start=2) for _ in range(depth)]
         self.chain = Chain([*layers, conv(inner, 2 * inner, start=0.3)])
         self.last = conv(inner, 3 * 4 * 4, start=0)

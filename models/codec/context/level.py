@@ -5,13 +5,14 @@ come side latents, which say what the context cannot. Then turn k sends group k 
 the black ones, whose four neighbours have it by then. The last group goes on all squares at once.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from models.codec.context.chains import in_8_bits
 from models.codec.context.layers import Bottleneck, Edges, QuickBottleneck, squashed
 from models.codec.context.tuning import Aim, Tuning
 from models.codec.latent.network import channels_last, conv, enlarged
@@ -72,14 +73,15 @@ class SideEncoder(nn.Module):
 class Turn(nn.Module):
     """The layers round one turn: the prior of its bands, and what they add to the features."""
 
-    def __init__(self, width: int, usual_log_scales: Tensor, block: Callable[[int], nn.Module]) -> None:
+    def __init__(self, width: int, usual_log_scales: Tensor, tuned: bool) -> None:
         super().__init__()
         bands = len(usual_log_scales)
-        self.to_prior = conv(width, 2 * bands, start=0.3)
-        self.to_prior.weight.data[bands:] = 0
-        self.to_prior.bias = nn.Parameter(torch.cat([usual_log_scales, torch.zeros(bands)]))
-        self.of_received = conv(2 * bands, width, 3 if bands < FEW_BANDS else 1)
-        self.block = block(width)
+        to_prior = conv(width, 2 * bands, start=0.3)
+        to_prior.weight.data[bands:] = 0
+        to_prior.bias = nn.Parameter(torch.cat([usual_log_scales, torch.zeros(bands)]))
+        self.to_prior = in_8_bits(to_prior, tuned)
+        self.of_received = in_8_bits(conv(2 * bands, width, 3 if bands < FEW_BANDS else 1), tuned)
+        self.block = QuickBottleneck(width) if tuned else Bottleneck(width)
 
     def forward(
         self, features: Tensor, channel: Channel, wanted: Tensor | None, mask: Tensor, log_steps: Tensor | None
@@ -121,7 +123,7 @@ class Level(nn.Module):
         by_group = usual.split(self.sizes)
 
         self.edges = Edges(width // 2, stride=1, unit=32 if is_fine else 128)
-        self.of_edges = conv(width, width)
+        self.of_edges = in_8_bits(conv(width, width), tuned)
         if is_fine:
             self.of_above = conv(width, width)
             self.by_place = nn.Parameter(torch.zeros(width, PATCH // BLOCK, PATCH // BLOCK))
@@ -131,7 +133,7 @@ class Level(nn.Module):
         self.to_side_prior.bias = nn.Parameter(torch.ones(SIDE_LATENTS))
         self.of_side = conv(SIDE_LATENTS, width, 3)
         self.after_side = block(width)
-        self.turns = nn.ModuleList(Turn(width, torch.cat(by_group[pair]), block) for pair in self.pairs())
+        self.turns = nn.ModuleList(Turn(width, torch.cat(by_group[pair]), tuned) for pair in self.pairs())
         self.tuning = Tuning(width, self.sizes, BLOCK if is_fine else PATCH) if tuned else None
 
     def pairs(self) -> list[slice]:

@@ -16,7 +16,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from models.codec.context.layers import Bottleneck, Correction, LastFilter, QuickFilter, squashed
+from models.codec.context.chains import Chain
+from models.codec.context.layers import Correction, LastFilter, QuickFilter, squashed
 from models.codec.context.level import Channel, Level, Received
 from models.codec.context.tuning import Aim, about_exp
 from models.codec.latent.network import coefficient_nats, in_fp32
@@ -163,12 +164,16 @@ class TunedNet(ContextNet):
 
     def start_from(self, other: ContextNet) -> None:
         """Take over all the weights that another has."""
-        for name, module in other.named_modules():
-            if isinstance(module, Bottleneck):
-                convs = self.get_submodule(f"{name}.chain.convs").children()
-                for ours, theirs in zip(convs, module.children(), strict=True):
-                    ours.load_state_dict(theirs.state_dict())
+        for name, chain in self.named_modules():
+            theirs = dict(other.named_modules()).get(name.removesuffix(".chain"))
+            if isinstance(chain, Chain) and theirs:
+                for conv, source in zip(chain.convs, _convolutions(theirs), strict=True):
+                    conv.load_state_dict(source.state_dict())
         self.load_state_dict(other.state_dict(), strict=False)
+
+
+def _convolutions(module: nn.Module) -> list[nn.Conv2d]:
+    return [part for part in module.modules() if isinstance(part, nn.Conv2d)]
 
 
 def to_blocks(x: Tensor, colour: Tensor, stages: Tensor) -> Tensor:

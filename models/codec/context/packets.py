@@ -53,8 +53,9 @@ def tables() -> Tables:
 
 
 def at_levels(table: np.ndarray, levels: np.ndarray) -> np.ndarray:
-    """One of the `tables`, looked up."""
-    return table.take(levels - LEVELS.start, mode="clip")
+    """One of the `tables`, looked up at levels that fit a signed byte."""
+    by_byte = table.take(np.arange(256).astype(np.int8).astype(int) - LEVELS.start, mode="clip")
+    return by_byte.take(levels)  # a negative level counts from the end
 
 
 @dataclass(frozen=True)

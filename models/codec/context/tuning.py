@@ -55,16 +55,13 @@ class Steps(NamedTuple):
 class Tuning(nn.Module):
     """What a level adds to follow an `Aim`. Its bands come in groups of these sizes."""
 
-    group_of: Tensor
-
     def __init__(self, width: int, groups: Sequence[int], block_side: int) -> None:
         super().__init__()
+        self.groups = groups
         self.block_side = block_side
         self.of_aim = conv(5, width, start=0)
         self.to_steps = conv(width, 2 * len(groups), start=0)
         self.by_band = nn.Parameter(torch.zeros(1, 2 * sum(groups), 1, 1))
-        group_of = torch.arange(len(groups)).repeat_interleave(torch.tensor(groups))
-        self.register_buffer("group_of", group_of, persistent=False)
 
     def cues(self, lowest: Tensor, aim: Aim) -> Tensor:
         """Features of the aim, and of each block's own colour. The context sees nothing else but contrasts."""
@@ -79,6 +76,8 @@ class Tuning(nn.Module):
         by_band = squashed(aim.chosen(self.by_band))
 
         def spread(by_group: Tensor) -> Tensor:
-            return by_group.permute(0, 2, 3, 1)[..., self.group_of].permute(0, 3, 1, 2)
+            planes = by_group.permute(0, 2, 3, 1).split(1, dim=3)
+            bands = [plane.expand(-1, -1, -1, count) for plane, count in zip(planes, self.groups, strict=True)]
+            return torch.cat(bands, dim=3).permute(0, 3, 1, 2)
 
         return Steps(spread(about_exp(by_place)) * about_exp(by_band), spread(by_place) + by_band)

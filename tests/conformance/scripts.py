@@ -92,6 +92,7 @@ OTHER_NETWORKS = [
     replace(GVS, preset="spade-smoke"),
     replace(GVS, preset="towns-smoke"),
     replace(LATENT, preset="context-smoke"),
+    replace(LATENT, preset="tuned-smoke"),
     replace(COMBINER, preset="recombiner-smoke", heavy_operation="convolution"),
 ]
 

@@ -121,14 +121,16 @@ def test_one_network_codes_a_whole_image_either_way_up(inr, tmp_path):
     assert wide.shape == (20, 31, 3) and (wide == tall.transpose(1, 0, 2)).all()
 
 
-def test_what_is_converted_is_said(inr, run, tmp_path):
+def test_any_prior_keeps_grey_alpha_and_16_bits(inr, run, tmp_path):
     (tmp_path / "in").mkdir()
     image = Image.fromarray(data.coffee()[:16, :16])
     for mode in ("L", "P", "RGBA", "I;16", "RGB"):
         deep = Image.fromarray(np.array(image)[..., 0].astype(np.uint16) * 257)
         (deep if mode == "I;16" else image.convert(mode)).save(tmp_path / f"in/{mode[0]}{len(mode)}.png")
-    output = inr("encode", "in", *QUICK, "--checkpoint", run, "--output", "out").succeeds().output
-    assert "4 of the images" in output and all(f"({mode})" in output for mode in ("L", "P", "RGBA", "I;16"))
+    inr("encode", "in", *QUICK, "--checkpoint", run, "--output", "out").succeeds()
+    inr("decode", "out").succeeds()
+    modes = {file.stem: Image.open(file).mode for file in tmp_path.glob("decoded/*.png")}
+    assert modes == {"L1": "L", "P1": "RGB", "R4": "RGBA", "I4": "I;16", "R3": "RGB"}
 
 
 def test_ranks_and_array_tasks_write_the_same_files(inr, run, tmp_path):
@@ -178,7 +180,7 @@ def test_damage_and_a_wrong_prior_are_refused_before_any_output(inr, run, tmp_pa
         good[:9] + bytes([good[9] ^ 4]) + good[10:]: "damaged",
         good[:-1]: "cut short",
         good[:3]: "only 3 bytes",
-        b"\x02" + good[1:]: "version 2",
+        b"\x03" + good[1:]: "version 3",
         Stream((2**31, 2**31), good).to_bytes(fingerprint): "limit",
         Stream((9000, 9000), good).to_bytes(fingerprint): "9000 x 9000",
     }
@@ -232,7 +234,7 @@ def test_evaluate_scores_files_on_disk_beside_the_baselines(inr, run, tmp_path):
     decoded = pixels(tmp_path / "out/files/1.2_bpp/img10.png")
     assert result["items"][3]["psnr"]["COMBINER"] == pytest.approx(peak_signal_noise_ratio(pixels(files[0]), decoded))
     assert set(result["scores"]["1.2 bpp"]["psnr"]) == {"COMBINER", "linear", "JPEG", "WebP", "AVIF", "JPEG XL"}
-    assert len(result["bd_rate"]["WebP"]["images"]) == 2 and "BD-rate of COMBINER against" in job.output
+    assert len(result["bd_rate"]["WebP"]["images"]) == 2 and "BD-rate of COMBINER by PSNR against" in job.output
     assert result["prior"]["bytes"] == (run / "prior.safetensors").stat().st_size
 
 

@@ -83,8 +83,9 @@ def test_a_psnr_is_reached_and_little_more(prior):
 
 def test_a_psnr_out_of_reach_gives_the_best_file_and_a_warning(capsys):
     codec = api.load()
-    contents = codec.encode(PHOTO[:8, :8], psnr=99, effort="fast")
-    assert codec.decode(contents).shape == (3, 8, 8) and "reaches only" in capsys.readouterr().err
+    noise = np.random.default_rng(0).integers(256, size=(32, 32, 3), dtype=np.uint8)
+    contents = codec.encode(noise, psnr=99, effort="fast")
+    assert codec.decode(contents).shape == (3, 32, 32) and "reaches only" in capsys.readouterr().err
 
 
 def test_a_higher_quality_gives_a_larger_and_better_file():
@@ -106,6 +107,19 @@ def test_evaluate_at_fixed_qualities_draws_only_published_curves_of_the_same_ima
     sizes = [file.stat().st_size for file in tmp_path.glob("out/files/quality_50/*.inr")]
     assert list(result["published"]) == ["$\\same"] and len(set(sizes)) == 2
     assert result["scores"]["quality 50"]["bpp"] == pytest.approx(8 * np.mean(sizes) / (64 * 96))
+
+
+def test_the_result_files_of_cool_chic_and_compressai_are_read_as_they_are(tmp_path):
+    rows = ["lmbda seq_name n_pixels loss psnr_db rate_bpp", "0.001 kodim01 9 1 32 0.8", "0.02 kodim01 9 5 24 0.1"]
+    rows += ["0.001 kodim02 9 1 34 0.2", "0.02 kodim02 9 2 30 0.04", "0.001 kodim03 9 1 40 0.1"]
+    (tmp_path / "image-kodak.tsv").write_text("\n".join(rows).replace(" ", "\t"))
+    for name, key in (("VTM", "psnr"), ("hyperprior", "psnr-rgb")):
+        results = {key: [26.1, 28.5], "bpp": [0.05, 0.11], "encoding_time": [18, 39]}
+        (tmp_path / f"{name}.json").write_text(json.dumps({"name": name, "description": "", "results": results}))
+    two = read_published(tmp_path, ["kodim01", "kodim02"], World())
+    assert two == {"Cool-Chic": [pytest.approx((0.07, 27)), pytest.approx((0.5, 33))]}
+    kodak = read_published(tmp_path, [f"kodim{number:02d}" for number in range(1, 25)], World())
+    assert kodak == dict.fromkeys(["VTM", "hyperprior"], [(0.05, 26.1), (0.11, 28.5)])  # noqa: RUF024
 
 
 @pytest.mark.parametrize("text", ["", "[1]", '{"a": {"bpp": [1]}}', '{"a": {"bpp": [1], "psnr": [1, 2]}}'])

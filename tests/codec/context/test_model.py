@@ -16,6 +16,7 @@ from models.codec.context.decoder import GREY, Decoder, decode
 from models.codec.context.encoder import Encoder, Search
 from models.codec.context.network import ContextNet, NoisyChannel, to_blocks, to_picture
 from models.codec.context.regions import regions
+from models.codec.context.tuning import Aim
 from models.codec.latent import layout
 from pipelines.inr.files import score
 from pipelines.inr.model import SHIPPED, load_prior
@@ -104,8 +105,10 @@ def test_the_exact_filter_draws_what_the_floating_one_does(prior):
     colour, fine, _ = net.transform()
     t = to_blocks((torch.tensor(PHOTO[None, :, 96:160, 192:288]).float() - GREY) / (255 * gain), colour, fine)
     features = torch.randn(1, prior.width, 8, 12, generator=torch.manual_seed(0))
-    expected = (net.after(to_picture(t, colour, fine), features)[0] * 255 * gain + GREY).clamp(0, 255)
-    assert (Decoder(prior).draw(t, features, gain) - expected).square().mean() < 0.5
+    expected = (net.filtered(to_picture(t, colour, fine), features, Aim.of(gain, False))[0] * 255 * gain + GREY).clamp(
+        0, 255
+    )
+    assert (Decoder(prior).draw(t, features, gain, Aim.of(gain, False), 255) - expected).square().mean() < 0.5
 
 
 @torch.no_grad()
@@ -140,10 +143,11 @@ def test_a_region_with_its_margin_is_drawn_as_in_the_whole_image(prior, monkeypa
     monkeypatch.setattr(layout, "REGION", 64)
     rng = torch.manual_seed(0)
     t, features = torch.randn(1, 192, 8, 24, generator=rng), torch.randn(1, prior.width, 8, 24, generator=rng)
+    aim = Aim.of(0.1, False)
     region = regions((64, 192))[0]
     outer = region.with_margin((64, 192))
-    by_itself = Decoder(prior).draw(outer.blocks(t), outer.blocks(features), 0.1)
-    assert torch.equal(region.pixels(by_itself), region.pixels(Decoder(prior).draw(t, features, 0.1)))
+    by_itself = Decoder(prior).draw(outer.blocks(t), outer.blocks(features), 0.1, aim, 255)
+    assert torch.equal(region.pixels(by_itself), region.pixels(Decoder(prior).draw(t, features, 0.1, aim, 255)))
 
 
 @settings(max_examples=8)

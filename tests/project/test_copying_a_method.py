@@ -224,7 +224,7 @@ def test_a_copy_of_the_codec_codes_with_its_own_networks_and_decoders(script, jo
     if script is COMBINER:
         classes, edit = NEGATIVE_COMBINER, ("render=render, draw=draw", "render=negative_render, draw=negative_draw")
     else:
-        old = "build_latent_network=LatentNet, decode_region=decode_region"
+        old = "build_latent_network=LatentNet,\n    decode_region=decode_region"
         classes, edit = TINTED_LATENT, (old, "build_latent_network=GainedNet, decode_region=even_region")
     copy, run, parts = trained_copy(script, jobs, classes, edit)
     Image.new("RGB", (32, 32), (71, 61, 81)).save(jobs.folder / "dark.png")

@@ -128,7 +128,7 @@ PRESETS: dict[str, Mapping[str, Any]] = {
         "save_every": 2000,
     },
     "scans-smoke": {**SMOKE, "encoder": "scan", "widths": (8, 16), "cubes": 600, "samples": 8},
-    "scans": {  # to fine-tune the shipped model, with --checkpoint scans-v1
+    "scans": {  # to fine-tune the shipped model, with --checkpoint scans-v2
         **CPU,
         "builtin_shapes": 3200,
         "builtin_parts": 0.35,
@@ -136,12 +136,12 @@ PRESETS: dict[str, Mapping[str, Any]] = {
         "cubes": 800_000,
         "n_val": 24,
         "encoder": "scan",
-        "steps": 48_000,
+        "steps": 150_000,
         "global_batch": 32,
         "samples": 2,
         "lr": 1.5e-3,
         "val_meshes": 1,
-        "eval_every": 16_000,
+        "eval_every": 25_000,
         "save_every": 5000,
     },
     "grid-smoke": {**SMOKE, "input_res": 8, "widths": (4, 8), "pairs": 500, "samples": 128},

@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.measure import Row
 from benchmarks.meshing_peers import HeldOut, Tuned, best_ball_pivoting, best_poisson
-from data.gifs.scans import scan_of
+from data.gifs.scans import scan_of, with_faces_sampled
 from data.made_up.shapes import procedural_shape
 from data.meshes import read_mesh
 from data.meshes.clouds import Cloud, cloud_of, read_cloud
@@ -123,9 +123,10 @@ def given_part(cloud: Cloud, split: HeldOut) -> Cloud:
 def closing_rows(folder: Path, model: gifs.Pipeline) -> Iterator[Row]:
     """Whether closed shapes come out closed and open ones open, from few points and from their own vertices."""
     for name in (*CLOSED, *OPEN):
-        truth = normalised(read_mesh(folder / name))[0]
+        truth, frame = normalised(read_mesh(folder / name))
         clouds = {f"{count:,} points": truth.sample(count, np.random.default_rng(0))[0] for count in (2000, 10_000)}
-        for title, points in (clouds | {"its vertices": truth.vertices}).items():
+        clouds["its file"] = frame.to_unit(with_faces_sampled(read_cloud(folder / name)).points)
+        for title, points in (clouds | {"its bare vertices": truth.vertices}).items():
             plain, solid = with_solid(model, points)
             ratio = f"volume {volume(solid) / volume(truth):.3f}x" if name in CLOSED else ""
             baseline = f"{'closed' if name in CLOSED else 'open'} in truth"

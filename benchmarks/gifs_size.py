@@ -1,4 +1,4 @@
-"""The shipped mesher on large made-up scenes: how time and memory grow, and its time beside screened Poisson's."""
+"""The shipped mesher on large scenes: how time and memory grow, and its time beside screened Poisson's."""
 
 import math
 import tempfile
@@ -12,11 +12,11 @@ from benchmarks.gifs_scans import our_mesh
 from benchmarks.measure import Row, duration, interleaved, probe, ratio
 from benchmarks.meshing_peers import poisson, trimmed, with_normals
 from data.meshes import write_mesh
-from data.meshes.clouds import cloud_of
+from data.meshes.clouds import Cloud, cloud_of, read_cloud
 from models.gifs.clouds import suited_cube
 from models.surface import EMPTY, Frame, Mesh, unit
 from pipelines import gifs
-from tests.jobs import Jobs
+from tests.jobs import Jobs, outside_path
 
 DENSITY = 10_000  # points on a square metre
 NOISE = 0.002  # metres
@@ -54,31 +54,36 @@ def growth(device: torch.device) -> Row:
     return Row("A coloured scene of 5 million points", large, f"{small}, a tenth of it", times)
 
 
-def against_poisson(device: torch.device) -> Iterator[Row]:
-    """Poisson's cells are exactly as large as our cubes. Its time includes its normals."""
-    points, _ = scene(500_000)
+def against_poisson(title: str, cloud: Cloud, sensor: np.ndarray, rounds: int, device: torch.device) -> Iterator[Row]:
+    """Poisson's cells are exactly as large as our smallest cubes. Its time includes its normals and its trimming."""
+    points = cloud.points
     frame = Frame.around(points)
     cube = suited_cube(frame.to_unit(points))
     depth = math.ceil(math.log2(1.1 / cube))
     model = gifs.load(device=device)
-    above = frame.to_file(np.array([0, 0, 1.0]))
 
-    def with_poisson(sensor: np.ndarray | None) -> list[Mesh]:
-        return trimmed(poisson(with_normals(points, 20, sensor), depth, cube * 2**depth), points, [0.02])
+    def with_poisson(facing: np.ndarray | None) -> list[Mesh]:
+        mesh = poisson(with_normals(points, 20, facing), depth, cube * 2**depth)
+        return trimmed(mesh, points, [cube * frame.scale])
 
     ways = {
-        "ours": lambda: our_mesh(model, cloud_of(points)),
+        "ours": lambda: our_mesh(model, cloud),
         "made to agree": lambda: with_poisson(None),
-        "that face a known scanner": lambda: with_poisson(above),
+        "that face a known scanner": lambda: with_poisson(sensor),
     }
-    seconds = interleaved(ways, 1, device)
+    seconds = interleaved(ways, rounds, device)
     ours = seconds.pop("ours")
     for normals, theirs in seconds.items():
         baseline = f"{duration(theirs)}, Poisson with normals {normals}"
-        yield Row("Meshing 500,000 points", duration(ours), baseline, f"{ratio(ours, theirs):.2f}x the time")
+        yield Row(f"Meshing {title}", duration(ours), baseline, f"{ratio(ours, theirs):.2f}x the time")
 
 
 def run(device: torch.device) -> Iterator[Row]:
     """This benchmark's rows of the table."""
-    yield from against_poisson(device)
+    room = outside_path("scans/room_scan1.pcd")
+    if room is not None:
+        cloud = read_cloud(room)
+        assert cloud.sensors is not None
+        yield from against_poisson("a real room", cloud, cloud.sensors[0], 3, device)
+    yield from against_poisson("100,000 made-up points", cloud_of(scene(100_000)[0]), np.array([0, 0, 9.0]), 1, device)
     yield growth(device)

@@ -64,7 +64,7 @@ def mesh_a_scan(folder: Path) -> Section:
     output = folder / "mesh"
     scan = folder / "inputs" / "rider.xyz"
     write_scan(scan)
-    command = run("train_gifs.py", "generate", scan, "--checkpoint", "scans-v1", "--up", "y", "--output", output)
+    command = run("train_gifs.py", "generate", scan, "--checkpoint", "scans-v2", "--up", "y", "--output", output)
 
     top_row, _ = read_image(output / "rider_preview.png").chunk(2, dim=1)
     pictures = {}

@@ -13,8 +13,9 @@ MEDIAN_DISC = 15.67
 WIDEST_DISC = 24.3  # and 97 in 100 of those discs are smaller than this
 SPARSE_CUBE = 0.55  # spacings. Smaller cubes leave cracks.
 NOISY_CUBE = 0.8  # times the noise. Smaller cubes find surfaces in it.
-MERGED_CELL = 0.6  # in cubes
-NOISY_CELL = 1.1  # times the noise, if that is more: a point's neighbours must reach right across the noise
+MERGED_CELL = 0.6  # cubes
+CLEAN_CELL = 0.45
+NOISY_CELL = 0.83  # times the noise
 POINTS_A_CUBE = 2.5  # on average, among the cubes that hold any
 FLAT = 0.3  # a patch's thickness over its width
 FLATTER = 15  # per cent of the patches, which lie on no edge or thin part
@@ -79,9 +80,14 @@ def thinned(points: np.ndarray, cell: float) -> np.ndarray:
     return np.stack([np.bincount(cells, axis) for axis in points.T], axis=1) / np.bincount(cells)[:, None]
 
 
-def merged(points: np.ndarray, cube: float, by_noise: bool = True) -> np.ndarray:
-    """(M, 4): the cloud as the scan network reads it. Close points become their mean, and then their number."""
-    cell = max(MERGED_CELL * cube, NOISY_CELL * noise(points) if by_noise else 0)
+def suited_cell(points: np.ndarray, cube: float) -> float:
+    """For `merged`. A point's neighbours must reach right across the noise, and a clean cloud keeps more detail."""
+    thickness = noise(points)
+    return max(min(CLEAN_CELL * cube + thickness, MERGED_CELL * cube), NOISY_CELL * thickness)
+
+
+def merged(points: np.ndarray, cell: float) -> np.ndarray:
+    """(M, 4): the cloud as the scan network reads it. The points of a cell become their mean, and then their number."""
     _, cells, counts = np.unique(cells_of(points, cell), return_inverse=True, return_counts=True)
     return np.stack([*(np.bincount(cells, axis) / counts for axis in points.T), counts], axis=1)
 

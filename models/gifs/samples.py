@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from models.gifs import surroundings
-from models.gifs.clouds import merged
+from models.gifs.clouds import MERGED_CELL, merged, noise
 from models.gifs.cubes import CORNERS, PAIRS
 from models.gifs.exact import Exact
 from models.gifs.neighbourhoods import WIDTHS, Neighbourhoods
 from models.gifs.surroundings import Surrounding, Surroundings
 from models.surface import Mesh
 
+TRAINING_CELL = 1.1  # times the noise. A trained network does better still in the smaller cells of `suited_cell`.
 CUBE_WIDTHS = (8 * sum(WIDTHS), 8 * 3, 8, len(PAIRS))  # neighbourhoods, corners, distances, labels
 SCAN_CUBE_WIDTHS = (8 * sum(surroundings.WIDTHS), *CUBE_WIDTHS[1:])
 
@@ -98,9 +99,9 @@ def labelled_scan_cubes(
 ) -> np.ndarray:
     """Like `labelled_cubes`, for the scan network: cubes of this side, near the `points` that show the mesh `seen`.
 
-    The distances have the sign of `ScanNet`'s heights. `by_noise` is that of `merged`.
+    The distances have the sign of `ScanNet`'s heights. With `by_noise`, a noisy cloud is merged in larger cells.
     """
-    cloud = merged(points, cube, by_noise)
+    cloud = merged(points, max(MERGED_CELL * cube, TRAINING_CELL * noise(points) if by_noise else 0))
     around = Surroundings(np.ascontiguousarray(cloud[:, :3]), cloud[:, 3])
 
     # The extractor starts with the cubes that hold points, and follows the surface a few cubes further.

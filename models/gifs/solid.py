@@ -12,7 +12,7 @@ from scipy.sparse import coo_array, csgraph, diags_array
 from scipy.sparse.linalg import splu
 from scipy.spatial import KDTree
 
-from models.gifs.clouds import sparsest_spacing
+from models.gifs.clouds import merged, sparsest_spacing, suited_cell
 from models.gifs.cubes import CORNERS, cut_edges
 from models.gifs.evidence import Normals
 from models.gifs.exact import Exact
@@ -33,7 +33,7 @@ LEAST_BURIED = 0.002  # of the mesh. Less is not worth a second cut.
 MOUTH = 3  # cubes round a buried wall,
 SKIN = 0.25  # where the surface's evidence is cut to this share, so that it costs less than INVENTING
 FEW_POINTS = 60  # which show no layer or sheet, so a solid may leave them behind and still be the whole object
-MOST_LOST = (0.01, 0.04)  # but that is kept between these shares of the cloud
+MOST_LOST = (0.005, 0.04)  # but that is kept between these shares of the cloud
 LEAST_TRIANGLES = 50  # that are not invented, in each piece
 ANCHOR = 0.01  # how firmly an invented vertex keeps its place, or a film would sag through the surface behind it
 NEAR_A_NODE = 0.02  # cubes. No vertex is nearer, so that none meet when they are rounded to float32.
@@ -130,7 +130,8 @@ def closed_if_whole(mesh: Mesh, cloud: np.ndarray, cube: float, normals: Normals
 
     probes = cloud[:: max(len(cloud) // 20_000, 1)]
     further = Exact(solid.mesh).distances(probes) - Exact(mesh).distances(probes)
-    loses_surface = np.mean(further > 1.5 * cube) > np.clip(FEW_POINTS / len(cloud), *MOST_LOST)
+    few = FEW_POINTS / len(merged(cloud, suited_cell(cloud, cube)))
+    loses_surface = np.mean(further > 1.5 * cube) > np.clip(few, *MOST_LOST)
     invented = solid.mesh.vertices[solid.mesh.triangles[solid.is_invented]].mean(1)
     spans_opening = KDTree(cloud).query(invented)[0].max(initial=0) > VOID * sparsest_spacing(cloud) + cube / 2
     return mesh if loses_surface or spans_opening else solid.mesh

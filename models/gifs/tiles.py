@@ -21,7 +21,7 @@ from models.surface import EMPTY, Mesh
 TILE = 192  # cubes along a side. A single object fits in one.
 # A face leads on to the neighbour there if its second highest flag is above this: a cut parts three or four pairs.
 # Far from the points the network is unsure of everything, and a low bar would fill all of that space.
-ONWARDS = (0.25, 0.4, 0.5, 0.6, 0.7, 0.7)  # for each step away from the points
+ONWARDS = (0.25, 0.35, 0.45, 0.5, 0.6, 0.6)  # for each step away from the points
 
 # (work, count, label) to [work(0), ..., work(count - 1)]. A caller may spread that over ranks, or show its progress.
 # A rank that needs no mesh may return [] for the last label, and then gets an empty one.

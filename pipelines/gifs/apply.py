@@ -14,7 +14,7 @@ from data.gifs.dataset import SPLITS, DataSpec, split_shapes
 from data.gifs.scans import LEAST_POINTS, Scan, read_scan, scan_of
 from data.gifs.shapes import Shape
 from data.meshes.clouds import cloud_of
-from models.gifs.clouds import merged, spacing, suited_cube, thinned
+from models.gifs.clouds import merged, spacing, suited_cell, suited_cube, thinned
 from models.gifs.decimation import decimated
 from models.gifs.encoders import encoder_of
 from models.gifs.evidence import facing_like, seen_through
@@ -152,7 +152,7 @@ def mesh_of(net: PairNet, cloud: np.ndarray, how: Extraction, world: World, map_
     """A cloud to a mesh, both in the unit frame."""
     step = Lattice(how.resolution).step
     if encoder_of(net.arch) == "scan":
-        cloud = merged(cloud, step)
+        cloud = merged(cloud, suited_cell(cloud, step))
         how = replace(how, adaptive=True, polish=True)
     elif encoder_of(net.arch) == "nearest" and spacing(cloud) < 0.55 * step:
         coarse = thinned(cloud, step)  # it has not seen cubes that span many points

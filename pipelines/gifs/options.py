@@ -17,7 +17,7 @@ from models.gifs.network import PairNet
 from models.gifs.scan_net import ScanArchitecture
 from pipelines.options import CheckpointOptions
 
-SHIPPED = "scans-v1"
+SHIPPED = "scans-v2"
 
 
 def is_local(net: Any) -> bool:

@@ -74,7 +74,7 @@ def test_following_the_surface_finds_what_a_search_of_all_space_does():
 @pytest.mark.ci
 def test_a_tiled_mesh_equals_the_untiled_one(model):
     points = points_on(lopsided(), 1500, noise=0.008)
-    reader = CloudReader(model.model.net, merged(points, 1.2 / 70))
+    reader = CloudReader(model.model.net, merged(points, 0.01))
     how = Extraction(70, adaptive=True)
     tiles = []
 
@@ -166,7 +166,7 @@ def test_generate_needs_no_checkpoint_and_keeps_colours_and_survey_coordinates(j
     colours = np.where(points[:, :1] > 0, [200, 30, 30], [30, 30, 200]).astype(np.uint8)
     write_mesh(jobs.folder / "ball.ply", Mesh(points + offset, EMPTY.triangles), colours=colours)
     output = jobs.start(SCRIPT, "generate", "ball.ply", "--cube-size", 0.04).succeeds().output
-    assert "scans-v1.safetensors" in output and "--cube-size 0.04" in output
+    assert "scans-v2.safetensors" in output and "--cube-size 0.04" in output
     theirs = trimesh.load_mesh(jobs.folder / "generated/ball.obj", process=False, maintain_order=True)
     vertices = theirs.vertices - offset
     assert np.abs(np.linalg.norm(vertices, axis=1) - 0.5).max() < 0.005

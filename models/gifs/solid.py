@@ -30,6 +30,7 @@ INVENTING = 8  # the cost of a cut with no surface. SciPy's flows are whole numb
 EVIDENCE = 24  # the most that a crossing's two nodes pay for lying on its wrong sides
 WALL = 0.6  # half the thickness that a sheet gets, in cubes
 LEAST_BURIED = 0.002  # of the mesh. Less is not worth a second cut.
+NARROW = 6  # cubes from its walls to its middle, of a hollow that may be a drilled hole
 MOUTH = 3  # cubes round a buried wall,
 SKIN = 0.25  # where the surface's evidence is cut to this share, so that it costs less than INVENTING
 FEW_POINTS = 60  # which show no layer or sheet, so a solid may leave them behind and still be the whole object
@@ -94,7 +95,7 @@ class Crossings(NamedTuple):
 
 
 def solid_of(mesh: Mesh, cube: float, normals: Normals | None = None, thicken: bool = True) -> Solid:
-    """The solid whose surface follows the `mesh` best. Sealed hollows are filled, unless `normals` show them.
+    """The solid whose surface follows the `mesh` best. Wide sealed hollows are filled, unless `normals` show them.
 
     Sheets that enclose nothing become thin walls, or without `thicken` are left out.
     """
@@ -238,12 +239,12 @@ def _tunnels(
     outwards[is_buried] = -_outwards_by_sight(grid, Exact(buried_mesh), buried)
     air = ~_minimum_cut(grid, is_near, crossings, outwards)
 
-    # Where the parts of a model overlap there are hollows too, but at most a crack leads into them.
-    wide_air = ndimage.binary_erosion(air, border_value=1)
-    names, _ = ndimage.label(wide_air, np.ones((3, 3, 3)))
+    # A sparse cloud's mesh seals a narrow hole. A wide hollow that at most a crack leads into is where parts overlap.
     hollows, _ = ndimage.label(air & inside)
-    entered = np.unique(hollows[names == names[0, 0, 0]])
-    return np.isin(hollows, entered[entered > 0])
+    passages, _ = ndimage.label(ndimage.binary_erosion(air, border_value=1), np.ones((3, 3, 3)))
+    entered = hollows[passages == passages[0, 0, 0]]
+    wide = hollows[ndimage.binary_erosion(hollows > 0, iterations=NARROW)]
+    return (hollows > 0) & ~np.isin(hollows, np.setdiff1d(wide, entered))
 
 
 def _walls(grid: Grid, exact: Exact, crossings: Crossings, inside: np.ndarray) -> np.ndarray:

@@ -105,6 +105,13 @@ def test_a_long_drilled_hole_stays_open_even_with_a_skin_over_its_mouths():
     assert theirs.euler_number == 0 and theirs.volume == pytest.approx(volume(drilled), rel=0.01)
 
 
+def test_a_narrow_hole_that_is_sealed_still_counts():
+    hole = of_trimesh(trimesh.creation.capsule(0.8, 0.04).subdivide_to_size(0.03))
+    assert judged(solid_of(joined([BALL, hole]), 0.0125).mesh).volume == pytest.approx(
+        volume(BALL) - volume(hole), abs=0.3 * volume(hole)
+    )
+
+
 def test_overlapping_parts_become_their_union():
     small = sphere(0.3)
     pair = joined([Mesh(small.vertices + np.array([shift, 0, 0]), small.triangles) for shift in (-0.15, 0.15)])

@@ -24,6 +24,7 @@ FEWEST = 6  # points. With fewer it is always sparse, as smaller cubes would lea
 MOST = 16  # and with more never.
 PATCH = 32  # points that must be flat
 FLAT = (0.03, 0.3)  # cubes: how far they may be from a plane in a clean cloud, and in a noisy one
+BEND = 0.45  # the correlation of a point's height with its squared distance from the middle, which chance can give
 OFF_CENTRE = 0.7  # standard deviations of a patch. Further from its middle, a block may hold a rim.
 FACE_STEPS = np.outer(STRIDES, (-1, 1)).ravel()  # to the neighbour at each of the FACES
 FACE_PAIRS = np.array([np.flatnonzero(np.isin(PAIRS, face).all(1)) for face in FACES])  # (6, 6), into PAIRS
@@ -56,9 +57,15 @@ class Coarsening:
         centroids = offsets.mean(1, keepdims=True)
         spread = offsets - centroids
         variances, axes = np.linalg.eigh(spread.transpose(0, 2, 1) @ spread / PATCH)  # the normal comes first
-        heights = np.abs(spread @ axes[:, :, :1]).max((1, 2))
+        heights = (spread @ axes[:, :, :1])[..., 0]  # (P, PATCH)
         sideways = np.square(centroids @ axes[:, :, 1:]).sum((1, 2))
-        return (heights < self.flat) & (sideways < OFF_CENTRE**2 * variances[:, 1])
+
+        # Noise may be as high as a bend is, but it does not grow towards a patch's edge.
+        squares = np.square(spread).sum(2)
+        squares -= squares.mean(1, keepdims=True)
+        bend = np.abs((heights * squares).mean(1)) / squares.std(1)
+        is_straight = bend < BEND * heights.std(1) + FLAT[0] / 10 * self.step
+        return is_straight & (np.abs(heights).max(1) < self.flat) & (sideways < OFF_CENTRE**2 * variances[:, 1])
 
 
 class Octree(NamedTuple):

@@ -10,8 +10,8 @@ from models.gifs.topology import pieces
 from models.surface import Mesh, unit
 
 LEAST_AGREEING = 0.9  # of neighbouring normals. Tools that estimate normals often leave their signs to chance.
-RAYS = 2  # nearest to a triangle, which must all pass through it
-PASSED = 2.0  # cubes by which a ray must end behind a triangle's plane
+MEASURED = 0.4  # cubes. A triangle with a point so near to its centre always stays.
+PASSED = 1.5  # cubes by which the nearest ray must end behind a triangle's plane
 MOST_CONTRADICTED = 0.1  # of the surface at the points themselves
 
 
@@ -52,7 +52,7 @@ def facing_like(mesh: Mesh, normals: Normals) -> Mesh:
 
 
 def seen_through(mesh: Mesh, points: np.ndarray, sensors: np.ndarray, seen_from: np.ndarray, cube: float) -> np.ndarray:
-    """(T,): the triangles away from all points, which the scanner's rays passed through to reach something behind.
+    """(T,): the triangles with no point on them, which the scanner's rays passed through to reach something behind.
 
     `seen_from` (N,) is each point's index into the `sensors`, or -1.
     """
@@ -60,7 +60,7 @@ def seen_through(mesh: Mesh, points: np.ndarray, sensors: np.ndarray, seen_from:
     centres = mesh.vertices[mesh.triangles].mean(1)
     normals = unit(mesh.area_vectors())
     gaps = KDTree(points, balanced_tree=False).query(centres, distance_upper_bound=cube, workers=workers)[0]
-    is_measured = np.isfinite(gaps)
+    is_near_a_point = np.isfinite(gaps)
 
     is_passed = np.zeros(len(centres), bool)
     for index, sensor in enumerate(sensors):
@@ -70,13 +70,13 @@ def seen_through(mesh: Mesh, points: np.ndarray, sensors: np.ndarray, seen_from:
         rays = KDTree(unit(ends - sensor), balanced_tree=False)
         to_centres = centres - sensor
         directions = unit(to_centres)
-        angles, nearest = rays.query(directions, RAYS, workers=workers)  # each (T, RAYS)
+        angles, nearest = rays.query(directions, workers=workers)
         away = normals * np.sign((to_centres * normals).sum(1, keepdims=True))
-        behind = np.einsum("trx,tx->tr", ends[nearest] - centres[:, None], away)
-        is_on_a_ray = angles[:, 0] * np.linalg.norm(to_centres, axis=1) < cube
-        passes = is_on_a_ray[:, None] & (behind > PASSED * cube)
+        behind = ((ends[nearest] - centres) * away).sum(1)
+        is_on_a_ray = angles * np.linalg.norm(to_centres, axis=1) < cube
+        passes = is_on_a_ray & (behind > PASSED * cube)
 
         # A cloud that was merged from several places may name just one, from which its own points hide each other.
-        if (passes[:, 0] & is_measured).sum() <= MOST_CONTRADICTED * is_measured.sum():
-            is_passed |= passes.all(1)
-    return is_passed & ~is_measured
+        if (passes & is_near_a_point).sum() <= MOST_CONTRADICTED * is_near_a_point.sum():
+            is_passed |= passes
+    return is_passed & (gaps > MEASURED * cube)

@@ -18,11 +18,12 @@ from models.gifs.clouds import noise
 from models.gifs.decimation import decimated
 from models.gifs.evidence import Normals, seen_through
 from models.gifs.exact import Exact
+from models.gifs.scores import score_mesh
 from models.gifs.solid import solid_of
 from models.gifs.topology import counts
-from models.surface import EMPTY, Mesh, joined, unit
+from models.surface import EMPTY, Mesh, joined, normalised, unit
 from pipelines import gifs
-from tests.gifs.helpers import SCRIPT, sphere, volume
+from tests.gifs.helpers import SCRIPT, real_mesh, sphere, volume
 
 BALL = sphere(0.5)
 SURVEY = np.array([412_000.0, 5_412_000, 300])
@@ -286,3 +287,20 @@ def test_the_preview_marks_rims_in_red(jobs):
     jobs.start(SCRIPT, "generate", "ball.npy", "dome.npy").succeeds()
     assert red_pixels("ball") == 0 and red_pixels("dome") > 500
     assert counts(read_mesh(jobs.folder / "generated/dome.obj"))["boundary_edges"] > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("part", "poisson"), [("74", 2.77), ("39", 3.15), ("98", 4.60), ("89", 1.02)])
+def test_a_noisy_scan_of_a_part_becomes_a_solid_that_is_nearer_than_poissons(model, outside_data, part, poisson):
+    """Poisson's Chamfer distances are those that come with the data."""
+    truth, frame = normalised(read_mesh(outside_data("cad_scans") / f"000100{part}_truth.ply"))
+    vertices, triangles = model.reconstruct(outside_data("cad_scans") / f"000100{part}_scan.ply", watertight=True)
+    solid = Mesh(frame.to_unit(vertices), triangles)
+    assert score_mesh(solid, truth)["chamfer"] < poisson and judged(solid).volume > 0.9 * abs(volume(truth))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("count", [2000, 10_000])
+def test_a_part_with_drilled_holes_is_closed_with_no_flag(model, outside_data, count):
+    part = real_mesh(outside_data, "featuretype.STL")
+    assert judged(model.reconstruct(sampled(part, count)[0])).volume == pytest.approx(volume(part), rel=0.03)

@@ -16,7 +16,7 @@ from common.runtime.reading import settings
 from data.images import FORMATS, MAX_PIXELS, opened
 from data.images.colour_profiles import first_bytes, is_srgb, profile_of
 from data.images.deep import WHITE_IS_ZERO, all_bits, is_deep_colour, is_deep_grey
-from data.inr.signals import MOST_NOTE, Signal
+from data.inr.signals import MOST_NOTE, TOP, Signal
 
 Tag = ExifTags.Base
 AS_RGB = "--as-rgb codes it as 8-bit sRGB"
@@ -47,6 +47,8 @@ def read_picture(path: Path, frame: int | None = None) -> Signal:
         pixels = _upright(all_bits(path.read_bytes(), image.format, image.tell()), _orientation(image))
         colours = pixels[..., : 1 if pixels.shape[2] < 3 else 3]
         alpha = pixels[..., -1] if image.has_transparency_data else None
+        if alpha is not None and image.getexif().get(Tag.ExtraSamples) in (1, (1,)):  # a TIFF's, multiplied by alpha
+            colours = np.rint(colours * (TOP / np.maximum(alpha[..., None], 1))).clip(max=TOP).astype(np.uint16)
         return _signal(colours, alpha, _notes(image, profile))
 
 

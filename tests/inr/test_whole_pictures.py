@@ -89,6 +89,12 @@ def test_16_bit_colour_keeps_its_depth(codec, tmp_path, channels):
     assert channels == 3 or np.array_equal(back[..., -1], pixels[..., -1])
 
 
+def test_a_tiff_whose_colours_are_multiplied_by_alpha_gets_them_back(tmp_path):
+    pixels = np.full((4, 4, 4), (3000, 6000, 9000, 13_107), np.uint16)  # a fifth of opaque
+    tifffile.imwrite(tmp_path / "a.tif", pixels, photometric="rgb", extrasamples=["assocalpha"])
+    assert read_picture(tmp_path / "a.tif").samples[:, 0, 0].tolist() == [15_000, 30_000, 45_000]
+
+
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_a_16_bit_tiff_is_turned_as_pillow_turns_it(tmp_path, orientation):
     tag = (Tag.Orientation, "H", 1, orientation)

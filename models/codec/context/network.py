@@ -85,8 +85,10 @@ class ContextNet(nn.Module):
         super().__init__()
         self.transform = Transform()  # T
         self.before = Correction(width // 6, 1)  # A
-        self.coarse = Level(width, (0, 1, 1), (1, 2, 2), self.tuned)
-        self.fine = Level(width, (0, 1, 2, 3, 4, 5, 5), (2, 3, 4, 6, 6, 6, 6), self.tuned)
+        self.coarse = Level(width, brightness_groups=(0, 1, 1), colour_groups=(1, 2, 2), tuned=self.tuned)
+        self.fine = Level(
+            width, brightness_groups=(0, 1, 2, 3, 4, 5, 5), colour_groups=(2, 3, 4, 6, 6, 6, 6), tuned=self.tuned
+        )
         self.after = LastFilter(width, depth)  # S
 
     def mean_steps(self, aim: Aim) -> Tensor:

@@ -1,7 +1,8 @@
 """How one prior serves two purposes: the least squared error, or the best picture by eye.
 
 The coding noise has variance 1 whatever is sent. So a coefficient is first divided by a step, which the context chooses
-for its band and its place. By eye the steps are small in flat and dark parts, and large where a texture hides errors.
+for its group of bands and its place. By eye the steps are small in flat and dark parts, and large where a texture hides
+errors. A band has no step of its own: training would shrink a faint band's, until no packet could carry its values.
 """
 
 from collections.abc import Sequence
@@ -61,7 +62,6 @@ class Tuning(nn.Module):
         self.block_side = block_side
         self.of_aim = conv(5, width, start=0)
         self.to_steps = conv(width, 2 * len(groups), start=0)
-        self.by_band = nn.Parameter(torch.zeros(1, 2 * sum(groups), 1, 1))
 
     def cues(self, lowest: Tensor, aim: Aim) -> Tensor:
         """Features of the aim, and of each block's own colour. The context sees nothing else but contrasts."""
@@ -71,13 +71,12 @@ class Tuning(nn.Module):
         return self.of_aim(channels_last(torch.cat([colours, *planes], dim=1)))
 
     def steps(self, features: Tensor, aim: Aim) -> Steps:
-        """A factor for each place and group, times one for each band."""
-        by_place = squashed(aim.chosen(self.to_steps(features).float()))  # (B, groups, rows, columns)
-        by_band = squashed(aim.chosen(self.by_band))
+        """One for each place and group, within a factor of 5 of 1."""
+        logs = squashed(2.5 * aim.chosen(self.to_steps(features).float())) / 2.5  # (B, groups, rows, columns)
 
         def spread(by_group: Tensor) -> Tensor:
             planes = by_group.permute(0, 2, 3, 1).split(1, dim=3)
             bands = [plane.expand(-1, -1, -1, count) for plane, count in zip(planes, self.groups, strict=True)]
             return torch.cat(bands, dim=3).permute(0, 3, 1, 2)
 
-        return Steps(spread(about_exp(by_place)) * about_exp(by_band), spread(by_place) + by_band)
+        return Steps(spread(about_exp(logs)), spread(logs))

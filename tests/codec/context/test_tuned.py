@@ -45,7 +45,7 @@ def prior(untuned):
     net = TunedNet(untuned.width, untuned.depth)
     net.start_from(untuned.trainable())
     for level in (net.coarse, net.fine):
-        level.tuning.by_band.data.view(2, -1)[1, :8] = -0.7
+        level.tuning.to_steps.bias.data.view(2, -1)[1, 0] = -1
     net.quick.last.weight.data.normal_(0, 0.002)
     return ContextPrior.of(untuned.width, untuned.depth, net.state_dict(), untuned.bpp, TunedNet)
 

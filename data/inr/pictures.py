@@ -20,10 +20,10 @@ from common.world import World
 from data.image_sets.layouts import detect_layout
 from data.image_sets.sources import Source
 from data.images import SUFFIXES, check_images, open_rgb
-from data.inputs import readable, unique_stems
+from data.inputs import list_files, readable, unique_stems
 from data.inr.bitstream import overhead
 from data.inr.picture_files import has_location
-from data.inr.signal_files import Reading
+from data.inr.signal_files import SOUNDS, Reading
 from data.inr.signals import Kind, Signal
 from data.inr.varied_crops import shrunken, varied_crop
 from data.made_up.builtin import scikit_image_files
@@ -122,7 +122,12 @@ def _splits(path: Path | None, choice: Choice) -> dict[str, Source]:
         return {split: Source(scikit_image_files(names)) for split, names in BUILTIN.items()}
     if path.suffix.lower() in SUFFIXES:
         return {"train": Source([path])}
-    splits = detect_layout(path, choice.dataset).splits
+    try:
+        splits = detect_layout(path, choice.dataset).splits
+    except InputError as error:
+        has_signals = path.is_dir() and any(file.suffix.lower() in (".npy", *SOUNDS) for file in list_files(path))
+        advice = ". For sounds or arrays, see --config audio, --config volume and --axes" if has_signals else ""
+        raise InputError(f"{error}{advice}") from None
     for name, source in splits.items():
         if choice.skip_unreadable:  # before any are held out, which goes by their number
             splits[name] = source.without_unreadable()

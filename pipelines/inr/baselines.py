@@ -78,7 +78,7 @@ def sound_sweeps(sound: Signal) -> dict[str, Callable[[int], Point]]:
 
     def at(codec: str, quality: int) -> Point:
         container, subtype = SOUND_FORMATS[codec]
-        level = 0.99 * (1 - (quality / 100) ** 2)  # it is linear in the bit rate, and MP3 refuses 1
+        level = min(1 - (quality / 100) ** 2, 0.9999)  # it is linear in the bit rate, and MP3 refuses 1
         mode = "AVERAGE" if codec == "MP3" else None
         file = io.BytesIO()
         settings = {"format": container, "compression_level": level, "bitrate_mode": mode}

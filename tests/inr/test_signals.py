@@ -10,6 +10,7 @@ import torch
 from scipy.io import wavfile
 
 from common.errors import InputError
+from data.inr.pictures import load_tiles
 from data.inr.signal_files import Reading, as_in_file, file_of
 from data.inr.signals import rebuilt
 from data.made_up.speech import RATE, made_up_speech
@@ -107,6 +108,12 @@ def test_a_file_of_the_wrong_kind_gets_a_message(tmp_path):
     for reading, source, words in cases:
         with pytest.raises(InputError, match=words):
             reading.signal_of(source)
+
+
+def test_training_on_sounds_as_if_they_were_images_names_the_preset(tmp_path):
+    wavfile.write(tmp_path / "a.wav", RATE, np.zeros(50, np.int16))
+    with pytest.raises(InputError, match="--config audio"):
+        load_tiles(tmp_path, (32, 32), 4, 1)
 
 
 def test_silence_comes_back_silent():

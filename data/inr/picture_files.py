@@ -32,12 +32,7 @@ INCH = 0.0254  # metres
 def read_picture(path: Path, frame: int | None = None) -> Signal:
     """The file's only picture, or its `frame`, counted from 1. What cannot be kept is refused."""
     with opened(path, FORMATS, MAX_PIXELS, "an image that can be read: convert it to PNG or JPEG") as image:
-        frames = frames_of(image)
-        if frame is None and len(frames) > 1:
-            raise InputError(f"{path} has {len(frames)} pages or frames, and an .inr file holds one: see --frame")
-        if frame is not None and frame > len(frames):
-            raise InputError(f"--frame {frame}: {path} has only {len(frames)}")
-        image.seek(frames[(frame or 1) - 1])
+        seek_frame(image, frame, path)
         if _bits_that_pillow_drops(image):
             raise InputError(f"{path} has over 8 bits, which are read only from PNG, TIFF and PGM; {AS_RGB}")
         if not is_deep_colour(image):
@@ -68,7 +63,17 @@ def picture_of(image: Image.Image, name: object) -> Signal:
     return _signal(pixels[..., : 1 if is_grey else 3], alpha, notes)
 
 
-def frames_of(image: Image.Image) -> list[int]:
+def seek_frame(image: Image.Image, frame: int | None, path: Path) -> None:
+    """Go to this page or frame, counted from 1. With None the file must have just one."""
+    frames = _frames_of(image)
+    if frame is None and len(frames) > 1:
+        raise InputError(f"{path} has {len(frames)} pages or frames, and an .inr file holds one: see --frame")
+    if frame is not None and frame > len(frames):
+        raise InputError(f"--frame {frame}: {path} has only {len(frames)}")
+    image.seek(frames[(frame or 1) - 1])
+
+
+def _frames_of(image: Image.Image) -> list[int]:
     """The numbers of a file's pages or frames. A camera's and a scanner's previews are none."""
     frames = list(range(getattr(image, "n_frames", 1)))
     if image.format == "MPO":

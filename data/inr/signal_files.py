@@ -12,7 +12,7 @@ from common.errors import InputError, first_line, require
 from data.array_files import read_array
 from data.images import FORMATS, MAX_PIXELS, Photo, as_rgb, list_images, opened
 from data.inputs import list_files
-from data.inr.picture_files import frames_of, picture_of, png_of, read_picture, stripped
+from data.inr.picture_files import picture_of, png_of, read_picture, seek_frame, stripped
 from data.inr.signals import TYPES, Kind, Signal
 
 SOUNDS = (".wav", ".flac")
@@ -82,10 +82,7 @@ def _in_srgb(source: Photo, frame: int | None) -> Image.Image:
     if frame is None or not isinstance(source, Path):
         return as_rgb(source)
     with opened(source, FORMATS, MAX_PIXELS, "an image") as image:
-        frames = frames_of(image)
-        if frame > len(frames):
-            raise InputError(f"--frame {frame}: {source} has only {len(frames)}")
-        image.seek(frames[frame - 1])
+        seek_frame(image, frame, source)
         return as_rgb(image).copy()
 
 

@@ -50,7 +50,8 @@ class Signal:
         if not self.is_deep:
             return np.array([[0.0, 255.0]])
         by_channel = self.samples.reshape(len(self.samples) if self.kind == "array" else 1, -1)
-        low, high = by_channel.min(1).astype(float), by_channel.max(1).astype(float)
+        low = by_channel.min(1).astype(float)
+        high = by_channel.max(1).astype(float)
         if self.kind == "sound":  # so that silence is always in the middle
             high = np.maximum(high, -low)
             low = -high

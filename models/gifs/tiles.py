@@ -70,11 +70,15 @@ def extract_near(
         return [torch.from_numpy(part) for part in follow_surface(reader, octree, seeds)]
 
     parts = map_tiles(read_tile, len(tiles), FINDING)
-    if not sum(len(part[0]) for part in parts):
+    found = [Cubes(*(tensor.numpy() for tensor in part)) for part in parts]
+    numbers = np.concatenate([of_tile.numbers for of_tile in found])
+    if not len(numbers):
         return EMPTY
-    _, first = np.unique(torch.cat([part[0] for part in parts]).numpy(), return_index=True)  # tiles overlap
-    cubes = Cubes(*(torch.cat(arrays).numpy()[first] for arrays in zip(*parts, strict=True)))
-    del parts
+
+    # Tiles overlap, so a cube may have been found twice. This keeps the first of each, and sorts them.
+    _, first = np.unique(numbers, return_index=True)
+    cubes = Cubes(*(np.concatenate(arrays)[first] for arrays in zip(*found, strict=True)))
+    del parts, found, numbers
 
     labellings = _labellings(cubes, how.agreement, map_tiles, tile_side)
     cut = np.flatnonzero(labellings)

@@ -83,11 +83,13 @@ def sound_sweeps(sound: Signal) -> dict[str, Callable[[int], Point]]:
         file = io.BytesIO()
         settings = {"format": container, "compression_level": level, "bitrate_mode": mode}
         soundfile.write(file, sound.samples.T, rate_of(sound), subtype, **settings)
-        length = sound.samples.shape[1]
-        values, _ = soundfile.read(io.BytesIO(file.getvalue()), length, fill_value=0, always_2d=True)
+        contents = file.getvalue()
+
+        length = sound.samples.shape[1]  # what a codec adds at the end is cut off, and what it drops is silence
+        values, _rate = soundfile.read(io.BytesIO(contents), length, fill_value=0, always_2d=True)
         values *= 2**15 if sound.samples.dtype == np.int16 else 1
         decoded = replace(sound, samples=values.T).planes(1, sound.ranges())
-        return Point(len(file.getvalue()), score(decoded, planes), decoded)
+        return Point(len(contents), score(decoded, planes), decoded)
 
     codecs = [codec for codec, rates in SOUND_RATES.items() if rate_of(sound) in rates and len(sound.samples) <= 2]
     return {codec: cache(partial(at, codec)) for codec in codecs}
@@ -120,7 +122,10 @@ def bracket(at: Callable[[int], Point], size: int, gap: int = 1) -> list[tuple[f
 def at_size(at: Callable[[int], Point], size: int, gap: int = 1) -> tuple[float | None, Point]:
     """The PSNR at `size` bytes, and the file just below. If there is none, None and the smallest file."""
     points = bracket(at, size, gap)
-    return (sum(weight * point.psnr for weight, point in points), points[0][1]) if points else (None, at(0))
+    if not points:
+        return None, at(0)
+    _, below = points[0]
+    return sum(weight * point.psnr for weight, point in points), below
 
 
 # ----------------------------------------------------------------------------------------------------------------------

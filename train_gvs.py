@@ -70,9 +70,9 @@ class Config(Data, RunConfig):
     num_planes: int = option(32, "planes of the MPI, evenly spaced in inverse depth", least=1, most=256)
     near_plane: float = option(1.5, "distance of the MPI's nearest plane, in metres", least=1e-3)
     far_plane: float = option(20_000, "distance of the MPI's farthest plane, in metres", least=1e-3)
-    sun: Literal["paper", "small", "surfaces"] = option(
+    sun: Literal["paper", "small", "surfaces", "rays"] = option(
         "paper",
-        "the uplifting network: the paper's, a small U-Net, or one that predicts depths and so learns faster",
+        "the uplifting network: the paper's; a small U-Net; one that predicts depths; or that one for any camera",
     )
     sun_widths: tuple[int, ...] = option(
         Architecture.sun_widths, "channels at each level of the uplifting network", least=1, most=4096
@@ -93,9 +93,9 @@ class Config(Data, RunConfig):
     num_upsampling_layers: Literal["few", "some", "normal", "more", "most"] = option(
         "normal", "how often the generator doubles its picture: 3, 4, 5, 6 or 7 times"
     )
-    modulation: Literal["spade", "light", "places"] = option(
+    modulation: Literal["spade", "light", "places", "textures"] = option(
         "spade",
-        "how labels steer the generator: SPADE; a light 1 x 1 convolution; or also a palette and places in 3D",
+        "how labels steer the generator: SPADE; a 1 x 1 convolution; that with a palette; or a painter of pixels",
     )
     spade_k_size: int = option(3, "kernel size of SPADE's convolutions", least=1, most=9)
     spade_norm: Literal["batch", "none"] = option("batch", "norm before each of the generator's modulations")
@@ -190,7 +190,7 @@ CPU = {
     "save_every": 200,
 }
 
-# The shipped model: an hour or two on a CPU.
+# An hour or two on a CPU.
 TOWNS = {
     **CPU,
     "scenery": "town",
@@ -225,6 +225,25 @@ TOWNS = {
     "eval_every": 500,
 }
 
+# The shipped model: some hours on a CPU.
+DRIVES = {
+    **TOWNS,
+    "scenery": "drives",
+    "builtin_scenes": 3600,
+    "sun": "rays",
+    "sun_widths": (16, 24, 48, 72, 96, 96),
+    "modulation": "textures",
+    "ngf": 24,
+    "lambda_l1": 10,
+    "lambda_feat": 1,
+    "gen_lr": 3e-3,
+    "beta1": 0.8,
+    "sun_steps": 12_000,
+    "steps": 26_000,
+    "eval_every": 1000,
+    "save_every": 500,
+}
+
 # Each is a --config, and lists only what differs from the defaults above, which are the paper's.
 PRESETS: dict[str, Mapping[str, Any]] = {
     "smoke": {**SMALL, **SMOKE},
@@ -237,6 +256,7 @@ PRESETS: dict[str, Mapping[str, Any]] = {
         "disparity_balance": 0.5,
         "pixel_balance": 0.4,
     },
+    "drives-smoke": {**SMALL, **SMOKE, "sun": "rays", "modulation": "textures"},
     "demo": {
         **CPU,
         "builtin_scenes": 360,
@@ -250,6 +270,7 @@ PRESETS: dict[str, Mapping[str, Any]] = {
         "steps": 1800,
     },
     "towns": TOWNS,
+    "drives": DRIVES,
     "camvid": {**CPU, "classes": "camvid", "height": 48, "width": 64, "val_scenes": 6, "flip": True, "steps": 1300},
     "carla": {},
     "cityscapes": {"height": 256, "width": 512, "disparity_weight": 0.5},
@@ -431,7 +452,7 @@ def train_sun(run: Run, setup: Setup, optimizer: Optimizer, cfg: Config) -> None
         for *tensors, _noise in micro_batches:  # just one, unless --micro-batch splits the batch
             pair = Sample(*tensors)
             with run.world.autocast():
-                mpi = ddp_sun(pair.labels)  # plain `net.sun` would skip DDP
+                mpi = ddp_sun(pair.labels, pair.camera)  # plain `net.sun` would skip DDP
             losses = means(uplifting_losses(mpi, pair, net.arch, cfg))
             run.backward(losses["loss"])
             run.log(**losses)
@@ -468,7 +489,8 @@ def train_gan(
             style_photo = pair.photo / 127.5 - 1  # (B, 3, H, W) in [-1, 1]
             real = pair.target_photo / 127.5 - 1
             with run.world.autocast():
-                fake = ddp_gen(frozen_sun(pair.labels), style_photo, noise, pair.camera, pair.t)
+                mpi = frozen_sun(pair.labels, pair.camera)
+                fake = ddp_gen(mpi, style_photo, noise, pair.camera, pair.t)
                 judged = ddp_disc(pair.target_labels.repeat(2, 1, 1), torch.cat([fake.photos, real]))
                 perceived = setup.perceptual(fake.photos, real) if setup.perceptual else None
             losses = gan_losses(fake, judged, perceived, cfg)
@@ -515,7 +537,7 @@ def prepare(cfg: commands.PrepareConfig, world: World) -> None:
 
 
 def render(cfg: commands.RenderConfig, world: World) -> None:
-    """Fly through label maps: photos, labels and disparity for each camera of a path, and a GIF."""
+    """Fly through label maps, or photos with their --depth: a frame for each camera of a path, and a GIF."""
     commands.write_views(cfg, world, PARTS)
 
 

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.measure import Row, clock, probe
-from data.holo.depth_maps import nearness_of, read_map
+from data.depth_maps import nearness_of, read_map
 from data.holo.levels import Levels
 from data.holo.phase_files import Encoding, read_records
 from data.holo.photos import Fit, find_photos

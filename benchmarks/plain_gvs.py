@@ -78,3 +78,24 @@ def plain_gradients(
     with torch.no_grad():
         fake = generated()
     losses(fake, None)["d_loss"].mean().backward()
+
+
+def plain_warp(photo: Tensor, disparity: Tensor) -> tuple[Tensor, Tensor]:
+    """The right view (3, H, W) of a left photo, and which of its pixels are holes.
+
+    Each pixel moves by its disparity in whole pixels, and the nearer one wins. A hole takes the farther of the two
+    pixels beside it in its row.
+    """
+    height, width = disparity.shape
+    columns = torch.arange(width).expand(height, -1)
+    landing = (columns - disparity).round().long()
+    lands = landing >= 0
+    # Of the pixels that land in one place, the nearest comes from furthest right.
+    source = torch.full((height, width), -1).scatter_reduce(1, landing.clamp(min=0), columns.where(lands, -1), "amax")
+
+    is_hole = source < 0
+    left = columns.where(~is_hole, 0).cummax(1).values
+    right = columns.where(~is_hole, width - 1).flip(1).cummin(1).values.flip(1)
+    nearness = disparity.gather(1, source.clamp(min=0)).where(~is_hole, torch.inf)
+    neighbour = left.where(nearness.gather(1, left) < nearness.gather(1, right), right)
+    return photo.gather(2, source.gather(1, neighbour).clamp(min=0).expand(3, -1, -1)), is_hole

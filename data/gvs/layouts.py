@@ -25,6 +25,7 @@ VKITTI_BASELINE = 0.532725
 RIGS = {"HorizontalCameras": (1, 0, 0), "ForwardCameras": (0, 0, 1), "SideCameras": (-1, 0, 0)}  # to the next camera
 CARLA_KINDS = ("rgb", "semantic_segmentation", "depth")
 TEST_LIST = "carla_test_frames.txt"
+INTRINSICS = "intrinsics.json"
 TABLES = ("classes.txt", "classes.csv", "colors.txt", "label_colors.txt", "class_dict.csv", "labelmap.txt")
 LABEL_WORD = (
     r"(segmentationclass(aug)?|annot(ation)?s?|labels?|masks?|seg(mentation)?s?|sem(antics?)?|label(train)?ids)"
@@ -70,8 +71,9 @@ def _size(path: str) -> tuple[int, int]:
 
 
 def carla(root: Path) -> Found:
-    """SPLIT/TOWN/WEATHER/GROUP_0N/KIND/FRAME.png, with a 90 degree field and cameras 0.54 m apart."""
+    """SPLIT/TOWN/WEATHER/GROUP_0N/KIND/FRAME.png: a 90 degree field and cameras 0.54 m apart, or as INTRINSICS says."""
     incomplete: list[str] = []
+    listed_rigs = _read_intrinsics(root / INTRINSICS) if (root / INTRINSICS).exists() else {}
     cameras: list[tuple[float, ...]] = []
 
     def scenes(split: str) -> Iterator[Scene]:
@@ -81,24 +83,43 @@ def carla(root: Path) -> Found:
             index = int(folder.name[-2:])
             if group not in RIGS:
                 raise InputError(f"{folder} is in none of the camera groups {', '.join(RIGS)}")
-            x, y, z = (CARLA_BASELINE * index * part for part in RIGS[group])
             photos, labels, depths = (_names(folder / kind) for kind in CARLA_KINDS)
             incomplete.extend(f"{folder}/*/{name}" for name in sorted(photos ^ labels) if name.endswith(".png"))
             rig = f"{folder.parent.relative_to(root).as_posix()}/{group}"
             for name in (name for name in photos & labels if name.endswith(".png")):
                 photo, label, depth = (f"{folder}/{kind}/{name}" for kind in CARLA_KINDS)
+                _, baseline = listed_rigs.get(f"{rig}/{name[:-4]}", (None, CARLA_BASELINE))
+                x, y, z = (baseline * index * part for part in RIGS[group])
                 rigs[rig, name[:-4]].append(Shot(photo, label, depth if name in depths else None, (x, y, z)))
         for (rig, frame), shots in sorted(rigs.items()):
             if not cameras:
                 width, height = _size(shots[0].photo)
                 cameras.append((0.5, 0.5 * width / height, 0.5, 0.5))
-            yield Scene(f"{rig}/{frame}", tuple(shots), cameras[0], CARLA_BASELINE, rig.split("/")[2])
+            camera, baseline = listed_rigs.get(f"{rig}/{frame}", (cameras[0], CARLA_BASELINE))
+            yield Scene(f"{rig}/{frame}", tuple(shots), camera, baseline, rig.split("/")[2])
 
     train = list(scenes("train"))
     test = list(scenes("test"))
     if test and (root / TEST_LIST).exists():
         test = _listed(root, test)
     return Found(train, test, KNOWN["carla"], incomplete)
+
+
+def _read_intrinsics(path: Path) -> dict[str, tuple[tuple[float, ...], float]]:
+    """By a scene's name: its camera (fx / W, fy / H, cx / W, cy / H), and the metres between its cameras."""
+    rigs: dict[str, tuple[tuple[float, ...], float]] = {}
+    try:
+        file = json.loads(read_text(path, "list of cameras", 2**28))
+        if file["version"] != 1:
+            raise ValueError(f"it has version {file['version']}, and this Quintet reads version 1")
+        for name, rig in file["scenes"].items():
+            fx, fy, cx, cy, baseline = map(float, (*rig["camera"], rig["baseline"]))
+            if not all(0 < value < 1000 for value in (fx, fy, baseline)) or not abs(cx) + abs(cy) < 1000:
+                raise ValueError(f"the camera or baseline of {name} is impossible")
+            rigs[name] = (fx, fy, cx, cy), baseline
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise InputError(f"{path} is not a list of cameras ({first_line(error)}): see docs/gvs.md") from None
+    return rigs
 
 
 def _listed(root: Path, scenes: list[Scene]) -> list[Scene]:

@@ -34,7 +34,7 @@ def read_raw(path: Path) -> tuple[np.ndarray, np.ndarray | None]:
     return values, np.array(padded).reshape(256, 3)
 
 
-def _packed(colours: np.ndarray) -> np.ndarray:
+def packed(colours: np.ndarray) -> np.ndarray:
     """Each colour (..., 3) as one number."""
     colours = colours.astype(np.int32)
     return colours[..., 0] | colours[..., 1] << 8 | colours[..., 2] << 16
@@ -56,29 +56,28 @@ def read_labels(path: Path, classes: Classes) -> np.ndarray:
     values, palette = read_raw(path)
     ids = plain_ids(values)
     label_of = classes.by_colour()
-    order = _packed(np.array(list(label_of))).argsort()
-    known = _packed(np.array(list(label_of)))[order]
+    order = packed(np.array(list(label_of))).argsort()
+    known = packed(np.array(list(label_of)))[order]
     known_labels = np.array(list(label_of.values()), np.uint8)[order]
 
-    def by_colour(packed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def by_colour(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each colour's label, and whether it has one."""
-        places = np.searchsorted(known, packed).clip(max=len(known) - 1)
-        return known_labels[places], known[places] == packed
+        places = np.searchsorted(known, codes).clip(max=len(known) - 1)
+        return known_labels[places], known[places] == codes
 
     if palette is not None:  # an editor may have renumbered it
-        packed = _packed(palette)
-        labels, is_known = by_colour(packed)
+        codes = packed(palette)
+        labels, is_known = by_colour(codes)
         used = np.unique(values)
-        if is_known[used].all() and len(set(packed[used])) == len(used):
+        if is_known[used].all() and len(set(codes[used])) == len(used):
             return labels[values]
-    elif values.ndim == 3 and (ids is None or np.isin(_packed(values[::8, ::8]), known).all()):
-        packed = _packed(values)
-        labels, is_known = by_colour(packed)
+    elif values.ndim == 3 and (ids is None or np.isin(packed(values[::8, ::8]), known).all()):
+        labels, is_known = by_colour(packed(values))
         wrong = ~is_known
         if not wrong.any():
             return labels
         if ids is None:
-            raise _wrong(
+            raise wrong_value(
                 path, "colour", values, wrong, "no class has it. Save maps without smoothing, and see --classes"
             )
 
@@ -89,7 +88,7 @@ def read_labels(path: Path, classes: Classes) -> np.ndarray:
         table[index if "TrainIds" in path.name else list(own)] = index  # Cityscapes' train ids are our order
     labels = table[ids.astype(np.int32).clip(-1, 2**16)]
     if (labels < 0).any():
-        raise _wrong(
+        raise wrong_value(
             path, "id", ids, labels < 0, f"none of the {len(classes)} classes has it. See --classes and --train-ids"
         )
     return labels.astype(np.uint8)
@@ -124,7 +123,8 @@ def _looks_like_train_ids(path: Path, classes: Classes) -> bool:
     return labelled.size > 0 and labelled.max() <= 19 and (labelled < 7).mean() > 0.1  # as label ids, those are void
 
 
-def _wrong(path: Path, kind: str, values: np.ndarray, wrong: np.ndarray, why: str) -> InputError:
+def wrong_value(path: Path | str, kind: str, values: np.ndarray, wrong: np.ndarray, why: str) -> InputError:
+    """The error that names the first pixel that is `wrong`."""
     row, column = np.argwhere(wrong)[0]
     return InputError(f"{path} has the {kind} {values[row, column].tolist()} at row {row}, column {column}: {why}.")
 
@@ -136,7 +136,7 @@ def read_inverse_depth(path: Path, encoding: str, focal_times_baseline: float) -
         raise InputError(
             f"{path} is not a depth file of {encoding}: it must be {'RGB' if encoding == 'carla' else '16-bit grey'}"
         )
-    values = (_packed(values) if encoding == "carla" else values).astype(np.float64)
+    values = (packed(values) if encoding == "carla" else values).astype(np.float64)
     values[values == 0] = np.nan
     if encoding == "cityscapes":
         return ((values - 1) / 256 / (values.shape[1] * focal_times_baseline)).astype(np.float32)

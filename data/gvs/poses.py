@@ -23,6 +23,8 @@ from data.tables import Table, read_table, without_notes
 from models.gvs.paths import DEFAULTS, named_path, poses_at
 
 MOST_FRAMES = 2000
+PHOTO_SHIFT = 0.03  # of its width, by which a photo's nearest things move sideways
+PHOTO_ADVANCE = 0.25  # of the way to them, on the forward path
 COLUMNS = ["x", "y", "z", "yaw", "pitch", "roll"]
 POSITION = [f"(t|p|pos|position)?_?{axis}(_m)?" for axis in "xyz"]
 ANGLES = [f"{angle}(_deg|_rad)?" for angle in COLUMNS[3:]]
@@ -39,6 +41,17 @@ def load_path(path: str, amplitude: float | None, frames: int | None, columns: s
     if amplitude is not None or frames is not None:
         raise InputError("--amplitude and --frames shape a named --path; a pose file has its own")
     return read_poses(Path(path), columns)
+
+
+def path_through_photo(
+    path: str, amplitude: float | None, frames: int | None, camera: tuple[float, ...], nearest: float | None
+) -> Tensor:
+    """A named path that suits a photo. Without an `amplitude`, the `nearest` things in metres set it, if given."""
+    fx, fy, _, _ = camera
+    if amplitude is None and nearest is not None:
+        amplitude = nearest * (PHOTO_ADVANCE if path == "forward" else PHOTO_SHIFT / fx)
+    # This far ahead, the circle's zoom makes up for its shift at every depth, so no frame looks past the border.
+    return named_path(path, amplitude, frames, lead=2 * max(fx, fy))
 
 
 def checked_poses(given: Tensor | np.ndarray) -> Tensor:

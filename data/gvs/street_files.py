@@ -14,8 +14,9 @@ from common.errors import InputError
 from common.runtime import slurm
 from common.runtime.files import write_json, write_text
 from common.world import World
-from data.gvs.layouts import CARLA_BASELINE, RIGS, TEST_LIST
+from data.gvs.layouts import CARLA_BASELINE, INTRINSICS, RIGS, TEST_LIST
 from data.gvs.maps import CARLA_METRES, write_map
+from data.made_up.mounts import ROOF, Mount, mount_of_scene
 from data.made_up.street_camera import cast, photograph
 from data.made_up.streets import make_street
 from data.made_up.town_camera import TownCamera
@@ -24,7 +25,7 @@ from data.parallel import in_parallel
 
 MANIFEST = "streets.json"
 CAMERAS = 5  # of a rig
-VERSIONS = {"blocks": 1, "town": 2}  # of each kind of --scenery
+VERSIONS = {"blocks": 1, "town": 2, "drives": 3}  # of each kind of --scenery
 
 
 @dataclass(frozen=True)
@@ -38,19 +39,50 @@ class Streets:
     version: int = 1  # one of VERSIONS. Add one when the same settings would give other files.
 
 
-def _file(index: int, camera: int, kind: str) -> str:
+def _rig(index: int) -> str:
     """Towns, weathers and rigs go round at different rates, so any 60 scenes have each mix of them."""
-    rig = f"Town0{index % 5 + 1}/weather_0{index % 4}/{list(RIGS)[index % 3]}"
-    return f"{rig}_0{camera}/{kind}/{index // 5 * 10:06d}.png"
+    return f"Town0{index % 5 + 1}/weather_0{index % 4}/{list(RIGS)[index % 3]}"
 
 
-def _views(name: str, rig: str, weather: int, streets: Streets) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-    """The depth, labels and photo of each camera of the rig."""
+def _frame(index: int) -> str:
+    return f"{index // 5 * 10:06d}"
+
+
+def _file(index: int, camera: int, kind: str) -> str:
+    return f"{_rig(index)}_0{camera}/{kind}/{_frame(index)}.png"
+
+
+def _mount(split: str, index: int, streets: Streets) -> Mount:
+    return mount_of_scene(f"{split} {index}", index) if streets.version == VERSIONS["drives"] else ROOF
+
+
+def _baseline(mount: Mount) -> float:
+    """A narrow field has its cameras closer together, so that things shift as far in the picture."""
+    return CARLA_BASELINE / mount.zoom
+
+
+def _intrinsics(streets: Streets) -> dict[str, Any]:
+    """The contents of INTRINSICS."""
+    scenes = {}
+    for split in ("train", "test"):
+        for index in range(getattr(streets, split)):
+            mount = _mount(split, index, streets)
+            name = f"{split}/{_rig(index)}/{_frame(index)}"
+            scenes[name] = {"camera": mount.camera((streets.height, streets.width)), "baseline": _baseline(mount)}
+    return {"version": 1, "scenes": scenes}
+
+
+def _views(split: str, index: int, streets: Streets) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """The depth, labels and photo of each camera of a scene's rig."""
+    name = f"{split} {index}"
+    rig = list(RIGS)[index % 3]
+    weather = index % 4
     size = (streets.height, streets.width)
-    sideways = rig == "SideCameras"
-    positions = [(camera - CAMERAS // 2) * CARLA_BASELINE * np.array(RIGS[rig]) for camera in range(CAMERAS)]
-    if streets.version == VERSIONS["town"]:
-        town = TownCamera(make_town(name), sideways)
+    mount = _mount(split, index, streets)
+    sideways = rig == "SideCameras" and mount == ROOF  # real sets look ahead
+    positions = [(camera - CAMERAS // 2) * _baseline(mount) * np.array(RIGS[rig]) for camera in range(CAMERAS)]
+    if streets.version != VERSIONS["blocks"]:
+        town = TownCamera(make_town(name, mount), sideways)
         for position in positions:
             yield *town.depth_and_labels(position, size), town.photograph(position, size, weather)
     else:
@@ -62,8 +94,7 @@ def _views(name: str, rig: str, weather: int, streets: Streets) -> Iterator[tupl
 
 def _write_scene(scene: tuple[str, int], root: Path, streets: Streets) -> None:
     split, index = scene
-    views = _views(f"{split} {index}", rig=list(RIGS)[index % 3], weather=index % 4, streets=streets)
-    for camera, (depth, labels, photo) in enumerate(views):
+    for camera, (depth, labels, photo) in enumerate(_views(split, index, streets)):
         steps = np.rint(depth / CARLA_METRES).astype(np.int32)
         pictures = {
             "semantic_segmentation": np.stack([labels, 0 * labels, 0 * labels], axis=2),
@@ -103,6 +134,8 @@ def write_streets(root: Path, streets: Streets, world: World) -> None:
     def finish() -> None:
         pairs = (f"{_file(index, 0, 'rgb')},{_file(index, 1, 'rgb')}\n" for index in range(streets.test))
         write_text(root / TEST_LIST, "".join(pairs))
+        if streets.version == VERSIONS["drives"]:
+            write_json(root / INTRINSICS, _intrinsics(streets))
         write_json(root / MANIFEST, asdict(streets) | {"complete": True})
 
     if world.from_main(claim):

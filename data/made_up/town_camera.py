@@ -1,10 +1,11 @@
-"""Photos, labels and depth of a made-up town, ray-cast with Embree by cameras with a 90 degree field."""
+"""Photos, labels and depth of a made-up town, ray-cast with Embree."""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from common.errors import require
+from data.made_up.mounts import ROOF
 from data.made_up.solids import Finish
 from data.made_up.street_camera import LOOKING_RIGHT, NIGHT, SIGHT, SKY_METRES, WEATHERS
 from data.made_up.streets import LINE, NONE, ROAD
@@ -44,7 +45,10 @@ class TownCamera:
     def depth_and_labels(self, position: np.ndarray, size: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
         """Metres (H, W) and uint8 (H, W), at the pixels' centres."""
         hits = self._cast(position, size)
-        return hits.depth.reshape(size), hits.labels.reshape(size).astype(np.uint8)
+        labels = hits.labels.reshape(size).astype(np.uint8)
+        if self.town.mount != ROOF:  # only CARLA has a class for markings
+            labels[labels == LINE] = ROAD
+        return hits.depth.reshape(size), labels
 
     def photograph(self, position: np.ndarray, size: tuple[int, ...], weather: int) -> np.ndarray:
         """uint8 (H, W, 3), from four rays a pixel. A point's colour is the same from every camera."""
@@ -61,7 +65,8 @@ class TownCamera:
         return np.rint(255 * colours.clip(0, 1).reshape(size[0], 2, size[1], 2, 3).mean(axis=(1, 3))).astype(np.uint8)
 
     def _cast(self, position: np.ndarray, size: tuple[int, ...]) -> Hits:
-        y, x = ((np.arange(side) + 0.5 - side / 2) / (size[1] / 2) for side in size)
+        fx, fy, _, _ = self.town.mount.camera(size)
+        y, x = ((np.arange(side) + 0.5 - side / 2) / (side * focal) for side, focal in zip(size, (fy, fx), strict=True))
         rays = np.stack(np.broadcast_arrays(x, y[:, None], 1), axis=2).reshape(-1, 3) @ self.axes.T
         origin = self.town.place + self.axes @ position
         triangles = self._first_hit(np.broadcast_to(origin, rays.shape), rays)

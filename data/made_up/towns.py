@@ -1,4 +1,4 @@
-"""Made-up towns, framed as CARLA's are: the cameras stand in a lane, with traffic close ahead.
+"""Made-up towns. The cameras stand in a lane, on a car's roof as CARLA's do, or behind its windscreen.
 
 x is right of the road's centre line, and z along the road. The middle camera is at z = 0.
 """
@@ -10,12 +10,13 @@ from numpy.random import Generator
 
 from common.seeding import key
 from data.made_up import town_things as things
+from data.made_up.mounts import ROOF, Mount
 from data.made_up.solids import Finish, Paint, Solids, Triangles, turn_about_vertical
 from data.made_up.streets import ROAD, SIDEWALK, VEGETATION, WALL
 from data.made_up.town_things import STOREY, Palette
 
-CAMERA_HEIGHT = 1.8
 LANE = 3.5
+PARKING = 2.2  # the width of a strip of parked cars
 KERB = 0.14
 CORNER = 4.0  # the kerb's radius at a junction
 START, END = -40.0, 110.0  # z of what is built
@@ -48,15 +49,18 @@ class Town(NamedTuple):
     road: Road
     place: np.ndarray  # (3,), of the middle camera
     axes: np.ndarray  # (3, 3): as columns, the right, down and forward of a camera that looks ahead
+    mount: Mount
 
 
-def make_town(name: str) -> Town:
-    """The same town for the same name."""
+def make_town(name: str, mount: Mount = ROOF) -> Town:
+    """The same town for the same name. With another mount than CARLA's it is busier, as real streets are."""
     rng = np.random.default_rng(key("town", name))
     palette = Palette(*(rng.choice(colours) for colours in (WALLS, ROOFS, LEAVES, CARS, COATS)))
     lanes = rng.choice([1, 1, 2])  # each way
     junction = rng.uniform(6, 40) if rng.random() < 0.45 else None
-    road = Road(lanes * LANE + 0.3, junction, rng.uniform(0, 7), edge_lines=rng.random() < 0.5)
+    has_parking = mount != ROOF and rng.random() < 0.6
+    half = lanes * LANE + (PARKING if has_parking else 0.3)
+    road = Road(half, junction, rng.uniform(0, 7), edge_lines=rng.random() < 0.5)
     own_lane = (rng.integers(lanes) + 0.5) * LANE
 
     solids = Solids()
@@ -67,14 +71,18 @@ def make_town(name: str) -> Town:
         _add_lots(solids, road, side, walk, palette, rng)
         _add_sidewalk_things(solids, road, side, walk, palette, rng)
     _add_skyline(solids, palette, rng)
-    _add_traffic(solids, lanes, own_lane, palette, rng)
+    _add_traffic(solids, lanes, own_lane, mount.zoom, palette, rng)
+    if has_parking:
+        _add_parked_cars(solids, road, palette, rng)
+    if mount != ROOF:
+        _add_bustle(solids, road, palette, rng)
 
     is_turning = road.crosses_at(0, margin=12) and rng.random() < 0.6
     heading = rng.normal(0, 0.35 if is_turning else 0.03)
-    pitch = rng.normal(0, 0.012)
+    pitch = rng.normal(-mount.dip, 0.012)
     level_axes = np.array([[1, 0, 0], [0, -np.cos(pitch), np.sin(pitch)], [0, np.sin(pitch), np.cos(pitch)]])
-    place = np.array([own_lane + rng.uniform(-0.3, 0.3), CAMERA_HEIGHT, 0])
-    return Town(solids.triangles(), road, place, turn_about_vertical(heading) @ level_axes)
+    place = np.array([own_lane + rng.uniform(-0.3, 0.3), mount.height, 0])
+    return Town(solids.triangles(), road, place, turn_about_vertical(heading) @ level_axes, mount)
 
 
 def is_marked(road: Road, x: np.ndarray, z: np.ndarray) -> np.ndarray:
@@ -190,10 +198,10 @@ def _add_skyline(solids: Solids, palette: Palette, rng: Generator) -> None:
             solids.rod([(0, 0, 0), (0, rng.uniform(10, 22), 0)], 7, paint, taper=0.02)
 
 
-def _add_traffic(solids: Solids, lanes: int, own_lane: float, palette: Palette, rng: Generator) -> None:
-    """A queue in each lane. In the cameras' own, the first vehicle's rear may be 2.6 m from the middle one."""
+def _add_traffic(solids: Solids, lanes: int, own_lane: float, zoom: float, palette: Palette, rng: Generator) -> None:
+    """A queue in each lane. In the cameras' own, the first vehicle's rear may be 2.6 m ahead, times the `zoom`."""
     for x in (np.arange(-lanes, lanes) + 0.5) * LANE:
-        rear = 2.6 + rng.exponential(3.5) if x == own_lane else rng.uniform(-3, 25)
+        rear = zoom * (2.6 + rng.exponential(3.5)) if x == own_lane else rng.uniform(-3, 25)
         for _ in range(rng.choice([0, 1, 2, 2, 3, 4])):
             is_rider = rng.random() < 0.35
             length = 2.0 if is_rider else 4.6
@@ -202,3 +210,32 @@ def _add_traffic(solids: Solids, lanes: int, own_lane: float, palette: Palette, 
             vehicle = things.rider if is_rider else things.car
             vehicle(solids, palette, rng)
             rear += length + 1.5 + rng.exponential(9)
+
+
+def _add_parked_cars(solids: Solids, road: Road, palette: Palette, rng: Generator) -> None:
+    """Along both kerbs, nose to tail. In a label map they merge into one shape."""
+    for side in (-1, 1):
+        share_taken = rng.uniform(0.1, 0.9)
+        for z in np.arange(rng.uniform(0, 6), 60, 5.6):
+            if rng.random() < share_taken and not road.crosses_at(z, margin=CORNER + 2):
+                solids.stand_at(side * (road.half - PARKING / 2), z, heading=0 if side > 0 else np.pi)
+                things.car(solids, palette, rng)
+
+
+def _add_bustle(solids: Solids, road: Road, palette: Palette, rng: Generator) -> None:
+    """Perhaps an avenue of trees, people on the road, and cars that cross it."""
+    for side in (-1, 1):
+        if rng.random() < 0.3:
+            for z in np.arange(rng.uniform(5, 15), 70, rng.uniform(8, 14)):
+                if not road.crosses_at(z, margin=CORNER):
+                    solids.stand_at(side * (road.half + 1), z)
+                    things.leafy_tree(solids, rng.uniform(8, 13), palette, rng)
+
+    for z in rng.uniform(7, 35, rng.choice([0, 0, 2, 5])):
+        solids.stand_at(rng.uniform(-1, 1) * (road.half + 2), z, heading=rng.uniform(0, 2 * np.pi))
+        things.pedestrian(solids, palette, rng)
+
+    if road.junction is not None and road.junction > 10:
+        for way in (-1, 1):
+            solids.stand_at(rng.uniform(-12, 12), road.junction - way * LANE / 2, heading=way * np.pi / 2)
+            things.car(solids, palette, rng)

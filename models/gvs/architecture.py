@@ -16,6 +16,8 @@ BLOCKS = {
     "most": ((16, False), (16, True), (16, True), (8, True), (4, True), (2, True), (1, True), (0.5, True)),
 }
 
+WITH_PALETTE = ("places", "textures")  # the kinds of --modulation whose style is a colour for each class
+
 
 @dataclass(frozen=True)
 class Architecture:
@@ -50,10 +52,10 @@ class Architecture:
             raise InputError("--spade-k-size must be odd")
         if len(self.sun_widths) < 2:
             raise InputError("--sun-widths needs at least two")
-        if self.sun == "surfaces" and self.embedding_size:
-            raise InputError("--sun surfaces takes no --embedding-size")
-        if self.modulation == "places" and self.z_dim != 3 * self.num_classes:
-            raise InputError(f"--modulation places has a colour for each class, so --z-dim is {3 * self.num_classes}")
+        if self.has_surfaces and self.embedding_size:
+            raise InputError(f"--sun {self.sun} takes no --embedding-size")
+        if self.modulation in WITH_PALETTE and self.z_dim != 3 * self.num_classes:
+            raise InputError(f"a palette has a colour for each class, so --z-dim is {3 * self.num_classes}")
 
     @property
     def size(self) -> tuple[int, int]:
@@ -64,6 +66,11 @@ class Architecture:
     def flat(self) -> bool:
         """Whether there is only one plane, and so no geometry."""
         return self.num_planes == 1
+
+    @property
+    def has_surfaces(self) -> bool:
+        """Whether the uplifting network predicts depths, rather than each plane's opacity."""
+        return self.sun in ("surfaces", "rays")
 
     def inverse_depths(self, device: torch.device) -> Tensor:
         """rho (D,) per metre, from near to far."""

@@ -15,7 +15,7 @@ class Enlarger:
     """
 
     def __init__(self, small: Tensor, large: Tensor) -> None:
-        self.size = large.shape
+        self.labels = large
         rows, row_weights = _neighbours(small.shape[0], large.shape[0], small.device)
         columns, column_weights = _neighbours(small.shape[1], large.shape[1], small.device)
         sources = rows[:, None, :, None] * small.shape[1] + columns[None, :, None, :]  # (H, W, REACH, REACH)
@@ -30,7 +30,7 @@ class Enlarger:
         """(..., h, w) to (..., H, W), in float32."""
         by_pixel = values.float().flatten(-2).flatten(0, -2).T.contiguous()  # (h w, channels)
         mixed = F.embedding_bag(self.sources, by_pixel, per_sample_weights=self.weights, mode="sum")
-        return mixed.T.reshape(*values.shape[:-2], *self.size)
+        return mixed.T.reshape(*values.shape[:-2], *self.labels.shape)
 
 
 def _neighbours(small: int, large: int, device: torch.device) -> tuple[Tensor, Tensor]:

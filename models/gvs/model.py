@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from models.gvs.architecture import Architecture
+from models.gvs.architecture import WITH_PALETTE, Architecture
 from models.gvs.enlarging import Enlarger
 from models.gvs.generator import Generator
 from models.gvs.layers import one_hot
 from models.gvs.palette_generator import PaletteGenerator
-from models.gvs.renderer import MPI, View, blend_weights
+from models.gvs.renderer import MPI, View, blend_weights, by_pixel
 from models.gvs.uplifting import Uplifter
 from models.gvs.warps import Shift, Turn, Warp
 
@@ -25,7 +25,7 @@ class Frame(NamedTuple):
     """What one camera sees."""
 
     photo: Tensor | None  # (3, H, W) in [0, 1]
-    chances: Tensor  # (C, H, W): the probability of each class
+    chances: Tensor | None  # (C, H, W): the probability of each class. A moved photo has none.
     inverse_depth: Tensor  # (H, W), per metre
     seen: Tensor  # (H, W): how much of the pixel the source camera saw
 
@@ -39,12 +39,16 @@ class GVS(nn.Module):
         super().__init__()
         self.arch = arch
         self.sun = Uplifter(arch)
-        self.generator = PaletteGenerator(arch) if arch.modulation == "places" else Generator(arch)
+        self.generator = PaletteGenerator(arch) if arch.modulation in WITH_PALETTE else Generator(arch)
         self.register_buffer("styles", torch.zeros(KEPT_STYLES, 2, arch.z_dim))
 
     def style_of(self, photos: Tensor) -> Tensor:
         """(B, 2, z_dim) from uint8 (B, 3, H, W)."""
         return self.generator.encoder(photos.to(self.styles.device) / 127.5 - 1)
+
+    def daylight_style(self) -> Tensor:
+        """(z_dim,). Of the styles that training keeps, the first is that with the brightest sky."""
+        return self.styles[0, 0]
 
     def random_style(self, rng: torch.Generator) -> Tensor:
         """(z_dim,), near a training photo's. The KL weight is far too small to make N(0, I) a likely style."""
@@ -74,18 +78,23 @@ class GVS(nn.Module):
         `labels` has the networks' size. `detail` is the same map at a larger one, which the results then have.
         """
         labels = labels.to(self.styles.device)
+        cameras = camera[None].to(labels.device)
+        enlarged = None if detail is None else Enlarger(labels, detail.to(labels.device))
         with autocast():
-            mpi = self.sun(labels[None])
-            features = None if z is None else self.generator.features(mpi, z[None], camera[None].to(labels.device))
-        if detail is None:
+            mpi = self.sun(labels[None], cameras) if self.arch.sun == "rays" else self.sun(labels[None])
+            features = None if z is None else self._features(mpi, z[None], cameras, enlarged)
+        if enlarged is None:
             return mpi, features
 
-        detail = detail.to(labels.device)
-        enlarged = Enlarger(labels, detail)
         layers = enlarged(mpi.layers)
-        layers[:, 0] = one_hot(detail[None], self.arch.num_classes)
-        mpi = MPI(layers, enlarged(mpi.alpha), enlarged(mpi.association))
-        return mpi, None if features is None else enlarged(features)
+        layers[:, 0] = one_hot(enlarged.labels[None], self.arch.num_classes)
+        return MPI(layers, enlarged(mpi.alpha), enlarged(mpi.association)), features
+
+    def _features(self, mpi: MPI, z: Tensor, cameras: Tensor, enlarged: Enlarger | None) -> Tensor:
+        if isinstance(self.generator, PaletteGenerator) and self.arch.modulation == "textures":
+            return self.generator.features(mpi, z, cameras, enlarged)
+        features = self.generator.features(mpi, z, cameras)
+        return enlarged(features) if enlarged else features
 
     @torch.no_grad()
     def frames(
@@ -100,6 +109,8 @@ class GVS(nn.Module):
         """One map (H, W) from each pose [R | t] (N, 3, 4), on the CPU. The other arguments are as in `lift`."""
         mpi, features = self.lift(labels, z, camera, autocast, detail)
         camera = camera.to(self.styles.device)
+        mpi = mpi._replace(layers=by_pixel(mpi.layers), association=mpi.association.contiguous())
+        features = None if features is None else by_pixel(features)
         for pose in poses:
             view = View(mpi, self.warp(camera, pose, mpi.alpha.shape[2:]))
             with autocast():

@@ -1,7 +1,7 @@
-"""`--modulation places`: a generator for when there is little time to train. Photos are in [-1, 1].
+"""`--modulation places` and `textures`: generators for when there is little time to train. Photos are in [-1, 1].
 
-Its style is a palette: the mean colour of each class in the photo, much as in SEAN (Zhu et al. 2020). Each layer starts
-in those colours, so the network has only shading and detail to learn. It renders colours, and so has no decoder.
+Their style is a palette: each class's mean colour in the photo, much as in SEAN (Zhu et al. 2020). A layer starts
+in those colours, so the network has only shading and detail to learn. They render colours, and need no decoder.
 """
 
 from dataclasses import replace
@@ -11,15 +11,20 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from models.gvs.architecture import Architecture
+from models.gvs.enlarging import Enlarger
 from models.gvs.generator import Generated
 from models.gvs.places import encode_places
 from models.gvs.renderer import MPI, View, source_inverse_depth
+from models.gvs.scores import contrast_error, pixel_error
+from models.gvs.textures import Painter
 from models.gvs.translation import Translator
 from models.gvs.uplifting import SmallUNet
 from models.gvs.warps import Shift
 
 SEGMENTER_WIDTHS = (16, 16, 24, 24)
 LOG_VARIANCE = -9.0  # of every style: a colour varies by about one grey level
+SOURCE_WEIGHT = 20
+CONTRAST_WEIGHT = 12
 
 
 class PaletteEncoder(nn.Module):
@@ -73,14 +78,25 @@ class PaletteGenerator(nn.Module):
         super().__init__()
         self.arch = arch
         self.encoder = PaletteEncoder(arch)
-        self.translator = Translator(replace(arch, feats_per_layer=4))  # a colour to add, and a brightness
+        if arch.modulation == "textures":
+            self.painter = Painter(arch)
+        else:
+            self.translator = Translator(replace(arch, feats_per_layer=4))  # a colour to add, and a brightness
 
-    def features(self, mpi: MPI, z: Tensor, camera: Tensor) -> Tensor:
-        """The layers' colours (B, K, 3, H, W), from the palettes `z`. `camera` (B, 4) is the source's."""
-        inverse_depth = source_inverse_depth(mpi, self.arch.inverse_depths(camera.device))
-        changes = self.translator(mpi.layers, z, encode_places(inverse_depth, camera)).float()
-        added, brightness = changes.split([3, 1], dim=2)
+    def features(self, mpi: MPI, z: Tensor, camera: Tensor, enlarger: Enlarger | None = None) -> Tensor:
+        """The layers' colours (B, K, 3, H, W), from the palettes `z`. `camera` (B, 4) is the source's.
+
+        Only a `Painter` takes an `enlarger`, and paints at its size.
+        """
         flat = torch.einsum("bkchw,bcx->bkxhw", mpi.layers, z.unflatten(1, (-1, 3))).float()
+        if self.arch.modulation == "textures":
+            changes = self.painter(mpi, z, camera, enlarger).float()
+            flat = enlarger(flat) if enlarger else flat
+        else:
+            inverse_depth = source_inverse_depth(mpi, self.arch.inverse_depths(camera.device))
+            changes = self.translator(mpi.layers, z, encode_places(inverse_depth, camera)).float()
+
+        added, brightness = changes.split([3, 1], dim=2)
         return flat + (flat + 1) * brightness / 2 + added / 4  # black is -1
 
     def paint(self, features: Tensor, view: View) -> Tensor:
@@ -96,4 +112,12 @@ class PaletteGenerator(nn.Module):
         styles, style_loss = self.encoder.styles_and_loss(photos, mpi.layers[:, 0])
         z = styles[:, 0] + noise * (styles[:, 1] / 2).exp()
         view = View(mpi, Shift(camera, t, self.arch.inverse_depths(t.device), self.arch.size))
-        return Generated(self.paint(self.features(mpi, z, camera), view), styles, {"style": style_loss})
+        features = self.features(mpi, z, camera)
+        losses = {"style": style_loss}
+        if self.arch.modulation == "textures":
+            # In the source view no error of depth shifts the picture, so this is where small things are learned.
+            labels = mpi.layers[:, 0].max(1).indices
+            unmoved = features[:, 0]
+            losses["source"] = SOURCE_WEIGHT * pixel_error(unmoved, photos, labels, self.arch.num_classes, balance=0.6)
+            losses["contrast"] = CONTRAST_WEIGHT * contrast_error(unmoved, photos, mpi.layers[:, 0])
+        return Generated(self.paint(features, view), styles, losses)

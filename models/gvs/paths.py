@@ -14,8 +14,8 @@ def poses_at(positions: Tensor, orientations: Tensor | None = None) -> Tensor:
     return torch.cat([rotations, -rotations @ positions[..., None]], dim=2)
 
 
-def named_path(name: str, amplitude: float | None = None, frames: int | None = None) -> Tensor:
-    """Lateral and circle are loops, which do not repeat their first frame."""
+def named_path(name: str, amplitude: float | None = None, frames: int | None = None, lead: float = 0.8) -> Tensor:
+    """Lateral and circle are loops, which do not repeat their first frame. The circle is `lead` radii ahead."""
     usual_amplitude, usual_frames = DEFAULTS[name]
     if amplitude is None:
         amplitude = usual_amplitude
@@ -24,7 +24,7 @@ def named_path(name: str, amplitude: float | None = None, frames: int | None = N
     zero = torch.zeros(frames)
     positions = {
         "lateral": ((4 * progress - 2).abs() - 1, zero, zero),
-        "circle": ((2 * math.pi * progress).cos(), (2 * math.pi * progress).sin(), zero + 0.8),
+        "circle": ((2 * math.pi * progress).cos(), (2 * math.pi * progress).sin(), zero + lead),
         "forward": (zero, zero, torch.linspace(0, 1, frames)),
     }
     return poses_at(amplitude * torch.stack(positions[name], dim=1))

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from common.pixels import grid_coordinates
+from models.gvs.warps import pixel_rays
 
 WAVES = ((0, 3.0), (1, 3.0), (2, 3.0), (1, 1.0))  # an axis, and a wavelength in metres: about a storey, or a wheel
 PLACE_CHANNELS = 1 + 2 * len(WAVES)
@@ -17,10 +17,9 @@ def encode_places(inverse_depth: Tensor, camera: Tensor) -> Tensor:
 
     A wave fades where one pixel spans much of it, as in mip-NeRF's encoding (Barron et al. 2021).
     """
-    pixels = (grid_coordinates(*inverse_depth.shape[1:], device=camera.device).flip(-1) + 1) / 2  # (H, W, 2): u, v
-    rays = (pixels - camera[:, None, None, 2:]) / camera[:, None, None, :2]
+    rays = pixel_rays(camera, inverse_depth.shape[1:])
     depth = 1 / inverse_depth[:, None].clamp(min=1e-3)
-    points = torch.cat([rays.permute(0, 3, 1, 2) * depth, depth], dim=1)  # (B, 3, H, W), in metres
+    points = torch.cat([rays * depth, depth], dim=1)  # (B, 3, H, W), in metres
 
     down, across = torch.gradient(points, dim=(2, 3))
     variance = BLUR**2 * (down.square() + across.square())

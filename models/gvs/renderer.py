@@ -3,15 +3,17 @@
 m_d = sum_k A_dk f_k,    a_d = W_d(alpha_d),    w_d = a_d prod_{j<d} (1 - a_j),    out = sum_d w_d W_d(m_d)
 """
 
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from models.gvs.warps import Shift, Warp
+from models.gvs.warps import Shift, Warp, four_taps
 
 CPU_VALUES = 2**21  # in the planes that a CPU takes at a time, so that they stay in its cache
+LEAST_WEIGHT = 1e-7  # of a plane in a pixel. Less is rounding.
 
 
 class MPI(NamedTuple):
@@ -20,6 +22,19 @@ class MPI(NamedTuple):
     layers: Tensor  # (B, K, C, H, W): class probabilities. Layer 0 is the input map.
     alpha: Tensor  # (B, D, H, W), from near to far
     association: Tensor  # (B, D, K, H, W), which sums to 1 over K
+
+
+class Hits(NamedTuple):
+    """The N pairs of a target pixel and a plane that it sees. Each draws on four source pixels in K layers."""
+
+    target: Tensor  # (N,), ascending: an index into (B, H, W)
+    sources: Tensor  # (N, 4 K): indices into (B, H, W, K)
+    shares: Tensor  # (N, 4 K): how much of the target pixel each is
+
+
+def by_pixel(layers: Tensor) -> Tensor:
+    """The same (B, K, F, H, W), laid out so that many views of it need no copy."""
+    return layers.float().permute(0, 3, 4, 1, 2).contiguous().permute(0, 3, 4, 1, 2)
 
 
 def blend_weights(alpha: Tensor) -> Tensor:
@@ -58,6 +73,9 @@ class View:
 
     def of(self, features: Tensor) -> Tensor:
         """Anything that the layers carry: (B, K, F, H, W) to (B, F, H, W)."""
+        if not torch.is_grad_enabled() and self._hits is not None:
+            return self._of_hits(features, self._hits)
+
         layers = features.float().transpose(2, 3).contiguous()[:, :, None].unbind(1)  # K of (B, 1, H, F, W)
         count = self.weights.shape[1]
         step = max(CPU_VALUES // layers[0].numel(), 1) if features.is_cpu else count
@@ -72,10 +90,53 @@ class View:
                 total = total + (self.weights[:, part, :, None] * self.warp(planes, part)).sum(1)
         return total.transpose(1, 2)
 
+    def _of_hits(self, features: Tensor, hits: Hits) -> Tensor:
+        batch, _, channels, height, width = features.shape
+        table = features.float().permute(0, 3, 4, 1, 2).reshape(-1, channels)  # no copy if it is `by_pixel`
+        counts = hits.target.bincount(minlength=batch * height * width) * hits.sources.shape[1]
+        starts = counts.cumsum(0) - counts
+        sums = F.embedding_bag(
+            hits.sources.flatten(), table, starts, mode="sum", per_sample_weights=hits.shares.flatten()
+        )
+        return sums.view(batch, height, width, channels).permute(0, 3, 1, 2)
+
+    @cached_property
+    def _hits(self) -> Hits | None:
+        """Most pixels see only two or three planes, and a CPU saves time by skipping the rest. None if it would not."""
+        if not self.weights.is_cpu or torch.compiler.is_compiling() or self.warp.padding != "border":
+            return None
+        is_hit = self.weights.detach() > LEAST_WEIGHT
+        if is_hit.count_nonzero() > is_hit.numel() / 4:
+            return None
+
+        _, planes, count, height, width = self.mpi.association.shape
+        batch, row, column, plane = is_hit.permute(0, 2, 3, 1).nonzero().unbind(1)  # each (N,), pixel by pixel
+        pixel = row * width + column
+        on_plane = batch * planes + plane
+        weight = self.weights.flatten().gather(0, on_plane * (height * width) + pixel)
+
+        taps, bilinear = four_taps(*self.warp.sources(batch, plane, row, column), (height, width))  # each (N, 4)
+        layer = torch.arange(count)
+        in_association = ((on_plane[:, None] * count + layer) * (height * width))[:, None] + taps[..., None]
+        shares = self.mpi.association.flatten().gather(0, in_association.flatten()).view_as(in_association)
+        shares = shares * (weight[:, None] * bilinear)[..., None]  # (N, 4, K)
+
+        first_pixel = batch * (height * width)
+        sources = ((first_pixel[:, None] + taps) * count)[..., None] + layer
+        return Hits(first_pixel + pixel, sources.flatten(1), shares.flatten(1))
+
     def chance_of(self, labels: Tensor) -> Tensor:
         """(B, H, W): `of(layers)` at each pixel's label. No other class is warped."""
         assert isinstance(self.warp, Shift)
         layers, _, association = self.mpi
+        if self._hits is not None:
+            target, sources, shares = self._hits
+            classes = layers.shape[2]
+            chances = layers.flatten(3).permute(0, 3, 1, 2).flatten()  # as (B, H W, K, C)
+            picked = chances.gather(0, (sources * classes + labels.flatten()[target, None]).flatten())
+            by_hit = (picked.view_as(shares) * shares).sum(1)
+            return by_hit.new_zeros(labels.numel()).index_add(0, target, by_hit).view(labels.shape)
+
         count = layers.shape[1]
         pixels, weights = self.warp.taps()  # each (B, D, 4, H, W)
         in_layers = labels[:, None, None].long() * labels[0].numel() + pixels

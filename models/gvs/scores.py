@@ -1,6 +1,7 @@
 """Errors and scores of label maps, disparity and photos."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from models.gvs.layers import one_hot
@@ -43,3 +44,31 @@ def pixel_error(fake: Tensor, real: Tensor, labels: Tensor, num_classes: int, ba
         weights = pixel_weights(labels, num_classes, balance)[:, None]
         errors = errors * (weights / weights.mean(dim=(2, 3), keepdim=True).clamp(min=1e-12))
     return errors.mean(dim=(1, 2, 3))
+
+
+def contrast_error(fake: Tensor, real: Tensor, classes: Tensor, tiles: int = 4) -> Tensor:
+    """(B,): how much the fine contrast of photos (B, 3, H, W) differs, for each of the `classes` (B, C, H, W) and tile.
+
+    A label map does not say where windows and joints are, so the pixels' error is least without any. This asks for as
+    many of them, wherever they are. Dark lines and light lines count apart.
+    """
+    neighbours = F.avg_pool2d(classes.contiguous(), 3, stride=1)
+    inside = (neighbours > 0.999).float()  # (B, C, H - 2, W - 2): away from the edges between classes
+
+    def by_tile(maps: Tensor) -> Tensor:
+        rows, columns = (side // tiles for side in maps.shape[2:])
+        cells = maps[..., : tiles * rows, : tiles * columns].unflatten(2, (tiles, rows)).unflatten(4, (tiles, columns))
+        return cells.permute(0, 2, 4, 1, 3, 5).flatten(4).flatten(1, 2)  # (B, tiles^2, channels, pixels)
+
+    members = by_tile(inside)
+    areas = members.sum(3, keepdim=True)
+
+    def contrasts(photos: Tensor) -> Tensor:
+        grey = photos.float().mean(1, keepdim=True)
+        bends = torch.cat([grey.diff(2, dim=2)[..., 1:-1], grey.diff(2, dim=3)[..., 1:-1, :]], dim=1)
+        energies = torch.cat([bends.relu(), (-bends).relu()], dim=1).square()
+        return (members @ by_tile(energies).mT / areas.clamp(min=1) + 1e-5).sqrt()
+
+    with torch.autocast(fake.device.type, enabled=False):
+        errors = (contrasts(fake) - contrasts(real)).abs().mean(3, keepdim=True)
+    return (areas * errors).sum((1, 2, 3)) / areas.sum((1, 2, 3)).clamp(min=1)

@@ -10,27 +10,53 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common.pixels import grid_coordinates
 from models.gvs.layers import one_hot
 from models.gvs.renderer import MPI
+from models.gvs.warps import pixel_rays
 
 DIRECTIONS = 4  # down, up, right and left
+RAY_CHANNELS = 4
 CORRECTION = 0.1  # scales the output, or each step of Adam would move every surface by a plane or two
 
 
-def with_extents(labels: Tensor, classes: int) -> Tensor:
-    """Labels (B, H, W) to (B, 2 C + 4, H, W): each pixel's class, the class under its object, and its object's ends.
+def ends_of_objects(labels: Tensor) -> Tensor:
+    """Labels (B, H, W) to (B, 4, H, W): the bottom, top, right and left end of each pixel's object.
 
     An object is here an unbroken run of one label, along a column or a row. Its ends are in [-1, 1] of the picture.
     """
     height, width = labels.shape[1:]
     top, bottom = _ends_of_runs(labels.mT.contiguous())
     left, right = _ends_of_runs(labels)
-    under = labels.gather(1, (bottom.mT + 1).clamp(max=height - 1))
-
     ends = torch.stack([(bottom.mT + 1) / height, top.mT / height, (right + 1) / width, left / width], dim=-1)
-    ends = (2 * ends - 1).permute(0, 3, 1, 2)  # channels last, as `one_hot` is
+    return (2 * ends - 1).permute(0, 3, 1, 2)  # channels last, as `one_hot` is
+
+
+def for_each_end(values: Tensor) -> Tensor:
+    """(B, 2 or more, ...), of x and y, to (B, 4, ...) in the order of `ends_of_objects`."""
+    return values[:, :2].flip(1).repeat_interleave(2, dim=1)
+
+
+def as_directions(ends: Tensor, camera: Tensor) -> Tensor:
+    """`ends_of_objects` as y / z and x / z, which mean the same through any lens."""
+    focal, centre = camera[..., None, None].chunk(2, dim=1)
+    return ((ends + 1) / 2 - for_each_end(centre)) / for_each_end(focal)
+
+
+def with_extents(labels: Tensor, classes: int) -> Tensor:
+    """Labels (B, H, W) to (B, 2 C + 4, H, W): each pixel's class, the class under its object, and its object's ends."""
+    height = labels.shape[1]
+    ends = ends_of_objects(labels)
+    row_under = (height * (ends[:, 0] + 1) / 2).round().long()
+    under = labels.gather(1, row_under.clamp(max=height - 1))
     return torch.cat([one_hot(labels, classes), one_hot(under, classes), ends], dim=1)
+
+
+def with_rays(extents: Tensor, camera: Tensor) -> Tensor:
+    """For `--sun rays`: `with_extents` for any camera (B, 4), with each pixel's ray and the focal lengths."""
+    classes, ends = extents[:, :-DIRECTIONS], extents[:, -DIRECTIONS:]
+    zoom = (2 * camera[:, :2, None, None]).log().expand(-1, -1, *ends.shape[2:])
+    joined = torch.cat([classes, as_directions(ends, camera), pixel_rays(camera, ends.shape[2:]), zoom], dim=1)
+    return joined.contiguous(memory_format=torch.channels_last)
 
 
 def _ends_of_runs(labels: Tensor) -> tuple[Tensor, Tensor]:
@@ -43,14 +69,14 @@ def _ends_of_runs(labels: Tensor) -> tuple[Tensor, Tensor]:
     return starts.cummax(-1).values, ends.flip(-1).cummin(-1).values.flip(-1)
 
 
-def nearness_of_layers(raw: Tensor) -> Tensor:
+def nearness_of_layers(raw: Tensor, camera: Tensor) -> Tensor:
     """The network's outputs (B, K + 1, H, W) to (B, K, H, W): 1 on the nearest plane, and 0 on the farthest.
 
     The first output corrects a flat ground. The second says whether a pixel is instead as near as the one beneath it,
     so that things stand upright. Each further one is a hidden layer's share of the nearness of the layer before it.
     """
     correction, is_upright, *shares = raw.unbind(1)
-    flat_ground = grid_coordinates(raw.shape[2], device=raw.device).relu()  # (H, 1), with the horizon in the middle
+    flat_ground = pixel_rays(camera, raw.shape[2:])[:, 1].relu()  # nearness grows evenly below the horizon
     own = F.softplus(flat_ground + CORRECTION * correction, beta=50).clamp(max=1)
     nearness = [carried_upwards(own, is_upright.sigmoid())]
     for share in shares:

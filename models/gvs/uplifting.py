@@ -10,7 +10,7 @@ from models.batch_norm import SyncedBatchNorm
 from models.gvs.architecture import Architecture
 from models.gvs.layers import conv, one_hot, resized, with_coordinates
 from models.gvs.renderer import MPI
-from models.gvs.surfaces import DIRECTIONS, mpi_of_surfaces, nearness_of_layers, with_extents
+from models.gvs.surfaces import DIRECTIONS, RAY_CHANNELS, mpi_of_surfaces, nearness_of_layers, with_extents, with_rays
 
 
 def _convs(*widths: int, size: int = 3, stride: int = 1) -> nn.Sequential:
@@ -106,9 +106,10 @@ class Uplifter(nn.Module):
         planes = arch.num_planes
         layers = arch.num_layers
         code = arch.embedding_size or classes
-        if arch.sun == "surfaces":
+        if arch.has_surfaces:
             self.parts = [layers - 1, (layers - 1) * classes, layers + 1]  # thicknesses, hidden layers and depths
-            self.body: SmallUNet | PaperUNet = SmallUNet(2 * classes + DIRECTIONS, sum(self.parts), arch.sun_widths)
+            inputs = 2 * classes + DIRECTIONS + (RAY_CHANNELS if arch.sun == "rays" else 0)
+            self.body: SmallUNet | PaperUNet = SmallUNet(inputs, sum(self.parts), arch.sun_widths)
             return
 
         self.parts = [planes * layers, (layers - 1) * code, planes]  # association, hidden layers and alpha
@@ -130,13 +131,14 @@ class Uplifter(nn.Module):
         association[::layers] += 2
         alpha.copy_(-torch.arange(planes - 1, -1, -1).clamp(min=1).log())
 
-    def forward(self, labels: Tensor) -> MPI:
+    def forward(self, labels: Tensor, camera: Tensor | None = None) -> MPI:
+        """Only `--sun rays` looks at the `camera` (B, 4). The others have learned their training data's."""
         front = one_hot(labels, self.arch.num_classes)
         if self.arch.flat:
             opaque = torch.ones_like(front[:, :1])
             return MPI(front[:, None], opaque, opaque[:, None])
-        if self.arch.sun == "surfaces":
-            return self._through_surfaces(labels, front)
+        if self.arch.has_surfaces:
+            return self._through_surfaces(labels, front, camera)
         association, hidden, alpha = self.body(self.encode(front)).contiguous().split(self.parts, dim=1)
         layers = front[:, None]
         behind = self.arch.num_layers - 1
@@ -145,9 +147,15 @@ class Uplifter(nn.Module):
             layers = torch.cat([layers, logits.float().softmax(2)], dim=1)
         return MPI(layers, alpha.float().sigmoid(), association.float().unflatten(1, (-1, behind + 1)).softmax(2))
 
-    def _through_surfaces(self, labels: Tensor, front: Tensor) -> MPI:
+    def _through_surfaces(self, labels: Tensor, front: Tensor, camera: Tensor | None) -> MPI:
         classes = self.arch.num_classes
-        thicknesses, hidden, depths = self.body(with_extents(labels, classes)).float().split(self.parts, dim=1)
+        if camera is None or self.arch.sun == "surfaces":
+            camera = front.new_full((len(labels), 4), 0.5)  # square, with a 90 degree field
+        inputs = with_extents(labels, classes)
+        if self.arch.sun == "rays":
+            inputs = with_rays(inputs, camera)
+
+        thicknesses, hidden, depths = self.body(inputs).float().split(self.parts, dim=1)
         behind = hidden.unflatten(1, (self.arch.num_layers - 1, classes)).softmax(2)
         layers = torch.cat([front[:, None], behind], dim=1)
-        return mpi_of_surfaces(layers, nearness_of_layers(depths), thicknesses, self.arch.num_planes)
+        return mpi_of_surfaces(layers, nearness_of_layers(depths, camera), thicknesses, self.arch.num_planes)

@@ -9,9 +9,19 @@ the target pixel (x, y) sees it at f (u + rho_d (o_xy - o_z u)) + c. That is aff
 Planes are laid out as (B, D, H, channels, W), and their border pixels continue outside.
 """
 
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from common.pixels import grid_coordinates
+
+
+def pixel_rays(camera: Tensor, size: tuple[int, ...]) -> Tensor:
+    """(B, 2, H, W): x / z and y / z of what each pixel of these cameras (B, 4) sees."""
+    pixels = (grid_coordinates(*size, device=camera.device).flip(-1) + 1) / 2  # (H, W, 2), from 0 to 1
+    return ((pixels - camera[:, None, None, 2:]) / camera[:, None, None, :2]).permute(0, 3, 1, 2)
 
 
 class Shift:
@@ -19,6 +29,8 @@ class Shift:
 
     So a warp is two matrix products, which are fast, and repeatable on CUDA where grid_sample's backward is not.
     """
+
+    padding = "border"
 
     def __init__(self, camera: Tensor, t: Tensor, rho: Tensor, size: tuple[int, ...]) -> None:
         def places(axis: int, side: int) -> Tensor:
@@ -38,6 +50,10 @@ class Shift:
         """(B, D, H, W): whether the source camera saw that point."""
         rows, columns = ((x >= -0.5) & (x <= x.shape[2] - 0.5) for x in (self.rows, self.columns))
         return rows[..., None] & columns[:, :, None]
+
+    def sources(self, batch: Tensor, plane: Tensor, row: Tensor, column: Tensor) -> tuple[Tensor, Tensor]:
+        """For N target pixels, each on one plane: the source's row and column, two (N,)."""
+        return self.rows[batch, plane, row], self.columns[batch, plane, column]
 
     def __call__(self, planes: Tensor, part: slice | None = None) -> Tensor:
         """`planes` are that part of the D, or all."""
@@ -77,29 +93,61 @@ def _two_taps(places: Tensor) -> tuple[Tensor, Tensor]:
     return torch.stack([before, before + 1], 2).long(), torch.stack([before + 1 - places, places - before], 2)
 
 
+def four_taps(rows: Tensor, columns: Tensor, size: tuple[int, int]) -> tuple[Tensor, Tensor]:
+    """The pixels round N places in a picture of this size, as flat indices, and their weights: two (N, 4)."""
+    rows = rows.clamp(0, size[0] - 1)
+    columns = columns.clamp(0, size[1] - 1)
+    top = rows.floor().clamp(max=size[0] - 2)
+    left = columns.floor().clamp(max=size[1] - 2)
+    down = rows - top
+    across = columns - left
+    pixels = (top.long() * size[1] + left.long())[:, None] + torch.tensor([0, 1, size[1], size[1] + 1])
+    weights = [(1 - down) * (1 - across), (1 - down) * across, down * (1 - across), down * across]
+    return pixels, torch.stack(weights, dim=1)
+
+
+class SightLines(NamedTuple):
+    """A target pixel sees inverse depth rho at `start + rho * slope` of the source picture, which spans 0 to 1."""
+
+    start: Tensor  # (B, H, W, 2): x, y
+    slope: Tensor
+    forward: Tensor  # (B, H, W): v_z, which is negative for a pixel that looks behind the source camera
+    advance: Tensor  # (B,): o_z, how far ahead of the source the target camera is
+
+
+def sight_lines(camera: Tensor, rotation: Tensor, t: Tensor, size: tuple[int, ...]) -> SightLines:
+    """The equations at the top of this file, for cameras (B, 4) at R (B, 3, 3) and t (B, 3)."""
+    focal = camera[:, None, None, :2]
+    centre = camera[:, None, None, 2:]
+    x, y = ((torch.arange(side, device=t.device) + 0.5) / side for side in reversed(size))
+    rays = F.pad((torch.stack(torch.meshgrid(x, y, indexing="xy"), -1) - centre) / focal, (0, 1), value=1)
+    v = rays @ rotation[:, None]  # (B, H, W, 3)
+    o = -(t[:, None] @ rotation)[:, None]  # (B, 1, 1, 3)
+    u = v[..., :2] / v[..., 2:].clamp(min=1e-6)
+    return SightLines(focal * u + centre, focal * (o[..., :2] - o[..., 2:] * u), v[..., 2], o[:, 0, 0, 2])
+
+
 class Turn:
     """A camera that also turns, by R (B, 3, 3)."""
 
     padding = "border"
 
     def __init__(self, camera: Tensor, rotation: Tensor, t: Tensor, rho: Tensor, size: tuple[int, ...]) -> None:
-        focal = camera[:, None, None, :2]
-        centre = camera[:, None, None, 2:]
-        x, y = ((torch.arange(side, device=t.device) + 0.5) / side for side in reversed(size))
-        rays = F.pad((torch.stack(torch.meshgrid(x, y, indexing="xy"), -1) - centre) / focal, (0, 1), value=1)
-        v = rays @ rotation[:, None]  # (B, H, W, 3)
-        o = -(t[:, None] @ rotation)[:, None]  # (B, 1, 1, 3)
-        u = v[..., :2] / v[..., 2:].clamp(min=1e-6)
-        start = focal * u + centre
-        slope = focal * (o[..., :2] - o[..., 2:] * u)
+        start, slope, forward, advance = sight_lines(camera, rotation, t, size)
         self.grid = 2 * (start[:, None] + rho[:, None, None, None] * slope[:, None]) - 1  # (B, D, H, W, 2)
-        ahead = 1 - rho[:, None, None] * o[..., 2:]
-        self.in_front = (ahead > 0) & (v[:, None, ..., 2] > 0)
-        self.inverse_depth = rho[:, None, None] * v[:, None, ..., 2] / ahead.clamp(min=1e-6)
+        ahead = 1 - rho[:, None, None] * advance[:, None, None, None]
+        self.in_front = (ahead > 0) & (forward[:, None] > 0)
+        self.inverse_depth = rho[:, None, None] * forward[:, None] / ahead.clamp(min=1e-6)
 
     def inside(self) -> Tensor:
         """(B, D, H, W): whether the source camera saw that point."""
         return (self.grid.abs() <= 1).all(-1)
+
+    def sources(self, batch: Tensor, plane: Tensor, row: Tensor, column: Tensor) -> tuple[Tensor, Tensor]:
+        """For N target pixels, each on one plane: the source's row and column, two (N,)."""
+        height, width = self.grid.shape[2:4]
+        x, y = ((self.grid[batch, plane, row, column] + 1) / 2).unbind(1)
+        return y * height - 0.5, x * width - 0.5
 
     def __call__(self, planes: Tensor, part: slice | None = None) -> Tensor:
         part = slice(None) if part is None else part

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,27 +12,22 @@ from torch import Tensor
 from common.errors import InputError, warn
 from common.seeding import generator
 from common.world import World
+from data.depth_maps import check_proportions
+from data.gvs.any_maps import legend_named, map_of_ids, read_any_map
 from data.gvs.classes import IGNORED
-from data.gvs.maps import nearest, read_labels, refuse_train_ids
-from data.gvs.poses import checked_poses, load_path
+from data.gvs.maps import nearest
 from data.gvs.scenes import photo_at
 from data.images import Photo, as_rgb
 from models.gvs.authors import AuthorsGVS
 from models.gvs.model import Frame
+from models.gvs.renderer import source_inverse_depth
 from pipelines.gvs.model import Model
 from pipelines.gvs.options import RenderConfig
+from pipelines.gvs.photos import photo_scene, photo_size
+from pipelines.gvs.scenes import Camera, Scene, Views, camera_of, poses_for, views_of
 from pipelines.isolation import isolated
 
 MOST_PIXELS = 2**20  # that frames are computed at. Each takes about 2 kB with the paper's networks.
-
-
-class Views(NamedTuple):
-    """What N cameras see, on the CPU."""
-
-    photos: Tensor | None  # (N, 3, H, W) in [0, 1]; None from a model that has only had stage 1
-    labels: Tensor  # uint8 (N, H, W)
-    inverse_depth: Tensor  # (N, H, W), per metre
-    seen: Tensor  # (N, H, W): 1 where the map's camera saw the point
 
 
 class Pipeline:
@@ -50,38 +44,61 @@ class Pipeline:
         labels: np.ndarray | Tensor | str | Path,
         style: Photo | None = None,
         *,
-        seed: int = 0,
+        seed: int | None = None,
         path: str | Path | Tensor | np.ndarray = "circle",
         amplitude: float | None = None,
         frames: int | None = None,
         size: tuple[int, int] | None = None,
+        classes: str | Path | None = None,
+        fov: float | None = None,
+        photo: Photo | None = None,
     ) -> Views:
         """See a map, a file or class numbers (H, W), from each camera of a path, in the style of a photo or of `seed`.
 
         `path` is lateral, circle, forward, a pose file, or the poses [R | t] themselves: (N, 3, 4). The views have the
-        size that the model was trained at, or a larger `size` such as the map's, up to a megapixel.
+        size that the model was trained at, or a larger `size` such as the map's, up to a megapixel. With the map's
+        `photo`, that is moved instead, at its own size. `classes` and `fov` are as the flags.
         """
+        cfg = RenderConfig(seed=seed or 0, amplitude=amplitude, frames=frames, size=size or (), fov=fov)
+        if photo is not None and (style is not None or seed is not None):
+            raise InputError("a photo keeps its own colours, so it takes no style or seed")
+        labels, usual_fov = self._read(labels, classes)
+        camera = self.camera_for(labels.shape, cfg.fov or usual_fov)
+
+        if photo is not None:
+            scene = self.photo_scene(labels, photo, camera, cfg.size)
+        elif style is not None:
+            scene = self.scene(labels, self.style_of(style), camera, cfg.size)
+        else:
+            z = self.model.net.daylight_style() if seed is None else self.random_style(cfg.seed)
+            scene = self.scene(labels, z, camera, cfg.size)
+        return views_of(scene, self.possible_poses(poses_for(scene, path, cfg)))
+
+    def _read(
+        self, labels: np.ndarray | Tensor | str | Path, classes: str | Path | None
+    ) -> tuple[np.ndarray, float | None]:
+        """uint8 (H, W) in the model's classes, and the field of view of the set that they are from."""
+        legend = legend_named(classes, self.model.classes)
         if isinstance(labels, str | Path):
-            file = Path(labels).expanduser()
-            labels = read_labels(file, self.model.classes)
-            refuse_train_ids([file], self.model.classes)
+            read = read_any_map(Path(labels).expanduser(), self.model.classes, legend)
+            return read.labels, read.legend.fov
+
         labels = labels.cpu().numpy() if isinstance(labels, Tensor) else np.asarray(labels)
         if labels.ndim != 2 or labels.size == 0 or labels.dtype.kind not in "iu":
             raise InputError(f"labels must be whole numbers of shape (H, W), not {labels.dtype} of {labels.shape}")
+        if legend:
+            return map_of_ids(labels, legend, self.model.classes, "the map").labels, legend.fov
         if ((labels < 0) | ((labels >= len(self.classes)) & (labels != IGNORED))).any():
             raise InputError(f"labels must lie in 0..{len(self.classes) - 1}, or be {IGNORED} for no label")
-        cfg = RenderConfig(seed=seed, amplitude=amplitude, frames=frames, size=size or ())  # refuses as the flags do
-        poses = load_path(str(path), cfg.amplitude, cfg.frames) if isinstance(path, str | Path) else checked_poses(path)
+        return labels.astype(np.uint8), None
 
-        z = self.random_style(cfg.seed) if style is None else self.style_of(style)
-        views = list(self.frames(labels.astype(np.uint8), z, self.possible_poses(poses), cfg.size or None))
-        photos = [view.photo for view in views if view.photo is not None]
-        return Views(
-            photos=torch.stack(photos) if photos else None,
-            labels=torch.stack([view.chances.argmax(0) for view in views]).byte(),
-            inverse_depth=torch.stack([view.inverse_depth for view in views]),
-            seen=torch.stack([view.seen for view in views]),
-        )
+    def camera_for(self, size: tuple[int, ...], fov: float | None) -> Camera:
+        """Square pixels for a map of this size, with the training data's field of view unless `fov` is given."""
+        fx, fy, _, _ = self.model.camera
+        has_training_proportions = math.isclose(size[1] / size[0], fy / fx, rel_tol=0.02)
+        if fov is None and (has_training_proportions or isinstance(self.model.net, AuthorsGVS)):
+            return self.model.camera
+        return camera_of(size, fov or math.degrees(2 * math.atan(0.5 / fx)))
 
     def style_of(self, photo: Photo) -> Tensor:
         """A photo's style: (z_dim,)."""
@@ -110,29 +127,43 @@ class Pipeline:
             warn(f"the path goes {furthest:.2f} m away, and training went only {reach:.2f} m: expect smears")
         return poses
 
-    def frames(
-        self, labels: np.ndarray, z: Tensor, poses: Tensor, size: tuple[int, ...] | None = None
-    ) -> Iterator[Frame]:
-        """One frame at a time, from a uint8 map of any size and a style. `size` is as in `render`."""
+    def scene(self, labels: np.ndarray, z: Tensor, camera: Camera, size: tuple[int, ...] = ()) -> Scene:
+        """A uint8 map of any size, painted in a style. `size` is as in `render`."""
+        net = self.model.net
         small, detail = self._maps(labels, size)
-        camera = torch.tensor(self.model.camera)
-        return self.model.net.frames(
-            small, z if self.model.paints else None, camera, poses, self.world.autocast, detail
-        )
+        intrinsics = torch.tensor(camera)
 
-    def planes(self, labels: np.ndarray, z: Tensor, size: tuple[int, ...] | None = None) -> Tensor:
-        """The same scene as RGBA planes (D, 4, H, W), from near to far."""
-        small, detail = self._maps(labels, size)
-        return self.model.net.planes(small, z, torch.tensor(self.model.camera), self.world.autocast, detail)
+        def frames(poses: Tensor) -> Iterator[Frame]:
+            return net.frames(small, z if self.model.paints else None, intrinsics, poses, self.world.autocast, detail)
 
-    def _maps(self, labels: np.ndarray, size: tuple[int, ...] | None) -> tuple[Tensor, Tensor | None]:
+        def planes() -> tuple[Tensor, Tensor]:
+            rgba = net.planes(small, z, intrinsics, self.world.autocast, detail)
+            return (255 * rgba).round().byte(), net.arch.inverse_depths(torch.device("cpu"))
+
+        nearest_plane = None if net.arch.flat else net.arch.near_plane
+        return Scene(frames, planes, camera, self.model.baseline, nearest_plane, self.model.classes)
+
+    def photo_scene(self, labels: np.ndarray, photo: Photo, camera: Camera, size: tuple[int, ...] = ()) -> Scene:
+        """A map's own photo, at the depths that the uplifting network gives the map."""
+        net = self.model.net
+        if net.arch.flat:
+            raise InputError(f"{self.model.origin} learned from single views, so it has no depths to move a photo by")
+        picture = as_rgb(photo)
+        check_proportions(labels.shape[::-1], picture.size, "the label map")
+        small, detail = self._maps(labels, photo_size(picture, size))
+        mpi, _ = net.lift(small, None, torch.tensor(camera), self.world.autocast, detail)
+        inverse_depth = source_inverse_depth(mpi, net.arch.inverse_depths(mpi.alpha.device))[0]
+        scene = photo_scene(picture, inverse_depth.cpu(), camera, self.model.baseline, size)
+        return scene._replace(nearest=net.arch.near_plane, sets_amplitude=False)
+
+    def _maps(self, labels: np.ndarray, size: tuple[int, ...]) -> tuple[Tensor, Tensor | None]:
         """The map at the networks' size; and at the size to compute frames at, if that is larger."""
         own_size = self.model.net.arch.size
         if isinstance(self.model.net, AuthorsGVS):  # as their code, which takes each pixel's corner, not its centre
             return F.interpolate(torch.tensor(labels)[None, None], own_size, mode="nearest")[0, 0], None
 
         small = torch.from_numpy(nearest(labels, own_size))
-        if size is None or math.prod(size) <= math.prod(own_size):
+        if not size or math.prod(size) <= math.prod(own_size):
             return small, None
         shrink = min(math.sqrt(MOST_PIXELS / math.prod(size)), 1)
         rows, columns = (max(int(side * shrink), 2) for side in size)

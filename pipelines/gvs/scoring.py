@@ -13,6 +13,7 @@ from common.journal import Once, every_time
 from common.pixels import MOST_DB, psnr
 from common.runtime.devices import full_fp32
 from common.world import World
+from data.gvs.classes import Classes
 from data.gvs.scenes import Reader, Sample, Scene, stacked
 from data.gvs.splits import spread
 from models.gvs.model import GVS, Frame
@@ -100,6 +101,7 @@ def outcomes(
             return list(net.frames(sample.labels, z, sample.camera, poses, world.autocast))
 
         moved, still = render(sample.photo, poses)
+        assert moved.chances is not None
         predicted = moved.chances.argmax(0)
         photos: dict[str, Any] = {"ours": moved.photo}
         labels = {"ours": predicted}
@@ -162,10 +164,10 @@ def _pictures(
     net: GVS, sample: Sample, predicted: Tensor, still: Frame, photos: dict[str, Tensor], reader: Reader
 ) -> dict[str, Tensor]:
     """A row of a preview or report, by title."""
-    pictures = {"input": coloured(sample.labels, reader), "style": sample.photo / 255}
+    pictures = {"input": coloured(sample.labels, reader.classes), "style": sample.photo / 255}
     if not net.arch.flat:
         pictures["disparity"] = shaded(still.inverse_depth, net.arch.near_plane)
-        pictures["our labels"] = coloured(predicted, reader)
+        pictures["our labels"] = coloured(predicted, reader.classes)
     for name in ("ours", "class colours"):
         if name in photos:
             pictures[name] = photos[name]
@@ -173,10 +175,10 @@ def _pictures(
     return pictures
 
 
-def coloured(labels: Tensor, reader: Reader) -> Tensor:
+def coloured(labels: Tensor, classes: Classes) -> Tensor:
     """A label map (H, W) as a picture (3, H, W) in its classes' colours. Unlabelled pixels are white."""
-    colours = torch.tensor([*reader.classes.colours, (255, 255, 255)]) / 255
-    return colours[labels.long().clamp(max=len(reader.classes))].permute(2, 0, 1)
+    colours = torch.tensor([*classes.colours, (255, 255, 255)]) / 255
+    return colours[labels.long().clamp(max=len(classes))].permute(2, 0, 1)
 
 
 def shaded(inverse_depth: Tensor, near: float) -> Tensor:

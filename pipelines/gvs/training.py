@@ -18,7 +18,7 @@ from data.gvs.scenes import read_photo
 from data.gvs.splits import spread
 from data.images import write_image
 from data.images.grids import grid
-from models.gvs.architecture import SUN_FIELDS, Architecture
+from models.gvs.architecture import SUN_FIELDS, WITH_PALETTE, Architecture
 from models.gvs.model import GVS, KEPT_STYLES
 from models.gvs.perceptual import Perceptual
 from pipelines.gvs.features import load_perceptual
@@ -61,7 +61,7 @@ def set_up(cfg: Config, world: World, parts: Parts) -> tuple[Config, Setup]:
 
     # What was really used goes into config.yaml, and a resume is checked against it.
     flags = replace(flags, num_classes=len(data.reader.classes))
-    if flags.modulation == "places":  # a style is a colour for each class
+    if flags.modulation in WITH_PALETTE:
         flags = replace(flags, z_dim=3 * len(data.reader.classes))
     if pretrained:
         pretrained.check_classes(data.reader.classes)
@@ -119,6 +119,7 @@ def validate(model: GVS, data: SceneSet, preview: Path, world: World, paints: bo
 def _renew_styles(model: GVS, data: SceneSet, world: World) -> None:
     """The model keeps the styles of some training photos, which `render` draws its random ones from."""
     photos = [read_photo(scene.shots[0].photo, model.arch.size) for scene in spread(data.train, KEPT_STYLES)]
+    photos.sort(key=lambda photo: -photo[2, : model.arch.height // 4].float().mean())  # by the blue of the top quarter
     with world.autocast():
         styles = model.style_of(torch.stack(photos))
     model.styles.copy_(styles[torch.arange(KEPT_STYLES) % len(photos)])  # few photos are repeated

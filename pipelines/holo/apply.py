@@ -16,7 +16,7 @@ from common.errors import InputError, warn_once
 from common.pixels import MOST_DB, psnr
 from common.runtime.files import Opener, atomic_write
 from common.world import World
-from data.holo.depth_maps import Kind, nearness_of
+from data.depth_maps import Kind, nearness_of
 from data.holo.levels import Levels
 from data.holo.phase_files import Encoding, Hologram, phase_names
 from data.holo.photos import Fit, amplitude_of

@@ -9,7 +9,7 @@ from common.errors import InputError, counted, warn
 from common.journal import journal
 from common.outputs import claim
 from common.world import World
-from data.holo.depth_maps import Kind, find_depth_maps, kind_by_name, nearness_of, read_map
+from data.depth_maps import Kind, check_proportions, find_partners, kind_by_name, nearness_of, read_map
 from data.holo.phase_files import add_records, read_records
 from data.images import check_images, open_rgb, upright_size
 from data.inputs import find_inputs, unique_stems
@@ -19,7 +19,6 @@ from pipelines.holo.colours import chosen_method
 from pipelines.holo.files import list_photos, plan_files
 from pipelines.holo.options import GenerateConfig
 from pipelines.holo.report import score_table, summary
-from pipelines.holo.scene import check_proportions
 from pipelines.loading import Parts
 from pipelines.options import require_folder
 
@@ -42,7 +41,7 @@ def write_holograms(cfg: GenerateConfig, world: World, parts: Parts) -> None:
     stem_of = dict(zip(files, unique_stems(file.stem for file in files), strict=True))
     files = check_images(files, world, cfg.skip_unreadable)
     stems = [stem_of[file] for file in files]
-    maps = find_depth_maps(cfg.depth, files) if cfg.depth else []
+    maps = find_partners(cfg.depth, files) if cfg.depth else []
     kinds = [cfg.depth_kind or kind_by_name(path) for path in maps]
     if maps:
         world.map_items(lambda index: _check_map(maps[index], kinds[index], files[index]), range(len(maps)))

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from common.config import inputs, option
-from data.holo.depth_maps import Kind
+from data.depth_maps import Kind
 from data.holo.phase_files import MOST_FRAMES, Encoding, read_lut
 from pipelines.holo.display import Display
 from pipelines.holo.scene import PLANES

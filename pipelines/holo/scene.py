@@ -8,6 +8,7 @@ from PIL import Image
 from torch import Tensor
 
 from common.errors import InputError
+from data.depth_maps import check_proportions
 from data.holo.photos import Fit
 from models.holo.layers import Layers, plane_of_each_pixel
 from models.holo.optics import Optics
@@ -31,13 +32,6 @@ class Scene:
             raise InputError("all planes would lie in one place: give a --depth-range in cm")
         distances = np.linspace(optics.distance, optics.distance + span, self.count).round(6).tolist()
         return Layers(optics, distances, self.planes)
-
-
-def check_proportions(depth: tuple[int, ...], photo: tuple[int, ...], name: object) -> None:
-    """Both are (width, height). A map may have another resolution than its photo, but must show the same view."""
-    if abs(depth[0] * photo[1] / (depth[1] * photo[0]) - 1) > 0.03:
-        sizes = "{} x {} pixels, and its photo {} x {}".format(*depth, *photo)
-        raise InputError(f"{name} is {sizes}: they must show the same view")
 
 
 def planes_on_roi(nearness: np.ndarray, count: int, photo: Image.Image, fit: Fit) -> Tensor:

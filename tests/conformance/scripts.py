@@ -90,7 +90,7 @@ OTHER_NETWORKS = [
     replace(GIFS, preset="scans-smoke"),
     replace(HOLO, preset="any-display-smoke"),
     replace(GVS, preset="spade-smoke"),
-    replace(GVS, preset="towns-smoke"),
+    replace(GVS, preset="drives-smoke"),
     replace(LATENT, preset="context-smoke"),
     replace(LATENT, preset="tuned-smoke"),
     replace(COMBINER, preset="recombiner-smoke", heavy_operation="convolution"),

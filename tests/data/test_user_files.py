@@ -11,11 +11,11 @@ from PIL import Image
 
 from common.errors import InputError
 from common.world import World
+from data.depth_maps import nearness_of, read_map
 from data.gifs.scans import scan_of
 from data.gvs.classes import read_classes
 from data.gvs.dataset import load_scenes
 from data.gvs.poses import read_poses
-from data.holo.depth_maps import nearness_of, read_map
 from data.image_sets.dataset import DataSpec
 from data.images import read_image
 from data.images.masks import read_mask

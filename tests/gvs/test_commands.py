@@ -74,8 +74,8 @@ def test_styles_change_the_photo_and_blend(jobs, render):
 
     both = ("--style", "dark.jpg", "--style", "light.jpg")
     dark, light = photo("--style", "dark.jpg"), photo("--style", "light.jpg")
-    assert len({dark, light, photo(*both), photo("--style-seed", 1), default := photo()}) == 5
-    assert photo(*both, "--blend", 0) == dark and photo("--style-seed", 0) == default
+    assert len({dark, light, photo(*both), photo("--style-seed", 1), photo()}) == 5
+    assert photo(*both, "--blend", 0) == dark and photo("--style-seed", 1) == photo("--seed", 1)
 
 
 def test_a_reloaded_checkpoint_repeats_the_preview_and_the_scores(jobs, run):
@@ -101,7 +101,7 @@ def test_a_reloaded_checkpoint_repeats_the_preview_and_the_scores(jobs, run):
     [
         (["wrong.png"], ["wrong.png", "id 40"]), (["map.png", "--path", "spiral"], ["spiral", "circle"]),
         (["map.png", "--style", "gone.jpg"], ["gone.jpg"]), (["map.png", "--style-seed", 1, 2, 3], ["two styles"]),
-        (["map.png", "--classes", "camvid"], ["13 classes, not 12"]), ([], ["no label maps"]),
+        (["map.png", "--classes", "kitti"], ["kitti", "camvid"]), ([], ["no label maps"]),
     ],
 )  # fmt: skip
 def test_bad_input_is_refused_before_any_frame(jobs, render, flags, words):

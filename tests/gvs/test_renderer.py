@@ -18,6 +18,7 @@ from data.made_up.street_camera import cast
 from data.made_up.streets import LINE, ROAD, make_street
 from models.gvs.layers import one_hot
 from models.gvs.renderer import MPI, View, blend_weights, source_inverse_depth
+from models.gvs.surfaces import mpi_of_surfaces
 from models.gvs.warps import Shift, Turn
 from pipelines.gvs.options import Data
 
@@ -86,6 +87,26 @@ def test_values_and_gradients_equal_the_plain_renderers(turning, monkeypatch):
     torch.testing.assert_close(ours, theirs.float(), atol=2e-4, rtol=0)
     gradients = (torch.autograd.grad(out, (features, *mpi[1:]), upstream) for out in (ours, theirs))
     torch.testing.assert_close(*gradients, atol=2e-4, rtol=2e-4)
+
+
+@pytest.mark.parametrize("turning", [False, True])
+def test_skipping_unseen_planes_changes_neither_values_nor_gradients(turning):
+    leaves = [torch.randn(2, *axes, 24, 40, requires_grad=True) for axes in ((2, 5), (2,), (1,))]
+    mpi = mpi_of_surfaces(leaves[0].softmax(2), leaves[1].sigmoid(), leaves[2], planes=32)
+    camera, t = torch.cat([ODD_CAMERA, CAMERA]), torch.tensor([[0.1, -0.05, 0.2], [-0.1, 0, -0.1]])
+    rotation = (TURN if turning else STRAIGHT).expand(2, 3, 3)
+    view = View(mpi, Turn(camera, rotation, t, RHO, (24, 40)) if turning else Shift(camera, t, RHO, (24, 40)))
+    view.weights = view.weights * (view.weights > 0.05)  # so that few planes are seen
+    assert view._hits is not None
+
+    dense = view.of(mpi.layers)
+    with torch.no_grad():
+        torch.testing.assert_close(view.of(mpi.layers), dense)
+    if not turning:
+        labels = torch.randint(5, (2, 24, 40), dtype=torch.uint8)
+        results = view.chance_of(labels), dense.gather(1, labels[:, None].long())[:, 0]
+        torch.testing.assert_close(*results)
+        torch.testing.assert_close(*(torch.autograd.grad(x.sum(), leaves, retain_graph=True) for x in results))
 
 
 def test_the_true_class_gather_equals_warping_all_classes():

@@ -14,6 +14,7 @@ from PIL import Image
 from common.world import World
 from data.gvs.classes import KNOWN
 from data.gvs.dataset import load_scenes
+from data.gvs.plane_files import planes_glb
 from data.gvs.scenes import warped_labels
 from data.images.grids import write_mp4
 from data.made_up.street_camera import SKY_METRES
@@ -28,11 +29,10 @@ from models.gvs.renderer import MPI, View
 from pipelines.gvs import Pipeline
 from pipelines.gvs.model import Model
 from pipelines.gvs.options import Data
-from pipelines.gvs.render import write_planes
 from tests.ddpm.helpers import randomise
 from tests.jobs import ROOT
 
-CAMERA = (0.5, 0.7, 0.45, 0.55)
+CAMERA = (0.5, 0.67, 0.45, 0.55)
 DISC = np.where(np.hypot(*(np.mgrid[:72, :96] - 40.3)) < 21, 10, 7).astype(np.uint8)
 
 
@@ -133,9 +133,10 @@ def view_of_glb(path, position, size):
 
 
 def test_the_glbs_planes_blend_to_the_frame_and_move_as_our_renderer_moves_them(pipeline, tmp_path):
-    planes = pipeline.planes(DISC, pipeline.random_style(0), DISC.shape)
-    write_planes(tmp_path / "scene.glb", planes, pipeline.model)
-    frame = pipeline.render(DISC, path=poses_at(torch.zeros(1, 3)), size=DISC.shape).photos[0]
+    pixels, rho = pipeline.scene(DISC, pipeline.random_style(0), CAMERA, DISC.shape).planes()
+    (tmp_path / "scene.glb").write_bytes(planes_glb(pixels.permute(0, 2, 3, 1).numpy(), (1 / rho).tolist(), CAMERA))
+    planes = pixels / 255
+    frame = pipeline.render(DISC, seed=0, path=poses_at(torch.zeros(1, 3)), size=DISC.shape).photos[0]
     assert frame.std((1, 2)).min() > 0.03
     assert (view_of_glb(tmp_path / "scene.glb", np.zeros(3), DISC.shape) - frame).abs().mean() < 0.5 / 255
 

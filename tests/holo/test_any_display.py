@@ -12,7 +12,7 @@ from PIL import Image
 from benchmarks.holo_network import MEMS_LEVELS, adam
 from common.errors import InputError
 from common.seeding import generator
-from data.holo.depth_maps import find_depth_maps, kind_by_name, nearness_of, read_map
+from data.depth_maps import find_partners, kind_by_name, nearness_of, read_map
 from data.holo.levels import levels_of
 from data.holo.phase_files import read_hologram
 from data.images import open_rgb
@@ -238,8 +238,8 @@ def test_unknown_depths_take_their_neighbours_and_odd_maps_are_refused(tmp_path)
         row([0, -1], "depth")
     with pytest.raises(InputError, match="same view"):
         holo.load(**DISPLAY).generate(PHOTO, depth=np.ones((10, 20)))
-    with pytest.raises(InputError, match="0 maps named astronaut"):
-        find_depth_maps(tmp_path, PHOTOS)
+    with pytest.raises(InputError, match="0 files named astronaut"):
+        find_partners(tmp_path, PHOTOS)
     assert (kind_by_name(ROOT / "a/disp0.pfm"), kind_by_name(ROOT / "a/depth.png")) == ("disparity", None)
 
 

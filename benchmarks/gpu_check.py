@@ -1,8 +1,8 @@
 """`./run gpu-check`: what only a GPU can show, for each script at its paper's size. It needs no network.
 
 The checks run side by side; then each speed is measured with the card to itself. With `--device cpu` all of it runs at
-the size of the smoke presets. `latent` and `context` are the photo codec's, `recombiner` is COMBINER's, and
-`scans`, `towns` and `any-display` are shipped ones.
+the size of the smoke presets. `latent`, `context` and `tuned` are the photo codec's, `recombiner` is COMBINER's,
+and `scans`, `drives` and `any-display` are shipped ones.
 
 On two or more cards it begins with the GPT and the template over NCCL, whole and sharded. Then come the checks that
 have never passed on a GPU. The same command goes on where it stopped.
@@ -56,6 +56,7 @@ PAPER_SIZE = {
     "run_inr_compress.py": Size("--config kodak --builtin-data --val-images 1 --val-steps 2", "--global-batch 16"),
     "latent": Size("--config latent-photo --tiles 64 --val-images 1", "--tile 256 256 --global-batch 16"),
     "context": Size("--config context-photo --tiles 64 --val-images 1", "--tile 256 256 --global-batch 16"),
+    "tuned": Size("--config tuned-photo --tiles 64 --val-images 1", "--tile 256 256 --global-batch 8"),
     "recombiner": Size(
         "--config recombiner-cifar10-cpu --builtin-data --val-images 1 --val-steps 2",
         "--global-batch 4096 --micro-batch 4096",
@@ -65,8 +66,8 @@ PAPER_SIZE = {
         " --eps 1e-3",
         "--height 256 --width 256 --global-batch 8 --workers 8 --sun-steps 0",
     ),
-    "towns": Size(
-        "--config towns --scenery blocks --builtin-scenes 4 --test-scenes 1 --sun-steps 1 --eps 1e-3",
+    "drives": Size(
+        "--config drives --scenery blocks --builtin-scenes 4 --test-scenes 1 --sun-steps 1 --eps 1e-3",
         "--global-batch 32 --workers 8 --sun-steps 0",
     ),
     "train_gifs.py": Size(
@@ -89,9 +90,10 @@ OTHER_LEARNING_RATES = {
     "run_inr_compress.py": "--centre-lr 0 --scale-lr 0",
     "latent": "--muon-lr 0",
     "context": "--muon-lr 0",
+    "tuned": "--muon-lr 0",
     "recombiner": "--centre-lr 0 --scale-lr 0 --shared-lr 0 --map-lr 0",
     "train_gvs.py": "--gen-lr 0 --disc-lr 0",
-    "towns": "--gen-lr 0 --disc-lr 0",
+    "drives": "--gen-lr 0 --disc-lr 0",
 }
 THREADS = 2  # of each lane of checks
 LANE_GIB = 8  # of the card's memory

@@ -5,6 +5,9 @@ import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -16,20 +19,26 @@ from benchmarks.plain_gvs import plain_gradients, plain_render
 from common.errors import require
 from common.guard import StepGuard
 from common.runtime.devices import resolve_precision
+from common.runtime.files import atomic_write
 from common.world import World
+from data.gvs.any_maps import read_any_map
 from data.gvs.classes import KNOWN
 from data.gvs.resized_cache import ResizedCache
 from data.gvs.scenes import Reader, Sample, Scene, Shot
+from models.gvs import renderer
 from models.gvs.architecture import Architecture
 from models.gvs.discriminator import Discriminator
 from models.gvs.generator import Generator
 from models.gvs.layers import power_step
 from models.gvs.model import GVS
+from models.gvs.paths import named_path
 from models.gvs.perceptual import Perceptual, VggTaps
 from models.gvs.renderer import MPI, View
 from models.gvs.warps import Shift
+from pipelines import gvs
+from pipelines.gvs.frame_files import write_frames
 from tests.gvs.one_step import gan_stepper
-from tests.jobs import Jobs
+from tests.jobs import ROOT, Jobs
 from train_gvs import Config
 
 ARCH = Architecture()
@@ -132,6 +141,27 @@ def cityscapes_loader() -> Row:
     return speed_up("Reading a pair of 1024 x 2048 frames at 256 x 512", seconds, "cached", "decoding")
 
 
+def further_frame() -> Row:
+    """One more frame of the quickstart's fly-through with all its files, beside the same when no plane is skipped."""
+    pipeline = gvs.load()
+    labels = read_any_map(ROOT / "examples/street.png", pipeline.model.classes).labels
+    scene = pipeline.scene(labels, pipeline.model.net.daylight_style(), pipeline.model.camera, labels.shape)
+    outputs: Any = SimpleNamespace(open=atomic_write)
+
+    def fly(frames: int, skips: bool) -> None:
+        with tempfile.TemporaryDirectory() as folder, patch.object(renderer, "LEAST_WEIGHT", least if skips else -1):
+            write_frames(Path(folder), scene, named_path("circle", 0.4, frames), labels.shape, outputs)
+
+    least = renderer.LEAST_WEIGHT
+    variants = {f"{frames} {skips}": partial(fly, frames, skips) for frames in (2, 12) for skips in (True, False)}
+    seconds = interleaved(variants, 3, torch.device("cpu"))
+    each = {
+        name: [(long - short) / 10 for long, short in zip(seconds[f"12 {skips}"], seconds[f"2 {skips}"], strict=True)]
+        for name, skips in (("ours", True), ("every plane", False))
+    }
+    return speed_up("A further frame of `render` at 256 x 256, with its files", each, "ours", "every plane")
+
+
 def paper_size(device: torch.device) -> Row:
     """The whole command: a step of each stage, with their previews and a checkpoint."""
     flags = "--config carla --builtin-scenes 2 --test-scenes 1 --sun-steps 1 --steps 2 --global-batch 1 --lambda-vgg 0"
@@ -146,5 +176,6 @@ def run(device: torch.device) -> Iterator[Row]:
     pair = random_pair(1 if device.type == "cpu" else 8, device)
     yield from renderers(pair)
     yield gan_step(pair)
+    yield further_frame()
     yield cityscapes_loader()
     yield paper_size(device)

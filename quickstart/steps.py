@@ -49,11 +49,11 @@ def fly_through_a_street(folder: Path) -> Section:
     """The page shows only the photos. The command's own GIF has labels and disparity beside them."""
     labels = ROOT / "examples" / "street.png"
     output = folder / "views"
-    flags = ("--path", "circle", "--frames", 24, "--amplitude", 0.4, "--style-seed", 2, "--glb")
+    flags = ("--path", "circle", "--frames", 24, "--amplitude", 0.4, "--glb")
     command = run("train_gvs.py", "render", labels, *flags, "--output", output)
 
     photos = [read_image(path) for path in sorted((output / labels.stem).glob("color_*.png"))]
-    write_gif(output / "photos.gif", (255 * torch.stack(photos)).round().byte(), seconds=2, rest=False)
+    write_gif(output / "photos.gif", (255 * torch.stack(photos)).round().byte(), seconds=2, is_loop=True)
     pictures = {"The only input: labels": _copied(labels, folder), "A fly-through": output / "photos.gif"}
     text = "From a flat map of classes, the model guesses depth and colours. scene.glb opens in any glTF viewer."
     return Section("A street, from new viewpoints", text, [command], pictures)

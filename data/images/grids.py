@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor
 
 from common.errors import require
@@ -37,18 +38,25 @@ def enlarged_grid(images: Tensor, columns: int | None = None) -> Tensor:
 
 
 def write_gif(
-    path: Path, frames: Tensor, open_file: Opener = atomic_write, seconds: float = 5.0, rest: bool = True
+    path: Path, frames: Tensor, open_file: Opener = atomic_write, seconds: float = 5.0, is_loop: bool = False
 ) -> None:
-    """Play frames (F, C, H, W) over about `seconds`, then `rest` on the last."""
-    imageio = require("imageio.v3")
+    """Play frames (F, C, H, W) over about `seconds`, and then rest on the last.
+
+    A loop through one scene does not rest. Its frames share a palette, which is far faster and does not flicker.
+    """
     hundredths = max(round(100 * seconds / len(frames)), 2)  # GIF's unit; viewers slow a shorter frame down
     milliseconds = [10 * hundredths] * len(frames)
-    if rest:
+    pictures = [Image.fromarray(frame.numpy()) for frame in frames.expand(-1, 3, -1, -1).permute(0, 2, 3, 1)]
+    if is_loop:
+        palette = pictures[len(pictures) // 2].quantize()
+        pictures = [picture.quantize(palette=palette, dither=Image.Dither.NONE) for picture in pictures]
+    else:
         milliseconds[-1] = 2000
-    pixels = frames.expand(-1, 3, -1, -1).permute(0, 2, 3, 1).numpy()
     duration = milliseconds if len(frames) > 1 else milliseconds[0]
     with open_file(path) as file:
-        imageio.imwrite(file, pixels, extension=".gif", duration=duration, loop=0, is_batch=True)
+        pictures[0].save(
+            file, "GIF", save_all=True, append_images=pictures[1:], duration=duration, loop=0, optimize=False
+        )
 
 
 def can_write_mp4() -> bool:

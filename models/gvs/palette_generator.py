@@ -24,7 +24,7 @@ from models.gvs.warps import Shift
 SEGMENTER_WIDTHS = (16, 16, 24, 24)
 LOG_VARIANCE = -9.0  # of every style: a colour varies by about one grey level
 SOURCE_WEIGHT = 20
-CONTRAST_WEIGHT = 12
+CONTRAST_WEIGHT = 10
 
 
 class PaletteEncoder(nn.Module):

@@ -15,7 +15,8 @@ SILL = 1.0
 SLAB = 1.2
 JOINT = 0.05
 GRAINS = (0.2, 0.7)  # of the noise
-PATTERNS = 3 + len(GRAINS)
+FIRST_STRENGTHS = (-0.3, 0.3, -0.3, 0.2, 0.2)  # of panes, frames, joints and each noise
+PATTERNS = len(FIRST_STRENGTHS)
 
 
 def patterns_at(x: Tensor, height: Tensor, z: Tensor, normal: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ m_d = sum_k A_dk f_k,    a_d = W_d(alpha_d),    w_d = a_d prod_{j<d} (1 - a_j), 
 from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -42,11 +43,22 @@ def blend_weights(alpha: Tensor) -> Tensor:
 
     The cumulative product is taken in logarithms: cumprod's backward makes the host wait for a GPU.
     """
+    if alpha.is_cpu and not torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        return _blend_weights_in_turn(alpha)
     logarithms = (1 - alpha[:, :-1]).clamp(min=1e-12).log()
     clear = _running_sums(logarithms).clamp(min=-40).exp()  # denormal numbers are slow
     opacity = F.pad(alpha[:, :-1], (0, 0, 0, 0, 0, 1), value=1)
     transmittance = F.pad(clear, (0, 0, 0, 0, 1, 0), value=1)  # of all the planes in front
     return opacity * transmittance
+
+
+def _blend_weights_in_turn(alpha: Tensor) -> Tensor:
+    """The same a plane at a time, which is several times faster where no gradient is needed."""
+    weights = torch.empty_like(alpha, memory_format=torch.contiguous_format)
+    clear = weights[:, -1].fill_(1)  # the last plane gets what the others leave
+    for plane in range(alpha.shape[1] - 1):
+        clear -= torch.mul(alpha[:, plane], clear, out=weights[:, plane])
+    return weights
 
 
 def _running_sums(x: Tensor) -> Tensor:
@@ -105,12 +117,14 @@ class View:
         """Most pixels see only two or three planes, and a CPU saves time by skipping the rest. None if it would not."""
         if not self.weights.is_cpu or torch.compiler.is_compiling() or self.warp.padding != "border":
             return None
-        is_hit = self.weights.detach() > LEAST_WEIGHT
-        if is_hit.count_nonzero() > is_hit.numel() / 4:
+        is_hit = self.weights.detach().numpy() > LEAST_WEIGHT  # NumPy compares and searches bytes faster
+        if np.count_nonzero(is_hit) > is_hit.size / 4:
             return None
 
         _, planes, count, height, width = self.mpi.association.shape
-        batch, row, column, plane = is_hit.permute(0, 2, 3, 1).nonzero().unbind(1)  # each (N,), pixel by pixel
+        by_target = is_hit.transpose(0, 2, 3, 1)
+        found = np.unravel_index(np.flatnonzero(by_target), by_target.shape)
+        batch, row, column, plane = map(torch.from_numpy, found)  # each (N,), pixel by pixel
         pixel = row * width + column
         on_plane = batch * planes + plane
         weight = self.weights.flatten().gather(0, on_plane * (height * width) + pixel)

@@ -67,7 +67,7 @@ def contrast_error(fake: Tensor, real: Tensor, classes: Tensor, tiles: int = 4) 
         grey = photos.float().mean(1, keepdim=True)
         bends = torch.cat([grey.diff(2, dim=2)[..., 1:-1], grey.diff(2, dim=3)[..., 1:-1, :]], dim=1)
         energies = torch.cat([bends.relu(), (-bends).relu()], dim=1).square()
-        return (members @ by_tile(energies).mT / areas.clamp(min=1) + 1e-5).sqrt()
+        return (members @ by_tile(energies).mT / areas.clamp(min=1) + 1e-5) ** 0.25  # so that faint lines count too
 
     with torch.autocast(fake.device.type, enabled=False):
         errors = (contrasts(fake) - contrasts(real)).abs().mean(3, keepdim=True)

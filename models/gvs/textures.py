@@ -13,7 +13,7 @@ from models.gvs.architecture import Architecture
 from models.gvs.enlarging import Enlarger
 from models.gvs.flats import ground_plane, local_planes, unit
 from models.gvs.layers import one_hot, resized
-from models.gvs.patterns import PATTERNS, patterns_at
+from models.gvs.patterns import FIRST_STRENGTHS, PATTERNS, patterns_at
 from models.gvs.renderer import MPI, source_inverse_depth
 from models.gvs.surfaces import as_directions, ends_of_objects, for_each_end
 from models.gvs.uplifting import SmallUNet
@@ -71,6 +71,8 @@ class Painter(nn.Module):
         self.first = nn.Linear(arch.num_classes + arch.ngf + SHAPE_CHANNELS, width)
         self.second = nn.Linear(width, width)
         self.out = nn.Linear(width, OUTPUTS + PATTERNS + 3)
+        # A pattern of no strength has no contrast, and no gradient towards any. Panes and joints start dark.
+        self.out.bias.detach()[OUTPUTS : OUTPUTS + PATTERNS] = torch.tensor(FIRST_STRENGTHS)
 
     def forward(self, mpi: MPI, z: Tensor, camera: Tensor, enlarger: Enlarger | None = None) -> Tensor:
         """(B, K, OUTPUTS, H, W), at the size of `mpi` or of the `enlarger`."""

@@ -70,7 +70,7 @@ def write_frames(folder: Path, scene: Scene, poses: Tensor, size: tuple[int, ...
         panels.append(_gif_frame(frame, labels, size, scene))
     if clipped:
         warn(f"{folder}: disparities above 256 pixels do not fit 16 bits and are clipped; a smaller --size keeps them")
-    write_gif(folder / "animation.gif", torch.stack(panels), outputs.open, len(panels) / FRAME_RATE, rest=False)
+    write_gif(folder / "animation.gif", torch.stack(panels), outputs.open, len(panels) / FRAME_RATE, is_loop=True)
     if _has_video(len(photos)):
         write_mp4(folder / MP4, photos, FRAME_RATE, outputs.open)
 

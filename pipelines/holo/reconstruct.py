@@ -102,7 +102,7 @@ def _earlier_pictures(output: Path, sources: dict[str, Sources]) -> dict[Path, S
 def _write_sweep(path: Path, stack: list[Path], outputs: Outputs) -> None:
     """Through the focal stack and back again."""
     frames = torch.stack([(255 * read_image(file)).round().byte() for file in stack])
-    write_gif(path, torch.cat([frames, frames[1:-1].flip(0)]), outputs.open, seconds=4, rest=False)
+    write_gif(path, torch.cat([frames, frames[1:-1].flip(0)]), outputs.open, seconds=4, is_loop=True)
 
 
 def _open_frames(

@@ -13,7 +13,7 @@ import torch
 
 from common.world import World
 from pipelines.inr.apply import Pipeline
-from pipelines.inr.model import CODECS, LOADER, SHIPPED, Parts, load_prior
+from pipelines.inr.model import CODECS, LOADER, SHIPPED, Parts, load_prior, read_prior
 from pipelines.inr.two_scripts import COMBINER, either_script
 from pipelines.isolation import isolated
 from pipelines.loading import device_named
@@ -28,4 +28,6 @@ def load(
     """Load the shipped prior, another, a run folder or a checkpoint. For one of your own script, pass its `PARTS`."""
     check = LOADER.check_without(parts)
     file = load_prior(Path(checkpoint).expanduser(), parts or CODECS, check and either_script(check, COMBINER))
-    return Pipeline(file.prior, World(device=device_named(device)))
+    shipped = LOADER.shipped_files() if checkpoint == SHIPPED else {}
+    older = [read_prior(path, parts or CODECS).prior for name, path in shipped.items() if name != SHIPPED]
+    return Pipeline(file.prior, World(device=device_named(device)), older)

@@ -62,8 +62,9 @@ CONTEXT_SEARCHES = {
 class Pipeline:
     """A prior on a device. `pipelines.inr.load` makes one."""
 
-    def __init__(self, prior: AnyPrior, world: World) -> None:
+    def __init__(self, prior: AnyPrior, world: World, older: Sequence[AnyPrior] = ()) -> None:
         self.prior = prior
+        self.older = older  # whose files it decodes too
         self.world = world
 
     @isolated
@@ -123,8 +124,9 @@ class Pipeline:
     @isolated
     def decode_whole(self, contents: bytes | str | Path) -> Signal:
         """All that is in an .inr file: its `samples` in their own colour space, its `alpha` and its `notes`."""
+        priors = [self.prior, *self.older]
         if isinstance(contents, str | Path):
-            return decode_file(Path(contents).expanduser(), [self.prior])
+            return decode_file(Path(contents).expanduser(), priors)
         if not isinstance(contents, bytes | bytearray | memoryview):
             raise InputError(f"decode takes the path or the bytes of an .inr file, not a {type(contents).__name__}")
         contents = bytes(contents)
@@ -132,7 +134,7 @@ class Pipeline:
             stream = parse(contents)
         except ValueError as error:
             raise InputError(f"cannot decode the file: {error}") from None
-        return decode_stream(prior_of_stream(contents, stream, [self.prior], "the file"), stream, "the file")
+        return decode_stream(prior_of_stream(contents, stream, priors, "the file"), stream, "the file")
 
 
 def encode_tasks(
@@ -234,7 +236,8 @@ def encode_all(
 ) -> list[dict[str, Any]]:
     """Each rank encodes its own batches, with no communication. Returns every file's record."""
     total = sum(_pixels(batches[i]) for i in world.share(len(batches)))
-    with Progress(total=total, desc="encoding", unit="px", unit_scale=True, disable=not world.is_main) as bar:
+    unit = " samples" if reading_for(prior).axes else "px"
+    with Progress(total=total, desc="encoding", unit=unit, unit_scale=True, disable=not world.is_main) as bar:
 
         def advance(pixels: float) -> None:
             bar.update(min(pixels, total - bar.n))

@@ -21,13 +21,14 @@ from torch import Tensor
 from models.codec.context import packets
 from models.codec.context.exact import exact_type, make_exact
 from models.codec.context.level import Received
-from models.codec.context.network import ContextNet, Latents
+from models.codec.context.network import ACROSS, ContextNet, Latents
 from models.codec.context.prior import ContextPrior
 from models.codec.context.regions import Region, one_at_a_time
 from models.codec.context.remainder import add_remainder
 from models.codec.context.tuning import Aim
 from models.codec.latent import layout
 from models.codec.latent.decoder import dct_matrix
+from models.codec.latent.network import channels_last
 from models.codec.latent.transform import BANDS, BLOCK
 
 GREY = 128  # the level that is taken from every pixel
@@ -96,16 +97,27 @@ def _on_grid(matrix: np.ndarray) -> Tensor:
     return torch.from_numpy(np.rint(matrix.astype(np.float64) * WEIGHT_ONE) / WEIGHT_ONE)
 
 
-def _unlapped(x: Tensor, stages: np.ndarray) -> Tensor:
-    """As `lapped` with `inverse`, of whole numbers (3, H, W). Rounding after every stage keeps the sums exact."""
-    size = stages.shape[-1]
-    for _ in range(2):
-        for number, matrix in enumerate(_on_grid(stages).flip(0)):
-            for plane in x[:, size // 2 : -(size // 2)] if number % 2 else x:
-                blocks = plane.view(-1, size, x.shape[2])
-                torch.round(matrix @ blocks, out=blocks)
-        x = x.mT.contiguous()
-    return x
+def _unlapped(t: Tensor, stages: np.ndarray) -> Tensor:
+    """As `lapped` with `inverse`, in whole numbers: the blocks' coefficients (1, 3 n², rows, columns) to (3, H, W).
+
+    It goes a plane at a time, which fits a processor's cache. In memory, the result has columns where rows would be.
+    """
+    n = stages.shape[-1]
+    rows, columns = t.shape[2:]
+    matrices = _on_grid(stages).flip(0)
+
+    def unlap_down(plane: Tensor) -> None:
+        for number, matrix in enumerate(matrices):
+            blocks = (plane[n // 2 : -(n // 2)] if number % 2 else plane).view(-1, n, plane.shape[1])
+            torch.round(matrix @ blocks, out=blocks)  # this keeps the next stage's sums exact
+
+    turned = torch.empty(3, n * columns, n * rows, dtype=torch.float64)
+    for bands, result in zip(t.reshape(3, n, n, rows, columns), turned, strict=True):
+        plane = _whole(bands.permute(2, 0, 1, 3).contiguous()).view(n * rows, n * columns)  # its columns by band
+        unlap_down(plane)
+        result.view(columns, n, -1).copy_(plane.view(-1, n, columns).permute(2, 1, 0))
+        unlap_down(result)
+    return turned.mT
 
 
 class Decoder:
@@ -129,7 +141,10 @@ class Decoder:
         received = ((down @ spectrum).round() @ across.T).round()[None].float() / ONE
 
         def to_block_means(planes: Tensor) -> Tensor:
-            return _unlapped(_whole(planes[0]).contiguous(), self.prior.arrays["coarse"])[None].float() / ONE
+            return (
+                _unlapped(F.pixel_unshuffle(planes, ACROSS), self.prior.arrays["coarse"])[None].float().contiguous()
+                / ONE
+            )
 
         sent = self.net.send(received, wanted, CodedChannel(carry), to_block_means, aim)
         return sent.blocks, sent.features
@@ -138,8 +153,9 @@ class Decoder:
     @torch.autocast("cpu", enabled=False)
     def draw(self, t: Tensor, features: Tensor, gain: float, aim: Aim, white: int) -> Tensor:
         """The pixels of received coefficients (3, H, W): whole numbers up to `white`, in float32."""
-        planes = _unlapped(_whole(F.pixel_shuffle(t.contiguous(), BLOCK)[0]), self.prior.arrays["fine"])
-        y = (_on_grid(self.prior.arrays["colour"]) @ planes.flatten(1)).float().view(1, *planes.shape) / ONE
+        turned = _unlapped(t, self.prior.arrays["fine"]).mT  # (3, W, H)
+        colours = _on_grid(self.prior.arrays["colour"]) / ONE @ turned.flatten(1)
+        y = channels_last(colours.float().view(1, *turned.shape).mT)
         x = self.net.filtered(y, features, aim)[0]
         return x.mul_(white * gain).round_().add_(GREY * white // 255).clamp_(0, white)
 

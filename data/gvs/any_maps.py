@@ -17,6 +17,7 @@ from data.gvs.maps import packed, plain_ids, read_raw, wrong_value
 OWN = "the model's classes"
 BLEND_REACH = 3  # pixels within which a blended one looks for its class
 
+LEAST_ROAD = 0.02  # of a map's lowest third, for it to pass as a street
 Key = TypeVar("Key")
 
 
@@ -184,12 +185,16 @@ def _legend_of_ids(ids: np.ndarray, path: Path, model: Classes, given: Legend | 
         return expected  # whose message names the id
 
     def road_ahead(legend: Legend) -> float:
-        return float(np.isin(ids[2 * len(ids) // 3 :], _keys_of("road", legend.by_id)).mean())
+        """How much more of the lowest third would be road than of the highest."""
+        is_road = np.isin(ids, _keys_of("road", legend.by_id))
+        third = max(len(ids) // 3, 1)
+        return float(is_road[-third:].mean() - is_road[:third].mean())
 
+    least = max(LEAST_ROAD, 3 / ids.size**0.5)  # in a tiny map, more than chance would give
     likeliest = max(possible, key=road_ahead)
-    if used <= expected.by_id.keys() and road_ahead(expected) >= road_ahead(likeliest):
+    if used <= expected.by_id.keys() and road_ahead(likeliest) <= max(road_ahead(expected), least):
         return expected
-    if not given and road_ahead(likeliest) > 0 and (in_red or len(possible) == 1):
+    if not given and road_ahead(likeliest) > least and (in_red or len(possible) == 1):
         return likeliest
     raise InputError(
         f"the ids of {path} could be those of {', '.join(legend.title for legend in possible)}: say which with"

@@ -66,7 +66,8 @@ class Painter(nn.Module):
         width = 2 * arch.ngf
         maps = arch.num_layers * arch.num_classes
         widths = (2 * arch.ngf // 3, arch.ngf, 3 * arch.ngf // 2, width, width, width)
-        self.surveyor = SmallUNet(maps + SHAPE_CHANNELS, arch.ngf, widths)
+        levels = min(arch.size).bit_length() - 2  # the coarsest keeps at least 4 x 4 pixels
+        self.surveyor = SmallUNet(maps + SHAPE_CHANNELS, arch.ngf, widths[:levels])
         self.of_style = nn.Sequential(nn.Linear(arch.z_dim, width), nn.ReLU(), nn.Linear(width, 2 * width))
         self.first = nn.Linear(arch.num_classes + arch.ngf + SHAPE_CHANNELS, width)
         self.second = nn.Linear(width, width)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -127,19 +128,25 @@ class Pipeline:
             warn(f"the path goes {furthest:.2f} m away, and training went only {reach:.2f} m: expect smears")
         return poses
 
+    def frames(
+        self, labels: np.ndarray, z: Tensor, poses: Tensor, size: tuple[int, ...] = (), camera: Camera | None = None
+    ) -> Iterator[Frame]:
+        """One frame at a time, from a uint8 map of any size and a style. `size` is as in `render`."""
+        small, detail = self._maps(labels, size)
+        intrinsics = torch.tensor(camera or self.camera_for(labels.shape, None))
+        style = z if self.model.paints else None
+        return self.model.net.frames(small, style, intrinsics, poses, self.world.autocast, detail)
+
     def scene(self, labels: np.ndarray, z: Tensor, camera: Camera, size: tuple[int, ...] = ()) -> Scene:
         """A uint8 map of any size, painted in a style. `size` is as in `render`."""
         net = self.model.net
-        small, detail = self._maps(labels, size)
-        intrinsics = torch.tensor(camera)
-
-        def frames(poses: Tensor) -> Iterator[Frame]:
-            return net.frames(small, z if self.model.paints else None, intrinsics, poses, self.world.autocast, detail)
 
         def planes() -> tuple[Tensor, Tensor]:
-            rgba = net.planes(small, z, intrinsics, self.world.autocast, detail)
+            small, detail = self._maps(labels, size)
+            rgba = net.planes(small, z, torch.tensor(camera), self.world.autocast, detail)
             return (255 * rgba).round().byte(), net.arch.inverse_depths(torch.device("cpu"))
 
+        frames = partial(self.frames, labels, z, size=size, camera=camera)
         nearest_plane = None if net.arch.flat else net.arch.near_plane
         return Scene(frames, planes, camera, self.model.baseline, nearest_plane, self.model.classes)
 

@@ -18,7 +18,7 @@ from data.made_up.builtin import scikit_image_files
 from pipelines import inr
 from pipelines.inr.baselines import SETTINGS, sweep
 from pipelines.inr.files import score
-from pipelines.inr.options import EffortName
+from pipelines.inr.options import TuneName
 from tests.jobs import Jobs, outside_path
 
 SIZE = (512, 768)
@@ -33,7 +33,7 @@ def trained_prior() -> Path:
 
 
 def times(file: Path, device: torch.device) -> Iterator[Row]:
-    """Encoding at two efforts, and decoding."""
+    """Encoding and decoding, for each aim, at `--effort normal`."""
     picture = open_rgb(file).resize(SIZE[::-1])
     image = np.array(picture).transpose(2, 0, 1)
     codec = inr.load(device=device)
@@ -41,28 +41,30 @@ def times(file: Path, device: torch.device) -> Iterator[Row]:
     at = sweep("AVIF", image)
     quality = bisect(range(100), BYTES, key=lambda quality: at(quality).size)  # the first that is larger
 
-    def ours(effort: EffortName) -> None:
-        codes[str(effort)] = codec.encode(picture, size=BYTES, effort=effort)
+    def ours(tune: TuneName) -> None:
+        codes[str(tune)] = codec.encode(picture, size=BYTES, tune=tune, effort="normal")
 
     def avif() -> None:
         buffer = io.BytesIO()
         picture.save(buffer, "AVIF", quality=quality, **SETTINGS["AVIF"])
         codes["AVIF"] = buffer.getvalue()
 
-    def row(name: str, our_times: list[float], their_times: list[float], effort: str) -> Row:
-        own = f"{duration(our_times)}, {score(codec.decode(codes[effort]).numpy(), image):.2f} dB"
-        theirs = f"{duration(their_times)}, {at(quality).psnr:.2f} dB in {at(quality).size:,} bytes, AVIF"
-        return Row(f"Photo codec: {name}", own, theirs, f"{ratio(our_times, their_times):.3g}x the time")
+    def row(name: str, seconds: dict[str, list[float]], tune: str) -> Row:
+        own = f"{duration(seconds[tune])}, {score(codec.decode(codes[tune]).numpy(), image):.2f} dB"
+        theirs = f"{duration(seconds['AVIF'])}, {at(quality).psnr:.2f} dB in {at(quality).size:,} bytes, AVIF"
+        times_as_long = f"{ratio(seconds[tune], seconds['AVIF']):.3g}x the time"
+        return Row(f"Photo codec: {name}, `--tune {tune}`", own, theirs, times_as_long)
 
-    seconds = interleaved({"normal": lambda: ours("normal"), "fast": lambda: ours("fast"), "AVIF": avif}, 2, device)
-    for effort in ("normal", "fast"):
-        yield row(f"encoding {file.stem} at 0.3 bpp, `--effort {effort}`", seconds[effort], seconds["AVIF"], effort)
+    writers = {"eye": lambda: ours("eye"), "psnr": lambda: ours("psnr"), "AVIF": avif}
     readers = {
-        "ours": lambda: codec.decode(codes["normal"]),
+        "eye": lambda: codec.decode(codes["eye"]),
+        "psnr": lambda: codec.decode(codes["psnr"]),
         "AVIF": lambda: Image.open(io.BytesIO(codes["AVIF"])).convert("RGB"),
     }
-    seconds = interleaved(readers, 5, device)
-    yield row("decoding it", seconds["ours"], seconds["AVIF"], "normal")
+    for name, ways, rounds in ((f"encoding {file.stem} at 0.3 bpp", writers, 2), ("decoding it", readers, 15)):
+        seconds = interleaved(ways, rounds, device)
+        for tune in ("eye", "psnr"):
+            yield row(name, seconds, tune)
 
 
 def growth() -> Iterator[Row]:

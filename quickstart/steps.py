@@ -12,7 +12,6 @@ from data.images import open_rgb, read_image, write_image
 from data.images.grids import write_gif
 from data.made_up.builtin import scikit_image_files
 from pipelines.inr.baselines import at_size, available, sweep
-from pipelines.inr.files import score
 from pipelines.report import new_figure, write_figure
 from quickstart.commands import ROOT, run
 from quickstart.made_up_scan import write_scan
@@ -22,7 +21,7 @@ TRAINING_STEPS = 400
 
 
 def compress_a_photo(folder: Path) -> Section:
-    """Ours beside the best standard codec that Pillow has, in as many bytes."""
+    """Ours beside the best standard codec that Pillow has, in as many bytes. Both aim at the eye."""
     output = folder / "compression"
     photo = _copy_of("astronaut.png", folder)
     file = output / "astronaut.inr"
@@ -32,16 +31,17 @@ def compress_a_photo(folder: Path) -> Section:
     ]
 
     size = file.stat().st_size
-    original, ours = (np.array(open_rgb(path)).transpose(2, 0, 1) for path in (photo, output / photo.name))
+    original = np.array(open_rgb(photo)).transpose(2, 0, 1)
     codec = "AVIF" if available("AVIF", original) else "JPEG"
-    _, theirs = at_size(sweep(codec, original), size)
+    as_usually_saved = {"speed": 6, "subsampling": "4:2:0", "advanced": {}} if codec == "AVIF" else {}
+    _, theirs = at_size(sweep(codec, original, **as_usually_saved), size)
     write_image(output / "other_codec.png", torch.from_numpy(theirs.decoded))
     pictures = {
         "The photo": photo,
-        f"Ours: {size:,} bytes, {score(ours, original):.1f} dB": output / photo.name,
-        f"{codec}: {theirs.size:,} bytes, {theirs.psnr:.1f} dB": output / "other_codec.png",
+        f"Ours: {size:,} bytes": output / photo.name,
+        f"{codec}: {theirs.size:,} bytes": output / "other_codec.png",
     }
-    text = f"The file has exactly the size that you ask for. {codec} has its largest that fits. More dB is better."
+    text = f"The file has exactly the size that you ask for. {codec}, at Pillow's defaults, has its largest that fits."
     return Section("A photo, compressed", text, commands, pictures)
 
 

@@ -80,7 +80,7 @@ class Pipeline:
         strip: bool = False,
         frame: int | None = None,
         as_rgb: bool = False,
-        effort: EffortName = "normal",
+        effort: EffortName | None = None,
         seed: int = 0,
     ) -> bytes:
         """The contents of an .inr file: of a `quality`, of exactly `size` bytes, within `bpp`, or just reaching `psnr`.
@@ -148,12 +148,12 @@ def encode_tasks(
 def coder_for(prior: AnyPrior, cfg: EncoderOptions, world: World) -> tuple[Coder, str]:
     """The encoder that the flags ask for, and its settings as text for the files' records."""
     if isinstance(prior, LatentPrior):
-        search = _with_flags(SEARCHES[cfg.effort], cfg)
+        search = _with_flags(SEARCHES[cfg.chosen_effort], cfg)
         return reaching_psnr(latent_coder(prior, search, world), prior), repr(search)
     if isinstance(prior, ContextPrior):
-        search = _with_flags(CONTEXT_SEARCHES[cfg.effort], cfg)
+        search = _with_flags(CONTEXT_SEARCHES[cfg.chosen_effort], cfg)
         return reaching_psnr(context_coder(prior, search, cfg.tune, world), prior), f"{search} {cfg.tune}"
-    effort = _with_flags(replace(EFFORTS[cfg.effort], lr=prior.lr), cfg)
+    effort = _with_flags(replace(EFFORTS[cfg.chosen_effort], lr=prior.lr), cfg)
     return reaching_psnr(combiner_coder(prior, effort, world, cfg.compile), prior), repr(effort)
 
 

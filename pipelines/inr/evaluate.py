@@ -87,7 +87,7 @@ def write_scores(cfg: EvaluateConfig, world: World, parts: Parts) -> None:
             "fingerprint": file.prior.fingerprint.hex(),
             "bytes": len(file.to_bytes()),
         },
-        "encoder": {"effort": cfg.effort, "a_star": cfg.a_star, "on": str(world)},
+        "encoder": {"effort": cfg.chosen_effort, "a_star": cfg.a_star, "on": str(world)},
         "avif_speed": cfg.avif_speed,
         "at_fixed_quality": bool(cfg.quality),
         "published": published,

@@ -39,7 +39,7 @@ from pipelines.loading import Loader, ScriptCheck
 
 VERSION = 1
 NAME = "prior.safetensors"  # in a run folder
-SHIPPED = "photo-v1"  # the prior that the commands take if none is named
+SHIPPED = "photo-v2"  # the prior that the commands take if none is named
 LOADER = Loader("inr", COMBINER, SHIPPED)
 MODELS = ("combiner", "recombiner", "signals", "latent", "context", "tuned")  # as a prior file names them
 AnyPrior = Prior | LatentPrior | ContextPrior

@@ -77,7 +77,9 @@ def chosen(cfg: ModelOptions, items: Sequence[Any]) -> Sequence[Any]:
 class EncoderOptions(Blocks, ModelOptions):
     """How hard the encoder tries."""
 
-    effort: EffortName = option("normal", "how long to work on an image; each takes about 4 times the one before")
+    effort: EffortName | None = option(
+        None, "each works about 4 times as long as the one before (default: normal; with --tune psnr, high)"
+    )
     tune: TuneName | None = option(None, "what to be best at (default: eye, but psnr for --psnr and for 16 bits)")
     frame: int | None = option(None, "the page or frame to take of a file that has several, counted from 1", least=1)
     as_rgb: bool = option(False, "code any picture as 8-bit sRGB over white, with no metadata")
@@ -101,6 +103,11 @@ class EncoderOptions(Blocks, ModelOptions):
     adjust_most: float | None = option(None, "largest factor by which a block's beta changes (default: 1.05)", least=1)
     slack: float | None = option(None, "bits by which a block may miss its budget unadjusted (default: 0)", least=0)
     a_star: bool = option(False, "COMBINER's A* coding, as in the paper: a true sample, not the likeliest candidate")
+
+    @property
+    def chosen_effort(self) -> EffortName:
+        """A comparison for a paper has time to spare."""
+        return self.effort or ("high" if self.tune == "psnr" else "normal")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -42,7 +42,7 @@ def is_by_eye(prior: AnyPrior, tune: str | None, is_deep: bool = False, has_psnr
     """As asked, or else if the prior can. A 16-bit picture is often a measurement, where all errors count alike."""
     is_able = isinstance(prior, ContextPrior) and prior.tuned
     if tune == "eye" and not is_able:
-        raise InputError("tuning for the eye needs a prior that was trained with --tuned: see docs/inr_photos.md")
+        raise InputError("tuning for the eye needs a prior that was trained with --tuned, such as the shipped one")
     return tune == "eye" or (tune is None and is_able and not is_deep and not has_psnr)
 
 

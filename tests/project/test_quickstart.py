@@ -18,7 +18,7 @@ def test_each_method_ships_small_weights_with_a_card():
     files = list(ROOT.glob("pipelines/*/weights/*.safetensors"))
     sizes = [file.stat().st_size for file in files]
     assert {file.parts[-3] for file in files} == {"ddpm", "gifs", "gvs", "holo", "inr"}
-    assert max(sizes) <= 4_000_000 and sum(sizes) <= 12_000_000
+    assert max(sizes) <= 6_000_000 and sum(sizes) <= 20_000_000
     assert all(file.with_suffix(".md").exists() for file in files)
 
 

@@ -23,7 +23,7 @@ from models.codec.context.exact import exact_type, make_exact
 from models.codec.context.level import Received
 from models.codec.context.network import ACROSS, ContextNet, Latents
 from models.codec.context.prior import ContextPrior
-from models.codec.context.regions import Region, one_at_a_time
+from models.codec.context.regions import MARGIN, Region, one_at_a_time
 from models.codec.context.remainder import add_remainder
 from models.codec.context.tuning import Aim
 from models.codec.latent import layout
@@ -128,6 +128,10 @@ class Decoder:
         with torch.autocast("cpu", enabled=False):
             self.net = exact_network(prior, exact_type())
 
+    def margin(self, aim: Aim) -> int:
+        """Pixels round a region that its own depend on. For PSNR, a tuned prior has two filters in a row."""
+        return 2 * MARGIN if self.prior.tuned and aim.for_psnr else MARGIN
+
     @torch.inference_mode()
     @torch.autocast("cpu", enabled=False)
     def send(
@@ -179,7 +183,7 @@ def decode(prior: ContextPrior, size: Sequence[int], payload: bytes, dtype: DTyp
 
     image = np.empty((3, rows, columns), dtype)
     for region in one_at_a_time(size):
-        outer = region.with_margin(size)
+        outer = region.with_margin(size, decoder.margin(aim))
         drawn = decoder.draw(outer.blocks(t), outer.blocks(features), gain, aim, np.iinfo(image.dtype).max)
         region.pixels(image)[:] = region.within(outer).pixels(drawn).numpy()
     pixels = np.ascontiguousarray(image[:, : size[0], : size[1]])

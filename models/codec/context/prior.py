@@ -91,7 +91,7 @@ class ContextPrior:
 
     def payloads(self, size: Sequence[int]) -> tuple[int, int, int]:
         """The least, the usual and the most bytes that may be asked for an image."""
-        least = 16 + patch_count(size)
+        least = (24 if self.tuned else 16) + patch_count(size)  # 24 leave a tiny image room for its mean colour
         most = patch_count(size) * PATCH**2
         at_own_rate = round(self.bpp * math.prod(size) / 8)
         return least, min(max(at_own_rate, 4 * least), most), most

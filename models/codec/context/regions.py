@@ -34,11 +34,11 @@ class Region:
         """Its rows and columns of patches."""
         return (self.bottom - self.top) // PATCH, (self.right - self.left) // PATCH
 
-    def with_margin(self, size: Sequence[int]) -> "Region":
-        """With a MARGIN round it, as far as an image of this size has one."""
+    def with_margin(self, size: Sequence[int], margin: int = MARGIN) -> "Region":
+        """With a margin round it, as far as an image of this size has one."""
         rows, columns = layout.padded(size)
-        top, left = max(self.top - MARGIN, 0), max(self.left - MARGIN, 0)
-        return Region(top, min(self.bottom + MARGIN, rows), left, min(self.right + MARGIN, columns))
+        top, left = max(self.top - margin, 0), max(self.left - margin, 0)
+        return Region(top, min(self.bottom + margin, rows), left, min(self.right + margin, columns))
 
     def within(self, outer: "Region") -> "Region":
         """The same pixels, counted from the corner of `outer`."""

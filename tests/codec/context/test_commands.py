@@ -20,7 +20,7 @@ from tests.conformance.scripts import LATENT
 from tests.inr.test_commands import FIXTURES, SCRIPT, photo, pixels, record
 
 PHOTO = data.coffee()[64:192, 192:320]
-GOLDEN = ("context_v1_photo", "context_v1_strip", "context_v1_screen")
+GOLDEN = ("context_v1_photo", "context_v1_strip", "context_v1_screen", "tuned_v1_eye", "tuned_v1_psnr")
 
 
 @pytest.fixture
@@ -32,12 +32,13 @@ def psnr_of(codec, contents):
     return peak_signal_noise_ratio(PHOTO, codec.decode(contents).permute(1, 2, 0).numpy())
 
 
-def test_the_shipped_prior_never_changes():
-    assert api.load().prior.fingerprint.hex()[:24] == "3821c05d30f3d0126dd0d0f7"
+def test_the_shipped_priors_never_change():
+    assert api.load("photo-v1").prior.fingerprint.hex()[:24] == "3821c05d30f3d0126dd0d0f7"
+    assert api.load("photo-v2").prior.fingerprint.hex()[:24] == "160597dbc7207e0114cfdb5b"
 
 
 def test_the_golden_files_decode_to_the_golden_pixels():
-    """A photo; two regions, with coarse passes and corrections; and a drawing with a photo in it."""
+    """A photo; two regions, with coarse passes and corrections; a drawing round a photo; and photo-v2's aims."""
     for name in GOLDEN:
         decoded = api.load().decode((FIXTURES / f"{name}.inr").read_bytes())
         np.testing.assert_array_equal(decoded.permute(1, 2, 0), pixels(FIXTURES / f"{name}.png"))
@@ -157,7 +158,7 @@ def test_a_repeating_pattern_does_not_throw_the_context_off():
     """With a correction for every error that seems worth one, the bricks lose 1 dB."""
     bricks = np.dstack([data.brick()[:384, :384]] * 3)
     codec = api.load()
-    decoded = codec.decode(codec.encode(bricks, bpp=0.25)).permute(1, 2, 0).numpy()
+    decoded = codec.decode(codec.encode(bricks, bpp=0.25, tune="psnr", effort="normal")).permute(1, 2, 0).numpy()
     assert peak_signal_noise_ratio(bricks, decoded) > 39.6
 
 
@@ -165,7 +166,9 @@ def test_a_repeating_pattern_does_not_throw_the_context_off():
 def test_fitting_does_no_harm_along_sharp_edges():
     cup = data.coffee()[:384, :384]
     codec = api.load()
-    fast, normal = (codec.decode(codec.encode(cup, bpp=0.25, effort=effort)) for effort in ("fast", "normal"))
+    fast, normal = (
+        codec.decode(codec.encode(cup, bpp=0.25, tune="psnr", effort=effort)) for effort in ("fast", "normal")
+    )
     assert peak_signal_noise_ratio(cup, normal.permute(1, 2, 0).numpy()) > peak_signal_noise_ratio(
         cup, fast.permute(1, 2, 0).numpy()
     )

@@ -12,7 +12,7 @@ from skimage import data
 from torch.distributions import Normal, kl_divergence
 
 from models.codec.context import exact
-from models.codec.context.decoder import GREY, Decoder, decode
+from models.codec.context.decoder import GREY, Decoder, decode, exact_network
 from models.codec.context.encoder import Encoder, Search
 from models.codec.context.network import ContextNet, NoisyChannel, to_blocks, to_picture
 from models.codec.context.regions import regions
@@ -68,9 +68,11 @@ def test_every_parameter_gets_a_gradient():
     assert all(parameter.grad is not None for parameter in net.parameters())
 
 
-def test_the_shipped_convolutions_are_exact_in_float32_on_their_worst_input(prior):
-    for conv in prior.network(CPU).modules():
-        if isinstance(conv, torch.nn.Conv2d):
+@pytest.mark.parametrize("name", ["photo-v1", "photo-v2"])
+def test_the_shipped_convolutions_are_exact_in_float32_on_their_worst_input(name):
+    for layer in exact_network(load_prior(Path(name)).prior, torch.float32).modules():
+        if isinstance(layer, exact.ExactConv):  # the others are in chains, which have a test of their own
+            conv = layer.conv
             x = conv.weight.sign() * (exact.MOST - exact.STEP)  # one input for each output, whose sum it makes largest
             in_64 = F.conv2d(x.double(), conv.weight.double(), conv.bias.double())
             assert torch.equal(F.conv2d(x, conv.weight, conv.bias).double(), in_64)
@@ -139,13 +141,14 @@ def test_regions_leave_no_seam(prior, monkeypatch):
 
 
 @torch.no_grad()
-def test_a_region_with_its_margin_is_drawn_as_in_the_whole_image(prior, monkeypatch):
+@pytest.mark.parametrize("by_eye", [False, True])
+def test_a_region_with_its_margin_is_drawn_as_in_the_whole_image(prior, monkeypatch, by_eye):
     monkeypatch.setattr(layout, "REGION", 64)
     rng = torch.manual_seed(0)
     t, features = torch.randn(1, 192, 8, 24, generator=rng), torch.randn(1, prior.width, 8, 24, generator=rng)
-    aim = Aim.of(0.1, False)
+    aim = Aim.of(0.1, by_eye)
     region = regions((64, 192))[0]
-    outer = region.with_margin((64, 192))
+    outer = region.with_margin((64, 192), Decoder(prior).margin(aim))
     by_itself = Decoder(prior).draw(outer.blocks(t), outer.blocks(features), 0.1, aim, 255)
     assert torch.equal(region.pixels(by_itself), region.pixels(Decoder(prior).draw(t, features, 0.1, aim, 255)))
 

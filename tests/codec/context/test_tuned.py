@@ -28,6 +28,7 @@ from pipelines import inr as api
 from pipelines.inr.files import score
 from pipelines.inr.metrics import ssimulacra2
 from pipelines.inr.model import load_prior
+from pipelines.inr.options import EncodeConfig
 
 PHOTO = data.coffee()[64:192, 128:320].transpose(2, 0, 1)
 CPU = torch.device("cpu")
@@ -133,3 +134,8 @@ def test_the_loss_by_eye_ranks_damage_as_ssimulacra_does():
             ours.append(float(eye_distance(*(torch.tensor(x)[None] / 255 for x in pair))))
             theirs.append(ssimulacra2(*pair[::-1]))
     assert spearmanr(ours, theirs).statistic < -0.9
+
+
+def test_asking_for_psnr_raises_the_effort_unless_that_is_given():
+    settings = [{}, {"psnr": 30}, {"tune": "psnr"}, {"tune": "psnr", "effort": "fast"}]
+    assert [EncodeConfig(**flags).chosen_effort for flags in settings] == ["normal", "normal", "high", "fast"]

@@ -79,7 +79,9 @@ def test_contrast_counts_lines_wherever_they_are_and_knows_dark_from_light():
     lines = (torch.arange(66) % 8 == 2).float().expand(1, 3, 66, 66)
     classes = torch.ones(1, 1, 66, 66)
     assert contrast_error(lines.roll(3, -1), lines, classes) == pytest.approx(0, abs=1e-6)
-    assert contrast_error(0 * lines, lines, classes) > 0.2 and contrast_error(-lines, lines, classes) > 0.1
+    assert contrast_error(0 * lines, lines, classes) > 0.2
+    # In 8 pixels a line bends once by 2 and twice by -1. The other sign swaps those, in two of the four measures.
+    assert contrast_error(-lines, lines, classes) == pytest.approx(((4 / 8) ** 0.25 - (2 / 8) ** 0.25) / 2, rel=1e-3)
 
 
 def test_a_larger_frame_is_the_same_picture():

@@ -119,7 +119,8 @@ def test_a_file_is_nearly_as_good_as_a_sample_of_the_posterior(prior):
     code = Encoder(prior, Search(0, 256), CPU).encode(image, 1500)
     step = 255 * layout.gain_of(code[0])
     noise = torch.randn(1, ContextNet.noise_size(128, 192), generator=torch.manual_seed(0))
-    sample, nats = prior.network(CPU)((torch.tensor(image)[None].float() - GREY) / step, noise)
+    aim = Aim.of(step / 255, by_eye=False)  # a tuned network is told the gain
+    sample, nats = prior.network(CPU)((torch.tensor(image)[None].float() - GREY) / step, noise, aim)
     expected = score((sample[0] * step + GREY).round().clamp(0, 255).byte().numpy(), image)
     assert 0.8 < float(nats) / np.log(256) / 1500 < 1.05
     assert score(decode(prior, (128, 192), code), image) > expected - 0.6

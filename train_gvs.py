@@ -190,7 +190,7 @@ CPU = {
     "save_every": 200,
 }
 
-# An hour or two on a CPU.
+# The shipped model: an hour or two on a CPU.
 TOWNS = {
     **CPU,
     "scenery": "town",
@@ -225,7 +225,7 @@ TOWNS = {
     "eval_every": 500,
 }
 
-# The shipped model: some hours on a CPU.
+# The same for any camera: some hours on a CPU.
 DRIVES = {
     **TOWNS,
     "scenery": "drives",

@@ -17,7 +17,8 @@ from pipelines import gvs
 
 def scores_of_pair(left: Path, right: Path, disparity_map: Path) -> dict[str, float]:
     """PSNR, without the strip that the left camera never saw. Holes are the pixels that the plain warp leaves empty."""
-    photo, target = read_image(left), read_image(right)
+    photo = read_image(left)
+    target = read_image(right)
     step = poses_at(torch.tensor([[1.0, 0, 0]]))
     views = gvs.render_photo(left, disparity_map, depth_kind="disparity", baseline=1, path=step)
     assert views.photos is not None

@@ -12,7 +12,7 @@ from common.errors import InputError
 from common.filling import from_nearest
 from data.gvs.classes import IGNORED, KNOWN, Classes, read_classes
 from data.gvs.legends import LEGENDS, Legend, closest_class
-from data.gvs.maps import packed, plain_ids, read_raw, wrong_value
+from data.gvs.maps import has_twins, look_up, packed, plain_ids, read_raw, wrong_value
 
 OWN = "the model's classes"
 BLEND_REACH = 3  # pixels within which a blended one looks for its class
@@ -58,7 +58,7 @@ def read_any_map(path: Path, model: Classes, legend: Legend | None = None) -> La
     values, palette = read_raw(path)
     ids = plain_ids(values)
     colours = values if palette is None else palette[values].astype(np.uint8)
-    if colours.ndim == 3 and not _has_twins(values, palette):
+    if colours.ndim == 3 and (palette is None or not has_twins(values, palette)):
         by_colour = legend or _legend_of_colours(colours, model)
         try:
             rows = _rows_by_colour(colours, by_colour, path, may_blend=(ids is None or palette is not None))
@@ -105,17 +105,10 @@ def _translated(rows: np.ndarray, names: list[str], legend: Legend, model: Class
 # By colour
 
 
-def _has_twins(values: np.ndarray, palette: np.ndarray | None) -> bool:
-    """Whether two indices of a palette picture have one colour. Then it is the indices that count."""
-    if palette is None:
-        return False
-    used = np.unique(values)
-    return len(np.unique(palette[used], axis=0)) < len(used)
-
-
 def _legend_of_colours(colours: np.ndarray, model: Classes) -> Legend:
     """The one that has most of the picture's colours. Other sets than the model's must show their road."""
-    used, areas = np.unique(packed(colours), return_counts=True)
+    codes = packed(colours)
+    used, areas = np.unique(codes, return_counts=True)
 
     def area_of(listed: list[tuple[int, ...]]) -> int:
         return int(areas[np.isin(used, packed(np.array(listed)))].sum())
@@ -130,18 +123,18 @@ def _legend_of_colours(colours: np.ndarray, model: Classes) -> Legend:
 def _rows_by_colour(colours: np.ndarray, legend: Legend, path: Path, may_blend: bool) -> np.ndarray:
     """(H, W): each pixel's place among the legend's colours."""
     listed = np.array(list(legend.by_colour))
-    codes = packed(colours)
-    order = packed(listed).argsort()
-    rows = order[np.searchsorted(packed(listed), codes, sorter=order).clip(max=len(order) - 1)]
-    is_known = packed(listed)[rows] == codes
+    rows, is_known = look_up(colours, listed)
     if is_known.all():
         return rows
 
-    if is_known.mean() < 0.3 and len(np.unique(codes)) > 256:
+    codes = packed(colours)
+    could_be_a_map = is_known.mean() >= 0.3
+    if not could_be_a_map and len(np.unique(codes)) > 256:
         raise InputError(f"{path} looks like a photo: give its --depth, or render its label map with --photo")
-    # A blend changes from pixel to pixel. A patch of one colour is a class that we do not know.
-    is_patch = ndimage.minimum_filter(codes, 3) == ndimage.maximum_filter(codes, 3)
-    wrong = ~is_known & is_patch if may_blend and is_known.mean() >= 0.3 else ~is_known
+    wrong = ~is_known
+    if may_blend and could_be_a_map:
+        # A blend changes from pixel to pixel. A patch of one colour is a class that we do not know.
+        wrong &= ndimage.minimum_filter(codes, 3) == ndimage.maximum_filter(codes, 3)
     if wrong.any():
         raise wrong_value(path, "colour", colours, wrong, f"none of {legend.title} has it. See --classes")
     return _snapped(rows, is_known, colours, listed)

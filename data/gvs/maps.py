@@ -51,31 +51,39 @@ def plain_ids(values: np.ndarray) -> np.ndarray | None:
     return red if is_grey else None
 
 
+def look_up(colours: np.ndarray, listed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each colour (..., 3): its row in `listed` (N, 3), and whether it is there at all."""
+    codes = packed(colours)
+    known = packed(listed)
+    order = known.argsort()
+    places = np.searchsorted(known, codes, sorter=order)
+    rows = order[places.clip(max=len(known) - 1)]
+    return rows, known[rows] == codes
+
+
+def has_twins(values: np.ndarray, palette: np.ndarray) -> bool:
+    """Whether two indices of a palette picture have one colour. Then it is the indices that count."""
+    used = np.unique(values)
+    return len(np.unique(palette[used], axis=0)) < len(used)
+
+
 def read_labels(path: Path, classes: Classes) -> np.ndarray:
     """uint8 (H, W). A picture wholly in the classes' colours is read by colour, and any other as ids."""
     values, palette = read_raw(path)
     ids = plain_ids(values)
     label_of = classes.by_colour()
-    order = packed(np.array(list(label_of))).argsort()
-    known = packed(np.array(list(label_of)))[order]
-    known_labels = np.array(list(label_of.values()), np.uint8)[order]
-
-    def by_colour(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each colour's label, and whether it has one."""
-        places = np.searchsorted(known, codes).clip(max=len(known) - 1)
-        return known_labels[places], known[places] == codes
+    listed = np.array(list(label_of))
+    listed_labels = np.array(list(label_of.values()), np.uint8)
 
     if palette is not None:  # an editor may have renumbered it
-        codes = packed(palette)
-        labels, is_known = by_colour(codes)
-        used = np.unique(values)
-        if is_known[used].all() and len(set(codes[used])) == len(used):
-            return labels[values]
-    elif values.ndim == 3 and (ids is None or np.isin(packed(values[::8, ::8]), known).all()):
-        labels, is_known = by_colour(packed(values))
+        rows, is_known = look_up(palette, listed)
+        if is_known[values].all() and not has_twins(values, palette):
+            return listed_labels[rows][values]
+    elif values.ndim == 3 and (ids is None or np.isin(packed(values[::8, ::8]), packed(listed)).all()):
+        rows, is_known = look_up(values, listed)
         wrong = ~is_known
         if not wrong.any():
-            return labels
+            return listed_labels[rows]
         if ids is None:
             raise wrong_value(
                 path, "colour", values, wrong, "no class has it. Save maps without smoothing, and see --classes"

@@ -18,8 +18,8 @@ def local_planes(inverse_depth: Tensor, classes: Tensor, rays: Tensor) -> Tensor
     `inverse_depth` is (B, H, W), `classes` (B, C, H, W) one-hot, and `rays` (B, 3, H, W).
     """
     size = inverse_depth.shape[1:]
-    own, moments = _by_cell(classes), _by_cell(_moments(inverse_depth, rays))
-    sums = own.mT @ moments  # (B, CELLS, CELLS, C, 12)
+    moments = _moments(inverse_depth, rays)
+    sums = _by_cell(classes).mT @ _by_cell(moments)  # (B, CELLS, CELLS, C, 12)
 
     index = torch.arange(CELLS, device=sums.device)
     down, across = (torch.exp(-(((index[:, None] - index) / spread) ** 2) / 2) for spread in SPREAD)

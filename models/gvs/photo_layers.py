@@ -38,14 +38,17 @@ def cut_into_slabs(photo: Tensor, inverse_depth: Tensor) -> list[Slab]:
     far, near = np.percentile(inverse_depth, (0.1, 99.9))  # a few wild pixels must not widen every slab
     span = max(near - far, 1e-3 * near)
     rho = _with_clean_edges(inverse_depth.numpy().clip(far, near), jump=EDGE * span)
-    index = ((near - rho) / span * SLABS).astype(int).clip(0, SLABS - 1)
 
+    def slab_of(inverse_depths: np.ndarray) -> np.ndarray:
+        return ((near - inverse_depths) / span * SLABS).astype(int).clip(0, SLABS - 1)
+
+    index = slab_of(rho)
     slabs = []
     for own in np.unique(index):
         # Take away all that is nearer. What stood behind it is the nearest pixel that is left.
         is_hidden = index < own
         behind = from_nearest(rho, ~is_hidden)
-        is_solid = ((near - behind) / span * SLABS).astype(int).clip(0, SLABS - 1) == own
+        is_solid = slab_of(behind) == own
 
         # Where one surface runs on into the next slab, the two overlap with the same pixels, and leave no seam.
         is_real = rho - behind < span / SLABS
@@ -123,7 +126,8 @@ def _view(slabs: list[Slab], camera: Tensor, pose: Tensor, size: tuple[int, ...]
     for slab in slabs:
         pixels = ((clear > OPAQUE) & _may_meet(slab, start, slope, sides)).nonzero()[:, 0]
         places, rho = _meeting(slab, _picked(start, pixels), _picked(slope, pixels))
-        solid, real = _sampled(slab.cover.float(), places, slab)
+        cover = _sampled(slab.cover.float(), places, slab)
+        solid, real = cover  # each (N,), from 0 to 1
         in_photo = (places >= -0.5) & (places <= sides - 0.5)
         ahead = 1 - rho * lines.advance  # the point's depth from here, over that from the photo's camera
         share = clear[pixels] * (ahead > 0)

@@ -119,8 +119,7 @@ def sight_lines(camera: Tensor, rotation: Tensor, t: Tensor, size: tuple[int, ..
     """The equations at the top of this file, for cameras (B, 4) at R (B, 3, 3) and t (B, 3)."""
     focal = camera[:, None, None, :2]
     centre = camera[:, None, None, 2:]
-    x, y = ((torch.arange(side, device=t.device) + 0.5) / side for side in reversed(size))
-    rays = F.pad((torch.stack(torch.meshgrid(x, y, indexing="xy"), -1) - centre) / focal, (0, 1), value=1)
+    rays = F.pad(pixel_rays(camera, size).permute(0, 2, 3, 1), (0, 1), value=1)
     v = rays @ rotation[:, None]  # (B, H, W, 3)
     o = -(t[:, None] @ rotation)[:, None]  # (B, 1, 1, 3)
     u = v[..., :2] / v[..., 2:].clamp(min=1e-6)

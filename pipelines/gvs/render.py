@@ -92,7 +92,8 @@ def _photo_job(inputs: list[Path], cfg: RenderConfig) -> Job:
         open_rgb(file, least_side=1)
         inverse_depth = read_depth(depth_of[file], upright_size(file), cfg)
         kind = cfg.depth_kind or kind_by_name(depth_of[file]) or "depth"
-        nearest, middle = (1 / max(float(rho), 1e-9) for rho in (inverse_depth.max(), inverse_depth.median()))
+        nearest = 1 / max(float(inverse_depth.max()), 1e-9)
+        middle = 1 / max(float(inverse_depth.median()), 1e-9)
         return (
             f"moved by the {kind} in {depth_of[file]}: {nearest:.3g} m at the nearest, and half within {middle:.3g} m"
         )
@@ -123,7 +124,8 @@ def _map_job(inputs: list[Path], cfg: RenderConfig, world: World, parts: Parts) 
     def style_for(file: Path) -> Tensor:
         if styles:
             return styles[0].lerp(styles[-1], cfg.blend)
-        if photo := own_photo(file):
+        photo = own_photo(file)
+        if photo:
             return style_in(photo)
         return pipeline.random_style(cfg.seed) if cfg.seed else model.net.daylight_style()
 

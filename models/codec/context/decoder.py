@@ -145,10 +145,9 @@ class Decoder:
         received = ((down @ spectrum).round() @ across.T).round()[None].float() / ONE
 
         def to_block_means(planes: Tensor) -> Tensor:
-            return (
-                _unlapped(F.pixel_unshuffle(planes, ACROSS), self.prior.arrays["coarse"])[None].float().contiguous()
-                / ONE
-            )
+            coefficients = F.pixel_unshuffle(planes, ACROSS)
+            block_means = _unlapped(coefficients, self.prior.arrays["coarse"])
+            return block_means[None].float().contiguous() / ONE
 
         sent = self.net.send(received, wanted, CodedChannel(carry), to_block_means, aim)
         return sent.blocks, sent.features

@@ -16,6 +16,7 @@ import numpy as np
 
 from common.errors import InputError
 from data.images import MAX_PIXELS
+from models.codec.varints import varint, varint_at
 
 CHECK_BYTES = 3
 MAX_BYTES = 2**26
@@ -44,23 +45,6 @@ def overhead(size: tuple[int, ...], extras: bytes = b"") -> int:
     return len(Stream(size, b"", extras).to_bytes(b""))
 
 
-def varint(number: int) -> bytes:
-    """Seven bits to a byte, the lowest first. The eighth says that another byte follows."""
-    if number < 128:
-        return bytes([number])
-    return bytes([(number & 127) | 128]) + varint(number >> 7)
-
-
-def read_varint(contents: bytes, position: int) -> tuple[int, int]:
-    """The number there, of at most five bytes, and the position after it. Raises ValueError."""
-    number = 0
-    for place, digit in enumerate(contents[position : position + 5]):
-        number |= (digit & 127) << 7 * place
-        if digit < 128:
-            return number, position + place + 1
-    raise ValueError("its header is damaged, or it ends early")
-
-
 def parse(contents: bytes) -> Stream:
     """Raises ValueError with the cause. The file is whole and of a prior only if `to_bytes` gives it back."""
     if len(contents) <= overhead((1, 1)):
@@ -71,9 +55,9 @@ def parse(contents: bytes) -> Stream:
     axes, position = (2, 1) if version == 1 else (contents[1], 2)
     size = []
     for _ in range(min(axes, 3)):
-        side, position = read_varint(contents, position)
+        side, position = varint_at(contents, position)
         size.append(side)
-    length, position = (0, position) if version == 1 else read_varint(contents, position)
+    length, position = (0, position) if version == 1 else varint_at(contents, position)
     end = position + length
     if not 1 <= axes <= 3 or end >= len(contents) - CHECK_BYTES:
         raise ValueError("its header is damaged, or it ends early")

@@ -20,7 +20,7 @@ import numpy as np
 
 from common.pixels import MOST_DB
 from data.inr import lossless
-from data.inr.bitstream import read_varint, varint
+from models.codec.varints import varint, varint_at
 
 Kind = Literal["picture", "sound", "array"]
 KINDS: tuple[Kind, ...] = ("picture", "sound", "array")
@@ -100,7 +100,7 @@ def _chunks(extras: bytes) -> dict[str, bytes]:
         if extras[position] >= len(TAGS):
             raise ValueError("it holds something that needs a newer Quintet")
         name = TAGS[extras[position]]
-        length, position = read_varint(extras, position + 1)
+        length, position = varint_at(extras, position + 1)
         chunks[name] = extras[position : position + length]
         position += length
     return chunks
@@ -111,7 +111,7 @@ def form_of(extras: bytes) -> tuple[Kind, np.dtype, int]:
     form = _chunks(extras).get("form", b"\0\0\3")
     if len(form) < 3 or form[0] >= len(KINDS) or form[1] >= len(TYPES):
         raise ValueError("it holds a kind of signal that needs a newer Quintet")
-    return KINDS[form[0]], np.dtype(TYPES[form[1]]), read_varint(form, 2)[0]
+    return KINDS[form[0]], np.dtype(TYPES[form[1]]), varint_at(form, 2)[0]
 
 
 def plane_type(extras: bytes) -> type[np.uint8 | np.uint16]:

@@ -68,11 +68,15 @@ class Pipeline:
 
         if photo is not None:
             scene = self.photo_scene(labels, photo, camera, cfg.size)
-        elif style is not None:
-            scene = self.scene(labels, self.style_of(style), camera, cfg.size)
+            return views_of(scene, poses_for(scene, path, cfg))
+
+        if style is not None:
+            z = self.style_of(style)
+        elif seed is not None:
+            z = self.random_style(cfg.seed)
         else:
-            z = self.model.net.daylight_style() if seed is None else self.random_style(cfg.seed)
-            scene = self.scene(labels, z, camera, cfg.size)
+            z = self.model.net.daylight_style()
+        scene = self.scene(labels, z, camera, cfg.size)
         return views_of(scene, self.possible_poses(poses_for(scene, path, cfg)))
 
     def _read(
@@ -150,11 +154,15 @@ class Pipeline:
         nearest_plane = None if net.arch.flat else net.arch.near_plane
         return Scene(frames, planes, camera, self.model.baseline, nearest_plane, self.model.classes)
 
+    def require_depths(self) -> None:
+        """Stop unless the model can move a photo."""
+        if self.model.net.arch.flat:
+            raise InputError(f"{self.model.origin} learned from single views, so it has no depths to move a photo by")
+
     def photo_scene(self, labels: np.ndarray, photo: Photo, camera: Camera, size: tuple[int, ...] = ()) -> Scene:
         """A map's own photo, at the depths that the uplifting network gives the map."""
+        self.require_depths()
         net = self.model.net
-        if net.arch.flat:
-            raise InputError(f"{self.model.origin} learned from single views, so it has no depths to move a photo by")
         picture = as_rgb(photo)
         check_proportions(labels.shape[::-1], picture.size, "the label map")
         small, detail = self._maps(labels, photo_size(picture, size))

@@ -52,7 +52,7 @@ def write_views(cfg: RenderConfig, world: World, parts: Parts) -> None:
     for file, description in checked[:DESCRIBED]:
         world.print(f"{file} is {description}")
     files = [file for file, _ in checked]
-    if model:
+    if model and not cfg.photo:  # a photo needs only the map's depths, so the model's reach does not limit its path
         usual_poses = Pipeline(model, world).possible_poses(usual_poses)
 
     output = cfg.output or (model.run_dir / "rendered" if model and model.run_dir else Path("rendered"))
@@ -114,6 +114,8 @@ def _map_job(inputs: list[Path], cfg: RenderConfig, world: World, parts: Parts) 
     pipeline = Pipeline(model, world)
     if cfg.glb and not (model.paints or cfg.photo):
         raise InputError(f"--glb needs a model that paints, and {model.origin} has only had stage 1")
+    if cfg.photo:
+        pipeline.require_depths()
     legend = legend_named(cfg.classes, model.classes, cfg.train_ids)
 
     def style_in(path: Path) -> Tensor:

@@ -167,6 +167,8 @@ def test_single_views_train_only_the_painter(jobs):
     jobs.start(*flags, "--perceptual", "resnet10t", "--perceptual-weights", "net.pt").succeeds()
     assert [(line["stage"], line["perceptual"] > 0) for line in metrics(jobs.folder / "run")] == [(2, True)] * 2
     assert "cannot move" in jobs.start(SCRIPT, "render", "data/labels/0.png", "--checkpoint", "run").succeeds().output
+    flags = ("--checkpoint", "run", "--photo", "data/photos/0.png", "--dry-run")
+    jobs.start(SCRIPT, "render", "data/labels/0.png", *flags).fails(2, "no depths")
     flags = ("--checkpoint", "run", "--split", "val", "--features", "resnet10t", "--feature-weights", "net.pt")
     jobs.start(SCRIPT, "evaluate", *flags).succeeds()
     scores = json.loads((jobs.folder / "run/eval.json").read_text())["scores"]

@@ -152,8 +152,8 @@ def test_the_command_moves_photos_by_a_depth_or_by_a_map(jobs):
     )
     assert json.loads((folder / "cameras.json").read_text())["weights"] is None
 
-    jobs.start(
-        SCRIPT, "render", "labels", "--photo", "photos", "--path", "forward", "--frames", 2, "-o", "out"
-    ).succeeds()
+    path = ("--path", "forward", "--frames", 2, "--amplitude", 2.5)  # further than a painted map may go
+    output = jobs.start(SCRIPT, "render", "labels", "--photo", "photos", *path, "-o", "out").succeeds().output
+    assert "smears" not in output
     first, photo = (np.array(Image.open(jobs.folder / name)) for name in ("out/a/color_0000.png", "photos/a.jpg"))
     assert np.abs(first.astype(int) - photo).max() <= 1

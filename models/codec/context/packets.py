@@ -18,6 +18,7 @@ import numpy as np
 
 from models.codec.context.tree import BITS, Tree
 from models.codec.latent.layout import EXACT
+from models.codec.varints import read_varint, varint
 
 # A value's scale is a = exp(level / 8). Below FAINT it is not coded. Above HEAVY it needs more than a symbol, so a
 # coarse pass first spends COARSE_BITS on it, and leaves it FINER levels less.
@@ -87,12 +88,12 @@ def passes(levels: np.ndarray, length: int) -> Iterator[Pass]:
 def read_packet(source: io.BytesIO, levels: np.ndarray) -> np.ndarray:
     """The values a u (n,) that the next packet holds. Beyond the end of the `source` all are 0."""
     values = np.zeros(len(levels), np.float32)
-    length, corrected = divmod(read_number(source), 2)
+    length, corrected = divmod(read_varint(source), 2)
     corrections = {}
     number = 0
-    for _ in range(min(read_number(source), len(levels), len(source.getbuffer())) if corrected else 0):
-        number = (number + read_number(source)) % len(levels)
-        size, is_negative = divmod(read_number(source), 2)
+    for _ in range(min(read_varint(source), len(levels), len(source.getbuffer())) if corrected else 0):
+        number = (number + read_varint(source)) % len(levels)
+        size, is_negative = divmod(read_varint(source), 2)
         corrections[number] = min(size * CORRECTION_STEP, MOST_CORRECTION) * (-1 if is_negative else 1)
 
     code = source.read(length)
@@ -130,7 +131,7 @@ def write_packet(
     """
     is_outlier = outliers(wanted, levels, tolerance)
     corrections = _corrections(np.where(is_outlier, wanted, 0), tolerance, most - 1)
-    length = max(min(length, most - len(corrections) - len(write_number(2 * length + 1))), 0)
+    length = max(min(length, most - len(corrections) - len(varint(2 * length + 1))), 0)
 
     left = np.where(is_outlier, 0, wanted)
     code = b""
@@ -140,8 +141,8 @@ def write_packet(
         code += chosen
 
     errors = left + wanted * is_outlier
-    corrections = _corrections(errors, tolerance, most - len(code) - len(write_number(2 * len(code) + 1)))
-    return (write_number(2 * len(code) + bool(corrections)) + corrections + code)[:most]
+    corrections = _corrections(errors, tolerance, most - len(code) - len(varint(2 * len(code) + 1)))
+    return (varint(2 * len(code) + bool(corrections)) + corrections + code)[:most]
 
 
 def _corrections(errors: np.ndarray, tolerance: float, room: int) -> bytes:
@@ -153,26 +154,8 @@ def _corrections(errors: np.ndarray, tolerance: float, room: int) -> bytes:
         numbers = np.sort(largest_first[:count])
         sizes = np.rint(np.abs(errors[numbers]) / CORRECTION_STEP).astype(int)
         pairs = np.stack([np.diff(numbers, prepend=0), 2 * sizes + (errors[numbers] < 0)], axis=1)
-        written = b"".join(map(write_number, [count, *pairs.ravel().tolist()]))
+        written = b"".join(map(varint, [count, *pairs.ravel().tolist()]))
         if len(written) <= room:
             return written
         count = count * room // len(written)
     return b""
-
-
-def write_number(number: int) -> bytes:
-    """Seven bits to a byte, the lowest first. The eighth says that another byte follows."""
-    if number < 128:
-        return bytes([number])
-    return bytes([number & 127 | 128]) + write_number(number >> 7)
-
-
-def read_number(source: io.BytesIO) -> int:
-    """The inverse of `write_number`, of at most five bytes."""
-    number = 0
-    for place in range(5):
-        byte = int.from_bytes(source.read(1))
-        number |= (byte & 127) << 7 * place
-        if byte < 128:
-            break
-    return number

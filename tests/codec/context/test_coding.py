@@ -9,8 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from models.codec.context import packets, tree
-from models.codec.context.packets import read_number, read_packet, write_number, write_packet
+from models.codec.context.packets import read_packet, write_packet
 from models.codec.context.tree import Tree
+from models.codec.varints import read_varint, varint
 
 
 def test_a_beam_that_drops_nothing_finds_what_brute_force_does():
@@ -74,8 +75,8 @@ def test_any_bytes_are_a_packet(contents, levels):
 
 @given(st.integers(0, 2**35 - 1))
 def test_numbers_go_there_and_back(number):
-    assert read_number(io.BytesIO(write_number(number) + b"\xff")) == number
+    assert read_varint(io.BytesIO(varint(number) + b"\xff")) == number
 
 
 def test_numbers_are_leb128():
-    assert write_number(624485) == bytes([0xE5, 0x8E, 0x26])
+    assert varint(624485) == bytes([0xE5, 0x8E, 0x26])

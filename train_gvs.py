@@ -38,6 +38,7 @@ from models.gvs.model import GVS
 from models.gvs.renderer import MPI, View, source_inverse_depth
 from models.gvs.scores import disparity_error, pixel_error, pixel_weights
 from models.gvs.warps import Shift
+from models.muon import AdamAndMuon
 from pipelines.gvs import Parts, commands
 from pipelines.gvs.options import Data
 from pipelines.gvs.training import Setup, set_up, validate
@@ -121,6 +122,7 @@ class Config(Data, RunConfig):
     perceptual: str = option("vgg19.tv_in1k", "the timm network of the perceptual loss")
     perceptual_weights: Path | None = option(None, "weights file of --perceptual, instead of the hub's", free=True)
     gen_lr: float = option(1e-4, "peak learning rate of the generator", least=0)
+    muon_lr: float = option(0, "peak rate of Muon for the generator's kernels; 0 leaves them to Adam", least=0)
     disc_lr: float = option(4e-4, "peak learning rate of the discriminator", least=0)
     beta1: float = option(0.9, "decay rate of Adam's first moment for the generator", least=0, most=0.999)
     eps: float = option(1e-8, "Adam's epsilon; a larger one keeps rounding noise from moving idle weights", least=0)
@@ -229,17 +231,17 @@ TOWNS = {
 DRIVES = {
     **TOWNS,
     "scenery": "drives",
-    "builtin_scenes": 3600,
+    "builtin_scenes": 2400,
     "sun": "rays",
     "sun_widths": (16, 24, 48, 72, 96, 96),
     "modulation": "textures",
     "ngf": 24,
-    "lambda_l1": 10,
     "lambda_feat": 1,
     "gen_lr": 3e-3,
-    "beta1": 0.8,
-    "sun_steps": 12_000,
-    "steps": 26_000,
+    "muon_lr": 0.01,
+    "beta1": 0.9,
+    "sun_steps": 7500,
+    "steps": 17_500,
     "eval_every": 1000,
     "save_every": 500,
 }
@@ -256,7 +258,7 @@ PRESETS: dict[str, Mapping[str, Any]] = {
         "disparity_balance": 0.5,
         "pixel_balance": 0.4,
     },
-    "drives-smoke": {**SMALL, **SMOKE, "sun": "rays", "modulation": "textures"},
+    "drives-smoke": {**SMALL, **SMOKE, "sun": "rays", "modulation": "textures", "muon_lr": 0.01},
     "demo": {
         **CPU,
         "builtin_scenes": 360,
@@ -418,7 +420,8 @@ def train(cfg: Config, world: World) -> None:
     disc.to(world.device, memory_format=torch.channels_last)
 
     sun_optimizer = adam(net.sun, beta1=0.9, eps=cfg.eps)
-    gen_optimizer = adam(gen, beta1=cfg.beta1, eps=cfg.eps)
+    make_optimizer = adam_and_muon if cfg.muon_lr else adam
+    gen_optimizer = make_optimizer(gen, beta1=cfg.beta1, eps=cfg.eps)
     disc_optimizer = adam(disc, beta1=0.0, eps=cfg.eps)
 
     # Each keyword's state_dict() is saved, and restored on resume. If you add a network or an optimiser, add it here.
@@ -482,6 +485,8 @@ def train_gan(
     for step, micro_batches in run.batches_from(load, len(data.train)):
         lr = cfg.gen_lr * lr_factor(cfg, step)
         gen_optimizer.param_groups[0]["lr"] = lr
+        if cfg.muon_lr:
+            gen_optimizer.param_groups[-1]["muon_lr"] = cfg.muon_lr * lr_factor(cfg, step)
         disc_optimizer.param_groups[0]["lr"] = cfg.disc_lr * lr_factor(cfg, step)
 
         for *tensors, noise in micro_batches:
@@ -520,6 +525,18 @@ def adam(net: nn.Module, beta1: float, eps: float) -> Optimizer:
     # Adam refuses an empty list but takes an empty group. With single views `net.sun` has no parameters.
     groups = [{"params": list(net.parameters())}]
     return torch.optim.Adam(groups, betas=(beta1, 0.999), eps=eps, fused=True)
+
+
+def adam_and_muon(net: nn.Module, beta1: float, eps: float) -> Optimizer:
+    """Not the paper's. With Muon on its convolutions' kernels, a small network learns in fewer steps."""
+    kernels: list[nn.Parameter] = []
+    others: list[nn.Parameter] = []
+    for parameter in net.parameters():
+        is_kernel = parameter.ndim == 4 and parameter.shape[2] > 1
+        (kernels if is_kernel else others).append(parameter)
+    optimizer = AdamAndMuon([others], kernels)
+    optimizer.param_groups[0].update(betas=(beta1, 0.98), eps=eps)
+    return optimizer
 
 
 def means(losses: dict[str, Tensor]) -> dict[str, Tensor]:

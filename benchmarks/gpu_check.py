@@ -93,7 +93,7 @@ OTHER_LEARNING_RATES = {
     "tuned": "--muon-lr 0",
     "recombiner": "--centre-lr 0 --scale-lr 0 --shared-lr 0 --map-lr 0",
     "train_gvs.py": "--gen-lr 0 --disc-lr 0",
-    "drives": "--gen-lr 0 --disc-lr 0",
+    "drives": "--gen-lr 0 --muon-lr 0 --disc-lr 0",
 }
 THREADS = 2  # of each lane of checks
 LANE_GIB = 8  # of the card's memory

@@ -9,13 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 CELLS = 16  # along each side of the picture. A plane is fitted round each.
-SPREAD = (2.5, 1.1)  # of a fit's Gaussian window, in cells: rows, columns. It is tall because walls are upright.
+SPREAD = (2.5, 1.1)  # of a fit's Gaussian window, in cells: rows, columns. It is tall because most things stand.
 
 
-def local_planes(inverse_depth: Tensor, classes: Tensor, rays: Tensor) -> Tensor:
+def local_planes(inverse_depth: Tensor, classes: Tensor, rays: Tensor, is_wall: Tensor) -> Tensor:
     """n (B, 3, H, W) for each pixel, fitted to those of its class nearby.
 
-    `inverse_depth` is (B, H, W), `classes` (B, C, H, W) one-hot, and `rays` (B, 3, H, W).
+    `inverse_depth` is (B, H, W), `classes` (B, C, H, W) one-hot, and `rays` (B, 3, H, W). A class that `is_wall` (C,)
+    gets upright planes, each fitted to whole columns.
     """
     size = inverse_depth.shape[1:]
     moments = _moments(inverse_depth, rays)
@@ -25,6 +26,11 @@ def local_planes(inverse_depth: Tensor, classes: Tensor, rays: Tensor) -> Tensor
     down, across = (torch.exp(-(((index[:, None] - index) / spread) ** 2) / 2) for spread in SPREAD)
     sums = torch.einsum("ij,bjlcm->bilcm", down, sums)
     sums = torch.einsum("kl,bilcm->bikcm", across, sums)
+
+    # A great cost on the slope along y, which is the fifth moment, holds that slope at 0.
+    columns = sums.sum(1, keepdim=True)
+    upright = columns * torch.where(torch.arange(12, device=sums.device) == 4, 1e6, 1)
+    sums = torch.where(is_wall[:, None], upright, sums)
 
     planes = _solve(sums).flatten(3).permute(0, 3, 1, 2)  # (B, 3 C, CELLS, CELLS)
     planes = F.interpolate(planes, size, mode="bilinear").unflatten(1, (-1, 3))

@@ -13,10 +13,11 @@ from torch import Tensor, nn
 from models.gvs.architecture import Architecture
 from models.gvs.enlarging import Enlarger
 from models.gvs.generator import Generated
+from models.gvs.patterns import texture
 from models.gvs.places import encode_places
 from models.gvs.renderer import MPI, View, source_inverse_depth
-from models.gvs.scores import contrast_error, pixel_error
-from models.gvs.textures import Painter
+from models.gvs.scores import contrast_error, pixel_weights
+from models.gvs.textures import ROLES, Painter
 from models.gvs.translation import Translator
 from models.gvs.uplifting import SmallUNet
 from models.gvs.warps import Shift
@@ -24,7 +25,8 @@ from models.gvs.warps import Shift
 SEGMENTER_WIDTHS = (16, 16, 24, 24)
 LOG_VARIANCE = -9.0  # of every style: a colour varies by about one grey level
 SOURCE_WEIGHT = 20
-CONTRAST_WEIGHT = 10
+CONTRAST_WEIGHT = 20
+VEHICLE_WEIGHT = 6  # in the source loss. Vehicles are small, and have the most detail that their outline tells.
 
 
 class PaletteEncoder(nn.Module):
@@ -40,8 +42,11 @@ class PaletteEncoder(nn.Module):
         """(B, 2, 3 C): the mean and the log variance of z, as a `StyleEncoder` gives them."""
         return self._styles(*self._look_at(photos))
 
-    def styles_and_loss(self, photos: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:
-        """The same, and the loss (B,) that trains this encoder on the photos' true `classes` (B, C, H, W)."""
+    def styles_and_loss(self, photos: Tensor, classes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The same, with the loss (B,) that trains this encoder on the photos' true `classes` (B, C, H, W).
+
+        Last come the true palettes (B, 3 C). In them, only a class that a photo does not show has this encoder's guess.
+        """
         pixels, logits, usual = self._look_at(photos)
         shares = F.adaptive_avg_pool2d(classes, self.side).flatten(2)  # (B, C, N)
         areas = shares.sum(2, keepdim=True)
@@ -50,7 +55,9 @@ class PaletteEncoder(nn.Module):
 
         true_colours = _weighted_sums(shares, pixels) / areas.clamp(min=1e-6)
         colour_error = ((usual - true_colours).abs() * (areas >= 1)).mean((1, 2))
-        return self._styles(pixels, logits, usual), cross_entropy + colour_error
+        styles = self._styles(pixels, logits, usual)
+        true_palettes = torch.where(areas >= 1, true_colours, styles[:, 0].view_as(true_colours)).flatten(1)
+        return styles, cross_entropy + colour_error, true_palettes
 
     def _look_at(self, photos: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """N pixels (B, 3, N), their classes' logits (B, C, N), and the usual colours in such a light (B, C, 3)."""
@@ -88,16 +95,20 @@ class PaletteGenerator(nn.Module):
 
         Only a `Painter` takes an `enlarger`, and paints at its size.
         """
-        flat = torch.einsum("bkchw,bcx->bkxhw", mpi.layers, z.unflatten(1, (-1, 3))).float()
         if self.arch.modulation == "textures":
-            changes = self.painter(mpi, z, camera, enlarger).float()
-            flat = enlarger(flat) if enlarger else flat
-        else:
-            inverse_depth = source_inverse_depth(mpi, self.arch.inverse_depths(camera.device))
-            changes = self.translator(mpi.layers, z, encode_places(inverse_depth, camera)).float()
+            return _with_texture(*self._plain_and_texture(mpi, z, camera, enlarger))
+        inverse_depth = source_inverse_depth(mpi, self.arch.inverse_depths(camera.device))
+        changes = self.translator(mpi.layers, z, encode_places(inverse_depth, camera)).float()
+        return _changed(_class_colours(mpi, z), changes)
 
-        added, brightness = changes.split([3, 1], dim=2)
-        return flat + (flat + 1) * brightness / 2 + added / 4  # black is -1
+    def _plain_and_texture(
+        self, mpi: MPI, z: Tensor, camera: Tensor, enlarger: Enlarger | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """A `Painter`'s layers without patterns (B, K, 3, H, W), and what those add to the first (B, 3, H, W)."""
+        flat = _class_colours(mpi, z)
+        flat = enlarger(flat) if enlarger else flat
+        painted = self.painter(mpi, z, camera, enlarger)
+        return _changed(flat, painted.changes), texture(painted.patterns, painted.shown, flat[:, 0], z)
 
     def paint(self, features: Tensor, view: View) -> Tensor:
         """The photo of one view."""
@@ -109,15 +120,45 @@ class PaletteGenerator(nn.Module):
 
     def forward(self, mpi: MPI, photos: Tensor, noise: Tensor, camera: Tensor, t: Tensor) -> Generated:
         """The source's MPI and photo, to the photo of the camera at t."""
-        styles, style_loss = self.encoder.styles_and_loss(photos, mpi.layers[:, 0])
-        z = styles[:, 0] + noise * (styles[:, 1] / 2).exp()
+        classes = mpi.layers[:, 0]
+        styles, style_loss, true_palettes = self.encoder.styles_and_loss(photos, classes)
+        jitter = noise * (styles[:, 1] / 2).exp()
         view = View(mpi, Shift(camera, t, self.arch.inverse_depths(t.device), self.arch.size))
-        features = self.features(mpi, z, camera)
-        losses = {"style": style_loss}
-        if self.arch.modulation == "textures":
-            # In the source view no error of depth shifts the picture, so this is where small things are learned.
-            labels = mpi.layers[:, 0].max(1).indices
-            unmoved = features[:, 0]
-            losses["source"] = SOURCE_WEIGHT * pixel_error(unmoved, photos, labels, self.arch.num_classes, balance=0.6)
-            losses["contrast"] = CONTRAST_WEIGHT * contrast_error(unmoved, photos, mpi.layers[:, 0])
+        if self.arch.modulation == "places":
+            features = self.features(mpi, styles[:, 0] + jitter, camera)
+            return Generated(self.paint(features, view), styles, {"style": style_loss})
+
+        # A painter that learned on the encoder's mistakes would hedge against them, and turn every car grey.
+        plain, patterned = self._plain_and_texture(mpi, true_palettes + jitter, camera)
+        features = _with_texture(plain, patterned)
+
+        # In the source view no error of depth shifts the picture, so this is where small things are learned.
+        source = self._source_error(features[:, 0], photos, classes)
+        # Only the patterns may answer this loss. The network itself would draw blotches.
+        contrast = contrast_error(plain[:, 0].detach() + patterned, photos, classes)
+        losses = {"style": style_loss, "source": SOURCE_WEIGHT * source, "contrast": CONTRAST_WEIGHT * contrast}
         return Generated(self.paint(features, view), styles, losses)
+
+    def _source_error(self, fake: Tensor, real: Tensor, classes: Tensor) -> Tensor:
+        """(B,): the pixels' absolute error, in which small classes weigh more, and vehicles most."""
+        weights = pixel_weights(classes.max(1).indices, self.arch.num_classes, balance=0.6)
+        weights = weights / weights.mean(dim=(1, 2), keepdim=True).clamp(min=1e-12)
+        is_vehicle = self.painter.where(classes)[:, ROLES.index("vehicle")]
+        weights = weights * (1 + (VEHICLE_WEIGHT - 1) * is_vehicle)
+        return (weights[:, None] * (fake - real).abs()).mean(dim=(1, 2, 3))
+
+
+def _class_colours(mpi: MPI, z: Tensor) -> Tensor:
+    """(B, K, 3, H, W): each layer in the flat colours of the palettes z (B, 3 C)."""
+    return torch.einsum("bkchw,bcx->bkxhw", mpi.layers, z.unflatten(1, (-1, 3))).float()
+
+
+def _changed(flat: Tensor, changes: Tensor) -> Tensor:
+    """Colours (B, K, 3, H, W) after a network's `changes` (B, K, 4, H, W): a colour to add, and a brightness."""
+    added, brightness = changes.split([3, 1], dim=2)
+    return flat + (flat + 1) * brightness / 2 + added / 4  # black is -1
+
+
+def _with_texture(plain: Tensor, patterned: Tensor) -> Tensor:
+    """Only the first layer gets it."""
+    return torch.cat([plain[:, :1] + patterned[:, None], plain[:, 1:]], dim=1)

@@ -1,7 +1,7 @@
-"""Patterns that streets are full of, in metres: rows of panes, paving, and noise for leaves.
+"""Patterns that streets are full of, in metres: rows of windows, paving, and noise for leaves.
 
-They are fixed. A `Painter` learns where each one shows, and how strongly. Each has a mean of 0, and fades to that where
-it gets finer than the pixels.
+They are fixed, and a `Painter` learns only where on its class each one shows. Each has a mean of 0, and fades to that
+where it gets finer than the pixels.
 """
 
 import torch
@@ -15,12 +15,12 @@ SILL = 1.0
 SLAB = 1.2
 JOINT = 0.05
 GRAINS = (0.2, 0.7)  # of the noise
-FIRST_STRENGTHS = (-0.3, 0.3, -0.3, 0.2, 0.2)  # of panes, frames, joints and each noise
-PATTERNS = len(FIRST_STRENGTHS)
+LIT = (0.95, 0.75, 0.3)  # what a pane adds to its wall at night
+NIGHT = -0.6  # the mean of a palette, from -1 to 1, below which panes are lit
 
 
 def patterns_at(x: Tensor, height: Tensor, z: Tensor, normal: Tensor) -> Tensor:
-    """(B, PATTERNS, H, W), from each pixel's place (B, H, W) and its surface's normal (B, 3, H, W)."""
+    """Panes, frames, joints and leaves (B, 4, H, W), from each pixel's place (B, H, W) and normal (B, 3, H, W)."""
     # A wall that faces the camera runs along x, and one beside the road along z.
     faces_camera = torch.sigmoid(20 * (normal[:, 2].abs() - 0.7 * normal[:, 0].abs()))
 
@@ -31,7 +31,24 @@ def patterns_at(x: Tensor, height: Tensor, z: Tensor, normal: Tensor) -> Tensor:
     panes = squares(PANE)
     frames = squares(PANE + 2 * FRAME) - panes
     joints = stripes(x, SLAB, JOINT) + stripes(z, SLAB, JOINT) - 2 * JOINT / SLAB
-    return torch.stack([panes, frames, joints, *(_noise(x / grain, height / grain) for grain in GRAINS)], dim=1)
+    fine, coarse = (_noise((x.abs() + z) / grain, height / grain) for grain in GRAINS)
+    return torch.stack([panes, frames, joints, fine + coarse], dim=1)
+
+
+def texture(patterns: Tensor, shown: Tensor, colours: Tensor, palette: Tensor) -> Tensor:
+    """What the patterns add to the `colours` (B, 3, H, W), which are in [-1, 1] as the `palette` (B, 3 C) is.
+
+    `shown` (B, 3, H, W) is from 0 to 1, for windows, paving and leaves. Windows get at most two thirds of their true
+    contrast: a map does not say where they are, and one in the wrong place is wrong twice.
+    """
+    panes, frames, joints, leaves = patterns.split(1, dim=1)
+    on_walls, on_paving, on_plants = shown.split(1, dim=1)
+    is_night = torch.sigmoid(30 * (NIGHT - palette.mean(1)))[:, None, None, None]
+
+    by_day = (1 - is_night) * on_walls * (0.35 * frames - 0.5 * panes)
+    brightening = by_day - 0.18 * on_paving * joints + 0.3 * on_plants * leaves  # as a share of the light there
+    lit_panes = is_night * on_walls * panes
+    return (colours + 1) * brightening + torch.cat([channel * lit_panes for channel in LIT], dim=1)
 
 
 def stripes(metres: Tensor, period: float, width: float) -> Tensor:

@@ -14,6 +14,7 @@ import torch
 from common.errors import InputError, warn
 from common.world import World
 from data.gvs.dataset import SceneSet, load_scenes
+from data.gvs.legends import closest_class
 from data.gvs.scenes import read_photo
 from data.gvs.splits import spread
 from data.images import write_image
@@ -21,6 +22,7 @@ from data.images.grids import grid
 from models.gvs.architecture import SUN_FIELDS, WITH_PALETTE, Architecture
 from models.gvs.model import GVS, KEPT_STYLES
 from models.gvs.perceptual import Perceptual
+from models.gvs.textures import ROLES, Painter
 from pipelines.gvs.features import load_perceptual
 from pipelines.gvs.model import load_model, model_metadata
 from pipelines.gvs.scoring import Outcome, outcomes, summary
@@ -78,6 +80,9 @@ def set_up(cfg: Config, world: World, parts: Parts) -> tuple[Config, Setup]:
     model: Any = parts.build_network(arch, flags)
     if pretrained:
         model.sun.load_state_dict(pretrained.net.sun.state_dict())
+    for module in model.modules():
+        if isinstance(module, Painter):
+            module.give_roles([closest_class(name, data.reader.classes.names) for name in ROLES])
     model.to(world.device, memory_format=torch.channels_last)
 
     metadata = {"checksum": data.checksum()} | model_metadata(arch, data)

@@ -92,7 +92,7 @@ def test_a_palette_is_each_classs_mean_colour_and_the_usual_one_for_an_absent_cl
     photo[..., :12] = photo[..., :12] / 4 + 0.5
     classes = one_hot((torch.arange(32) >= 12).expand(1, 32, 32), 3)
     encoder.segmenter.forward = lambda _: 50 * classes
-    styles, loss = encoder.styles_and_loss(photo, classes)
+    styles, loss, _ = encoder.styles_and_loss(photo, classes)
 
     usual = encoder.usual_colours(torch.cat(torch.std_mean(photo, (2, 3)), dim=1)).view(3, 3)
     expected = torch.stack([photo[0, ..., :12].mean((1, 2)), photo[0, ..., 12:].mean((1, 2)), usual[2]])

@@ -20,9 +20,9 @@ def local_planes(inverse_depth: Tensor, classes: Tensor, rays: Tensor, is_wall: 
     """
     size = inverse_depth.shape[1:]
     moments = _moments(inverse_depth, rays)
-    sums = _by_cell(classes).mT @ _by_cell(moments)  # (B, CELLS, CELLS, C, 12)
+    sums = _by_cell(classes).double().mT @ _by_cell(moments)  # (B, CELLS, CELLS, C, 12)
 
-    index = torch.arange(CELLS, device=sums.device)
+    index = torch.arange(CELLS, device=sums.device).double()
     down, across = (torch.exp(-(((index[:, None] - index) / spread) ** 2) / 2) for spread in SPREAD)
     sums = torch.einsum("ij,bjlcm->bilcm", down, sums)
     sums = torch.einsum("kl,bilcm->bikcm", across, sums)
@@ -51,7 +51,11 @@ def unit(vectors: Tensor) -> Tensor:
 
 
 def _moments(inverse_depth: Tensor, rays: Tensor) -> Tensor:
-    """(B, 12, H, W): each pixel's terms of the normal equations, r r^T and then rho r."""
+    """(B, 12, H, W): each pixel's terms of the normal equations, r r^T and then rho r.
+
+    They are in float64. A thin object's equations are nearly singular, and would magnify rounding ten thousand times.
+    """
+    rays = rays.double()
     return torch.cat([(rays[:, :, None] * rays[:, None]).flatten(1, 2), rays * inverse_depth[:, None]], dim=1)
 
 
@@ -65,7 +69,6 @@ def _by_cell(maps: Tensor) -> Tensor:
 
 def _solve(sums: Tensor) -> Tensor:
     """Summed moments (..., 12) to n (..., 3). Where the pixels fix no slope, the plane faces the camera."""
-    sums = sums.double()
     matrix = sums[..., :9].unflatten(-1, (3, 3))
     pixels = matrix[..., 2:, 2:]
     identity = torch.eye(3, device=sums.device)

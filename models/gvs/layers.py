@@ -8,6 +8,11 @@ from common.pixels import grid_coordinates
 from common.runtime.sharding import whole
 
 
+def in_fp32(like: Tensor) -> torch.autocast:
+    """A context that turns autocast off on this tensor's device."""
+    return torch.autocast("cuda" if like.is_cuda else "cpu", enabled=False)
+
+
 class SpectralConv(nn.Conv2d):
     """A convolution divided by its largest singular value (Miyato et al. 2018).
 
@@ -24,7 +29,7 @@ class SpectralConv(nn.Conv2d):
             power_step(self)
 
     def forward(self, x: Tensor) -> Tensor:
-        with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
+        with in_fp32(x):
             weight = self.weight * (self.u.norm() / (self.u @ _as_matrix(self.weight)).norm())
         return F.conv2d(x, weight, self.bias, self.stride, self.padding)
 
@@ -74,5 +79,5 @@ def resized(
     x: Tensor, size: tuple[int, ...] | list[int], mode: str = "nearest-exact", align_corners: bool | None = None
 ) -> Tensor:
     """`F.interpolate`, but in the precision that `x` came in, which autocast would raise to float32."""
-    with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
+    with in_fp32(x):
         return x if tuple(size) == x.shape[2:] else F.interpolate(x, tuple(size), None, mode, align_corners)

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from models.gvs.layers import in_fp32
 from models.gvs.warps import Shift, Warp, four_taps
 
 CPU_VALUES = 2**21  # in the planes that a CPU takes at a time, so that they stay in its cache
@@ -65,7 +66,7 @@ def _running_sums(x: Tensor) -> Tensor:
     """`x.cumsum(1)` of (B, D, H, W), which a CPU does several times faster as a product with a triangle of ones."""
     if not x.is_cpu:
         return x.cumsum(1)
-    with torch.autocast("cpu", enabled=False):
+    with in_fp32(x):
         return (x.new_ones(len(x), x.shape[1], x.shape[1]).tril() @ x.flatten(2)).view_as(x)
 
 
@@ -80,7 +81,7 @@ class View:
     def __init__(self, mpi: MPI, warp: Warp) -> None:
         self.mpi = mpi
         self.warp = warp
-        with torch.autocast("cuda" if mpi.alpha.is_cuda else "cpu", enabled=False):
+        with in_fp32(mpi.alpha):
             self.weights = blend_weights(warp(mpi.alpha[:, :, :, None]).squeeze(3) * warp.in_front)
 
     def of(self, features: Tensor) -> Tensor:
@@ -92,7 +93,7 @@ class View:
         count = self.weights.shape[1]
         step = max(CPU_VALUES // layers[0].numel(), 1) if features.is_cpu else count
         total = layers[0].new_zeros(())
-        with torch.autocast("cuda" if features.is_cuda else "cpu", enabled=False):
+        with in_fp32(features):
             for start in range(0, count, step):
                 part = slice(start, start + step)
                 shares = self.mpi.association[:, part, :, :, None].unbind(2)

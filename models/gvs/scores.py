@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from models.gvs.layers import one_hot
+from models.gvs.layers import in_fp32, one_hot
 
 
 def confusion(predicted: Tensor, true: Tensor, classes: int) -> Tensor:
@@ -69,6 +69,6 @@ def contrast_error(fake: Tensor, real: Tensor, classes: Tensor, tiles: int = 4) 
         energies = torch.cat([bends.relu(), (-bends).relu()], dim=1).square()
         return (members @ by_tile(energies).mT / areas.clamp(min=1) + 1e-5) ** 0.25  # so that faint lines count too
 
-    with torch.autocast(fake.device.type, enabled=False):
+    with in_fp32(fake):
         errors = (contrasts(fake) - contrasts(real)).abs().mean(3, keepdim=True)
     return (areas * errors).sum((1, 2, 3)) / areas.sum((1, 2, 3)).clamp(min=1)

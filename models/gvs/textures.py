@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from models.gvs.architecture import Architecture
 from models.gvs.enlarging import Enlarger
 from models.gvs.flats import ground_plane, local_planes, unit
-from models.gvs.layers import one_hot, resized
+from models.gvs.layers import in_fp32, one_hot, resized
 from models.gvs.patterns import patterns_at
 from models.gvs.renderer import MPI, source_inverse_depth
 from models.gvs.surfaces import as_directions, ends_of_objects, for_each_end
@@ -105,7 +105,7 @@ class Painter(nn.Module):
         classes = mpi.layers[:, 0]
         labels = classes.max(1).indices
         size = labels.shape[1:]
-        with torch.autocast(labels.device.type, enabled=False):
+        with in_fp32(labels):
             rays = _rays(camera, size)
             inverse_depth = source_inverse_depth(mpi, self.arch.inverse_depths(z.device))
             planes = local_planes(inverse_depth, classes, rays, is_wall=self.roles[ROLES.index("building")] > 0)
@@ -130,7 +130,7 @@ class Painter(nn.Module):
             hidden = [enlarger(layer) for layer in hidden]
             context = enlarger(context)
             classes = one_hot(enlarger.labels[None], self.arch.num_classes)
-            with torch.autocast(labels.device.type, enabled=False):
+            with in_fp32(labels):
                 shape, patterns = shape_and_patterns(enlarger.labels[None], enlarger(planes), ground, camera)
 
         front, gates = self._paint([classes, context, shape], styles).split([OUTPUTS, PATTERNED], dim=1)

@@ -29,6 +29,7 @@ from models.gvs.textures import shape_and_patterns
 from models.gvs.warps import Shift, pixel_rays
 from pipelines import gvs
 from pipelines.gvs.options import Data
+from tests.jobs import ROOT
 
 CAMERA = torch.tensor([[0.6, 0.9, 0.45, 0.5]])
 
@@ -98,7 +99,7 @@ def test_panes_are_lit_in_the_weather_where_a_towns_are(weather, are_lit):
 
 
 def test_each_pattern_shows_only_on_the_class_that_has_its_name(jobs):
-    jobs.start("train_gvs.py", "--config", "drives-smoke", "--steps", 11, "--run-dir", "run").succeeds()
+    jobs.start(ROOT / "train_gvs.py", "--config", "drives-smoke", "--steps", 11, "--run-dir", "run").succeeds()
     net = gvs.load(jobs.folder / "run").model.net
     labels = (torch.arange(12 * 16) % 13).view(1, 12, 16)
     shown = net.generator.painter(net.sun(labels, CAMERA), torch.zeros(1, 39), CAMERA).shown[0]

@@ -240,8 +240,8 @@ DRIVES = {
     "gen_lr": 3e-3,
     "muon_lr": 0.01,
     "beta1": 0.9,
-    "sun_steps": 7500,
-    "steps": 17_500,
+    "sun_steps": 12_500,
+    "steps": 28_500,
     "eval_every": 1000,
     "save_every": 500,
 }

@@ -114,6 +114,7 @@ class Config(Data, RunConfig):
 
     # Stage 2: losses and optimisers
     gan_mode: Literal["hinge", "ls", "original"] = option("hinge", "the adversarial loss; ls is least squares")
+    lambda_gan: float = option(1, "weight of the generator's adversarial loss", least=0)
     lambda_feat: float = option(10, "weight of matching the discriminator's features", least=0)
     lambda_vgg: float = option(10, "weight of the perceptual loss; 0 needs no pretrained network", least=0)
     lambda_l1: float = option(0, "weight of the pixels' absolute error", least=0)
@@ -192,7 +193,7 @@ CPU = {
     "save_every": 200,
 }
 
-# The shipped model: an hour or two on a CPU.
+# For one fixed camera: an hour or two on a CPU.
 TOWNS = {
     **CPU,
     "scenery": "town",
@@ -227,7 +228,7 @@ TOWNS = {
     "eval_every": 500,
 }
 
-# The same for any camera: some hours on a CPU.
+# The shipped model, for any camera: two or three hours on a CPU.
 DRIVES = {
     **TOWNS,
     "scenery": "drives",
@@ -236,12 +237,12 @@ DRIVES = {
     "sun_widths": (16, 24, 48, 72, 96, 96),
     "modulation": "textures",
     "ngf": 24,
-    "lambda_feat": 1,
+    "lambda_gan": 0,  # with it, this small painter draws blotches. It still matches the discriminator's features.
     "gen_lr": 3e-3,
     "muon_lr": 0.01,
     "beta1": 0.9,
     "sun_steps": 12_500,
-    "steps": 28_500,
+    "steps": 25_500,
     "eval_every": 1000,
     "save_every": 500,
 }
@@ -375,7 +376,7 @@ def gan_losses(fake: Generated, judged: list[list[Tensor]], perceived: Tensor | 
     kl = (mean.square() + log_variance.exp() - log_variance - 1).sum(dim=1) / 2  # from N(0, I), as in a VAE
     kl_weight = cfg.lambda_kld if cfg.vae else 0.0
 
-    loss = adversarial + cfg.lambda_feat * matching + kl_weight * kl
+    loss = cfg.lambda_gan * adversarial + cfg.lambda_feat * matching + kl_weight * kl
     losses = {"loss": loss, "d_loss": d_loss, "matching": matching, "kl": kl}
     if perceived is not None:
         losses["loss"] = loss + cfg.lambda_vgg * perceived

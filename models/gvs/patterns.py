@@ -15,7 +15,7 @@ SILL = 1.0
 SLAB = 1.2
 JOINT = 0.05
 GRAINS = (0.2, 0.7)  # of the noise
-LIT = (0.95, 0.75, 0.3)  # what a pane adds to its wall at night
+LIT = (1.3, 1.05, 0.4)  # what a pane adds to its wall at night
 NIGHT = -0.6  # the mean of a palette, from -1 to 1, below which panes are lit
 
 
@@ -38,14 +38,13 @@ def patterns_at(x: Tensor, height: Tensor, z: Tensor, normal: Tensor) -> Tensor:
 def texture(patterns: Tensor, shown: Tensor, colours: Tensor, palette: Tensor) -> Tensor:
     """What the patterns add to the `colours` (B, 3, H, W), which are in [-1, 1] as the `palette` (B, 3 C) is.
 
-    `shown` (B, 3, H, W) is from 0 to 1, for windows, paving and leaves. Windows get at most two thirds of their true
-    contrast: a map does not say where they are, and one in the wrong place is wrong twice.
+    `shown` (B, 3, H, W) is from 0 to 1, for windows, paving and leaves.
     """
     panes, frames, joints, leaves = patterns.split(1, dim=1)
     on_walls, on_paving, on_plants = shown.split(1, dim=1)
     is_night = torch.sigmoid(30 * (NIGHT - palette.mean(1)))[:, None, None, None]
 
-    by_day = (1 - is_night) * on_walls * (0.35 * frames - 0.5 * panes)
+    by_day = (1 - is_night) * on_walls * (0.5 * frames - 0.7 * panes)
     brightening = by_day - 0.18 * on_paving * joints + 0.3 * on_plants * leaves  # as a share of the light there
     lit_panes = is_night * on_walls * panes
     return (colours + 1) * brightening + torch.cat([channel * lit_panes for channel in LIT], dim=1)

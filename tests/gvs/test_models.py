@@ -130,13 +130,13 @@ def test_the_gans_losses_by_hand():
 
     styles = torch.tensor([[[1.0, -2], [0.5, 0]]])
     judged = [[both(1, 3), both(0, 0.5), both(-0.5, 2)], [both(0, 1), both(0, 0), both(-3, 0.25)]]
-    fake, cfg = Generated(torch.zeros(1, 3, 2, 2), styles, {}), Config(lambda_l1=2)
+    fake, cfg = Generated(torch.zeros(1, 3, 2, 2), styles, {}), Config(lambda_l1=2, lambda_gan=0.3)
     losses = gan_losses(fake, judged, torch.tensor([0.3]), cfg)
     losses = with_added_losses(losses, fake, fake.photos + 0.25, torch.zeros(1, 2, 2), 2, cfg)
     normal = torch.distributions.Normal
     kl = torch.distributions.kl_divergence(normal(styles[:, 0], (styles[:, 1] / 2).exp()), normal(0, 1)).sum()
     assert float(losses["d_loss"]) == (0.5 + 0.75) / 2 and float(losses["kl"]) == pytest.approx(kl)
-    assert float(losses["loss"]) == pytest.approx(3.5 / 2 + 10 * 3.5 / 2 + 2 * 0.25 + 0.001 * kl + 10 * 0.3)
+    assert float(losses["loss"]) == pytest.approx(0.3 * 3.5 / 2 + 10 * 3.5 / 2 + 2 * 0.25 + 0.001 * kl + 10 * 0.3)
     scores = torch.full((1, 1, 1, 1), 0.25)
     assert [float(adversarial_loss(scores, real, "ls")) for real in (False, True)] == [0.0625, 0.5625]
     assert float(adversarial_loss(scores, True, "original")) == pytest.approx(-scores.sigmoid().log().item())

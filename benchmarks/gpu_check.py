@@ -2,7 +2,7 @@
 
 The checks run side by side; then each speed is measured with the card to itself. With `--device cpu` all of it runs at
 the size of the smoke presets. `latent`, `context` and `tuned` are the photo codec's, `recombiner` is COMBINER's,
-`drives` is view synthesis for any camera, and `scans` and `any-display` are shipped ones.
+and `drives`, `scans` and `any-display` are shipped ones.
 
 On two or more cards it begins with the GPT and the template over NCCL, whole and sharded. Then come the checks that
 have never passed on a GPU. The same command goes on where it stopped.

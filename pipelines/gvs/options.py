@@ -14,7 +14,7 @@ from data.gvs.legends import LEGENDS
 from data.gvs.poses import MOST_FRAMES
 from pipelines.options import CheckpointOptions
 
-SHIPPED = "towns-v1"
+SHIPPED = "towns-v2"
 OTHER_CLASSES = "the maps' classes, if their ids or colours differ from the training data's: a known set or a file"
 
 

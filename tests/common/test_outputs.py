@@ -101,7 +101,7 @@ def test_render_removes_its_own_old_files_and_no_others(jobs):
     render("--frames", 1).succeeds()
     assert names_in(folder, "[acs]*") == ["animation.gif", "cameras.json", "color_0000.png"]
     cameras = json.loads((folder / "cameras.json").read_text())
-    weights = ROOT / "pipelines/gvs/weights/towns-v1.safetensors"
+    weights = ROOT / "pipelines/gvs/weights/towns-v2.safetensors"
     assert cameras["weights"].startswith(f"{weights.name}, step") and cameras["weights_digest"] == digest_of(weights)
 
     for name in ("scene.glb", "animation.mp4"):

@@ -47,6 +47,4 @@ def test_on_real_carla_maps_near_traffic_is_as_far_as_the_road_that_it_stands_on
             if base >= 174 and len(rows) > 500:  # within 5 m
                 road = disparity[base][np.isin(labels[base], [ROAD, LINE, SIDEWALK])]
                 ratios[path.stem, thing] = np.median(disparity[rows, columns]) / np.median(road)
-    # A regression floor. The aim is 20% for all, which two of the eight miss.
-    assert len(ratios) == 8 and sum(abs(ratio - 1) <= 0.2 for ratio in ratios.values()) >= 6
-    assert all(0.75 < ratio <= 1.2 for ratio in ratios.values())
+    assert len(ratios) == 8 and all(abs(ratio - 1) <= 0.2 for ratio in ratios.values())

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from common.errors import InputError, warn
+from common.filling import from_nearest
 from common.seeding import generator
 from common.world import World
 from data.depth_maps import check_proportions
@@ -95,7 +96,9 @@ class Pipeline:
             return map_of_ids(labels, legend, self.model.classes, "the map").labels, legend.fov
         if ((labels < 0) | ((labels >= len(self.classes)) & (labels != IGNORED))).any():
             raise InputError(f"labels must lie in 0..{len(self.classes) - 1}, or be {IGNORED} for no label")
-        return labels.astype(np.uint8), None
+        if (labels == IGNORED).all():
+            raise InputError(f"labels are all {IGNORED}, so no pixel has a class")
+        return from_nearest(labels.astype(np.uint8), labels != IGNORED), None  # as in a file
 
     def camera_for(self, size: tuple[int, ...], fov: float | None) -> Camera:
         """Square pixels for a map of this size, with the training data's field of view unless `fov` is given."""

@@ -6,6 +6,7 @@ import torch
 from PIL import Image
 from scipy import ndimage
 
+from common.errors import InputError
 from common.pixels import psnr
 from data.made_up.streets import LINE, PEDESTRIAN, ROAD, SIDEWALK, VEHICLE
 from data.made_up.town_camera import TownCamera
@@ -48,3 +49,8 @@ def test_on_real_carla_maps_near_traffic_is_as_far_as_the_road_that_it_stands_on
                 road = disparity[base][np.isin(labels[base], [ROAD, LINE, SIDEWALK])]
                 ratios[path.stem, thing] = np.median(disparity[rows, columns]) / np.median(road)
     assert len(ratios) == 8 and all(abs(ratio - 1) <= 0.2 for ratio in ratios.values())
+
+
+def test_an_array_without_any_class_is_refused(model):
+    with pytest.raises(InputError, match="no pixel has a class"):
+        model.render(np.full((8, 8), 255))

@@ -237,7 +237,7 @@ DRIVES = {
     "sun_widths": (16, 24, 48, 72, 96, 96),
     "modulation": "textures",
     "ngf": 24,
-    "lambda_gan": 0,  # with it, this small painter draws blotches. It still matches the discriminator's features.
+    "lambda_gan": 0,  # the adversarial loss makes so small a painter draw blotches; feature matching stays
     "gen_lr": 3e-3,
     "muon_lr": 0.01,
     "beta1": 0.9,
